@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NPM := npm install --silent --no-package-lock --no-fund --no-audit --prefix
+
+.PHONY: setup natives demo test test-natives lint bench
+
+setup: .venv/.dev
+
+.venv/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.bench: .venv/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[dev,bench]'
+	touch $@
+
+# Delete .natives to move on to a Codex that was released since.
+natives: .venv/.natives .natives/.installed
+
+.venv/.natives: .venv/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[dev,natives]'
+	touch $@
+
+.natives/.installed: Makefile
+	$(NPM) .natives/codex-0.124.0 @openai/codex@0.124.0
+	$(NPM) .natives/codex-0.125.0 @openai/codex@0.125.0
+	$(NPM) .natives/codex-newest @openai/codex@latest
+	$(NPM) .natives/opencode opencode-ai@1.19.5
+	$(NPM) .natives/gemini @google/gemini-cli@0.72.0
+	$(NPM) .natives/acp-schema @agentclientprotocol/sdk@2.12.1
+	touch $@
+
+demo: setup
+	$(BIN)/harness-host demo
+
+test: setup
+	$(BIN)/pytest -n auto -m 'not natives'
+
+test-natives: natives
+	$(BIN)/pytest -n auto -m natives
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/compare.py

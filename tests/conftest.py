@@ -1,0 +1,42 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import programs
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def home(monkeypatch):
+    """A scratch home and a bare environment, so that no test meets a real login or config."""
+    # Codex drops features when its home is under the temp directory.
+    path = Path(tempfile.mkdtemp(prefix="harness-host-test.", dir="/var/tmp"))
+    for name in list(os.environ):
+        if not name.startswith("PYTEST_"):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(path))
+    monkeypatch.setenv("HARNESS_HOST_HOME", str(path / "state"))
+    monkeypatch.setenv("PATH", programs.PATH)
+    monkeypatch.setenv("LANG", "C.UTF-8")
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def workspace(home):
+    path = home / "workspace"
+    path.mkdir()
+    return path
+
+
+@pytest.fixture(params=programs.CODEX_RELEASES)
+def codex_command(request):
+    """The command line of each real Codex that we support."""
+    return programs.codex(request.param)
