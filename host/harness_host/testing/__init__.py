@@ -1,0 +1,48 @@
+"""A scripted model on loopback, so that tests run real runtimes with no account."""
+
+from harness_host.testing._model import ScriptedModel
+from harness_host.testing._request import Message, ModelRequest
+from harness_protocol.script import (
+    Gate,
+    call,
+    comment,
+    cut,
+    empty,
+    fail,
+    partial,
+    patch,
+    pause,
+    plan,
+    question,
+    reroute,
+    say,
+    shell,
+    think,
+    together,
+    usage,
+    wait,
+)
+
+__all__ = [
+    "Gate",
+    "Message",
+    "ModelRequest",
+    "ScriptedModel",
+    "call",
+    "comment",
+    "cut",
+    "empty",
+    "fail",
+    "partial",
+    "patch",
+    "pause",
+    "plan",
+    "question",
+    "reroute",
+    "say",
+    "shell",
+    "think",
+    "together",
+    "usage",
+    "wait",
+]

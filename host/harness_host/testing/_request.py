@@ -1,0 +1,150 @@
+"""What a model was asked, in terms that are the same for every API."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+_APIS = {
+    "/responses": "openai-responses",
+    "/chat/completions": "openai-completions",
+    "/messages": "anthropic-messages",
+    ":streamGenerateContent": "gemini",
+    ":generateContent": "gemini",
+}
+_ROLES = {"developer": "system", "model": "assistant"}
+# Runtimes put their own notes in the user's mouth.
+_NOTES = ("<system-reminder>", "<environment_context>", "<session_context>")
+
+
+class Message(NamedTuple):
+    """One piece of a conversation.
+
+    `role` is `system`, `user` or `assistant`; or `call` with a tool's name, `tool` with its
+    result, or `image` with a URL.
+    """
+
+    role: str
+    text: str
+
+
+class OfferedTool(NamedTuple):
+    name: str
+    schema: Json
+    namespace: str | None
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """One HTTP request. The names of `headers` are in lower case."""
+
+    path: str
+    headers: dict[str, str] = field(repr=False)
+    body: Json = field(repr=False)
+
+    @property
+    def api(self) -> str | None:
+        path = self.path.partition("?")[0]
+        return next((api for end, api in _APIS.items() if path.endswith(end)), None)
+
+    @property
+    def model(self) -> str:
+        return str(self.body.get("model") or self.path.rpartition("/")[2].partition(":")[0])
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.body.get("stream")) or ":streamGenerateContent" in self.path
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """The whole conversation, in order."""
+        preamble = ("instructions", "system", "systemInstruction")
+        return [
+            *(message for key in preamble for message in _read(self.body.get(key), "system")),
+            *(m for key in ("input", "messages", "contents") for m in _read(self.body.get(key))),
+        ]
+
+    @property
+    def instructions(self) -> str:
+        """Every system and developer message, joined."""
+        return "\n\n".join(self._said_by("system"))
+
+    @property
+    def texts(self) -> list[str]:
+        """What the user and the assistant have said, in order."""
+        return self._said_by("user", "assistant")
+
+    @property
+    def prompt(self) -> str:
+        """What the user said last."""
+        return "".join(self._said_by("user")[-1:])
+
+    @property
+    def images(self) -> list[str]:
+        return self._said_by("image")
+
+    @property
+    def tool_results(self) -> list[str]:
+        return self._said_by("tool")
+
+    @property
+    def tools(self) -> dict[str, Json]:
+        """The tools on offer: each name, as the model sees it, with its JSON Schema."""
+        return {tool.name: tool.schema for tool in offered_tools(self)}
+
+    def _said_by(self, *roles: str) -> list[str]:
+        return [text for role, text in self.messages if role in roles]
+
+
+def offered_tools(request: ModelRequest) -> Iterator[OfferedTool]:
+    for entry in request.body.get("tools") or ():
+        namespace = entry["name"] if entry.get("type") == "namespace" else None
+        group = entry.get("tools") or entry.get("functionDeclarations")
+        for tool in group or [entry.get("function", entry)]:
+            schemas = (tool.get(k) for k in ("parameters", "input_schema", "parametersJsonSchema"))
+            name = tool.get("name") or tool.get("type", "")
+            yield OfferedTool(name, next(filter(None, schemas), {}), namespace)
+
+
+def _read(node: Any, role: str = "user") -> Iterator[Message]:
+    """Walk any API's content. Their shapes differ, but never clash."""
+    match node:
+        case "":
+            pass
+        case str():
+            is_note = role == "user" and node.lstrip().startswith(_NOTES)
+            yield Message("system" if is_note else role, node)
+        case list():
+            for part in node:
+                yield from _read(part, role)
+        case {"type": "reasoning" | "thinking"} | {"thought": True}:
+            pass
+        case (
+            {"type": "function_call" | "custom_tool_call" | "tool_use", "name": name}
+            | {"function": {"name": name}}
+            | {"functionCall": {"name": name}}
+        ):
+            yield Message("call", name)
+        case (
+            {"type": "function_call_output" | "custom_tool_call_output", "output": result}
+            | {"type": "tool_result", "content": result}
+            | {"role": "tool", "content": result}
+        ):
+            parts = list(_read(result, "tool"))
+            yield Message("tool", "\n".join(part.text for part in parts if part.role == "tool"))
+            yield from (part for part in parts if part.role == "image")
+        case {"functionResponse": {"response": response}}:
+            yield Message("tool", str(response.get("output", json.dumps(response))))
+        case {"image_url": {"url": url}} | {"image_url": url} | {"source": {"url": url}}:
+            yield Message("image", url)
+        case {"source": {"media_type": kind, "data": data}} | {
+            "inlineData": {"mimeType": kind, "data": data}
+        }:
+            yield Message("image", f"data:{kind};base64,{data}")
+        case dict():
+            speaker = role if role == "system" else node.get("role", role)
+            for key in ("text", "content", "parts", "tool_calls"):
+                yield from _read(node.get(key), _ROLES.get(speaker, speaker))
