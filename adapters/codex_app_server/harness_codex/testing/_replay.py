@@ -1,0 +1,84 @@
+"""Plays one recorded process back to a live host."""
+
+import threading
+from collections import Counter, defaultdict, deque
+from queue import SimpleQueue
+
+from harness_codex.testing._server import Server
+from harness_codex.testing._steps import Json
+from harness_codex.testing._wire import Refusal, Wire, encode
+
+# What follows these in a recording was caused by them, so it waits for them. The other requests
+# depend on the route or on timing, and a replaying host may send more or fewer.
+_CUES = frozenset(
+    {
+        "initialize",
+        "thread/start",
+        "thread/resume",
+        "thread/compact/start",
+        "turn/start",
+        "turn/steer",
+        "turn/interrupt",
+    }
+)
+
+
+class Replay:
+    """`server` answers the incidental requests to which the recording has no answer."""
+
+    def __init__(self, wire: Wire, server: Server, entries: list[Json]) -> None:
+        self._wire, self._server, self._entries = wire, server, entries
+        sent = [e["message"] for e in entries if e["from"] == "host" and "message" in e]
+        self._methods = {m["id"]: m["method"] for m in sent if "id" in m and "method" in m}
+        self._left = Counter(self._methods.values())
+        self._cues = {method: SimpleQueue[Json]() for method in _CUES}
+        self._answers: defaultdict[object, threading.Event] = defaultdict(threading.Event)
+        self._replies: defaultdict[str, deque[Json]] = defaultdict(deque)
+        for entry in entries:
+            if entry["from"] == "harness" and (method := self._replied_to(entry)):
+                self._replies[method].append(entry["message"])
+        threading.Thread(target=self._play, daemon=True).start()
+
+    def handle(self, message: Json) -> None:
+        method = message["method"]
+        if method == "initialize":
+            self._server.greet(message["params"])
+        if method in _CUES:
+            self._left[method] -= 1
+            if self._left[method] < 0:
+                self._wire.refuse(message, Refusal(f"the recording has no further `{method}`"))
+            else:
+                self._cues[method].put(message)
+        elif replies := self._replies.get(method):
+            reply = replies.popleft() if len(replies) > 1 else replies[0]
+            self._wire.write(encode({**reply, "id": message["id"]}))
+        else:
+            self._server.handle(message)
+
+    def _replied_to(self, entry: Json) -> str | None:
+        message = entry.get("message")
+        is_reply = isinstance(message, dict) and "method" not in message
+        return self._methods.get(entry["message"].get("id")) if is_reply else None
+
+    def _play(self) -> None:
+        live_ids = {}
+        for entry in self._entries:
+            match entry:
+                case {"from": "host", "message": {"id": number, "method": method}}:
+                    if method in _CUES:
+                        live_ids[number] = self._cues[method].get()["id"]
+                case {"from": "host", "message": {"id": number}}:
+                    self._answers[number].wait()
+                case {"from": "harness", "text": text}:
+                    self._wire.write(f"{text}\n".encode())
+                case {"from": "harness", "message": message} if not self._replied_to(entry):
+                    self._send(message)
+                case {"from": "harness", "message": {"id": number} as reply} if number in live_ids:
+                    self._wire.write(encode({**reply, "id": live_ids[number]}))
+
+    def _send(self, message: Json) -> None:
+        match message:
+            case {"id": number, "method": method}:
+                answered = self._answers[number]
+                self._wire.expect(number, method, lambda _: answered.set())
+        self._wire.write(encode(message))

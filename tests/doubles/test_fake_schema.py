@@ -1,0 +1,117 @@
+"""The fake speaks the protocol that each real release declares."""
+
+import json
+import subprocess
+from functools import cache
+
+import jsonschema
+
+from doubles.support import TOOL, Client, text
+from harness_codex import testing as t
+
+RESPONSES = {
+    "initialize": "v1/InitializeResponse",
+    "account/read": "v2/GetAccountResponse",
+    "account/login/start": "v2/LoginAccountResponse",
+    "model/list": "v2/ModelListResponse",
+    "thread/start": "v2/ThreadStartResponse",
+    "thread/resume": "v2/ThreadResumeResponse",
+    "thread/read": "v2/ThreadReadResponse",
+    "thread/turns/list": "v2/ThreadTurnsListResponse",
+    "thread/unsubscribe": "v2/ThreadUnsubscribeResponse",
+    "thread/inject_items": "v2/ThreadInjectItemsResponse",
+    "thread/backgroundTerminals/clean": "v2/ThreadBackgroundTerminalsCleanResponse",
+    "thread/compact/start": "v2/ThreadCompactStartResponse",
+    "turn/start": "v2/TurnStartResponse",
+    "turn/interrupt": "v2/TurnInterruptResponse",
+    "turn/steer": "v2/TurnSteerResponse",
+}
+BUSY_TURN = [
+    t.think("hm"),
+    t.plan("one", "two", "three", done=1),
+    t.comment("looking"),
+    t.shell("ls", approval="to see", output="a\n"),
+    t.shell("false", exit_code=1),
+    t.patch("a.txt", "a\n"),
+    t.together(t.call("lookup", a=1), t.call("lookup", a=2)),
+    t.question("Which?", "A", "B"),
+    t.elicit("Your name?", name={"type": "string"}),
+    t.mcp_call("docs", "search", result="found", query="q"),
+    t.web_search("news"),
+    t.compaction(),
+    t.reroute("gpt-5.2"),
+    *map(t.fault, ["retry", "subagent", "late-item", "duplicates"]),
+    t.say("done"),
+]
+SHORT_TURNS = [
+    t.fail(401),
+    t.fail(429),
+    t.fail(429, in_stream=True),
+    t.fail(429, "insufficient_quota"),
+    t.fail(400, "context_length_exceeded"),
+    t.fail(500),
+    t.fail(503, "server_is_overloaded"),
+    t.cut(),
+    t.empty(),
+    t.fault("self-interrupt"),
+]
+
+
+def converse(client):
+    client.request("account/read")
+    client.request("account/login/start", type="apiKey", apiKey="made-up")
+    client.request("account/read")
+    client.request("model/list")
+    thread = client.thread(dynamicTools=[TOOL])
+    note = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]}
+    client.request("thread/inject_items", threadId=thread, items=[note])
+    for _ in range(1 + len(SHORT_TURNS)):
+        client.turn(thread)
+    turn = client.start(thread)
+    client.request("turn/steer", threadId=thread, expectedTurnId=turn, input=text("more"))
+    client.request("turn/interrupt", threadId=thread, turnId=turn)
+    client.ended(turn)
+    heard = len(client.heard)
+    client.request("thread/compact/start", threadId=thread)
+    client.until(lambda message: message.get("method") == "turn/completed", heard)
+    client.request("thread/backgroundTerminals/clean", threadId=thread)
+    client.request("thread/read", threadId=thread, includeTurns=True)
+    client.request("thread/turns/list", threadId=thread)
+    client.request("thread/unsubscribe", threadId=thread)
+    client.request("thread/resume", threadId=thread)
+    client.request("thread/resume", threadId="missing")
+
+
+def test_every_message_fits_the_schema_of_the_real_program(codex_command, tmp_path):
+    generate = ["generate-json-schema", "--experimental", "--out", tmp_path]
+    subprocess.run([*codex_command, *generate], check=True)
+    version = subprocess.check_output([codex_command[0], "--version"], text=True).split()[-1]
+
+    @cache
+    def validator(name, method=None):
+        schema = json.loads((tmp_path / f"{name}.json").read_bytes())
+        if method:
+            kinds = schema.pop("oneOf")
+            (kind,) = (k for k in kinds if k["properties"]["method"]["enum"] == [method])
+            schema |= kind
+        return jsonschema.Draft7Validator(schema)
+
+    steps = [*BUSY_TURN, *SHORT_TURNS, t.fault("usage-limit-retry")]
+    with (
+        t.FakeCodex(*steps, version=version) as fake,
+        Client([*fake.command, "-c", "thread_unload_delay_secs=0"]) as client,
+    ):
+        converse(client)
+
+    answered = set()
+    for message in client.heard:
+        if "method" in message:
+            kind = "ServerRequest" if "id" in message else "ServerNotification"
+            validator(kind, message["method"]).validate(message)
+        elif "error" in message:
+            validator("JSONRPCError").validate(message)
+        else:
+            answered.add(method := client.asked[message["id"]])
+            validator(RESPONSES[method]).validate(message["result"])
+    assert answered == set(RESPONSES)
+    assert len({answer.method for answer in fake.answers}) == 5
