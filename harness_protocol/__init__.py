@@ -1,0 +1,124 @@
+"""The contract between harness-host and its harnesses, and the kit for writing one."""
+
+from harness_protocol import errors, events, hooks
+from harness_protocol._about import __version__
+from harness_protocol._attempt import (
+    ACCESS_LEVELS,
+    NATIVE_TOOLS,
+    Access,
+    Attempt,
+    Binding,
+    RepairPolicy,
+    Route,
+    RuntimePlan,
+    Thinking,
+)
+from harness_protocol._content import (
+    Answers,
+    Approval,
+    Entry,
+    Media,
+    Option,
+    PlanStep,
+    Question,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    ToolStatus,
+    Verdict,
+)
+from harness_protocol._context import HarnessContext, HarnessSettings
+from harness_protocol._harness import AuthState, Contract, Harness, HostLink, Report, Support
+from harness_protocol._history import entry_text, estimate_tokens, prompt_with_history
+from harness_protocol._outcome import classify_outcome, is_silent, may_become_silent
+from harness_protocol._plugin import (
+    Assembled,
+    ContextEngine,
+    Manifest,
+    Plugin,
+    PluginApi,
+    Provider,
+    Tool,
+)
+from harness_protocol._questions import format_questions, parse_answers
+from harness_protocol._record import Record
+from harness_protocol._result import (
+    AttemptResult,
+    AttemptSummary,
+    ErrorInfo,
+    TokenUsage,
+    TurnResult,
+)
+from harness_protocol._secrets import Secrets
+from harness_protocol._tasks import Tasks, open_tasks
+from harness_protocol.errors import HostError
+
+
+def serve(harness: Harness) -> None:
+    """Serve a harness on stdin and stdout in Harness Protocol 1, until end of input."""
+    from harness_protocol.stdio._kit import serve_harness  # A host never needs it.
+
+    serve_harness(harness)
+
+
+__all__ = [
+    "ACCESS_LEVELS",
+    "NATIVE_TOOLS",
+    "Access",
+    "Answers",
+    "Approval",
+    "Assembled",
+    "Attempt",
+    "AttemptResult",
+    "AttemptSummary",
+    "AuthState",
+    "Binding",
+    "ContextEngine",
+    "Contract",
+    "Entry",
+    "ErrorInfo",
+    "Harness",
+    "HarnessContext",
+    "HarnessSettings",
+    "HostError",
+    "HostLink",
+    "Manifest",
+    "Media",
+    "Option",
+    "PlanStep",
+    "Plugin",
+    "PluginApi",
+    "Provider",
+    "Question",
+    "Record",
+    "RepairPolicy",
+    "Report",
+    "Route",
+    "RuntimePlan",
+    "Secrets",
+    "Support",
+    "Tasks",
+    "Thinking",
+    "TokenUsage",
+    "Tool",
+    "ToolCall",
+    "ToolResult",
+    "ToolSpec",
+    "ToolStatus",
+    "TurnResult",
+    "Verdict",
+    "__version__",
+    "classify_outcome",
+    "entry_text",
+    "errors",
+    "estimate_tokens",
+    "events",
+    "format_questions",
+    "hooks",
+    "is_silent",
+    "may_become_silent",
+    "open_tasks",
+    "parse_answers",
+    "prompt_with_history",
+    "serve",
+]

@@ -1,0 +1,110 @@
+"""Lines over a pair of pipes: read in batches, written without waiting."""
+
+import os
+from collections.abc import Callable
+from typing import IO
+
+import anyio
+import anyio.lowlevel
+
+from harness_protocol._tasks import Tasks
+from harness_protocol.errors import ProtocolError
+
+MAX_LINE_BYTES = 64 << 20
+MAX_UNSENT_BYTES = 4 * MAX_LINE_BYTES
+_READ_BYTES = 1 << 16
+
+
+class LineSplitter:
+    """Cuts bytes into lines. Only the newline byte ends one."""
+
+    def __init__(self, limit: int = MAX_LINE_BYTES) -> None:
+        self._limit = limit
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """The lines that `data` completes. Raises `ProtocolError` past the limit."""
+        lines = data.split(b"\n")
+        if len(self._unfinished) + len(lines[0]) > self._limit:
+            self._unfinished.clear()
+            raise ProtocolError(f"a line is over the limit of {self._limit >> 20} MiB")
+        rest = lines.pop()
+        if lines and self._unfinished:
+            lines[0] = b"".join((self._unfinished, lines[0]))
+            self._unfinished.clear()
+        self._unfinished += rest
+        return lines
+
+
+class LinePipe:
+    """Owns two unbuffered files, and closes them."""
+
+    def __init__(self, source: IO[bytes], sink: IO[bytes], tasks: Tasks) -> None:
+        self._source, self._sink, self._tasks = source, sink, tasks
+        self._unsent = bytearray()
+        self._flushed: anyio.Event | None = None
+        os.set_blocking(source.fileno(), False)
+        os.set_blocking(sink.fileno(), False)
+
+    async def read(self, on_lines: Callable[[list[bytes]], None]) -> None:
+        """Hand over the lines of each read, until end of input."""
+        splitter, source = LineSplitter(), self._source.fileno()
+        # What has never blocked may be a regular file, which cannot be polled.
+        pollable = False
+        with self._source:
+            while True:
+                await (anyio.wait_readable(source) if pollable else anyio.lowlevel.checkpoint())
+                try:
+                    data = os.read(source, _READ_BYTES)
+                except BlockingIOError:
+                    pollable = True
+                    continue
+                on_lines(splitter.feed(data or b"\n"))
+                if not data:
+                    return
+
+    def write(self, line: bytes) -> None:
+        """Send a line now, or queue it. Dropped if the other side is gone: the reader finds out."""
+        if len(line) > MAX_LINE_BYTES:
+            raise ProtocolError(f"a message is over the limit of {MAX_LINE_BYTES >> 20} MiB")
+        if len(self._unsent) > MAX_UNSENT_BYTES:
+            raise ProtocolError(f"the other side has left {MAX_UNSENT_BYTES >> 20} MiB unread")
+        if self._sink.closed:
+            return
+        self._unsent += line
+        self._unsent += b"\n"
+        if self._flushed is None and self._write_some():
+            self._flushed = anyio.Event()
+            self._tasks.spawn(self._flush, self._flushed)
+
+    async def drain(self) -> None:
+        """Wait until the other side has taken all that was written."""
+        if self._flushed is not None:
+            await self._flushed.wait()
+
+    def close_sink(self) -> None:
+        """Signal end of input, dropping whatever is unsent."""
+        if not self._sink.closed:
+            if self._flushed is not None:
+                anyio.notify_closing(self._sink)
+            self._sink.close()
+            self._unsent.clear()
+
+    def _write_some(self) -> bool:
+        try:
+            del self._unsent[: os.write(self._sink.fileno(), self._unsent)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+        return bool(self._unsent)
+
+    async def _flush(self, flushed: anyio.Event) -> None:
+        try:
+            while not self._sink.closed and self._write_some():
+                await anyio.wait_writable(self._sink)
+        except anyio.ClosedResourceError:
+            pass
+        finally:
+            self._flushed = None
+            flushed.set()

@@ -1,0 +1,58 @@
+"""Background tasks that have an owner, but cannot hurt it."""
+
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVarTuple
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+Args = TypeVarTuple("Args")
+
+log = logging.getLogger("harness_protocol")
+
+
+class Tasks:
+    """A place to start tasks. A task's failure is logged, and harms no other task."""
+
+    def __init__(self, group: TaskGroup) -> None:
+        self._group = group
+
+    def spawn(self, work: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
+        self._group.start_soon(self._contain, work, *args)
+
+    @staticmethod
+    async def _contain(work: Callable[..., Awaitable[object]], *args: object) -> None:
+        try:
+            await work(*args)
+        except Exception:
+            log.exception("a background task failed: %r", work)
+
+
+@asynccontextmanager
+async def open_tasks() -> AsyncIterator[Tasks]:
+    """Run tasks until the block ends, then cancel them.
+
+    Cancelling the block does not reach them before that: a cancelled host still needs its
+    readers, to hear the replies to its interrupts. The block's exception comes out unwrapped.
+    """
+    outer = anyio.create_task_group()
+    await outer.__aenter__()
+    try:
+        with anyio.CancelScope(shield=True):
+            group: TaskGroup = await outer.start(_hold_shielded_group)
+        try:
+            yield Tasks(group)
+        finally:
+            group.cancel_scope.cancel()
+    finally:
+        # Told of no exception, the group has none to wrap.
+        await outer.__aexit__(None, None, None)
+
+
+async def _hold_shielded_group(*, task_status: TaskStatus[TaskGroup]) -> None:
+    with anyio.CancelScope(shield=True):
+        async with anyio.create_task_group() as group:
+            task_status.started(group)
+            await anyio.sleep_forever()

@@ -1,0 +1,169 @@
+"""What a turn reports as it runs, the same from every runtime. `to_dict()` is the wire form."""
+
+import re
+from typing import Any, Literal
+
+from harness_protocol._content import Approval, Media, Phase, PlanStep, Question, ToolStatus
+from harness_protocol._record import Record
+from harness_protocol._result import TokenUsage, TurnResult
+
+
+def _snake_case(name: str) -> str:
+    return re.sub("(?<=.)(?=[A-Z])", "_", name).lower()
+
+
+class Event(Record, frozen=True, tag=_snake_case, tag_field="type"):
+    """The base of all events."""
+
+    @property
+    def type(self) -> str:
+        return str(self.__struct_config__.tag)
+
+
+class TurnStarted(Event, frozen=True):
+    """The first event. `model` and `runtime` are None if the turn fails before they are chosen."""
+
+    turn_id: str
+    session: str | None = None
+    model: str | None = None
+    runtime: str | None = None
+
+
+class TextDelta(Event, frozen=True, gc=False):
+    """More text of the assistant message `item_id`."""
+
+    item_id: str
+    text: str
+
+
+class Message(Event, frozen=True):
+    """A whole assistant message.
+
+    A harness marks as `final` whatever may be the answer. The host turns it into `commentary` if
+    a tool or another such message follows, so callers see at most one.
+    """
+
+    item_id: str
+    text: str
+    phase: Phase = "final"
+
+
+class MessageDiscarded(Event, frozen=True):
+    """Forget the deltas of `item_id`: the message was abandoned, as on a retry."""
+
+    item_id: str
+
+
+class ReasoningDelta(Event, frozen=True, gc=False):
+    """More of the model's reasoning, or of its summary."""
+
+    item_id: str
+    text: str
+
+
+class PlanUpdated(Event, frozen=True):
+    """The whole current plan: a checklist, free text, or both."""
+
+    steps: tuple[PlanStep, ...] = ()
+    text: str = ""
+
+
+class ToolStarted(Event, frozen=True):
+    """A tool call began. `title` is one line for people, such as the shell command."""
+
+    item_id: str
+    name: str
+    arguments: dict[str, Any] = {}
+    title: str = ""
+    native: bool = True
+
+
+class ToolOutput(Event, frozen=True, gc=False):
+    """More output of a running tool."""
+
+    item_id: str
+    text: str
+
+
+class ToolFinished(Event, frozen=True):
+    """A tool call ended; `unknown` if nobody saw how. The host fills in `name`."""
+
+    item_id: str
+    status: ToolStatus = "completed"
+    output: str = ""
+    exit_code: int | None = None
+    media: tuple[Media, ...] = ()
+    name: str = ""
+
+
+class ApprovalRequested(Event, Approval, frozen=True, kw_only=True):
+    """The turn waits for `approve`."""
+
+    id: str
+
+
+class ApprovalDecided(Event, frozen=True):
+    """The answer to the approval `id`. `reason` explains a no that no person gave."""
+
+    id: str
+    approved: bool
+    reason: str | None = None
+
+
+class InputRequested(Event, frozen=True):
+    """The turn waits for `ask`."""
+
+    id: str
+    questions: tuple[Question, ...]
+
+
+class Compaction(Event, frozen=True):
+    """The runtime is shortening its history. Few runtimes reveal the `summary`."""
+
+    phase: Literal["started", "finished"]
+    summary: str = ""
+
+
+class Usage(Event, TokenUsage, frozen=True):
+    """Tokens used so far: each one replaces the last."""
+
+
+class Notice(Event, frozen=True):
+    """Something that the user may want to know. The turn goes on."""
+
+    message: str
+    kind: Literal["warning", "retry", "reroute", "fallback"] = "warning"
+
+
+class Native(Event, frozen=True):
+    """A message of the native program that we do not know."""
+
+    method: str
+    params: Any = None
+
+
+class TurnEnded(Event, frozen=True):
+    """The last event, exactly once."""
+
+    result: TurnResult
+
+
+HarnessEvent = (
+    TextDelta
+    | Message
+    | MessageDiscarded
+    | ReasoningDelta
+    | PlanUpdated
+    | ToolStarted
+    | ToolOutput
+    | ToolFinished
+    | Compaction
+    | Usage
+    | Notice
+    | Native
+)
+"""The events that a harness may emit. The rest are the host's alone."""
+
+AnyEvent = (
+    HarnessEvent | TurnStarted | ApprovalRequested | ApprovalDecided | InputRequested | TurnEnded
+)
