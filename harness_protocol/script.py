@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
+import anyio
 import msgspec
 
 _Asked = TypeVar("_Asked")
@@ -33,15 +34,13 @@ class Gate:
 
     async def reached(self, count: int = 1, *, timeout: float = 60) -> None:
         """Wait until `count` turns have come to the gate, or raise `TimeoutError`."""
-        import anyio  # A fake's child process imports this module, and must start quickly.
-
-        for _ in self._polls(count, timeout):
-            await anyio.sleep(_POLL_SECONDS)
+        for delay in polls(self._arrivals.__len__, count, timeout, "turns reached the gate"):
+            await anyio.sleep(delay)
 
     def wait_reached(self, count: int = 1, *, timeout: float = 60) -> None:
         """`reached`, for a test that is not async."""
-        for _ in self._polls(count, timeout):
-            time.sleep(_POLL_SECONDS)
+        for delay in polls(self._arrivals.__len__, count, timeout, "turns reached the gate"):
+            time.sleep(delay)
 
     def hold(self, closing: threading.Event) -> None:
         """For a double: block this thread until the gate opens or the double closes."""
@@ -49,12 +48,14 @@ class Gate:
         while not (self._opened.wait(0.05) or closing.is_set()):
             pass
 
-    def _polls(self, count: int, timeout: float) -> Iterator[None]:
-        deadline = time.monotonic() + timeout
-        while (arrived := len(self._arrivals)) < count:
-            if time.monotonic() > deadline:
-                raise TimeoutError(f"{arrived} of {count} turns reached the gate in {timeout:g} s")
-            yield
+
+def polls(counted: Callable[[], int], count: int, timeout: float, what: str) -> Iterator[float]:
+    """Delays to sleep until `counted` reaches `count`. That suits any thread and any event loop."""
+    deadline = time.monotonic() + timeout
+    while (so_far := counted()) < count:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{so_far} of {count} {what} in {timeout:g} s")
+        yield _POLL_SECONDS
 
 
 class Step(msgspec.Struct, frozen=True):

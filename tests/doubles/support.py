@@ -1,8 +1,12 @@
-"""A bare client of the app-server, so that the fake is tested without the adapter."""
+"""A bare client, so that the fake is tested without the adapter, and a watch on processes."""
 
 import itertools
 import json
 import subprocess
+import time
+from contextlib import suppress
+
+import psutil
 
 ANSWER = {
     "decision": "accept",
@@ -92,3 +96,17 @@ class Client:
     def items(self, kind):
         items = [params["item"] for params in self.notified("item/completed")]
         return [item for item in items if item["type"] == kind]
+
+
+def is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def survivors(processes, within=2):
+    """Those that still run after that many seconds. Only a parent can wait for an exit."""
+    deadline = time.monotonic() + within
+    while (left := list(filter(is_running, processes))) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return left

@@ -11,13 +11,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import anyio
 import msgspec
 
 from harness_codex.testing import _control
 from harness_codex.testing._control import Answer, Launch, Report, Request, Settings, TurnRequest
 from harness_codex.testing._recording import read_recording
 from harness_codex.testing._steps import PROCESS_FAULTS, Hold, Json, check_fault, ends_turn
-from harness_protocol.script import Default, Gate, Script, Step, Wait, fail, say
+from harness_protocol.script import Default, Gate, Script, Step, Wait, fail, polls, say
 
 _Report = TypeVar("_Report", bound=Report)
 _OK = say("ok")
@@ -128,6 +129,12 @@ class FakeCodex:
     def params(self, method: str) -> list[Json]:
         """The parameters of each request for `method`."""
         return [request.params for request in self.requests if request.method == method]
+
+    async def received(self, method: str, count: int = 1, *, timeout: float = 60) -> list[Json]:
+        """Return `params(method)` once it has `count` entries, or raise `TimeoutError`."""
+        for delay in polls(lambda: len(self.params(method)), count, timeout, f"{method} came"):
+            await anyio.sleep(delay)
+        return self.params(method)
 
     @property
     def answers(self) -> list[Answer]:
