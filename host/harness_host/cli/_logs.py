@@ -1,0 +1,54 @@
+"""Log records on stderr, as text or as JSON lines."""
+
+import logging
+import sys
+from datetime import UTC, datetime
+from typing import Any
+
+from harness_host.cli._print import safe, to_json
+
+# Only ours: at DEBUG, HTTP clients log whole requests.
+_LOGGERS = ("host", "protocol", "codex", "claude", "acp", "embedded")
+_BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
+
+
+class _Handler(logging.Handler):
+    as_json = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self._json(record) if self.as_json else self._text(record)
+            sys.stderr.write(line + "\n")  # Looked up each time: a spinner stands in for it.
+        except Exception:
+            self.handleError(record)
+
+    def _json(self, record: logging.LogRecord) -> str:
+        return to_json(
+            {
+                "time": datetime.fromtimestamp(record.created, UTC),
+                "level": record.levelname.lower(),
+                "logger": record.name,
+                "message": self.format(record),
+                **_extra(record),
+            }
+        )
+
+    def _text(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {key}={to_json(value)}" for key, value in _extra(record).items())
+        return safe(f"{record.levelname.lower()}: {record.name}: {self.format(record)}{fields}")
+
+
+_handler = _Handler()
+
+
+def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
+    """Show warnings, and with `verbose` all our records. A later call can only add to this."""
+    logging.getLogger().addHandler(_handler)
+    _handler.as_json |= as_json
+    if verbose:
+        for name in _LOGGERS:
+            logging.getLogger(f"harness_{name}").setLevel(logging.DEBUG)
+
+
+def _extra(record: logging.LogRecord) -> dict[str, Any]:
+    return {key: value for key, value in vars(record).items() if key not in _BUILT_IN}

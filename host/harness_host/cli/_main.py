@@ -1,0 +1,86 @@
+"""The top-level command. It imports a subcommand only to run it."""
+
+import importlib
+from itertools import takewhile
+from typing import Any
+
+import click
+
+from harness_host.cli._exit import INTERRUPTED, exit_code, print_failure
+from harness_host.cli._logs import show_logs
+from harness_host.cli._options import add_shared_options, examples
+from harness_host.cli._print import print_error
+from harness_protocol import __version__
+from harness_protocol.errors import HostError, InputError
+
+# Each is `command` in the module `_NAME`. The summaries are here so that --help imports none.
+_COMMANDS = {
+    "run": "Run one turn and print the answer.",
+    "chat": "Hold a conversation in the terminal.",
+    "demo": "Watch a scripted turn. Needs no account.",
+    "status": "Show which model and runtime a turn would use.",
+    "harnesses": "List the runtimes, with version, login and contract.",
+    "doctor": "Check the config, the programs and the store.",
+    "sessions": "List, read, search, export, reset and delete sessions.",
+    "conformance": "Test a harness against the protocol.",
+    "serve": "Speak Harness Protocol 1 on stdin and stdout.",
+}
+
+
+class _Main(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in _COMMANDS and cmd_name not in self.commands:
+            command = importlib.import_module(f"harness_host.cli._{cmd_name}").command
+            command.short_help = _COMMANDS[cmd_name]
+            self.add_command(add_shared_options(command), cmd_name)
+        return self.commands.get(cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        try:
+            return super().resolve_command(ctx, args)
+        except click.NoSuchCommand:  # Click would suggest only the commands that are loaded.
+            raise click.NoSuchCommand(args[0], possibilities=_COMMANDS, ctx=ctx) from None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Run the subcommand, and turn whatever stops it into a message and an exit code."""
+        # Read from the words themselves, since a usage error leaves no parsed options.
+        flags = set(takewhile("--".__ne__, ctx.args))
+        show_logs()
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            print_failure(InputError(error.format_message()), ctx.invoked_subcommand, flags)
+            raise
+        except HostError as error:
+            print_failure(error, ctx.invoked_subcommand, flags)
+            print_error(error.message)
+            ctx.exit(exit_code(error.kind))
+        except KeyboardInterrupt:
+            print_failure(None, ctx.invoked_subcommand, flags)
+            ctx.exit(INTERRUPTED)
+
+
+@add_shared_options
+@click.group(
+    "harness-host",
+    cls=_Main,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    epilog=examples(
+        "harness-host demo",
+        'harness-host run "What does this repository do?"',
+        "harness-host run --help",
+        'eval "$(_HARNESS_HOST_COMPLETE=bash_source harness-host)"  # completion; or zsh_source',
+    ),
+)
+@click.version_option(__version__, message="%(prog)s %(version)s")
+def main() -> None:
+    """Run agent turns on Codex, the Claude CLI, ACP agents or your own harness."""
