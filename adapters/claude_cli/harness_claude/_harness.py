@@ -1,0 +1,80 @@
+"""The harness as selection sees it. What runs a turn is imported when it is opened."""
+
+from typing import TYPE_CHECKING
+
+from harness_claude._program import find_command, how_to_install
+from harness_protocol import (
+    ACCESS_LEVELS,
+    Attempt,
+    AttemptResult,
+    Binding,
+    Contract,
+    Harness,
+    HarnessContext,
+    HarnessSettings,
+    HostLink,
+    Report,
+    Route,
+    Support,
+)
+
+if TYPE_CHECKING:
+    from harness_claude._runtime import Runtime
+
+
+class ClaudeHarness(Harness):
+    """Runs pinned Anthropic Messages routes on the Claude CLI, with a child for each session."""
+
+    id = "claude-cli"
+    label = "Claude CLI"
+    placement = "child process"
+    contract = Contract(
+        history="harness",
+        access=ACCESS_LEVELS,
+        host_tools=True,
+        native_tool_hooks=True,
+        approvals=True,
+        questions=True,
+        steering=True,
+        images=True,
+        output_schema=True,
+        compaction="summary",
+        unsupported=("request params", "subagents", "background commands", "skills"),
+    )
+    _runtime: "Runtime"
+
+    def __init__(self, settings: HarnessSettings) -> None:
+        self._settings = settings
+
+    def supports(self, route: Route, *, pinned: bool) -> Support:
+        if not pinned:
+            return Support(False, reason="runs only when pinned")
+        if route.api != "anthropic-messages":
+            return Support(False, reason=f"needs the api anthropic-messages, not {route.api}")
+        if route.params:
+            return Support(False, reason="cannot send the route's params")
+        missing = None if find_command(self._settings) else how_to_install(self._settings)
+        return Support(True, self._settings.priority, "an Anthropic Messages route", missing)
+
+    async def open(self, context: HarnessContext) -> None:
+        from harness_claude._runtime import Runtime
+
+        self._runtime = Runtime(self, context, self._settings)
+
+    async def aclose(self) -> None:
+        await self._runtime.aclose()
+
+    async def inspect(self, route: Route | None) -> Report:
+        return await self._runtime.inspect(route)
+
+    async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
+        return await self._runtime.run(attempt, host)
+
+    async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
+        return await self._runtime.run(attempt, host, compact=True)
+
+    async def steer(self, attempt_id: str, text: str) -> bool:
+        return await self._runtime.steer(attempt_id, text)
+
+    async def reset(self, session: str, binding: Binding | None) -> None:
+        await self._runtime.reset(session, binding)
