@@ -1,0 +1,35 @@
+"""Finding the Codex program."""
+
+import importlib.util
+import os
+import shutil
+from typing import NamedTuple
+
+from harness_protocol import HarnessSettings
+
+_HOW_TO_INSTALL = "pip install 'harness-host[codex]', or npm install -g @openai/codex"
+
+
+class Program(NamedTuple):
+    """`helpers` is a folder of programs that Codex expects on its PATH."""
+
+    command: tuple[str, ...]
+    helpers: str | None = None
+
+
+def find_program(settings: HarnessSettings) -> Program | None:
+    """The config's command, else `codex` on PATH, else that of the `codex` extra."""
+    name, *arguments = settings.command or ("codex", "app-server")
+    if found := shutil.which(name, path=settings.env.get("PATH")):
+        return Program((found, *arguments))
+    if name == "codex" and (extra := importlib.util.find_spec("codex_cli_bin")) and extra.origin:
+        folder = os.path.dirname(extra.origin)
+        command = (os.path.join(folder, "bin", "codex"), *arguments)
+        return Program(command, os.path.join(folder, "codex-path"))
+    return None
+
+
+def why_missing(settings: HarnessSettings) -> str:
+    if settings.command and settings.command[0] != "codex":
+        return f"{settings.command[0]} is not an executable; correct harnesses.codex.command"
+    return f"codex is not installed; {_HOW_TO_INSTALL}"
