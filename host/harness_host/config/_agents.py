@@ -1,0 +1,143 @@
+"""Agents, each with the defaults merged in."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from harness_host.config import _shape as shape
+from harness_host.config._paths import resolve_path
+from harness_host.config._places import Place, mistake
+from harness_protocol import Access, Thinking
+
+T = TypeVar("T")
+
+DEFAULT_PROVIDER = "openai"
+DEFAULT_MODEL = f"{DEFAULT_PROVIDER}/gpt-5.5"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """An agent's own section, or the defaults. `keys` maps a `model_key` to its spelling."""
+
+    place: Place
+    settings: shape.AgentSettings
+    keys: Mapping[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Agent:
+    """The settings of a turn. `id` is None for the bare defaults.
+
+    `tool_search` and `code_mode` are None when off. `scopes` holds the narrowest first.
+    """
+
+    id: str | None
+    model: str
+    fallbacks: tuple[str, ...]
+    workspace: str | None
+    access: Access
+    instructions: str
+    thinking: Thinking | None
+    context_tokens: int | None
+    timeout: float | None
+    tool_rules: tuple[shape.ToolRules, ...]
+    tool_search: shape.ToolSearch | None
+    code_mode: shape.CodeMode | None
+    local_model_lean: bool
+    scopes: tuple[Scope, ...] = field(repr=False)
+
+
+def model_key(ref: str) -> str:
+    """The form in which refs are compared, so that no difference of case drops a pin."""
+    return "/".join(part.strip() for part in ref.lower().split("/", 1))
+
+
+def build_agents(file: shape.ConfigFile, folder: Path) -> dict[str | None, Agent]:
+    """Every agent by its id, and under None the one for a turn that names none."""
+    defaults = _scope(("agents", "defaults"), file.agents.defaults)
+    agents: dict[str | None, Agent] = {}
+    marked = None
+    for place, name, entry in _entries(file.agents):
+        if not name:
+            raise mistake(place, "it needs the key 'id'")
+        if name in agents:
+            raise mistake(place, f"duplicate of the agent {name!r}; rename or merge them")
+        if entry.default and marked:
+            raise mistake((*place, "default"), f"{marked!r} is the default already; keep one")
+        marked = name if entry.default else marked
+        agents[name] = _merge(name, (_scope(place, entry), defaults), file.tools, folder)
+    agents[None] = agents.get(marked or "main") or _merge(None, (defaults,), file.tools, folder)
+    return agents
+
+
+def _entries(agents: shape.Agents) -> Iterable[tuple[Place, str, shape.AgentEntry]]:
+    for index, entry in enumerate(agents.list):
+        yield ("agents", "list", index), entry.id, entry
+    for name, entry in agents.entries.items():
+        yield ("agents", "entries", name), name, entry
+
+
+def _scope(place: Place, settings: shape.AgentSettings) -> Scope:
+    keys: dict[str, str] = {}
+    for spelt in settings.models:
+        if (first := keys.setdefault(model_key(spelt), spelt)) != spelt:
+            raise mistake((*place, "models", spelt), f"duplicate of {first!r}; merge the two")
+    return Scope(place, settings, keys)
+
+
+def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, folder: Path) -> Agent:
+    layers = [scope.settings for scope in scopes]
+    tool_layers = [*(layer.tools for layer in layers), tools]
+    chains = [_chain(layer.model) for layer in layers]
+    workspace = _first(layer.workspace for layer in layers)
+    return Agent(
+        id=name,
+        model=_first(chain.primary for chain in chains) or DEFAULT_MODEL,
+        fallbacks=_first(chain.fallbacks for chain in chains) or (),
+        workspace=resolve_path(workspace, folder) if workspace else None,
+        access=_first(layer.access for layer in layers) or "read-only",
+        instructions=_first(layer.instructions for layer in layers) or "",
+        thinking=_thinking(layers),
+        context_tokens=_first(layer.context_tokens for layer in layers),
+        timeout=_first(layer.timeout_seconds for layer in layers),
+        tool_rules=tuple(rules for rules in reversed(tool_layers) if rules.allow or rules.deny),
+        tool_search=_tool_search(tool_layers),
+        code_mode=_code_mode(tool_layers),
+        local_model_lean=bool(_first(layer.experimental.local_model_lean for layer in layers)),
+        scopes=scopes,
+    )
+
+
+def _first(values: Iterable[T | None]) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def _chain(model: str | shape.ModelChain | None) -> shape.ModelChain:
+    """An agent that names its own model inherits no fallbacks."""
+    if not isinstance(model, shape.ModelChain):
+        model = shape.ModelChain(primary=model)
+    if model.primary and model.fallbacks is None:
+        return shape.ModelChain(primary=model.primary, fallbacks=())
+    return model
+
+
+def _thinking(layers: list[shape.AgentSettings]) -> Thinking | None:
+    level = _first(layer.thinking_default for layer in layers)
+    if level == "adaptive":
+        return None
+    return "xhigh" if level == "max" or level == "ultra" else level
+
+
+def _tool_search(layers: list[shape.Tools]) -> shape.ToolSearch | None:
+    setting = _first(layer.tool_search for layer in layers)
+    if isinstance(setting, shape.ToolSearch):
+        return setting if setting.enabled else None
+    return shape.ToolSearch() if setting else None
+
+
+def _code_mode(layers: list[shape.Tools]) -> shape.CodeMode | None:
+    setting = _first(layer.code_mode for layer in layers)
+    if isinstance(setting, shape.CodeMode):
+        return setting if setting.enabled is True else None
+    return shape.CodeMode() if setting is True else None
