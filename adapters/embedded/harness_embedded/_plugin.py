@@ -1,0 +1,18 @@
+"""Registers the runtime and its providers."""
+
+from harness_embedded._harness import EmbeddedHarness
+from harness_embedded._providers import PROVIDERS
+from harness_protocol import Manifest, Plugin, PluginApi
+
+
+def _register(api: PluginApi) -> None:
+    api.register_harness(EmbeddedHarness())
+    for provider in PROVIDERS.values():
+        api.register_provider(provider)
+
+
+plugin = Plugin(
+    "embedded",
+    Manifest(description="The in-process loop for plain model APIs.", essential=True),
+    _register,
+)

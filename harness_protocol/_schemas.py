@@ -1,0 +1,139 @@
+"""Tool schemas in the dialect of each provider."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from harness_protocol._attempt import Route
+
+Schema = dict[str, Any]
+SchemaDialect = Literal["plain", "openai", "gemini"]
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
+_STRICT_KEYWORDS = frozenset(
+    "type title description properties required additionalProperties items enum const anyOf "  # noqa: SIM905
+    "$ref $defs pattern minimum maximum exclusiveMinimum exclusiveMaximum multipleOf "
+    "minItems maxItems".split()
+)
+_GEMINI_REFUSES = frozenset(
+    "additionalProperties patternProperties propertyNames $schema $id $ref $defs definitions "  # noqa: SIM905
+    "examples minLength maxLength minimum maximum exclusiveMinimum exclusiveMaximum multipleOf "
+    "pattern format minItems maxItems uniqueItems prefixItems minProperties maxProperties "
+    "contentEncoding discriminator not".split()
+)
+# Definitions that each use the next one twice would grow exponentially when inlined.
+_MAX_INLINED = 1000
+
+
+def schema_dialect(route: Route) -> SchemaDialect:
+    """Gemini is known by its model names too, since gateways serve it under any provider."""
+    if route.provider.startswith(("google", "gemini")) or "gemini" in route.model.lower():
+        return "gemini"
+    if route.api is None:
+        return "openai" if route.base_url or route.provider == "openai" else "plain"
+    return "openai" if route.api.startswith("openai") else "plain"
+
+
+def normalize_schema(schema: Schema, dialect: SchemaDialect) -> tuple[Schema, list[str]]:
+    """A copy of a tool's schema that the dialect accepts, and notes on what it lost.
+
+    Raises `ValueError` if it is not JSON, or does not describe an object.
+    """
+    try:
+        schema = msgspec.json.decode(msgspec.json.encode(schema), type=dict)
+    except (TypeError, RecursionError, msgspec.MsgspecError) as error:
+        raise ValueError(f"its schema is not a JSON object ({error})") from None
+    if schema.get("type", "object") != "object":
+        raise ValueError(f"its arguments must be an object, not {schema['type']}")
+    if dialect == "gemini":
+        gemini = _Gemini(schema)
+        return gemini.rewrite(schema, ()), sorted(gemini.notes)
+    if dialect == "openai" and not schema.get("properties"):
+        return {**(_NO_ARGUMENTS if _takes_nothing(schema) else {}), **_typed(schema)}, []
+    return _typed(schema), []
+
+
+def is_strict(schema: Any) -> bool:
+    """Whether OpenAI's strict mode takes this: closed objects, all required, few keywords."""
+    if not isinstance(schema, dict) or not schema.keys() <= _STRICT_KEYWORDS:
+        return False
+    if "$ref" in schema:
+        return len(schema) == 1
+    kind = schema.get("type")
+    kinds = kind if isinstance(kind, list) else [kind]
+    properties = _members(schema, "properties")
+    if "object" in kinds and not (
+        schema.get("additionalProperties") is False
+        and set(schema.get("required", ())) == properties.keys()
+    ):
+        return False
+    inner = [*properties.values(), *_members(schema, "$defs").values(), *schema.get("anyOf", ())]
+    if "array" in kinds:
+        inner.append(schema.get("items"))
+    return (kind is not None or "anyOf" in schema) and all(map(is_strict, inner))
+
+
+def _typed(schema: Schema) -> Schema:
+    return {"type": "object", "properties": {}, **schema}
+
+
+def _takes_nothing(schema: Schema) -> bool:
+    return schema.keys() <= {"type", "title", "description", "properties", "required", "$schema"}
+
+
+def _members(schema: Schema, keyword: str) -> Schema:
+    members = schema.get(keyword)
+    return members if isinstance(members, dict) else {}
+
+
+class _Gemini:
+    """Rewrites one schema in the subset of OpenAPI that Gemini takes."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._inlined = 0
+        self.notes: set[str] = set()
+
+    def rewrite(self, schema: Any, inside: tuple[str, ...]) -> Schema:
+        if not isinstance(schema, dict):
+            return {}
+        kept = {key: value for key, value in schema.items() if key not in _GEMINI_REFUSES}
+        self.notes.update(f"Gemini does not take {key}" for key in schema.keys() - kept.keys())
+        if "const" in kept:
+            kept["enum"] = [kept.pop("const")]
+        if isinstance(kept.get("type"), list):
+            kept["type"] = next((kind for kind in kept["type"] if kind != "null"), "string")
+        if "items" in kept:
+            kept["items"] = self.rewrite(kept["items"], inside)
+        if "allOf" in kept:
+            kept["allOf"] = [self.rewrite(part, inside) for part in kept["allOf"]]
+        if members := _members(kept, "properties"):
+            kept["properties"] = {name: self.rewrite(s, inside) for name, s in members.items()}
+            if isinstance(kept.get("required"), list):
+                kept["required"] = [name for name in kept["required"] if name in members]
+        variants = [*kept.pop("anyOf", ()), *kept.pop("oneOf", ())]
+        union = self._union([self.rewrite(variant, inside) for variant in variants])
+        return {**self._inline(schema.get("$ref"), inside), **union, **kept}
+
+    def _inline(self, ref: object, inside: tuple[str, ...]) -> Schema:
+        if not isinstance(ref, str):
+            return {}
+        self._inlined += 1
+        if ref in inside or self._inlined > _MAX_INLINED:
+            self.notes.add(f"{ref} is too deep to inline, so it takes any object")
+            return {"type": "object"}
+        target = self._root
+        for name in ref.split("/")[1:]:
+            target = _members(target, name.replace("~1", "/").replace("~0", "~"))
+        return self.rewrite(target, (*inside, ref))
+
+    def _union(self, variants: list[Schema]) -> Schema:
+        variants = [variant for variant in variants if variant.get("type") != "null"]
+        if not variants:
+            return {}
+        first = variants[0]
+        if all("enum" in v and v.get("type") == first.get("type") for v in variants):
+            return {**first, "enum": [value for v in variants for value in v["enum"]]}
+        if len(variants) > 1:
+            self.notes.add("Gemini takes only the first variant of a union")
+        return first

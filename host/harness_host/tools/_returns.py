@@ -1,0 +1,39 @@
+"""What a tool's function returns, as a result for the model."""
+
+import mimetypes
+from pathlib import Path
+
+import anyio
+
+from harness_host.tools._types import to_json
+from harness_protocol import Media, ToolResult
+
+MAX_FILE_BYTES = 32 << 20
+
+
+async def as_result(value: object) -> ToolResult:
+    """Text stays text, media and paths are attached, and anything else becomes JSON."""
+    if isinstance(value, ToolResult):
+        return value
+    if value is None:
+        return ToolResult()
+    mixed = isinstance(value, list | tuple) and any(isinstance(v, Media | Path) for v in value)
+    texts: list[str] = []
+    media: list[Media] = []
+    for part in value if mixed and isinstance(value, list | tuple) else [value]:
+        if isinstance(part, Path):
+            media.append(await anyio.to_thread.run_sync(_read, part, abandon_on_cancel=True))
+        elif isinstance(part, Media):
+            media.append(part)
+        else:
+            texts.append(part if isinstance(part, str) else to_json(part))
+    return ToolResult("\n".join(texts), tuple(media))
+
+
+def _read(path: Path) -> Media:
+    if not path.is_file():
+        raise ValueError(f"the tool returned {path}, which is not a file")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise ValueError(f"the tool returned {path}, which is over {MAX_FILE_BYTES >> 20} MiB")
+    mime_type = mimetypes.guess_type(path.name)[0] or "application/octet-stream"
+    return Media(path.read_bytes(), mime_type, path.name)
