@@ -1,0 +1,143 @@
+"""A configured program as a `Harness`: which routes it claims, and which child runs a turn."""
+
+import math
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+import anyio
+from msgspec import Raw
+
+from harness_protocol._attempt import Attempt, Binding, Route
+from harness_protocol._child import is_installed
+from harness_protocol._context import HarnessContext, HarnessSettings
+from harness_protocol._harness import Harness, HostLink, Report, Support
+from harness_protocol._jsonrpc import METHOD_NOT_FOUND, RpcError
+from harness_protocol._pool import Pool
+from harness_protocol._result import AttemptResult
+from harness_protocol.errors import ConfigError, HandshakeError, HostError
+from harness_protocol.stdio import messages as wire
+from harness_protocol.stdio._connection import StdioConnection
+
+
+class StdioHarness(Harness):
+    """Runs attempts on a program that speaks Harness Protocol 1."""
+
+    placement = "child process"
+
+    def __init__(self, id: str, settings: HarnessSettings) -> None:
+        if not settings.command:
+            raise ConfigError(f"harnesses.{id} has no command; name the program to run")
+        self.id = self.label = id
+        self._settings = settings
+
+    def supports(self, route: Route, *, pinned: bool) -> Support:
+        settings, program = self._settings, self._settings.command[0]
+        # A harness that names no provider leaves the choice to whoever pins it.
+        if route.provider not in settings.providers and (settings.providers or not pinned):
+            return Support(False, reason=f"harnesses.{self.id}.providers lacks {route.provider}")
+        missing = None
+        if not is_installed(program, settings.env):
+            missing = f"{program} is not an executable; correct harnesses.{self.id}.command"
+        return Support(True, settings.priority, f"configured for {route.provider}", missing)
+
+    async def open(self, context: HarnessContext) -> None:
+        self._context = context
+        self._pool: Pool[StdioConnection] = Pool(context, self._settings)
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    async def negotiate(self) -> None:
+        if not self._pool.children():
+            async with self._any_child() as child:
+                self._adopt(child)
+
+    async def inspect(self, route: Route | None) -> Report:
+        async with self._any_child() as child:
+            self._adopt(child)
+            try:
+                report = await child.request("harness/inspect", wire.InspectParams(route), Report)
+            except RpcError as error:
+                _raise_unless_unknown(child, error)
+                report = Report()
+        program = report.program or self._settings.command[0]
+        return Report(program=program, auth=report.auth, models=report.models)
+
+    async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
+        async with self._child_for(attempt.session) as child:
+            return await child.run("turn/run", attempt, host)
+
+    async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
+        if self.contract.compaction == "none":
+            return await super().compact(attempt, host)
+        async with self._child_for(attempt.session) as child:
+            return await child.run("session/compact", attempt, host)
+
+    async def steer(self, attempt_id: str, text: str) -> bool:
+        child = next((c for c in self._pool.children() if attempt_id in c.turns), None)
+        if child is None or not self.contract.steering:
+            return False
+        params = wire.SteerParams(attempt_id, text)
+        try:
+            return (await child.request("turn/steer", params, wire.SteerResult)).accepted
+        except HostError:
+            return False
+
+    async def reset(self, session: str, binding: Binding | None) -> None:
+        params = wire.ResetParams(session, binding)
+        holders = [child for child in self._pool.children() if session in child.sessions]
+        for child in holders:
+            child.sessions.pop(session, None)
+            await _reset(child, params)
+        if binding is not None and not holders:  # The thread may be on disk.
+            async with self._any_child() as child:
+                await _reset(child, params)
+
+    def _any_child(self) -> AbstractAsyncContextManager[StdioConnection]:
+        return self._pool.lease(self.id, self._make, turns=math.inf)
+
+    @asynccontextmanager
+    async def _child_for(self, session: str | None) -> AsyncIterator[StdioConnection]:
+        """A child with room for a turn: if it can be, the one that last ran the session."""
+        holders = (child for child in self._pool.children() if session in child.sessions)
+        last = max(holders, key=lambda child: child.sessions[session or ""], default=None)
+        turns = self.contract.turns_per_child
+        async with self._pool.lease(self.id, self._make, turns=turns, prefer=last) as child:
+            self._require_same_contract(child)
+            if session is not None:
+                child.sessions[session] = anyio.current_time()
+            try:
+                yield child
+            finally:
+                if child.unruly:
+                    self._pool.retire(child)
+
+    def _require_same_contract(self, child: StdioConnection) -> None:
+        """The host cleared the attempt against `contract`, but the program can be replaced."""
+        cleared = self.contract
+        self._adopt(child)
+        if self.contract != cleared:
+            for other in self._pool.children():
+                if other.hello.contract != self.contract:
+                    self._pool.retire(other)
+            raise HandshakeError(f"{child.name} has changed its contract; send the message again")
+
+    def _make(self) -> StdioConnection:
+        return StdioConnection(self.id, self._context, self._settings)
+
+    def _adopt(self, child: StdioConnection) -> None:
+        hello = child.hello
+        self.label, self.version, self.contract = hello.name, hello.version, hello.contract
+
+
+async def _reset(child: StdioConnection, params: wire.ResetParams) -> None:
+    try:
+        await child.request("session/reset", params, Raw)
+    except RpcError as error:
+        _raise_unless_unknown(child, error)
+
+
+def _raise_unless_unknown(child: StdioConnection, error: RpcError) -> None:
+    """A harness may leave out the methods that it has no use for."""
+    if error.code != METHOD_NOT_FOUND:
+        raise RpcError(error.code, f"{child.name} answered: {error}", error.data) from None
