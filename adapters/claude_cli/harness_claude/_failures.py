@@ -1,0 +1,30 @@
+"""The CLI's error codes, as our errors."""
+
+from harness_claude._account import HOW_TO_LOG_IN
+from harness_protocol import errors
+
+# In order of precedence: a spent quota comes as a 429, and an interrupt as any error.
+_BY_CODE: dict[str, type[errors.HostError]] = {
+    "aborted_streaming": errors.AbortedError,
+    "aborted_tools": errors.AbortedError,
+    "prompt_too_long": errors.ContextOverflowError,
+    "blocking_limit": errors.ContextOverflowError,
+    "billing_error": errors.UsageLimitError,
+    "insufficient_quota": errors.UsageLimitError,
+    "rejected": errors.UsageLimitError,  # A subscription's limit, in a `rate_limit_event`.
+    "authentication_failed": errors.AuthError,
+    "rate_limit": errors.RateLimitError,
+    "rate_limit_error": errors.RateLimitError,
+    "server_error": errors.OverloadedError,
+    "overloaded_error": errors.OverloadedError,
+}
+
+
+def failure(
+    message: str, codes: set[str | None], status: int | None, retry_after: float | None = None
+) -> errors.HostError:
+    """The error for the codes that the CLI gave, or else for the HTTP status."""
+    known = (kind for code, kind in _BY_CODE.items() if code in codes)
+    kind = next(known, errors.for_http_status(status))
+    remedy = f" ({HOW_TO_LOG_IN})" if kind is errors.AuthError else ""
+    return kind(f"claude-cli: {message}{remedy}", retry_after_seconds=retry_after)

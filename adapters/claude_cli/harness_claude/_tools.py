@@ -1,0 +1,107 @@
+"""The CLI's tools: our names for them, and what each access level lets them do unasked."""
+
+import difflib
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from harness_claude._wire import Json, ToolRequest
+from harness_protocol import Access, Approval
+from harness_protocol.mcp_tools import SERVER_NAME
+
+PLAN_TOOL = "TodoWrite"
+QUESTION_TOOL = "AskUserQuestion"
+_HOST_PREFIX = f"mcp__{SERVER_NAME}__"
+_LARGEST_DIFFED_FILE = 1 << 20
+
+# Each tool's name among `NATIVE_TOOLS`, and the argument that says what it acts on.
+_NATIVE = {
+    "Bash": ("exec", "command"),
+    "Edit": ("apply_patch", "file_path"),
+    "Write": ("apply_patch", "file_path"),
+    "NotebookEdit": ("apply_patch", "notebook_path"),
+    "Read": ("read", "file_path"),
+    "Glob": ("read", "pattern"),
+    "Grep": ("read", "pattern"),
+    "WebSearch": ("web_search", "query"),
+    "WebFetch": ("web_search", "url"),
+}
+
+
+def offered_tools(denied: Collection[str]) -> list[str]:
+    return [PLAN_TOOL, QUESTION_TOOL, *(tool for tool in _NATIVE if our_name(tool) not in denied)]
+
+
+def is_native(tool: str) -> bool:
+    """False for host tools, plans and questions, which the host checks and reports its own way."""
+    return not (tool.startswith(_HOST_PREFIX) or tool in (PLAN_TOOL, QUESTION_TOOL))
+
+
+def our_name(tool: str) -> str:
+    return _NATIVE[tool][0] if tool in _NATIVE else tool
+
+
+def subject(tool: str, arguments: Json) -> str:
+    """The command, path, pattern or address that a call acts on."""
+    return str(arguments.get(_NATIVE[tool][1], "")) if tool in _NATIVE else ""
+
+
+def permission(
+    tool: str, arguments: Json, access: Access, workspace: str
+) -> Literal["allow", "ask"] | None:
+    """Whether a native call needs consent. None leaves it to the CLI.
+
+    The CLI lets a call through only if it does no more than read inside the workspace. Even after
+    `allow` it asks about files that can run code, such as git's hooks.
+    """
+    name = our_name(tool)
+    if access == "full":
+        return "allow"
+    if name in ("exec", "read"):
+        return None
+    if name == "apply_patch" and access == "workspace-write":
+        return "allow" if _is_inside(subject(tool, arguments), workspace) else "ask"
+    return "ask"
+
+
+def _is_inside(path: str, workspace: str) -> bool:
+    return os.path.isabs(path) and Path(os.path.realpath(path)).is_relative_to(
+        os.path.realpath(workspace)
+    )
+
+
+def describe(request: ToolRequest) -> Approval:
+    """The request as a person should see it. It may read a file."""
+    tool, arguments = request.tool_name, request.input
+    target = subject(tool, arguments)
+    return Approval(
+        tool=our_name(tool),
+        arguments=arguments,
+        command=target if tool == "Bash" else None,
+        diff=_diff(target, arguments) if tool in ("Edit", "Write") else None,
+        reason=request.decision_reason or request.description,
+    )
+
+
+def _diff(path: str, arguments: Json) -> str:
+    before = _current_text(path)
+    old, new = arguments.get("old_string", ""), arguments.get("new_string", "")
+    if "content" in arguments:
+        after = arguments["content"]
+    elif old and old in before:
+        after = before.replace(old, new, -1 if arguments.get("replace_all") else 1)
+    else:
+        before, after = old, new
+    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), path, path, lineterm="")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _current_text(path: str) -> str:
+    file = Path(path)
+    try:
+        if file.is_file() and file.stat().st_size <= _LARGEST_DIFFED_FILE:
+            return file.read_text("utf-8", "replace")
+    except OSError:
+        pass  # The diff then shows the new text alone.
+    return ""

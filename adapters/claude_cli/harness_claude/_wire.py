@@ -1,0 +1,262 @@
+"""The CLI's stream-json: its control envelope, and the fields that we read from its frames."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from harness_protocol.transport import INTERNAL_ERROR, Dialect, Envelope, Fault, RequestId
+
+Json = dict[str, Any]
+
+
+class _Reply(Struct):
+    request_id: str
+    subtype: str
+    response: Raw = Raw(b"{}")
+    error: str = ""
+
+
+class _Head(Struct, gc=False):
+    type: str
+    request_id: str | None = None
+    request: Raw = Raw(b"{}")
+    response: Raw = Raw(b"{}")
+
+
+class _Subtyped(Struct):
+    subtype: str
+
+
+_decode_head = msgspec.json.Decoder(_Head).decode
+
+
+def _parse(line: bytes) -> Envelope:
+    head = _decode_head(line)
+    if head.type == "control_request":
+        subtype = msgspec.json.decode(head.request, type=_Subtyped).subtype
+        return Envelope(subtype, head.request_id, head.request)
+    if head.type == "control_response":
+        reply = msgspec.json.decode(head.response, type=_Reply)
+        fault = None if reply.subtype == "success" else Fault(INTERNAL_ERROR, reply.error)
+        return Envelope(id=int(reply.request_id), result=reply.response, error=fault)
+    return Envelope(head.type, params=Raw(line))
+
+
+class ControlDialect(Dialect):
+    """Control requests are requests. Any other frame is a notification, named by its `type`."""
+
+    def __init__(self) -> None:
+        self.parse = _parse  # type: ignore[assignment]
+
+    def request(self, id: int, method: str, params: Any) -> object:
+        request = {"subtype": method, **params}
+        return {"type": "control_request", "request_id": str(id), "request": request}
+
+    def notification(self, method: str, params: Any) -> object:
+        return {"type": method, **params}
+
+    def response(self, id: RequestId, result: object) -> object:
+        reply = {"subtype": "success", "request_id": id, "response": result}
+        return {"type": "control_response", "response": reply}
+
+    def error(self, id: RequestId | None, fault: Fault) -> object:
+        reply = {"subtype": "error", "request_id": id, "error": fault.message}
+        return {"type": "control_response", "response": reply}
+
+
+class SignIn(Struct, rename="camel"):
+    """How the CLI would authenticate. A subscription's login has no `token_source`."""
+
+    token_source: str | None = None
+    api_key_source: str = "none"
+    api_provider: str = "firstParty"
+
+    @property
+    def is_missing(self) -> bool:
+        sources = (self.token_source, self.api_key_source, self.api_provider)
+        return sources == ("none", "none", "firstParty")
+
+
+class Model(Struct, rename="camel"):
+    value: str
+    resolved_model: str | None = None
+
+
+class Greeting(Struct):
+    """The reply to `initialize`."""
+
+    claude_code_version: str | None = None
+    hook_on_failure_supported: bool = False
+    hooks_applied: bool = True
+    session_state: str | None = None
+    account: SignIn = msgspec.field(default_factory=SignIn)
+    models: list[Model] = []
+
+
+class ToolRequest(Struct):
+    """A `can_use_tool` request, or the input of a hook."""
+
+    tool_name: str
+    tool_use_id: str = ""
+    input: Json = {}
+    tool_input: Json = {}
+    decision_reason: str | None = None
+    description: str | None = None
+
+
+class HookCallback(Struct):
+    input: ToolRequest
+
+
+class McpMessage(Struct):
+    message: Raw
+
+
+class CancelRequest(Struct):
+    request_id: str
+
+
+class TokenDetails(Struct):
+    thinking_tokens: int | None = None
+
+
+class Tokens(Struct):
+    """As the Messages API counts: `input_tokens` leaves out what the cache read or wrote."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    output_tokens_details: TokenDetails | None = None
+
+
+class Source(Struct):
+    data: bytes = b""
+    media_type: str = ""
+
+
+class Block(Struct):
+    """A content block of any type."""
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Any = None
+    tool_use_id: str = ""
+    content: "str | list[Block] | None" = None
+    is_error: bool | None = None
+    source: Source | None = None
+
+
+class ApiMessage(Struct):
+    id: str = ""
+    model: str = ""
+    content: str | list[Block] = []
+    usage: Tokens | None = None
+
+
+def blocks(content: str | list[Block] | None) -> list[Block]:
+    return [Block("text", content)] if isinstance(content, str) else content or []
+
+
+def text_of(content: str | list[Block] | None) -> str:
+    return "\n".join(block.text for block in blocks(content) if block.text)
+
+
+class Delta(Struct, gc=False):
+    text: str = ""
+    thinking: str = ""
+
+
+class ApiEvent(Struct):
+    type: str
+    index: int = 0
+    delta: Delta | None = None
+    message: ApiMessage | None = None
+    usage: Tokens | None = None
+
+
+class Frame(Struct, kw_only=True):
+    """`parent_tool_use_id` marks the frames of a subagent."""
+
+    uuid: str = ""
+    parent_tool_use_id: str | None = None
+
+
+class StreamEvent(Frame):
+    event: ApiEvent
+
+
+class Assistant(Frame):
+    """One finished block. With `error` or a `local_command_outcome`, the CLI wrote it itself."""
+
+    message: ApiMessage
+    error: str | None = None
+    api_error_type: str | None = None
+    local_command_outcome: Json | None = None
+    aborted: bool = False
+
+
+class User(Frame):
+    message: ApiMessage
+    is_synthetic: bool = msgspec.field(default=False, name="isSynthetic")
+
+
+class System(Frame):
+    subtype: str
+    status: Any = None
+    attempt: int = 0
+    max_retries: int = 0
+    retry_delay_ms: float = 0
+    error_status: int | None = None
+    error: Any = None
+
+
+class Limit(Struct):
+    status: str = ""
+
+
+class RateLimitEvent(Frame):
+    rate_limit_info: Limit
+
+
+class Result(Frame):
+    """The end of one of the CLI's turns. One with an `origin` and no prompt of ours is its own."""
+
+    is_error: bool = False
+    result: str | None = None
+    errors: list[str] = []
+    terminal_reason: str | None = None
+    stop_reason: str | None = None
+    api_error_status: int | None = None
+    usage: Tokens | None = None
+    user_message_uuids: list[str] = []
+    origin: Any = None
+
+
+class Todo(Struct):
+    content: str
+    status: Literal["pending", "in_progress", "completed"]
+
+
+class Todos(Struct):
+    todos: list[Todo]
+
+
+class Choice(Struct):
+    label: str
+    description: str | None = None
+
+
+class Asked(Struct, rename="camel"):
+    question: str
+    header: str | None = None
+    options: list[Choice] = []
+    multi_select: bool = False
+
+
+class Questions(Struct):
+    questions: list[Asked]
