@@ -31,6 +31,7 @@ class Pin:
 
     policy: Policy
     origin: str
+    fallback_is_written: bool
 
 
 def make_pin(runtime: str, fallback: str | None, source: Source, origin: str) -> Pin:
@@ -39,7 +40,8 @@ def make_pin(runtime: str, fallback: str | None, source: Source, origin: str) ->
     if runtime in ("", "default"):
         runtime = AUTO
     falls_back = runtime == AUTO if fallback is None else fallback != "none"
-    return Pin(Policy(runtime, "embedded" if falls_back else "none", source), origin)
+    policy = Policy(runtime, "embedded" if falls_back else "none", source)
+    return Pin(policy, origin, fallback_is_written=fallback is not None)
 
 
 NO_PIN = make_pin(AUTO, None, "implicit", "the default")
@@ -75,14 +77,19 @@ def embedded_harness_pin(agent: Agent) -> Pin | None:
     return make_pin(runtime, narrowest.fallback, "agent", spell((*place, "embeddedHarness")))
 
 
+def ignored_keys(*, session_rule: bool) -> tuple[str, ...]:
+    """The keys of the whole-agent pins that do not steer selection."""
+    return ("agentRuntime",) if session_rule else ("agentRuntime", "embeddedHarness")
+
+
 def ignored_pins(agent: Agent, *, session_rule: bool) -> Iterator[str]:
     """A warning for each whole-agent pin that is set but does not steer selection."""
     for scope in agent.scopes:
-        keys = {
+        written = {
             "agentRuntime": scope.settings.agent_runtime,
-            "embeddedHarness": not session_rule and scope.settings.embedded_harness,
+            "embeddedHarness": scope.settings.embedded_harness,
         }
-        for key in filter(keys.get, keys):
+        for key in filter(written.get, ignored_keys(session_rule=session_rule)):
             yield (
                 f"{spell((*scope.place, key))} does not choose the runtime; "
                 "run `harness-host doctor --fix` to move it to the agent's models"

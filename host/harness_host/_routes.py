@@ -1,6 +1,7 @@
 """Model refs, and the routes that they stand for."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from harness_host.config import Agent, Config, model_key
 from harness_host.config._agents import DEFAULT_PROVIDER
-from harness_host.config._places import Place
+from harness_host.config._places import Place, mistake
 from harness_host.config._shape import Endpoint, ModelEntry, ProviderEntry
 from harness_protocol import Provider, Route
 from harness_protocol.errors import InputError
@@ -67,17 +68,19 @@ class Routes:
         return [*_agent_entries(agent, exact), *rows, *wildcards, (place, entry)]
 
     def authorize(self, route: Route) -> Route:
-        """The route with its key. Raises `ConfigError` if it needs a variable that is unset."""
+        """The route with its key. Raises `ConfigError` if a value is unset or cannot be sent."""
         self._config.require("models", "providers", route.provider)
         key = self._entry(route.provider).api_key or self._default_key(route)
-        return replace(route, api_key=key.strip() if key else None)
+        route = replace(route, api_key=key.strip() if key else None)
+        _check_sendable(route)
+        return route
 
     def model_refs(self) -> list[str]:
         """Every ref that the config or a provider names."""
         refs = [
             self.resolve(ref, agent).ref
             for agent in self._config.agents.values()
-            for ref in (agent.model, *agent.fallbacks, *_named_models(agent))
+            for ref in (agent.model, *agent.fallbacks, *named_models(agent))
         ]
         for name, entry in self._config.providers.items():
             refs += (f"{name}/{row.id.removeprefix(f'{name}/')}" for row in entry.models)
@@ -110,6 +113,16 @@ class Routes:
         return os.environ.get(self._providers[route.provider].key_env or "")
 
 
+def _check_sendable(route: Route) -> None:
+    place = ("models", "providers", route.provider)
+    if route.base_url and not re.fullmatch(r"(?i)https?://[^\s/]\S*", route.base_url):
+        raise mistake((*place, "baseUrl"), "expected a URL that starts with http:// or https://")
+    texts: dict[Place, str] = {("headers", k): k + v for k, v in route.headers.items()}
+    for key, text in (texts | {("apiKey",): route.api_key or ""}).items():
+        if not (text.isascii() and text.isprintable()):
+            raise mistake((*place, *key), "an HTTP header takes one line of ASCII; retype it")
+
+
 def _unaliased(ref: str, agent: Agent) -> str:
     if "/" not in ref:
         for scope in agent.scopes:
@@ -126,6 +139,7 @@ def _agent_entries(agent: Agent, keys: tuple[str, ...]) -> Iterator[Settings]:
                 yield (*scope.place, "models", spelt), scope.settings.models[spelt]
 
 
-def _named_models(agent: Agent) -> Iterator[str]:
+def named_models(agent: Agent) -> Iterator[str]:
+    """The refs that an agent has settings for."""
     for scope in agent.scopes:
         yield from (ref for ref in scope.settings.models if "/" in ref and "*" not in ref)

@@ -53,10 +53,10 @@ def model_key(ref: str) -> str:
     return "/".join(part.strip() for part in ref.lower().split("/", 1))
 
 
-def build_agents(file: shape.ConfigFile, folder: Path) -> dict[str | None, Agent]:
-    """Every agent by its id, and under None the one for a turn that names none."""
+def build_agents(file: shape.ConfigFile, folder: Path) -> tuple[dict[str | None, Agent], Agent]:
+    """Every agent by its id, the bare defaults first; and the one for a turn that names none."""
     defaults = _scope(("agents", "defaults"), file.agents.defaults)
-    agents: dict[str | None, Agent] = {}
+    agents: dict[str | None, Agent] = {None: _merge(None, (defaults,), file.tools, folder)}
     marked = None
     for place, name, entry in _entries(file.agents):
         if not name:
@@ -67,8 +67,7 @@ def build_agents(file: shape.ConfigFile, folder: Path) -> dict[str | None, Agent
             raise mistake((*place, "default"), f"{marked!r} is the default already; keep one")
         marked = name if entry.default else marked
         agents[name] = _merge(name, (_scope(place, entry), defaults), file.tools, folder)
-    agents[None] = agents.get(marked or "main") or _merge(None, (defaults,), file.tools, folder)
-    return agents
+    return agents, agents.get(marked or "main", agents[None])
 
 
 def _entries(agents: shape.Agents) -> Iterable[tuple[Place, str, shape.AgentEntry]]:

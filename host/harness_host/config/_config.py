@@ -27,7 +27,8 @@ _OWNED: tuple[Place, ...] = (
 class Config:
     """What a config means: variables expanded, paths absolute, ids in lower case.
 
-    `unused` holds the places of the keys that are skipped.
+    `written` is the plain data, with nothing expanded. `unused` holds the places of the keys that
+    are skipped, and `unresolved` what is wrong with each value that cannot be had.
     """
 
     def __init__(self, written: Any, path: Path | None = None) -> None:
@@ -35,8 +36,9 @@ class Config:
         decoder = Decoder(folder)
         file = decoder.decode(written, shape.ConfigFile) if written != {} else shape.ConfigFile()
         self.path = path
+        self.written = written
         self.providers = file.models.providers
-        self.agents = build_agents(file, folder)
+        self.agents, self._default_agent = build_agents(file, folder)
         self.harnesses = build_harnesses(file, written, self.agents.values(), decoder)
         self.plugins = file.plugins
         self.mcp = build_mcp(file.mcp, folder)
@@ -52,7 +54,7 @@ class Config:
 
     def agent(self, name: str | None = None) -> Agent:
         """The named agent, or the default one. Raises `ConfigError` if it cannot be used."""
-        agent = self.agents.get(name.strip().lower() if name else None)
+        agent = self.agents.get(name.strip().lower()) if name else self._default_agent
         if agent is None:
             hint = suggest(str(name).lower(), filter(None, self.agents))
             raise ConfigError(f"the config has no agent {name!r}; {hint}")

@@ -18,15 +18,16 @@ from harness_host.config._places import Place, mistake, suggest
 T = TypeVar("T")
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
+_TEXT = inspect.StrType()
 _NOUNS: dict[type[inspect.Type], tuple[tuple[type, ...], str]] = {
     inspect.StructType: ((dict,), "an object"),
     inspect.DictType: ((dict,), "an object"),
     inspect.VarTupleType: ((list,), "a list"),
     inspect.StrType: ((str,), "a string in quotes"),
     inspect.LiteralType: ((str,), "a string in quotes"),
-    inspect.BoolType: ((bool,), "true or false"),
-    inspect.IntType: ((int,), "a whole number"),
-    inspect.FloatType: ((int, float), "a number"),
+    inspect.BoolType: ((bool,), "true or false, without quotes"),
+    inspect.IntType: ((int, float), "a whole number, without quotes"),
+    inspect.FloatType: ((int, float), "a number, without quotes"),
 }
 
 
@@ -50,7 +51,7 @@ class Decoder:
         if isinstance(expected, inspect.AnyType):
             return self._anything(value, place)
         options = expected.types if isinstance(expected, inspect.UnionType) else (expected,)
-        if isinstance(value, dict) and {"source", "id"} <= value.keys():
+        if isinstance(value, dict) and {"source", "id"} <= value.keys() and _TEXT in options:
             value = self._secret_ref(value, place)
         match _fitting(value, options, place):
             case inspect.StructType() as section:
@@ -66,7 +67,7 @@ class Decoder:
             case inspect.StrType():
                 return self._expand(value, place)
             case inspect.IntType() | inspect.FloatType() as number:
-                return _within(value, number, place)
+                return _number(value, number, place)
         return value
 
     def _section(self, written: dict[str, Any], section: inspect.StructType, place: Place) -> Any:
@@ -76,7 +77,7 @@ class Decoder:
         for key, value in written.items():
             here = (*place, key)
             if key not in fields:
-                refuse_mistaken_key(section.cls, key, fields, here)
+                refuse_mistaken_key(section.cls, fields, here, value)
                 self.unused.append(here)
             elif value is not None:
                 if key == "command" and isinstance(value, str):
@@ -121,8 +122,6 @@ class Decoder:
                 self.unresolved[place] = f"the variable {name} is unset or empty; export it"
             return value or match[0]
 
-        if "\0" in text:
-            raise mistake(place, "it holds a NUL character; remove it")
         return _VARIABLE.sub(replace, text)
 
 
@@ -133,7 +132,7 @@ def _fitting(value: Any, options: tuple[inspect.Type, ...], place: Place) -> ins
         bare = option.type if isinstance(option, inspect.Metadata) else option
         if type(bare) in _NOUNS:
             types, noun = _NOUNS[type(bare)]
-            if type(value) in types:
+            if isinstance(value, types) and isinstance(value, bool) == (bool in types):
                 return option
             nouns.append(noun)
     raise mistake(place, f"expected {' or '.join(nouns)}")
@@ -145,11 +144,15 @@ def _word(written: str, words: tuple[Any, ...], place: Place) -> str:
     return word
 
 
-def _within(value: float, number: inspect.IntType | inspect.FloatType, place: Place) -> float:
+def _number(value: float, number: inspect.IntType | inspect.FloatType, place: Place) -> float:
     if not abs(value) < 2**53:
         raise mistake(place, "expected a finite number of a sensible size")
     if number.ge is not None and value < number.ge:
         raise mistake(place, f"it must be at least {number.ge:g}")
     if number.gt is not None and value <= number.gt:
         raise mistake(place, f"it must be more than {number.gt:g}")
-    return value
+    if isinstance(number, inspect.FloatType):
+        return value
+    if value % 1:
+        raise mistake(place, "expected a whole number")
+    return int(value)

@@ -47,8 +47,10 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str) -> Any:
+    if not text.strip():  # As a failed copy leaves it. The defaults would drop every pin.
+        raise ConfigError("it is empty; write {} to mean the defaults")
     try:
-        return plain(_parse_pairs(text)) if text.strip() else {}
+        return plain(_parse_pairs(text))
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
     except ValueError as error:
@@ -75,7 +77,16 @@ def plain(value: Any, place: Place = ()) -> Any:
         return _plain_object(value, place)
     if isinstance(value, list | tuple):
         return [plain(item, (*place, index)) for index, item in enumerate(value)]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
+    return _plain_text(os.fspath(value), place) if isinstance(value, str | os.PathLike) else value
+
+
+def _plain_text(text: str, place: Place) -> str:
+    if "\0" in text:
+        raise mistake(place, "it holds a NUL character; remove it")
+    try:  # json5 leaves the two halves of an escaped emoji apart.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeDecodeError:
+        raise mistake(place, "it holds half of a surrogate pair; remove it") from None
 
 
 def _plain_object(pairs: _Pairs, place: Place) -> dict[str, Any]:

@@ -11,8 +11,14 @@ from harness_protocol import HarnessSettings
 # OpenClaw has no further keys in these, so anything unknown is a mistake.
 _CLOSED = (HarnessSettings, shape.RuntimePin, shape.EmbeddedHarness)
 
-# OpenClaw's own keys that look like one of ours.
-_LOOKALIKES: dict[type, tuple[str, ...]] = {}
+# How people who guess begin the name of a key, and the key that they mean.
+_GUESSES = {
+    "deny": ("den", "block", "disallow", "disable", "exclude", "forbid"),
+    "allow": ("allow", "whitelist"),
+    "agentRuntime": ("runtime", "harness"),
+    "enabled": ("disable",),
+    "fallbacks": ("fallback",),
+}
 
 _PIN = "agents.defaults.models.<ref>.agentRuntime or models.providers.<id>.agentRuntime"
 _HOMES = {
@@ -21,6 +27,9 @@ _HOMES = {
     "deny": "tools.deny or plugins.deny",
     "allow": "tools.allow or plugins.allow",
     "access": "agents.defaults.access",
+    "tools": "the top level, or an agent",
+    "providers": "models.providers",
+    "mcpServers": "mcp.servers",
     "harnesses": "the top level",
     "runtimeSelection": "the top level",
 }
@@ -59,22 +68,30 @@ def refuse_restrictions(section: type, written: dict[str, Any], place: Place) ->
                 raise mistake((*place, *path.split(".")), problem)
 
 
-def refuse_mistaken_key(section: type, key: str, ours: Collection[str], place: Place) -> None:
-    """Raise if an unknown key is a misspelt or a misplaced one of ours."""
-    if any(key in _LOOKALIKES.get(base, ()) for base in section.__mro__):
+def refuse_mistaken_key(section: type, ours: Collection[str], place: Place, value: Any) -> None:
+    """Raise if the unknown key at `place` is a misspelt or a misplaced one of ours."""
+    key = str(place[-1])
+    if section is shape.AgentEntry and key == "runtime" and _is_openclaw_runtime(value):
         return
-    if near := _nearest(key, ours):
+    letters = re.sub(r"[-_\s]", "", key).lower()
+    guessed = (name for name in ours if letters.startswith(_GUESSES.get(name, ())))
+    if near := _nearest(letters, ours) or next(guessed, None):
         raise mistake(place, f"unknown key; did you mean {near!r}?")
-    if near := _nearest(key, _HOMES):
-        raise mistake(place, f"{near} has no effect here; move it to {_HOMES[near]}")
+    if home := next((home for name, home in _HOMES.items() if name.lower() == letters), None):
+        raise mistake(place, f"it has no effect here; move it to {home}")
     if section in _CLOSED:
         raise mistake(place, f"unknown key; {suggest(key, ours)}")
 
 
-def _nearest(key: str, names: Collection[str]) -> str | None:
+def _is_openclaw_runtime(value: Any) -> bool:
+    """An agent's `runtime: {type}` says how OpenClaw's gateway hosts it, and is no pin."""
+    return isinstance(value, dict) and "type" in value
+
+
+def _nearest(letters: str, names: Collection[str]) -> str | None:
+    """A name that differs by a slip. One with a word added, as in `pdfModel`, is another key."""
     from difflib import get_close_matches
 
-    by_letters = {name.lower(): name for name in names}
-    letters = re.sub(r"[-_\s]", "", key).lower()
-    near = get_close_matches(letters, by_letters, n=1, cutoff=0.75)
-    return by_letters[near[0]] if near else None
+    alike = {name.lower(): name for name in names if abs(len(name) - len(letters)) <= 2}
+    near = get_close_matches(letters, alike, n=1, cutoff=0.75)
+    return alike[near[0]] if near else None

@@ -1,6 +1,6 @@
 """The programs that a config names: harnesses and MCP servers."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,12 @@ from harness_host.config._agents import Agent
 from harness_host.config._decoder import Decoder
 from harness_host.config._paths import resolve_command, resolve_env, resolve_path, split_command
 from harness_host.config._places import Place, mistake
-from harness_protocol import ACCESS_LEVELS, HarnessSettings
+from harness_protocol import HarnessSettings
+
+_WIDER_THAN: dict[str | None, tuple[str, ...]] = {
+    "read-only": ("workspace-write", "full"),
+    "workspace-write": ("full",),
+}
 
 
 def app_server_place(harness: str) -> Place:
@@ -19,7 +24,7 @@ def app_server_place(harness: str) -> Place:
 
 
 def build_harnesses(
-    file: shape.ConfigFile, written: dict[str, Any], agents: Iterable[Agent], decoder: Decoder
+    file: shape.ConfigFile, written: dict[str, Any], agents: Collection[Agent], decoder: Decoder
 ) -> dict[str, HarnessSettings]:
     """The config's `harnesses`, completed by each plugin's `appServer`."""
     harnesses = dict(file.harnesses)
@@ -33,13 +38,17 @@ def build_harnesses(
     return {name: _resolved(name, entry, decoder.folder) for name, entry in harnesses.items()}
 
 
-def _refuse_wider_access(server: shape.AppServer, agents: Iterable[Agent], place: Place) -> None:
-    if server.sandbox not in ACCESS_LEVELS:
-        return
-    for agent in agents:
-        if ACCESS_LEVELS.index(agent.access) > ACCESS_LEVELS.index(server.sandbox):
-            problem = f'an agent has the wider access "{agent.access}"; keep only one of the two'
-            raise mistake((*place, "sandbox"), problem)
+def _refuse_wider_access(server: shape.AppServer, agents: Collection[Agent], place: Place) -> None:
+    """Only `access` confines a harness here, so it must be as strict as these keys ask."""
+    broken_by = {
+        "sandbox": _WIDER_THAN.get(server.sandbox, ()),
+        "mode": () if server.mode == "yolo" else ("full",),
+        "approvalPolicy": () if server.approval_policy == "never" else ("full",),
+    }
+    for key, levels in broken_by.items():
+        if access := next((agent.access for agent in agents if agent.access in levels), None):
+            problem = f'it cannot be enforced with access: "{access}"; remove one of the two'
+            raise mistake((*place, key), problem)
 
 
 def _with_app_server(

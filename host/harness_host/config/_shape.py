@@ -79,9 +79,10 @@ class CodeMode(Section, frozen=True, kw_only=True):
     """Let the model call tools from code. `auto` is OpenClaw's default, and means off here."""
 
     enabled: bool | Literal["auto"] = True
-    timeout_ms: Count | None = None
-    memory_limit_bytes: Count | None = None
-    max_output_bytes: Count | None = None
+    timeout_ms: Count = 10_000
+    memory_limit_bytes: Count = 64 * 2**20
+    max_output_bytes: Count = 65_536
+    max_tool_calls: Count = 100
 
 
 class Tools(ToolRules, frozen=True, kw_only=True):
@@ -160,6 +161,8 @@ class AppServer(Section, frozen=True, kw_only=True):
     transport: Id = "stdio"
     request_timeout_ms: Count | None = None
     sandbox: Literal["read-only", "workspace-write", "danger-full-access"] | None = None
+    mode: Id = "yolo"
+    approval_policy: Id = "never"
 
 
 class Slots(Section, frozen=True, kw_only=True):
@@ -188,6 +191,7 @@ class McpServer(Section, frozen=True, kw_only=True):
     url: str | None = None
     headers: dict[str, str] = {}
     transport: Literal["stdio", "streamable-http", "sse"] | None = None
+    timeout_seconds: Annotated[float, Meta(gt=0)] = 90
 
 
 class Mcp(Section, frozen=True, kw_only=True):
