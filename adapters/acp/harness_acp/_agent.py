@@ -1,0 +1,209 @@
+"""A running agent and its one session: ACP's requests, and who hears what it sends."""
+
+import math
+from typing import Any, Protocol, TypeVar
+
+import anyio
+from msgspec import Raw
+from msgspec.structs import replace
+
+from harness_acp import _wire as wire
+from harness_acp._choices import Choice, from_models, from_options
+from harness_acp._failures import explain
+from harness_acp._pulse import Pulse
+from harness_acp._tool_server import ToolServer
+from harness_protocol import (
+    Harness,
+    HarnessContext,
+    HarnessSettings,
+    HostError,
+    ToolCall,
+    ToolResult,
+    __version__,
+    events,
+)
+from harness_protocol.errors import HandshakeError
+from harness_protocol.transport import (
+    METHOD_NOT_FOUND,
+    Connection,
+    RequestId,
+    RpcError,
+    decode,
+    require_version,
+)
+
+T = TypeVar("T")
+
+CANCELLED = {"outcome": {"outcome": "cancelled"}}
+_HELLO = {
+    "protocolVersion": wire.PROTOCOL_VERSION,
+    "clientInfo": {"name": "harness-host", "version": __version__},
+    "clientCapabilities": {
+        "fs": {"readTextFile": False, "writeTextFile": False},
+        "terminal": False,
+        "plan": {},
+        "session": {"compaction": {}, "notices": {}},
+    },
+}
+_LONGEST_SETTLING_SECONDS = 2.0
+
+
+class Listener(Protocol):
+    """The running turn."""
+
+    def emit(self, event: events.HarnessEvent, /) -> None: ...
+
+    def on_update(self, update: wire.Update, /) -> None: ...
+
+    async def on_permission(self, request: wire.PermissionRequest, /) -> object: ...
+
+    async def on_tool(self, call: ToolCall, /) -> ToolResult: ...
+
+
+class Agent(Connection):
+    """With no `listener`, updates are dropped: they are replayed history, or stragglers."""
+
+    def __init__(
+        self, owner: Harness, context: HarnessContext, settings: HarnessSettings, cwd: str
+    ) -> None:
+        super().__init__(owner.id, settings.command, context=context, settings=settings, cwd=cwd)
+        self._owner = owner
+        self.pulse = Pulse(self)
+        self.listener: Listener | None = None
+        self.session_id: str | None = None
+        self.tool_server: ToolServer | None = None
+        self.models: Choice | None = None
+        self.thinking: Choice | None = None
+        self.own_thinking: str | None = None
+        self.opened_with: object = None
+        self.revisions: tuple[str, ...] = ()
+        self.spoke_at = -math.inf
+        self.noise: str | None = None
+
+    @property
+    def can(self) -> wire.Capabilities:
+        return self._greeting.agent_capabilities
+
+    async def handshake(self) -> None:
+        self._greeting = greeting = await self.request("initialize", _HELLO, wire.Greeting)
+        if greeting.protocol_version != wire.PROTOCOL_VERSION:
+            raise HandshakeError(
+                f"{self.name} speaks ACP version {greeting.protocol_version}; use a release that "
+                f"speaks version {wire.PROTOCOL_VERSION}"
+            )
+        self._owner.version = version = greeting.agent_info.version if greeting.agent_info else None
+        if self.settings.min_version is not None:
+            require_version(version, self.settings.min_version, program=self.name)
+        images = self.can.prompt_capabilities.image
+        self._owner.contract = replace(self._owner.contract, images=images)
+
+    async def new_session(self, params: dict[str, Any]) -> None:
+        try:
+            setup = await self._open("session/new", params, wire.NewSession)
+        except RpcError as error:
+            raise self.explain(error) from None
+        self._adopt(setup.session_id, setup)
+
+    async def reopen_session(self, id: str, params: dict[str, Any]) -> bool:
+        """Resume or load a session. False if the agent cannot do that, or has lost it."""
+        resumes = self.can.session_capabilities.resume is not None
+        if not (resumes or self.can.load_session):
+            return False
+        method = "session/resume" if resumes else "session/load"
+        try:
+            setup = await self._open(method, {**params, "sessionId": id}, Raw)
+        except RpcError as error:
+            if error.code == wire.AUTH_REQUIRED:
+                raise self.explain(error) from None
+            return False  # Agents use no one code for a session that is gone.
+        self._adopt(id, self._read_setup(setup, method))
+        if not resumes:
+            self.spoke_at = anyio.current_time()  # The replay can outlast the reply.
+        return True
+
+    async def choose(self, choice: Choice, value: str) -> None:
+        """Raises `RpcError` if the agent refuses."""
+        if choice.option is None:
+            method, params = "session/set_model", {"modelId": value}
+        else:
+            method = "session/set_config_option"
+            params = {"configId": choice.option, "value": value}
+        reply = await self.request(method, {"sessionId": self.session_id, **params}, Raw)
+        if choice is self.models:
+            self.models = replace(choice, current=value)
+        self._read_options(self._read_setup(reply, method).config_options)
+
+    async def settle(self, quiet: float) -> None:
+        """Wait, within a bound, until the session has had no update for `quiet` seconds."""
+        if self.spoke_at == -math.inf:
+            return
+        with anyio.move_on_after(_LONGEST_SETTLING_SECONDS):
+            if self.pulse.answers:
+                await self.pulse.ping()  # An agent with one thread has then sent all that it had.
+            while (left := self.spoke_at + quiet - anyio.current_time()) > 0:
+                await anyio.sleep(left)
+
+    def explain(self, error: RpcError) -> HostError:
+        return explain(error, self.name, self._greeting.auth_methods)
+
+    async def call_tool(self, call: ToolCall) -> ToolResult:
+        if self.listener is None:
+            return ToolResult("No turn is running.", is_error=True)
+        return await self.listener.on_tool(call)
+
+    def on_notification(self, method: str, params: Raw) -> None:
+        if method == "session/update":
+            update = wire.read_update(params, self.session_id)
+            if isinstance(update, wire.OptionsChanged):
+                self._read_options(update.config_options)
+            elif update is not None:
+                self.spoke_at = self.read_at
+                if self.listener is not None:
+                    self.listener.on_update(update)
+        elif method == "$/cancel_request":
+            if (id := decode(params, wire.CancelRequest, what=method).request_id) is not None:
+                self.cancel_request(id)
+        elif self.listener is not None:
+            self.listener.emit(events.Native(method, decode(params, object, what=method)))
+
+    async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
+        self.pulse.job = None  # While it waits for us, even an agent with one thread reads.
+        if method == "session/request_permission":
+            request = decode(params, wire.PermissionRequest, what=method)
+            if self.listener is None or request.session_id != self.session_id:
+                return CANCELLED
+            return await self.listener.on_permission(request)
+        if self.listener is not None:
+            self.listener.emit(events.Notice(f"refused the agent's request {method}"))
+        raise RpcError(METHOD_NOT_FOUND, f"this client does not offer {method}")
+
+    def on_noise(self, line: bytes) -> None:
+        if self.noise is None:
+            self.noise = self.context.secrets.redact(line[:4096].decode(errors="replace"))[:200]
+
+    def on_close(self, failure: HostError) -> None:
+        if self.tool_server is not None:
+            self.tool_server.close()
+
+    async def _open(self, method: str, params: dict[str, Any], result: type[T]) -> T:
+        """Opening a session takes a while, which shows whether the agent reads while it works."""
+        self.pulse.job = object()
+        self.tasks.spawn(self.pulse.ping)
+        try:
+            return await self.request(method, params, result, lane="urgent")
+        finally:
+            self.pulse.job = None
+
+    def _read_setup(self, reply: Raw, method: str) -> wire.Setup:
+        if bytes(reply) == b"null":
+            return wire.Setup()
+        return decode(reply, wire.Setup, what=f"the reply of {self.name} to {method}")
+
+    def _adopt(self, session_id: str, setup: wire.Setup) -> None:
+        self.session_id, self.models = session_id, from_models(setup.models)
+        self._read_options(setup.config_options)
+
+    def _read_options(self, options: tuple[wire.ConfigOption, ...] | None) -> None:
+        if options is not None:
+            self.models = from_options(options, "model") or self.models
+            self.thinking = from_options(options, "thought_level")

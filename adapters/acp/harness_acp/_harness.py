@@ -1,0 +1,88 @@
+"""One configured agent, as the host sees it."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from harness_protocol import (
+    ACCESS_LEVELS,
+    Attempt,
+    AttemptResult,
+    Binding,
+    Contract,
+    Harness,
+    HarnessContext,
+    HarnessSettings,
+    HostLink,
+    Report,
+    Route,
+    Support,
+)
+from harness_protocol.errors import SelectionError
+from harness_protocol.transport import is_installed
+
+if TYPE_CHECKING:
+    from harness_acp._runner import Runner
+
+# Agents that ask before they act still read and search without asking.
+_NEVER_ASKED = ("read", "web_search")
+
+
+class AcpHarness(Harness):
+    """An agent that speaks ACP 1 on the stdio of `settings.command`, with a child per session."""
+
+    placement = "child process"
+
+    def __init__(self, id: str, settings: HarnessSettings) -> None:
+        self.id, self.label, self._settings = id, f"{id} (ACP)", settings
+        self.contract = Contract(
+            history="harness",
+            access=ACCESS_LEVELS if settings.asks_first else ("full",),
+            host_tools=True,
+            native_tool_hooks=settings.asks_first,
+            approvals=True,
+            images=True,
+            compaction="summary",
+            unsupported=(
+                "hooks on native tools that the agent runs without asking",
+                "denying read or web_search",
+                "compaction on request",
+                "recovery of a lost end of turn",
+            ),
+        )
+
+    def supports(self, route: Route, *, pinned: bool) -> Support:
+        settings = self._settings
+        if route.provider not in settings.providers and (settings.providers or not pinned):
+            return Support(False, reason=f"harnesses.{self.id}.providers lacks {route.provider}")
+        program, missing = settings.command[0], None
+        if not is_installed(program, settings.env):
+            missing = f"{program} is not installed; install it, or fix harnesses.{self.id}.command"
+        return Support(True, settings.priority, f"serves {route.provider}", missing)
+
+    async def open(self, context: HarnessContext) -> None:
+        self._context = context
+
+    async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
+        if unseen := [tool for tool in _NEVER_ASKED if tool in attempt.denied_tools]:
+            raise SelectionError(
+                f"runtime {self.id} cannot enforce a rule against {' or '.join(unseen)}, since ACP "
+                "agents do that without asking; allow it here, and forbid it in the agent itself"
+            )
+        return await self._runner.run(attempt, host)
+
+    async def inspect(self, route: Route | None) -> Report:
+        return await self._runner.inspect()
+
+    async def reset(self, session: str, binding: Binding | None) -> None:
+        if "_runner" in vars(self):
+            await self._runner.reset(session)
+
+    async def aclose(self) -> None:
+        if "_runner" in vars(self):
+            await self._runner.aclose()
+
+    @cached_property
+    def _runner(self) -> "Runner":
+        from harness_acp._runner import Runner  # Every host imports this module; few need the rest.
+
+        return Runner(self, self._context, self._settings)

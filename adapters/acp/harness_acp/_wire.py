@@ -1,0 +1,277 @@
+"""What an agent sends in ACP 1, as far as we read it. Enums stay open, since ACP keeps growing."""
+
+from typing import Any
+
+import msgspec
+
+from harness_protocol import Record
+from harness_protocol.transport import decode
+
+PROTOCOL_VERSION = 1
+AUTH_REQUIRED = -32000
+RESOURCE_NOT_FOUND = -32002
+
+
+class AgentInfo(Record, frozen=True):
+    version: str | None = None
+
+
+class AuthMethod(Record, frozen=True):
+    name: str = ""
+    description: str | None = None
+
+
+class PromptCapabilities(Record, frozen=True):
+    image: bool = False
+
+
+class SessionCapabilities(Record, frozen=True):
+    """An object, even an empty one, means yes."""
+
+    resume: dict[str, Any] | None = None
+    system_prompt: dict[str, Any] | None = None
+
+
+class Capabilities(Record, frozen=True):
+    load_session: bool = False
+    prompt_capabilities: PromptCapabilities = PromptCapabilities()
+    session_capabilities: SessionCapabilities = SessionCapabilities()
+
+
+class Greeting(Record, frozen=True):
+    protocol_version: int
+    agent_capabilities: Capabilities = Capabilities()
+    agent_info: AgentInfo | None = None
+    auth_methods: tuple[AuthMethod, ...] = ()
+
+
+class OptionValue(Record, frozen=True):
+    """One value of a config option, or a group of them."""
+
+    value: str | None = None
+    options: tuple["OptionValue", ...] = ()
+
+
+class ConfigOption(Record, frozen=True):
+    id: str
+    category: str | None = None
+    current_value: Any = None
+    options: tuple[OptionValue, ...] = ()
+
+
+class Model(Record, frozen=True):
+    model_id: str
+
+
+class Models(Record, frozen=True):
+    """The choice of models from before config options. It has left the schema, but not agents."""
+
+    current_model_id: str | None = None
+    available_models: tuple[Model, ...] = ()
+
+
+class Setup(Record, frozen=True):
+    config_options: tuple[ConfigOption, ...] | None = None
+    models: Models | None = None
+
+
+class NewSession(Setup, frozen=True, kw_only=True):
+    session_id: str
+
+
+class Tokens(Record, frozen=True):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    total_tokens: int | None = None
+    thought_tokens: int | None = None
+    cached_read_tokens: int | None = None
+    cached_write_tokens: int | None = None
+
+
+class PromptReply(Record, frozen=True):
+    stop_reason: str
+    usage: Tokens | None = None
+
+
+class Resource(Record, frozen=True):
+    uri: str = ""
+    text: str | None = None
+
+
+class Block(Record, frozen=True):
+    """Content of any type: text, an image, a sound, a link or an embedded resource."""
+
+    type: str
+    text: str | None = None
+    data: bytes | None = None
+    mime_type: str | None = None
+    uri: str | None = None
+    resource: Resource | None = None
+
+    @property
+    def words(self) -> str:
+        if self.resource is not None:
+            return self.resource.text or self.resource.uri
+        return self.text or self.uri or ""
+
+
+class ToolContent(Record, frozen=True):
+    """A block or a diff."""
+
+    type: str
+    content: Block | None = None
+    path: str = ""
+    old_text: str | None = None
+    new_text: str = ""
+
+
+class Location(Record, frozen=True):
+    path: str
+
+
+class CallFields(Record, frozen=True):
+    """News of a tool call. None means unchanged."""
+
+    tool_call_id: str
+    title: str | None = None
+    name: str | None = None
+    kind: str | None = None
+    status: str | None = None
+    content: tuple[ToolContent, ...] | None = None
+    locations: tuple[Location, ...] | None = None
+    raw_input: Any = None
+    raw_output: Any = None
+
+
+class PermissionOption(Record, frozen=True):
+    option_id: str
+    kind: str
+
+
+class PermissionRequest(Record, frozen=True):
+    session_id: str
+    tool_call: CallFields
+    options: tuple[PermissionOption, ...]
+
+
+class CancelRequest(Record, frozen=True):
+    request_id: int | str | None = None
+
+
+class PlanEntry(Record, frozen=True):
+    content: str
+    status: str = "pending"
+
+
+class PlanBody(Record, frozen=True):
+    entries: tuple[PlanEntry, ...] = ()
+    content: str = ""
+
+
+class _Update(Record, frozen=True, tag_field="sessionUpdate"):
+    pass
+
+
+class MessageChunk(_Update, frozen=True, tag="agent_message_chunk"):
+    content: Block
+    message_id: str | None = None
+
+
+class ThoughtChunk(_Update, frozen=True, tag="agent_thought_chunk"):
+    content: Block
+
+
+class CallBegun(CallFields, frozen=True, tag_field="sessionUpdate", tag="tool_call"):
+    pass
+
+
+class CallChanged(CallFields, frozen=True, tag_field="sessionUpdate", tag="tool_call_update"):
+    pass
+
+
+class Plan(_Update, frozen=True, tag="plan"):
+    entries: tuple[PlanEntry, ...]
+
+
+class PlanReplaced(_Update, frozen=True, tag="plan_update"):
+    plan: PlanBody
+
+
+class PlanRemoved(_Update, frozen=True, tag="plan_removed"):
+    pass
+
+
+class OptionsChanged(_Update, frozen=True, tag="config_option_update"):
+    config_options: tuple[ConfigOption, ...]
+
+
+class Advice(_Update, frozen=True, tag="notice"):
+    title: str
+    description: str | None = None
+
+
+class Compacting(_Update, frozen=True, tag="compaction_update"):
+    compaction_id: str
+    status: str
+    summary: tuple[Block, ...] | None = None
+    error: str | None = None
+
+
+class SummaryChunk(_Update, frozen=True, tag="compaction_summary_chunk"):
+    content: Block
+
+
+class Unknown(Record, frozen=True):
+    """An update of a kind or a shape that we do not know."""
+
+    params: Any
+
+
+Known = (
+    MessageChunk
+    | ThoughtChunk
+    | CallBegun
+    | CallChanged
+    | Plan
+    | PlanReplaced
+    | PlanRemoved
+    | OptionsChanged
+    | Advice
+    | Compacting
+    | SummaryChunk
+)
+Update = Known | Unknown
+
+# These are for an editor's own display. `usage_update` is the context's size, not a turn's cost.
+_FOR_EDITORS = (
+    "available_commands_update",
+    "current_mode_update",
+    "session_info_update",
+    "usage_update",
+    "user_message_chunk",
+)
+
+
+class _Notification(Record, frozen=True):
+    session_id: str
+    update: Known
+
+
+class _AnyNotification(Record, frozen=True):
+    session_id: str
+    update: dict[str, Any]
+
+
+_decode = msgspec.json.Decoder(_Notification).decode
+
+
+def read_update(params: msgspec.Raw | bytes, session_id: str | None) -> Update | None:
+    """The update in a `session/update`, or None if it is another session's or of no use to us."""
+    try:
+        known = _decode(params)
+    except ValueError:
+        other = decode(params, _AnyNotification, what="session/update")
+        if other.session_id != session_id or other.update.get("sessionUpdate") in _FOR_EDITORS:
+            return None
+        return Unknown(other.to_dict())
+    return known.update if known.session_id == session_id else None
