@@ -106,6 +106,10 @@ class Patch(ToolUse, frozen=True):
     path: str
     content: str
 
+    def as_codex_patch(self) -> str:
+        added = "".join(f"+{line}\n" for line in self.content.splitlines())
+        return f"*** Begin Patch\n*** Add File: {self.path}\n{added}*** End Patch\n"
+
 
 class Question(ToolUse, frozen=True):
     text: str

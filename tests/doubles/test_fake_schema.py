@@ -13,6 +13,7 @@ RESPONSES = {
     "initialize": "v1/InitializeResponse",
     "account/read": "v2/GetAccountResponse",
     "account/login/start": "v2/LoginAccountResponse",
+    "hooks/list": "v2/HooksListResponse",
     "model/list": "v2/ModelListResponse",
     "thread/start": "v2/ThreadStartResponse",
     "thread/resume": "v2/ThreadResumeResponse",
@@ -26,6 +27,7 @@ RESPONSES = {
     "turn/interrupt": "v2/TurnInterruptResponse",
     "turn/steer": "v2/TurnSteerResponse",
 }
+HOOK = 'hooks.PreToolUse=[{hooks=[{type="command",command="true"}]}]'
 BUSY_TURN = [
     t.think("hm"),
     t.plan("one", "two", "three", done=1),
@@ -62,6 +64,7 @@ def converse(client):
     client.request("account/login/start", type="apiKey", apiKey="made-up")
     client.request("account/read")
     client.request("model/list")
+    client.request("hooks/list")
     thread = client.thread(dynamicTools=[TOOL])
     note = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]}
     client.request("thread/inject_items", threadId=thread, items=[note])
@@ -99,7 +102,7 @@ def test_every_message_fits_the_schema_of_the_real_program(codex_command, tmp_pa
     steps = [*BUSY_TURN, *SHORT_TURNS, t.fault("usage-limit-retry")]
     with (
         t.FakeCodex(*steps, version=version) as fake,
-        Client([*fake.command, "-c", "thread_unload_delay_secs=0"]) as client,
+        Client([*fake.command, "-c", "thread_unload_delay_secs=0", "-c", HOOK]) as client,
     ):
         converse(client)
 
@@ -113,5 +116,5 @@ def test_every_message_fits_the_schema_of_the_real_program(codex_command, tmp_pa
         else:
             answered.add(method := client.asked[message["id"]])
             validator(RESPONSES[method]).validate(message["result"])
-    assert answered == set(RESPONSES)
+    assert answered == {m for m, name in RESPONSES.items() if (tmp_path / f"{name}.json").exists()}
     assert len({answer.method for answer in fake.answers}) == 5

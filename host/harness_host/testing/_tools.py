@@ -24,11 +24,6 @@ def _described(step: Shell) -> Json:
     return {"command": step.command, "description": step.approval or "Run a command"}
 
 
-def _patch_text(step: Patch) -> str:
-    added = "".join(f"+{line}\n" for line in step.content.splitlines())
-    return f"*** Begin Patch\n*** Add File: {step.path}\n{added}*** End Patch\n"
-
-
 def _file(key: str) -> Callable[[Patch], Json]:
     return lambda step: {key: step.path, "content": step.content}
 
@@ -62,11 +57,11 @@ _NATIVE: dict[type[ToolUse], list[tuple[str, str | None, Callable[[Any], Json | 
         ("exec", "command", lambda step: {"command": step.command}),
     ],
     Patch: [
-        ("apply_patch", "patchText", lambda step: {"patchText": _patch_text(step)}),
+        ("apply_patch", "patchText", lambda step: {"patchText": step.as_codex_patch()}),
         ("Write", "file_path", _file("file_path")),
         ("write_file", "file_path", _file("file_path")),
         ("write", "filePath", _file("filePath")),
-        ("apply_patch", None, _patch_text),
+        ("apply_patch", None, Patch.as_codex_patch),
         ("write", "path", _file("path")),
     ],
     Plan: [

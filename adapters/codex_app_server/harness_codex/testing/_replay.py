@@ -49,7 +49,8 @@ class Replay:
                 self._wire.refuse(message, Refusal(f"the recording has no further `{method}`"))
             else:
                 self._cues[method].put(message)
-        elif replies := self._replies.get(method):
+        # The recorded hooks are another host's, and this one would not know them.
+        elif method != "hooks/list" and (replies := self._replies.get(method)):
             reply = replies.popleft() if len(replies) > 1 else replies[0]
             self._wire.write(encode({**reply, "id": message["id"]}))
         else:

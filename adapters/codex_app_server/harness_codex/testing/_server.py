@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from harness_codex.testing._control import Director
+from harness_codex.testing._hooks import list_hooks
 from harness_codex.testing._steps import Json
 from harness_codex.testing._threads import Thread, gone, held, is_before, text_of
 from harness_codex.testing._turn import token_usage
@@ -56,6 +57,8 @@ class Server:
             "turn/interrupt": lambda request: turns.interrupt(request, self._loaded(request)),
             "turn/steer": lambda request: turns.steer(request, self._loaded(request)),
         }
+        if not self._old:
+            self._methods["hooks/list"] = self._list_hooks
 
     def handle(self, message: Json) -> None:
         method = message["method"]
@@ -105,6 +108,11 @@ class Server:
         self._wire.notify("account/login/completed", {"loginId": None, "success": True})
         self._wire.notify("account/updated", {"authMode": "apikey", "planType": None})
 
+    def _list_hooks(self, request: Json) -> None:
+        found = {"hooks": list_hooks(self._overrides), "errors": [], "warnings": []}
+        folders = request["params"].get("cwds") or [os.getcwd()]
+        self._wire.reply(request, {"data": [{"cwd": cwd, **found} for cwd in folders]})
+
     def _start(self, request: Json) -> None:
         if "overloaded" in self._faults:
             self._faults.remove("overloaded")
@@ -112,7 +120,7 @@ class Server:
         params = request["params"]
         if params.get("dynamicTools") and not (self._capabilities or {}).get("experimentalApi"):
             raise Refusal("thread/start.dynamicTools requires experimentalApi capability")
-        thread = Thread(self._director)
+        thread = Thread(self._director, self._overrides)
         thread.start(params)
         self._threads[thread.id] = thread
         self._wire.reply(request, thread.describe_opened())
@@ -123,7 +131,7 @@ class Server:
         thread_id = params["threadId"]
         if "thread-held" in self._faults:
             raise held(thread_id)
-        thread = self._threads.get(thread_id) or Thread(self._director, thread_id)
+        thread = self._threads.get(thread_id) or Thread(self._director, self._overrides, thread_id)
         if "thread-gone" in self._faults or not thread.is_stored:
             raise gone(thread_id)
         if thread_id not in self._threads:
@@ -148,7 +156,7 @@ class Server:
         thread_id = request["params"]["threadId"]
         if thread_id in self._threads:
             return self._threads[thread_id]
-        thread = Thread(self._director, thread_id)
+        thread = Thread(self._director, self._overrides, thread_id)
         if not thread.is_stored:
             raise Refusal(f"thread not loaded: {thread_id}")
         thread.load()

@@ -41,8 +41,8 @@ def text_of(parts: list[Json]) -> str:
 class Thread:
     """A thread that this process has loaded. What it is told goes through `record`."""
 
-    def __init__(self, director: Director, thread_id: str | None = None) -> None:
-        self.director = director
+    def __init__(self, director: Director, overrides: Json, thread_id: str | None = None) -> None:
+        self.director, self.overrides = director, overrides
         self.id = thread_id or str(uuid.uuid4())
         self.old = is_before(director.settings.version, 167)
         self.status: Json = {"type": "idle"}

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from harness_codex.testing._hooks import run_hooks
 from harness_codex.testing._steps import Elicit, Json, McpCall, WebSearch
 from harness_codex.testing._turn import Interrupted, Turn, new_id
 from harness_protocol.script import Call, Patch, Plan, Question, Shell, ToolUse
@@ -17,7 +18,7 @@ _TOOL_FAILED = {
 }
 
 
-def start_command(turn: Turn, command: str) -> Json:
+def start_command(turn: Turn, command: str, **fields: Any) -> Json:
     return turn.start_item(
         "commandExecution",
         "call",
@@ -25,7 +26,13 @@ def start_command(turn: Turn, command: str) -> Json:
         cwd=turn.thread.options["cwd"],
         commandActions=[{"type": "unknown", "command": command}],
         status="inProgress",
+        **fields,
     )
+
+
+def _hook_call(turn: Turn, name: str, arguments: Any) -> Json:
+    ids = {"session_id": turn.thread.id, "turn_id": turn.id, "tool_use_id": new_id("call")}
+    return {**ids, "tool_name": name, "tool_input": arguments}
 
 
 @contextmanager
@@ -53,9 +60,10 @@ def _is_approved(turn: Turn, item: Json, **params: Any) -> bool:
 
 def _shell(turn: Turn, step: Shell) -> None:
     policy = turn.thread.options["approvalPolicy"]
-    if step.approval and policy == "never":
-        return  # Codex tells only the model that it may not ask.
-    item = start_command(turn, step.command)
+    call = _hook_call(turn, "Bash", {"command": step.command})
+    if not run_hooks(turn.thread, "PreToolUse", call) or (step.approval and policy == "never"):
+        return  # Codex tells only the model.
+    item = start_command(turn, step.command, id=call["tool_use_id"])
     shown = {key: item[key] for key in ("command", "cwd", "commandActions")}
     asks = step.approval or policy == "untrusted"
     if asks and not _is_approved(turn, item, reason=step.approval, **shown):
@@ -64,16 +72,21 @@ def _shell(turn: Turn, step: Shell) -> None:
         turn.notify("item/commandExecution/outputDelta", itemId=item["id"], delta=step.output)
     status = "failed" if step.exit_code else "completed"
     turn.complete_item(item, status=status, aggregatedOutput=step.output, exitCode=step.exit_code)
+    run_hooks(turn.thread, "PostToolUse", {**call, "tool_response": step.output})
 
 
 def _patch(turn: Turn, step: Patch) -> None:
     options = turn.thread.options
     asks = options["sandbox"] == "readOnly" or options["approvalPolicy"] == "untrusted"
-    if asks and options["approvalPolicy"] == "never":
+    call = _hook_call(turn, "apply_patch", {"command": step.as_codex_patch()})
+    may_not_ask = asks and options["approvalPolicy"] == "never"
+    if not run_hooks(turn.thread, "PreToolUse", call) or may_not_ask:
         return
     path = os.path.join(options["cwd"], step.path)
     changes = [{"path": path, "kind": {"type": "add"}, "diff": step.content}]
-    item = turn.start_item("fileChange", "call", changes=changes, status="inProgress")
+    item = turn.start_item(
+        "fileChange", "call", id=call["tool_use_id"], changes=changes, status="inProgress"
+    )
     if not asks or _is_approved(turn, item, reason=None, grantRoot=None):
         turn.complete_item(item, status="completed")
 
