@@ -2,11 +2,12 @@
 
 from harness_embedded._harness import EmbeddedHarness
 from harness_embedded._providers import PROVIDERS
+from harness_embedded._settings import read_settings
 from harness_protocol import Manifest, Plugin, PluginApi
 
 
 def _register(api: PluginApi) -> None:
-    api.register_harness(EmbeddedHarness())
+    api.register_harness(EmbeddedHarness(read_settings(api.config)))
     for provider in PROVIDERS.values():
         api.register_provider(provider)
 

@@ -63,7 +63,9 @@ def _compile(encoded: bytes) -> "Validator":
     try:
         cls.check_schema(schema)
     except jsonschema.SchemaError as error:
-        raise ValueError(f"the schema is invalid: {error.message} - at `{error.json_path}`") from None
+        raise ValueError(
+            f"the schema is invalid: {error.message} - at `{error.json_path}`"
+        ) from None
     registry: Any = referencing.Registry()  # Unlike the default one, it retrieves nothing.
     root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
     _check_refs(root, registry.resolver_with_root(root))

@@ -13,7 +13,7 @@ def schema_of(annotation: Any) -> dict[str, Any]:
     """The schema of a type, with its root spelt out. Raises `TypeError` if it has none."""
     definitions: dict[str, Any] = {}
 
-    def custom(cls: type) -> dict[str, Any]:
+    def custom(cls: Any) -> dict[str, Any]:
         if issubclass(cls, PurePath):
             return {"type": "string"}
         if not hasattr(cls, "model_json_schema"):

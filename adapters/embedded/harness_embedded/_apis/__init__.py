@@ -1,0 +1,14 @@
+"""The model APIs: how each spells a request, and how to read its stream. No I/O."""
+
+from harness_embedded._apis._api import Api, Json, Reader, Request
+from harness_embedded._apis._completions import Completions
+from harness_embedded._apis._messages import Messages
+from harness_embedded._apis._responses import Responses
+
+APIS: dict[str, Api] = {
+    "openai-responses": Responses(),
+    "openai-completions": Completions(),
+    "anthropic-messages": Messages(),
+}
+
+__all__ = ["APIS", "Api", "Json", "Reader", "Request"]

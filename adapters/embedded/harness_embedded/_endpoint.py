@@ -1,0 +1,74 @@
+"""Where a route's requests go, and with which key."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from harness_embedded._apis import APIS, Api
+from harness_embedded._providers import PROVIDERS
+from harness_protocol import Route
+from harness_protocol.errors import AuthError, ConfigError
+
+_OFFICIAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+_HEADER_VALUE = re.compile(r"[ -~\t]*")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`is_vendor` says that the provider is the maker of the API's SDK."""
+
+    api: Api
+    base_url: str = field(repr=False)
+    key: str | None = field(repr=False)
+    key_source: str = field(compare=False)
+    is_vendor: bool
+
+    @classmethod
+    def of(cls, route: Route) -> "Endpoint":
+        """Raises `ConfigError` or `AuthError` for a route on which no request could succeed."""
+        place = f"models.providers.{route.provider}"
+        api = APIS.get(route.api or "openai-completions")
+        if api is None:
+            raise ConfigError(f"{place}.api is {route.api}; embedded speaks {', '.join(APIS)}")
+        is_vendor = route.provider == api.sdk
+        if route.base_url is None and not is_vendor:
+            raise ConfigError(f"nothing says where {route.ref} is served; set {place}.baseUrl")
+        base_url = route.base_url or _OFFICIAL_URLS[api.sdk]
+        key, source = _key(route, place)
+        _check(base_url, key, route.headers, place)
+        return cls(api, base_url, key, source, is_vendor)
+
+    @property
+    def host(self) -> str:
+        """For messages: the rest of a URL can hold a secret."""
+        return urlsplit(self.base_url).netloc.rpartition("@")[2]
+
+
+def _key(route: Route, place: str) -> tuple[str | None, str]:
+    if route.api_key:
+        return route.api_key, f"{place}.apiKey"
+    provider = PROVIDERS.get(route.provider)
+    if provider and provider.key_env:
+        if key := os.environ.get(provider.key_env, "").strip():
+            return key, provider.key_env
+        if route.base_url is None and not route.headers:
+            raise AuthError(f"no key for {route.ref}; set {provider.key_env} or {place}.apiKey")
+    return None, "no key is sent"
+
+
+def _check(base_url: str, key: str | None, headers: dict[str, str], place: str) -> None:
+    """Refuse here what the HTTP client would refuse by quoting it."""
+    try:
+        url = urlsplit(base_url)
+        is_valid = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        is_valid = False
+    if not (is_valid and base_url.isprintable()):
+        raise ConfigError(f"{place}.baseUrl must be an http:// or https:// URL")
+    if key and not _HEADER_VALUE.fullmatch(key):
+        raise ConfigError(f"the key of {place} has a line break or a character that is not ASCII")
+    for name, value in headers.items():
+        if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
+            raise ConfigError(f"{place}.headers: {name!r} and its value must be one line of ASCII")

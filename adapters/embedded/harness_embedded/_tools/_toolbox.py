@@ -1,0 +1,145 @@
+"""The tools of one attempt, and the gates in front of the native ones."""
+
+import uuid
+from collections.abc import Sequence
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal
+
+import anyio
+import msgspec
+
+from harness_embedded._conversation import Call
+from harness_embedded._tools._exec import Exec
+from harness_embedded._tools._files import Edit, Read, Write
+from harness_embedded._tools._native import Done, NativeTool, Refused, Site
+from harness_protocol import (
+    Attempt,
+    HostLink,
+    PlanStep,
+    ToolCall,
+    ToolResult,
+    ToolSpec,
+    ToolStatus,
+    events,
+)
+from harness_protocol.errors import CrashedError
+from harness_protocol.plan import normalize_schema
+
+_NATIVE: dict[str, type[NativeTool]] = {tool.name: tool for tool in (Read, Write, Edit, Exec)}
+
+
+class _Step(msgspec.Struct):
+    step: str
+    status: Annotated[
+        Literal["pending", "in_progress", "completed"],
+        msgspec.Meta(extra_json_schema={"type": "string"}),
+    ]
+
+
+class _UpdatePlan(msgspec.Struct):
+    """Show the user your plan for a task of several steps. Send the whole plan each time."""
+
+    name: ClassVar[str] = "update_plan"
+
+    plan: list[_Step]
+
+
+class Toolbox:
+    """`has_acted` turns true once a native tool may have run."""
+
+    def __init__(self, attempt: Attempt, host: HostLink) -> None:
+        self._attempt, self._host = attempt, host
+        self._ids: set[str] = set()
+        self.has_acted = False
+        offered = [tool for tool in _NATIVE.values() if self._objection(tool) is None]
+        dialect = attempt.plan.schema_dialect
+        self.specs = [*(_spec(t, dialect) for t in (*offered, _UpdatePlan)), *attempt.tools]
+
+    async def run(self, calls: Sequence[Call]) -> list[ToolResult]:
+        """Host tools run all at once. Native ones share the workspace, so they keep their order."""
+        results = [ToolResult()] * len(calls)
+
+        async def run_in_order(indexes: list[int]) -> None:
+            for index in indexes:
+                results[index] = await self._run(calls[index])
+
+        native = [index for index, call in enumerate(calls) if call.name in _NATIVE]
+        async with anyio.create_task_group() as group:
+            for index, call in enumerate(calls):
+                if call.name not in _NATIVE:
+                    group.start_soon(run_in_order, [index])
+            await run_in_order(native)
+        return results
+
+    async def _run(self, written: Call) -> ToolResult:
+        # Some servers number the calls of every reply from zero.
+        id = written.id if written.id not in self._ids else f"{written.id}-{uuid.uuid4().hex[:8]}"
+        self._ids.add(id)
+        call = ToolCall(id, written.name, written.arguments)
+        try:
+            written.parse()
+            if call.name == _UpdatePlan.name:
+                return self._update_plan(msgspec.convert(call.arguments, _UpdatePlan))
+            cls = _NATIVE.get(call.name)
+            tool = msgspec.convert(call.arguments, cls, strict=False) if cls else None
+        except (ValueError, msgspec.ValidationError) as error:
+            native = call.name in (*_NATIVE, _UpdatePlan.name)
+            self._host.emit(events.ToolStarted(id, call.name, call.arguments, native=native))
+            return self._finish(id, "failed", Done(f"Invalid arguments for {call.name}: {error}"))
+        return await (self._run_native(call, tool) if tool else self._host.call_tool(call))
+
+    def _update_plan(self, update: _UpdatePlan) -> ToolResult:
+        self._host.emit(events.PlanUpdated(tuple(PlanStep(s.step, s.status) for s in update.plan)))
+        return ToolResult("The plan is updated.")
+
+    async def _run_native(self, call: ToolCall, tool: NativeTool) -> ToolResult:
+        self._host.emit(events.ToolStarted(call.id, call.name, call.arguments, tool.title))
+        site = Site(
+            self._attempt.workspace,
+            self._attempt.access,
+            lambda text: self._host.emit(events.ToolOutput(call.id, text)),
+        )
+        try:
+            await self._clear(call, tool, site)
+            self.has_acted = True
+            done = await tool.run(site)
+        except Refused as refusal:
+            return self._finish(call.id, "denied", Done(str(refusal)))
+        except (OSError, ValueError, CrashedError) as error:
+            return self._finish(call.id, "failed", Done(str(error)))
+        return self._finish(call.id, "failed" if done.failed else "completed", done)
+
+    async def _clear(self, call: ToolCall, tool: NativeTool, site: Site) -> None:
+        if objection := self._objection(type(tool)):
+            raise Refused(objection)
+        if self._attempt.check_tools:
+            verdict = await self._host.check_tool(
+                ToolCall(call.id, tool.policy_name, call.arguments)
+            )
+            if not verdict.allowed:
+                raise Refused(verdict.reason or f"The host blocked this use of {call.name}.")
+        if (approval := tool.approval(site)) and not await self._host.approve(approval):
+            raise Refused("This was not approved, and did not run.")
+
+    def _objection(self, tool: type[NativeTool]) -> str | None:
+        if tool.policy_name in self._attempt.denied_tools:
+            return f"The tool {tool.name} is denied by policy."
+        if tool.needs_write_access and self._attempt.access == "read-only":
+            return "The workspace is read-only."
+        return None
+
+    def _finish(self, id: str, status: ToolStatus, done: Done) -> ToolResult:
+        # An image that was only looked at is not one to deliver, so the event leaves it out.
+        self._host.emit(events.ToolFinished(id, status, done.text, done.exit_code))
+        return ToolResult(done.text, done.media, is_error=status != "completed")
+
+
+@cache
+def _spec(tool: Any, dialect: Any) -> ToolSpec:
+    _, definitions = msgspec.json.schema_components([tool])
+    schema = definitions.pop(tool.__name__)
+    del schema["title"]
+    description = schema.pop("description")
+    if definitions:
+        schema["$defs"] = definitions
+    return ToolSpec(tool.name, description, normalize_schema(schema, dialect)[0])
