@@ -88,13 +88,16 @@ class Cli(Connection):
                 " upgrade it with `claude update`"
             )
 
-    def prompt(self, text: str, images: Sequence[Media] = (), *, is_command: bool = False) -> None:
-        """Send a user message. Unless it `is_command`, the CLI does not interpret it."""
-        id = str(uuid.uuid4())
+    def prompt(self, text: str, images: Sequence[Media] = ()) -> None:
+        """Send a user message, in which the CLI expands no `/command` and no `@file`."""
         content = [*map(_image, images), *([{"type": "text", "text": text}] if text else [])]
-        message = {"role": "user", "content": content if images else text}
-        self.notify("user", {"uuid": id, "client_composed": not is_command, "message": message})
-        self._running().translator.prompts.add(id)
+        self._send_user(content if images else text, client_composed=True)
+
+    def compact(self, missed: str) -> None:
+        """Add what the thread missed, without asking the model; then have it summarised."""
+        if missed:
+            self._send_user(missed, client_composed=True, shouldQuery=False)
+        self._send_user("/compact")
 
     async def wait_result(self) -> AttemptResult:
         turn = self._running()
@@ -144,6 +147,11 @@ class Cli(Connection):
     def on_close(self, failure: HostError) -> None:
         if self.turn is not None:
             self.turn.done.set()
+
+    def _send_user(self, content: object, **flags: bool) -> None:
+        id = str(uuid.uuid4())
+        self.notify("user", {"uuid": id, "message": {"role": "user", "content": content}, **flags})
+        self._running().translator.prompts.add(id)
 
     def _running(self) -> Turn:
         if self.turn is None:

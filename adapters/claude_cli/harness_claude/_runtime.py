@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio.to_thread
@@ -48,10 +48,9 @@ class _ThreadLostError(HandshakeError):
 
 
 class Runtime:
-    """A binding's data may hold `tip`, the thread's last message, or say that it is `unsound`.
+    """After an answer, a binding's data holds its id as `tip`.
 
-    Resuming at the tip proves that the CLI's own file holds every turn. An unsound thread may
-    lack messages that the host counts as delivered, so it is rebuilt.
+    Resuming at the tip proves that the CLI's own file has lost no turn.
     """
 
     def __init__(
@@ -84,12 +83,8 @@ class Runtime:
             launch = launch_for(attempt, await self._account(attempt.route))
             if attempt.binding is None:
                 return await self._run_new(turn, launch, attempt.missed)
-            if not attempt.binding.data.get("unsound"):
-                try:
-                    return await self._resume(turn, launch, attempt.binding)
-                except _ThreadLostError:
-                    pass
-            await self._release(attempt.binding.thread)
+            with suppress(_ThreadLostError):
+                return await self._resume(turn, launch, attempt.binding)
             return await self._run_new(turn, launch, await host.history())
         finally:
             del self._turns[attempt.id]
@@ -136,12 +131,12 @@ class Runtime:
             self._pool.retire(cli)
             error = AuthError(f"the Claude CLI is not logged in; {HOW_TO_LOG_IN}")
             return error.as_result(replay_safe=True)
-        await host.bind(Binding(thread, {"unsound": bool(missed)}))
+        await host.bind(Binding(thread))
         cli.check()
         cli.turn, cli.revision = turn, attempt.id
         try:
             if turn.compacts:
-                cli.prompt("/compact", is_command=True)
+                cli.compact(prompt_with_history("", missed))
             else:
                 cli.prompt(prompt_with_history(attempt.prompt, missed), attempt.images)
             turn.begun.set()
@@ -151,7 +146,8 @@ class Runtime:
             if turn.translator.prompts and cli.failure is None:
                 self._pool.retire(cli)
                 await cli.stop()
-        await host.bind(Binding(thread, {"tip": turn.translator.tip}))
+        if tip := turn.translator.tip:
+            await host.bind(Binding(thread, {"tip": tip}))
         return result
 
     @asynccontextmanager

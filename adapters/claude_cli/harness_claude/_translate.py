@@ -12,7 +12,7 @@ from harness_claude import _wire as wire
 from harness_claude._failures import failure
 from harness_claude._tools import PLAN_TOOL, is_native, our_name, subject
 from harness_claude._usage import Meter
-from harness_protocol import AttemptResult, HostError, Media, PlanStep, ToolStatus, events
+from harness_protocol import AttemptResult, HostError, PlanStep, ToolStatus, events
 from harness_protocol.transport import decode
 
 LONGEST_RETRY_WAIT_SECONDS = 10
@@ -20,6 +20,8 @@ LONGEST_RETRY_WAIT_SECONDS = 10
 _QUIET_FRAMES = frozenset({"command_lifecycle", "keep_alive", "tool_progress"})
 _QUIET_SUBTYPES = frozenset({"init", "session_state_changed", "status", "thinking_tokens"})
 _EXIT_CODE = re.compile(r"Exit code (\d{1,3})\b")
+# The CLI wraps the summary in advice to its model, which names a file of its own.
+_SUMMARY = re.compile(r"\nSummary:\n(.*)\n\nIf you need specific details", re.DOTALL)
 _CUT_SHORT = {
     "max_tokens": "the answer was cut off at the model's output limit",
     "refusal": "the model refused to go on",
@@ -126,8 +128,8 @@ class Translator:
         message, self.tip = frame.message, None
         if frame.error:
             self._codes |= {frame.error, frame.api_error_type}
-        elif frame.local_command_outcome:
-            self._on_compact_refused(wire.text_of(message.content))
+        elif frame.local_command_run:
+            self._on_compact_refused(frame)
         elif not frame.aborted:
             if message.id != self._message_id:  # After a broken stream, the CLI asks for it whole.
                 self._discard_open_text()
@@ -136,8 +138,12 @@ class Translator:
             for block in wire.blocks(message.content):
                 self._on_block(block, frame.uuid)
 
-    def _on_compact_refused(self, reason: str) -> None:
-        self._end(failure(f"compaction failed: {reason}", self._codes, None))
+    def _on_compact_refused(self, frame: wire.Assistant) -> None:
+        reason = wire.text_of(frame.message.content)
+        if frame.local_command_outcome.get("kind") == "failed":
+            self._end(failure(f"compaction failed: {reason}", self._codes, None))
+        else:
+            self._emit(events.Notice(reason))
 
     def _note_model(self, model: str) -> None:
         # An alias such as `opus` or `claude-opus-4-8[1m]` is answered under a longer id.
@@ -170,25 +176,21 @@ class Translator:
     def _on_user(self, frame: wire.User) -> None:
         self.tip = None
         if self._compacted and frame.is_synthetic:
-            self._finish_compaction(wire.text_of(frame.message.content))
+            text = wire.text_of(frame.message.content)
+            self._finish_compaction(found[1] if (found := _SUMMARY.search(text)) else text)
         for block in wire.blocks(frame.message.content):
             if block.tool_use_id in self._open_tools:
-                self._finish_tool(block)
+                self._finish_tool(block, frame.tool_use_result)
 
-    def _finish_tool(self, block: wire.Block) -> None:
+    def _finish_tool(self, block: wire.Block, details: object) -> None:
         id, output = block.tool_use_id, wire.text_of(block.content)
         name = self._open_tools.pop(id)
         self._finished.add(id)
         status: ToolStatus = "completed"
         if block.is_error:
             status = "denied" if id in self._denied else "failed"
-        exit_code = None
-        if name == "exec":
-            stated = _EXIT_CODE.match(output)
-            exit_code = 0 if not block.is_error else int(stated[1]) if stated else None
-        sources = (part.source for part in wire.blocks(block.content))
-        media = tuple(Media(source.data, source.media_type) for source in sources if source)
-        self._emit(events.ToolFinished(id, status, output, exit_code, media))
+        exit_code = _exit_code(status, output, details) if name == "exec" else None
+        self._emit(events.ToolFinished(id, status, output, exit_code))
 
     def _on_system(self, frame: wire.System) -> None:
         if frame.subtype == "api_retry":
@@ -237,6 +239,13 @@ class Translator:
             self._emit(events.Notice(_CUT_SHORT[frame.stop_reason]))
         if not self.prompts:
             self._end()
+
+
+def _exit_code(status: ToolStatus, output: str, details: object) -> int | None:
+    if status != "completed":
+        return int(stated[1]) if (stated := _EXIT_CODE.match(output)) else None
+    # The CLI counts some other codes as success, such as grep's 1, and does not give them.
+    return None if isinstance(details, dict) and "returnCodeInterpretation" in details else 0
 
 
 def _is_known(frame: wire.System) -> bool:

@@ -131,11 +131,6 @@ class Tokens(Struct):
     output_tokens_details: TokenDetails | None = None
 
 
-class Source(Struct):
-    data: bytes = b""
-    media_type: str = ""
-
-
 class Block(Struct):
     """A content block of any type."""
 
@@ -148,7 +143,6 @@ class Block(Struct):
     tool_use_id: str = ""
     content: "str | list[Block] | None" = None
     is_error: bool | None = None
-    source: Source | None = None
 
 
 class ApiMessage(Struct):
@@ -191,18 +185,20 @@ class StreamEvent(Frame):
 
 
 class Assistant(Frame):
-    """One finished block. With `error` or a `local_command_outcome`, the CLI wrote it itself."""
+    """One finished block. With `error` or `local_command_run`, the CLI wrote it itself."""
 
     message: ApiMessage
     error: str | None = None
     api_error_type: str | None = None
-    local_command_outcome: Json | None = None
+    local_command_run: Json | None = None
+    local_command_outcome: Json = {}
     aborted: bool = False
 
 
 class User(Frame):
     message: ApiMessage
     is_synthetic: bool = msgspec.field(default=False, name="isSynthetic")
+    tool_use_result: Any = None
 
 
 class System(Frame):
