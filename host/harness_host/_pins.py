@@ -1,18 +1,19 @@
 """Which runtime a turn asks for, and where it says so."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from harness_host._routes import Settings
 from harness_host.config import Agent
-from harness_host.config._places import spell
+from harness_host.config._places import Place, spell
 from harness_protocol import Record
 
 AUTO = "auto"
 EMBEDDED = "embedded"
 VARIABLE = "OPENCLAW_AGENT_RUNTIME"
+WHOLE_AGENT_KEYS = ("agentRuntime", "embeddedHarness")
 
 Source = Literal["caller", "session", "environment", "model", "provider", "agent", "implicit"]
 
@@ -60,42 +61,49 @@ def scoped_pin(places: Iterable[Settings]) -> Pin | None:
 def session_pin(recorded: str | None) -> Pin | None:
     """What the older rule puts before the config."""
     if recorded:
-        return make_pin(recorded, None, "session", "the session's last turn, until it is reset")
+        return make_pin(recorded, None, "session", "the session (until it is reset)")
     if runtime := os.environ.get(VARIABLE, "").strip():
         return make_pin(runtime, None, "environment", VARIABLE)
     return None
 
 
-def embedded_harness_pin(agent: Agent) -> Pin | None:
-    """The agent's `embeddedHarness`. One with only a fallback takes the defaults' runtime."""
-    written = [(s.place, pin) for s in agent.scopes if (pin := s.settings.embedded_harness)]
-    written = [(place, pin) for place, pin in written if pin.runtime or pin.fallback]
+def whole_agent_pin(agent: Agent, keys: Collection[str]) -> Pin | None:
+    """The narrowest pin under `keys`. One with only a fallback takes a wider one's runtime."""
+    written = [pin for pin in _whole_agent_pins(agent, keys) if pin.runtime or pin.fallback]
     if not written:
         return None
-    runtime = next((pin.runtime for _, pin in written if pin.runtime), AUTO)
-    place, narrowest = written[0]
-    return make_pin(runtime, narrowest.fallback, "agent", spell((*place, "embeddedHarness")))
+    runtime = next((pin.runtime for pin in written if pin.runtime), AUTO)
+    return make_pin(runtime, written[0].fallback, "agent", spell(written[0].place))
 
 
 def ignored_keys(*, session_rule: bool) -> tuple[str, ...]:
     """The keys of the whole-agent pins that do not steer selection."""
-    return ("agentRuntime",) if session_rule else ("agentRuntime", "embeddedHarness")
+    return ("agentRuntime",) if session_rule else WHOLE_AGENT_KEYS
 
 
 def ignored_pins(agent: Agent, *, session_rule: bool) -> Iterator[str]:
     """A warning for each whole-agent pin that is set but does not steer selection."""
-    for scope in agent.scopes:
-        written = {
-            "agentRuntime": scope.settings.agent_runtime,
-            "embeddedHarness": scope.settings.embedded_harness,
-        }
-        for key in filter(written.get, ignored_keys(session_rule=session_rule)):
-            yield (
-                f"{spell((*scope.place, key))} does not choose the runtime; "
-                "run `harness-host doctor --fix` to move it to the agent's models"
-            )
+    for pin in _whole_agent_pins(agent, ignored_keys(session_rule=session_rule)):
+        yield (
+            f"{spell(pin.place)} does not choose the runtime; "
+            "run `harness-host doctor --fix` to move it to the agent's models"
+        )
     if not session_rule and os.environ.get(VARIABLE, "").strip():
         yield (
             f"{VARIABLE} does not choose the runtime; unset it, and pass --runtime "
             "or set agentRuntime on the model or its provider"
         )
+
+
+class _Written(NamedTuple):
+    place: Place
+    runtime: str
+    fallback: str | None
+
+
+def _whole_agent_pins(agent: Agent, keys: Collection[str]) -> Iterator[_Written]:
+    for scope in agent.scopes:
+        if "agentRuntime" in keys and (pin := scope.settings.agent_runtime):
+            yield _Written((*scope.place, "agentRuntime"), pin.id, pin.fallback)
+        if "embeddedHarness" in keys and (older := scope.settings.embedded_harness):
+            yield _Written((*scope.place, "embeddedHarness"), older.runtime, older.fallback)

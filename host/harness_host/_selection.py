@@ -90,10 +90,11 @@ class Selector:
     ) -> Choice:
         """Choose, and log the record. `recorded` is the runtime of the session's last turn."""
         route = self._routes.resolve(model, agent)
-        pin = self._pin(route, agent, runtime, recorded)
+        older = pins.whole_agent_pin(agent, ["embeddedHarness"])
+        pin = self._pin(route, agent, runtime, recorded, older)
         poll = _Poll(self._config, self._registry, route)
         try:
-            harness, reason = poll.decide(pin, pins.embedded_harness_pin(agent))
+            harness, reason = poll.decide(pin, older)
         except SelectionError as error:
             _log_refusal(route, pin, poll, channel, error)
             raise
@@ -116,12 +117,19 @@ class Selector:
             )
         return Choice(harness, route, selection, tuple(warnings))
 
-    def _pin(self, route: Route, agent: Agent, runtime: str | None, recorded: str | None) -> Pin:
+    def _pin(
+        self,
+        route: Route,
+        agent: Agent,
+        runtime: str | None,
+        recorded: str | None,
+        older: Pin | None,
+    ) -> Pin:
         if runtime and runtime.strip():
             return pins.make_pin(runtime, None, "caller", "the caller")
         scoped = pins.scoped_pin(self._routes.settings(route.provider, route.model, agent))
         if self._session_rule:
-            scoped = pins.session_pin(recorded) or scoped or pins.embedded_harness_pin(agent)
+            scoped = pins.session_pin(recorded) or scoped or older
         return scoped or pins.NO_PIN
 
 
@@ -152,12 +160,12 @@ class _Poll:
         if (harness := self._find(name)) is None:
             obstacle = self._absence(name)
         elif not (answer := self._ask(harness, pinned=True)).supported:
-            obstacle = f"does not support it: {answer.reason or 'pin another runtime'}"
+            obstacle = f"does not support it: {answer.reason or 'no reason given'}; change the pin"
         elif answer.missing:
             obstacle = f"is not installed: {answer.missing}"
         else:
             return harness, "pinned"
-        problem = f"{self._route.ref} is pinned to runtime {name} by {pin.origin}, which {obstacle}"
+        problem = f"{pin.origin} pins {self._route.ref} to runtime {name}, which {obstacle}"
         if pin.policy.fallback == "none":
             raise SelectionError(problem)
         self.warnings.append(f"falling back to {EMBEDDED}: {problem}")

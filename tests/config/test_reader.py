@@ -1,6 +1,7 @@
 """Configs as people really have them."""
 
 import json
+import re
 from pathlib import Path
 
 import json5
@@ -370,3 +371,11 @@ def test_the_schema_describes_what_the_reader_takes():
     for case in json.loads((OPENCLAW.parents[1] / "cases" / "selection.json").read_text()):
         validator.validate(case["config"])
     assert not validator.is_valid({"tools": {"deny": "exec"}})
+
+
+def test_the_manual_names_every_key_and_its_example_loads(load):
+    manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
+    keys = {key for section in config_schema()["$defs"].values() for key in section["properties"]}
+    assert keys - set(re.findall(r"\w+", manual)) == set()
+    [example] = re.findall(r"```json5\n(.*?)```", manual, re.DOTALL)
+    assert load(example).unused == ()

@@ -38,7 +38,7 @@ class Config:
         self.path = path
         self.written = written
         self.providers = file.models.providers
-        self.agents, self._default_agent = build_agents(file, folder)
+        self.agents, self.default_agent = build_agents(file, folder)
         self.harnesses = build_harnesses(file, written, self.agents.values(), decoder)
         self.plugins = file.plugins
         self.mcp = build_mcp(file.mcp, folder)
@@ -54,7 +54,7 @@ class Config:
 
     def agent(self, name: str | None = None) -> Agent:
         """The named agent, or the default one. Raises `ConfigError` if it cannot be used."""
-        agent = self.agents.get(name.strip().lower()) if name else self._default_agent
+        agent = self.agents.get(name.strip().lower()) if name else self.default_agent
         if agent is None:
             hint = suggest(str(name).lower(), filter(None, self.agents))
             raise ConfigError(f"the config has no agent {name!r}; {hint}")

@@ -1,0 +1,67 @@
+"""`harness-host doctor`."""
+
+import click
+
+from harness_host import Host
+from harness_host.cli._options import config_path, examples, json_option
+from harness_host.cli._print import paint, print_json, print_line, print_warning, safe
+from harness_host.cli._query import query
+from harness_host.doctor import Finding, Fix, examine, fix_config
+
+_MARKS = {
+    "ok": ("✓", "green"),
+    "note": ("·", "reset"),
+    "warning": ("!", "yellow"),
+    "error": ("✗", "red"),
+}
+_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+
+@click.command(
+    "doctor",
+    epilog=examples(
+        "harness-host doctor", "harness-host doctor --config ~/.openclaw/openclaw.json --fix"
+    ),
+)
+@click.option("--fix", is_flag=True, help="First rewrite legacy refs and ignored pins in the file.")
+@json_option
+def command(fix: bool, as_json: bool) -> None:
+    """Check the config, each agent's models, each runtime and the store.
+
+    Starts each runtime's program, but runs no turn. Exits 1 if a turn would fail.
+    """
+    fixed = fix_config(Host(config_path())) if fix else None
+    if fix and not as_json:
+        _print_fix(fixed)
+    findings = query(examine)
+    errors = sum(finding.status == "error" for finding in findings)
+    if as_json:
+        print_json({"ok": not errors, "findings": findings, "fix": fixed})
+    else:
+        for finding in findings:
+            _print_finding(finding)
+        print_line()
+        print_line(f"Problems that would fail a turn: {errors}." if errors else "Ready.")
+    if errors:
+        raise SystemExit(1)
+
+
+def _print_fix(fixed: Fix | None) -> None:
+    if fixed is None:
+        print_line("Nothing to fix.\n")
+        return
+    for line in fixed.diff.splitlines():
+        print_line(paint(line, fg=_DIFF_COLOURS.get(line[:1])))
+    print_line(safe(f"\nRewrote {fixed.path}. The old file is {fixed.backup}.\n"))
+    if fixed.comments_lost:
+        print_warning("the file's comments are lost; copy them from the backup")
+
+
+def _print_finding(finding: Finding) -> None:
+    mark, colour = _MARKS[finding.status]
+    print_line(
+        paint(f"{mark} ", fg=colour),
+        paint(f"{finding.check:<10}", dim=True),
+        paint(f"{finding.subject}: ", bold=True),
+        safe(finding.message),
+    )

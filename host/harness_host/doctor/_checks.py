@@ -1,0 +1,84 @@
+"""The whole examination, and the checks that start no harness."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from harness_host._host import Host
+from harness_host._pins import ignored_pins
+from harness_host._services import Services
+from harness_host.config._places import spell
+from harness_host.doctor._finding import Finding
+from harness_host.doctor._repair import judge_legacy_refs
+from harness_host.doctor._runtimes import RuntimeChecks
+from harness_host.plugins._discovery import discover
+from harness_protocol.errors import HostError
+
+
+async def examine(host: Host) -> list[Finding]:
+    """Check an open host. This starts its programs, but runs no turn."""
+    services = host._open_services()
+    tools, tool_findings = await _check_tools(services)
+    findings = [
+        *_check_config(services),
+        *_check_older_forms(services),
+        *await RuntimeChecks(services, tools).run(),
+        *tool_findings,
+        await _check_store(services),
+    ]
+    redacted = (replace(each, message=services.secrets.redact(each.message)) for each in findings)
+    return list(dict.fromkeys(redacted))
+
+
+def _check_config(services: Services) -> Iterator[Finding]:
+    config, registry = services.config, services.registry
+    if config.path:
+        yield Finding("config", str(config.path), "ok", "loaded")
+    else:
+        yield Finding("config", "no file", "ok", "using the defaults")
+    if unused := dict.fromkeys(re.sub(r"\[\d+\]", "[]", place) for place in config.unused):
+        yield Finding("config", "keys that are not used", "note", ", ".join(unused))
+    named = {*config.plugins.allow, *config.plugins.deny, *config.plugins.entries}
+    if absent := sorted(named.difference(dict(discover(config, ())), config.harnesses)):
+        yield Finding("config", "plugins that are not installed", "note", ", ".join(absent))
+    for place, problem in config.unresolved.items():
+        yield Finding("config", spell(place), "warning", problem)
+    for name in sorted(config.harnesses.keys() - registry.harnesses - registry.unavailable.keys()):
+        problem = "no plugin provides it; correct its id, or give it a kind"
+        yield Finding("config", spell(("harnesses", name)), "warning", problem)
+
+
+def _check_older_forms(services: Services) -> Iterator[Finding]:
+    config = services.config
+    for agent in config.agents.values():
+        for warning in ignored_pins(agent, session_rule=config.runtime_selection == "session"):
+            yield Finding("config", "ignored pin", "warning", warning)
+    with suppress(HostError):  # A bad ref is reported with its agent's selection.
+        renamed, kept = judge_legacy_refs(config, services.registry.providers)
+        for old, new in renamed.items():
+            remedy = f"run `harness-host doctor --fix` to make it {new}"
+            yield Finding("config", old, "warning", f"a legacy ref; {remedy}")
+        for old, reason in kept.items():
+            problem = f"a legacy ref that still works, but {reason}; rewrite it by hand"
+            yield Finding("config", old, "warning", problem)
+
+
+async def _check_tools(services: Services) -> tuple[list[str], list[Finding]]:
+    """The names of the tools of plugins and MCP servers, and how fetching them went."""
+    try:
+        names = list(await services.tools(()))
+    except HostError as error:
+        return [], [Finding("tools", "host tools", "error", error.message)]
+    return names, [Finding("tools", "host tools", "ok", ", ".join(names))] if names else []
+
+
+async def _check_store(services: Services) -> Finding:
+    store = services.store
+    try:
+        await store.reset("")  # No session has this key, so it only takes the write lock.
+        sessions = await store.sessions()
+    except HostError as error:
+        return Finding("store", str(store.path), "error", error.message)
+    return Finding("store", str(store.path), "ok", f"sessions: {len(sessions)}")
