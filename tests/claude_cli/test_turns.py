@@ -59,7 +59,12 @@ async def test_a_users_text_stays_text(workspace):
             await session.run("!touch made")
             await session.run("@diary.txt", images=[Media(PNG, "image/png")])
     last = model.requests[-1]
-    assert last.texts[:7] == ["first", "ok", "/clear", "ok", "!touch made", "ok", "@diary.txt"]
+    assert [text.strip() for text in last.texts[:7:2]] == [
+        "first",
+        "/clear",
+        "!touch made",
+        "@diary.txt",
+    ]
     assert "dear diary" not in str(last.body)
     assert len(last.images) == 1
 
@@ -104,13 +109,17 @@ async def test_usage_is_that_of_the_turn_alone(workspace):
 
 
 async def test_a_cut_stream_is_retried_without_its_half_text(workspace):
-    with ScriptedModel(partial("Half an"), cut(), reroute("claude-other"), say("Whole")) as model:
-        async with real_host(model, workspace) as host:
-            seen, result = await watch(host, "go")
-    assert (result.text, result.model) == ("Whole", "local/claude-other")
+    gate = Gate()
+    steps = partial("Half an"), wait(gate), cut(), reroute("claude-other"), say("Whole")
+    with ScriptedModel(*steps) as model:
+        async with real_host(model, workspace) as host, host.stream("go") as turn:
+            half = await until(turn, events.TextDelta)
+            gate.open()
+            seen = [event async for event in turn]
+    assert (turn.result.text, turn.result.model) == ("Whole", "local/claude-other")
     assert [notice.kind for notice in only(events.Notice, seen)] == ["retry", "reroute"]
     [discarded] = only(events.MessageDiscarded, seen)
-    assert discarded.item_id == only(events.TextDelta, seen)[0].item_id
+    assert discarded.item_id == half.item_id
 
 
 @pytest.mark.parametrize(

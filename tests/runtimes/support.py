@@ -1,0 +1,33 @@
+"""Every runtime with its real program, against a scripted model."""
+
+import pytest
+
+import programs
+from acp_agents.real import opencode_config
+
+CONFIGS = {
+    "embedded": lambda model: model.config("embedded"),
+    "codex": lambda model: model.config("codex", programs.codex()),
+    "claude-cli": lambda model: model.config("claude-cli", programs.claude()),
+    "opencode": opencode_config,
+}
+
+
+def case(*values):
+    """Parameters of a test, marked if a runtime among them needs `make natives`."""
+    needs_natives = {"claude-cli", "opencode"} & set(values)
+    return pytest.param(*values, marks=[pytest.mark.natives] if needs_natives else [])
+
+
+def joint_config(models):
+    """One config for several runtimes. Each is pinned by the provider `for-RUNTIME`."""
+    providers, harnesses = {}, {}
+    for runtime, model in models.items():
+        config = CONFIGS[runtime](model)
+        providers[f"for-{runtime}"] = config["models"]["providers"]["local"]
+        harnesses |= config["harnesses"]
+    return {"models": {"providers": providers}, "harnesses": harnesses}
+
+
+def times_said(request, text):
+    return "\n".join(request.texts).count(text)
