@@ -44,8 +44,8 @@ class _Reply:
 class Peer:
     """Sends and serves requests. Subclass it, and override the `on_` methods.
 
-    `on_notification` and `on_noise` run on the reader, in wire order, and must not block. Each
-    incoming request gets its own task. `name` is the other side, as errors call it.
+    They run on the reader, in wire order, and must not block, except that each incoming request
+    gets its own task. `name` is the other side, as errors call it.
     """
 
     dialect = Dialect()
@@ -66,6 +66,9 @@ class Peer:
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         """Return the result, or raise `RpcError`."""
         raise RpcError(METHOD_NOT_FOUND, f"unknown method {method}")
+
+    def on_reply(self, id: RequestId, message: Envelope) -> None:
+        """Handle a response that no `request` waits for, such as the one to a `post`."""
 
     def on_noise(self, line: bytes) -> None:
         """Handle a line that is not a message."""
@@ -114,6 +117,12 @@ class Peer:
     def notify(self, method: str, params: object) -> None:
         self.send(self.dialect.notification(method, params))
 
+    def post(self, method: str, params: object) -> RequestId:
+        """Send a request whose response goes to `on_reply`, in order with the other messages."""
+        self.check()
+        self.send(self.dialect.request(id := next(self._ids), method, params))
+        return id
+
     async def request(
         self, method: str, params: object, result: type[T], *, lane: Lane = "normal"
     ) -> T:
@@ -139,10 +148,8 @@ class Peer:
             scope.cancel()
 
     async def _exchange(self, method: str, params: object, *, timed: bool) -> Envelope:
-        self.check()
-        id, reply, sent_at = next(self._ids), _Reply(), anyio.current_time()
-        self.send(self.dialect.request(id, method, params))
-        self._replies[id] = reply
+        id, sent_at = self.post(method, params), anyio.current_time()
+        reply = self._replies[id] = _Reply()
         try:
             for patience in (self.request_timeout, _LAST_LOOK_SECONDS) if timed else (None,):
                 with anyio.move_on_after(patience):
@@ -191,7 +198,9 @@ class Peer:
 
     def _route(self, id: RequestId, message: Envelope) -> None:
         if message.method is None:
-            if (reply := self._replies.get(id)) and reply.message is None:
+            if (reply := self._replies.get(id)) is None:
+                self.on_reply(id, message)
+            elif reply.message is None:
                 reply.message = message
                 reply.ready.set()
         elif id not in self._serving:  # A request sent twice is served once.

@@ -53,14 +53,14 @@ class Pool(Generic[C]):
 
     @asynccontextmanager
     async def lease(
-        self, key: Hashable, make: Callable[[], C], *, turns: float = 1
+        self, key: Hashable, make: Callable[[], C], *, turns: float = 1, prefer: C | None = None
     ) -> AsyncIterator[C]:
         """Borrow a started child that has fewer than `turns` borrowers, making one if need be.
 
         At the cap this evicts the child that has been idle longest, or waits. Cancelling one
         borrower does not disturb a start that others wait for.
         """
-        while (slot := self._find(key, turns) or self._add(key, make)) is None:
+        while (slot := self._find(key, turns, prefer) or self._add(key, make)) is None:
             await self._changed.wait()
         slot.users += 1
         slot.life.deadline = math.inf
@@ -87,18 +87,16 @@ class Pool(Generic[C]):
         while self._slots:
             await self._changed.wait()
 
-    def _find(self, key: Hashable, turns: float) -> _Slot[C] | None:
+    def _find(self, key: Hashable, turns: float, prefer: C | None) -> _Slot[C] | None:
         if self._closed:
             raise AbortedError("the harness is closed")
-        for slot in self._slots:
-            if (
-                slot.key == key
-                and slot.usable
-                and slot.users < turns
-                and not slot.life.cancel_called
-            ):
-                return slot
-        return None
+        free = (
+            slot
+            for slot in self._slots
+            if slot.key == key and slot.usable and slot.users < turns
+            if not slot.life.cancel_called
+        )
+        return min(free, key=lambda slot: slot.child is not prefer, default=None)
 
     def _add(self, key: Hashable, make: Callable[[], C]) -> _Slot[C] | None:
         if len(self._slots) >= self._settings.max_children:

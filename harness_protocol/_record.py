@@ -10,5 +10,10 @@ class Record(msgspec.Struct, frozen=True, rename="camel"):
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as plain Python values."""
-        form: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        form: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self, enc_hook=_plain))
         return form
+
+
+def _plain(value: Any) -> object:
+    """A structured answer may be a pydantic model, or hold a path."""
+    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)

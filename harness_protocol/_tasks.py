@@ -1,6 +1,7 @@
 """Background tasks that have an owner, but cannot hurt it."""
 
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import TypeVarTuple
@@ -28,6 +29,10 @@ class Tasks:
             await work(*args)
         except Exception:
             log.exception("a background task failed: %r", work)
+        except anyio.get_cancelled_exc_class():
+            # On asyncio, one task's own cancellation would cancel the whole group.
+            if anyio.current_effective_deadline() == -math.inf:
+                raise
 
 
 @asynccontextmanager
