@@ -1,0 +1,45 @@
+"""Choosing the part of a transcript that fits a context budget."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from harness_host.store._records import History
+from harness_protocol import Entry, estimate_tokens
+
+_CUT_MARK = "\n[The rest was cut to fit.]"
+
+
+def fit(newest_first: Iterable[tuple[int, Entry]], tokens: int, *, summaries: bool) -> History:
+    """Take entries until the budget is spent.
+
+    With `summaries`, a compaction's summary stands for every turn before its own.
+    """
+    taken: list[Entry] = []
+    summary: Entry | None = None
+    summary_turn, cut = 0, False
+    for turn, entry in newest_first:
+        if turn < summary_turn:
+            break
+        if entry.role == "compaction":
+            if summaries and entry.text and summary is None:
+                summary, summary_turn = entry, turn
+                tokens -= estimate_tokens([entry])
+            continue
+        # No single tool result may crowd out the conversation around it.
+        room = max(tokens // 4, 0) if entry.call else tokens
+        if (cost := estimate_tokens([entry])) > room and (entry.call or not taken):
+            entry, cut = _shorten(entry, room / cost if room > 0 else 0), True
+            cost = estimate_tokens([entry])
+        if cost > tokens and taken:
+            cut = True
+            break
+        taken.append(entry)
+        tokens -= cost
+    if summary is not None:
+        taken.append(summary)
+    return History(tuple(reversed(taken)), cut)
+
+
+def _shorten(entry: Entry, share: float) -> Entry:
+    return replace(entry, text=entry.text[: int(len(entry.text) * share)] + _CUT_MARK, media=())

@@ -1,0 +1,81 @@
+"""One turn per session across processes. The kernel frees these locks when their holder dies."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+
+from harness_protocol.errors import StorageError
+
+_POLL_SECONDS = 0.02
+
+
+class FileLock:
+    """An exclusive lock on a file that exists only while it is held."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def acquire_nowait(self) -> bool:
+        descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
+        try:
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(descriptor).st_nlink:  # Else its holder let go after we opened it.
+                    self._descriptor = descriptor
+        finally:
+            if self._descriptor is None:
+                os.close(descriptor)
+        return self._descriptor is not None
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            with suppress(OSError):
+                os.unlink(self._path)
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
+class Leases:
+    """The locks of one state directory."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._folder = state_dir / "locks"
+
+    async def acquire(self, key: str, on_wait: Callable[[], None]) -> FileLock:
+        """Take a session's lock. `on_wait` is called whenever it is held, and may raise."""
+        path = self._path(key)
+        # Whoever waits holds the turnstile, so a busy process cannot take turn after turn.
+        turnstile, lease = FileLock(f"{path}.next"), FileLock(path)
+        try:
+            if not self._folder.is_dir():
+                self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+            for lock in (turnstile, lease):
+                while not lock.acquire_nowait():
+                    on_wait()
+                    await anyio.sleep(_POLL_SECONDS)
+        except OSError as error:
+            raise StorageError(
+                f"cannot write in the state directory {self._folder.parent}: {error.strerror}; "
+                "mend that, or set HARNESS_HOST_HOME to another directory"
+            ) from None
+        finally:
+            turnstile.release()
+        return lease
+
+    def is_held(self, key: str) -> bool:
+        try:
+            with open(self._path(key), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def _path(self, key: str) -> str:
+        return f"{self._folder}/{hashlib.blake2b(key.encode(), digest_size=16).hexdigest()}"

@@ -1,0 +1,71 @@
+"""What the store gives back."""
+
+from datetime import datetime
+from typing import Literal
+
+from harness_protocol import Binding, Entry, ErrorInfo, Record
+
+
+class SessionInfo(Record, frozen=True):
+    """A stored session. `model` and `runtime` ran its last turn; `turns` counts since its reset."""
+
+    key: str
+    channel: str | None
+    model: str | None
+    runtime: str | None
+    turns: int
+    created_at: datetime
+    updated_at: datetime
+
+
+class TranscriptEntry(Entry, frozen=True, kw_only=True):
+    """An entry with the facts of its turn. An `archived` one is from before a reset."""
+
+    turn_id: str
+    time: datetime
+    model: str | None
+    runtime: str | None
+    turn_status: Literal["running", "completed", "failed", "interrupted"]
+    turn_error: ErrorInfo | None = None
+    archived: bool = False
+
+
+class SearchHit(Record, frozen=True):
+    """An entry that holds all the words searched for."""
+
+    session: str
+    turn_id: str
+    role: str
+    text: str
+    time: datetime
+    archived: bool
+
+
+class StoredBinding(Record, frozen=True):
+    """A binding, and the last turn that its thread has seen.
+
+    It is `unsure` from when history is handed to the thread until the thread shows signs of life.
+    Had that handover failed, resuming would forget part of the conversation in silence.
+    """
+
+    binding: Binding
+    covered: int
+    unsure: bool = False
+
+
+class SessionState(Record, frozen=True):
+    """What a turn needs to know of its session. The defaults describe one that is not stored."""
+
+    channel: str | None = None
+    chosen_model: str | None = None
+    runtime: str | None = None
+    turns: int = 0
+    last_turn: int = 0
+    bindings: dict[str, StoredBinding] = {}
+
+
+class History(Record, frozen=True):
+    """Entries, oldest first. `cut` says that some did not fit."""
+
+    entries: tuple[Entry, ...] = ()
+    cut: bool = False

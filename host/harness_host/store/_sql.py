@@ -1,0 +1,241 @@
+"""Every query. Each function blocks, and runs inside one transaction that `Store` opens."""
+
+import time
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from sqlite3 import Connection
+
+import msgspec
+
+from harness_host.store._records import (
+    SearchHit,
+    SessionInfo,
+    SessionState,
+    StoredBinding,
+    TranscriptEntry,
+)
+from harness_host.store._words import index_words, match_query
+from harness_protocol import Binding, Entry, TurnResult, entry_text
+
+INDEXED_TOOL_CHARACTERS = 8192
+
+_decode_entry = msgspec.json.Decoder(Entry).decode
+
+
+def session_state(db: Connection, key: str) -> SessionState:
+    row = db.execute(
+        "SELECT channel, chosen_model, runtime, turns, last_turn FROM sessions WHERE key = ?", [key]
+    ).fetchone()
+    if row is None:
+        return SessionState()
+    channel, chosen_model, runtime, turns, last_turn = row
+    return SessionState(channel, chosen_model, runtime, turns, last_turn, _bindings(db, key))
+
+
+def sessions(db: Connection) -> list[SessionInfo]:
+    rows = db.execute(
+        """SELECT key, channel, model, runtime, turns, created_at, updated_at
+           FROM sessions ORDER BY updated_at DESC"""
+    )
+    return [
+        SessionInfo(key, channel, model, runtime, turns, _date(created), _date(updated))
+        for key, channel, model, runtime, turns, created, updated in rows
+    ]
+
+
+def set_model(db: Connection, key: str, model: str | None) -> None:
+    _touch(db, key)
+    db.execute("UPDATE sessions SET chosen_model = ? WHERE key = ?", [model, key])
+
+
+def begin_turn(
+    db: Connection,
+    key: str,
+    turn_id: str,
+    channel: str | None,
+    model: str,
+    runtime: str,
+    entries: Mapping[int, Entry],
+) -> int:
+    _touch(db, key)
+    # The caller holds the session's lease, so a turn that still counts as running was cut off.
+    db.execute(
+        """UPDATE turns SET status = 'interrupted'
+           WHERE number = (SELECT last_turn FROM sessions WHERE key = ?) AND status = 'running'""",
+        [key],
+    )
+    number = db.execute(
+        """INSERT INTO turns (id, session, epoch, model, runtime)
+           SELECT ?, key, epoch, ?, ? FROM sessions WHERE key = ?""",
+        [turn_id, model, runtime, key],
+    ).lastrowid
+    assert number is not None
+    db.execute(
+        "UPDATE sessions SET channel = ?, turns = turns + 1, last_turn = ? WHERE key = ?",
+        [channel, number, key],
+    )
+    put_entries(db, number, entries)
+    return number
+
+
+def put_entries(db: Connection, turn: int, entries: Mapping[int, Entry]) -> None:
+    """Add or replace a turn's entries by position. Nothing happens if it has been deleted."""
+    for position, entry in entries.items():
+        for (entry_id,) in db.execute(
+            """INSERT INTO entries (turn, position, time, body)
+               SELECT number, ?, ?, ? FROM turns WHERE number = ?
+               ON CONFLICT DO UPDATE SET body = excluded.body RETURNING id""",
+            [position, time.time(), _json(entry), turn],
+        ).fetchall():
+            text = entry_text(entry)[: INDEXED_TOOL_CHARACTERS if entry.call else None]
+            db.execute(
+                "INSERT OR REPLACE INTO search (rowid, words) VALUES (?, ?)",
+                [entry_id, index_words(text)],
+            )
+
+
+def put_bindings(db: Connection, turn: int, bindings: Mapping[str, StoredBinding | None]) -> None:
+    """Store or drop bindings by runtime, unless the session was reset since the turn began."""
+    for (key,) in db.execute(
+        """SELECT key FROM turns JOIN sessions ON key = session AND turns.epoch = sessions.epoch
+           WHERE number = ?""",
+        [turn],
+    ).fetchall():
+        for runtime, binding in bindings.items():
+            if binding is None:
+                db.execute("DELETE FROM bindings WHERE session = ? AND runtime = ?", [key, runtime])
+            else:
+                db.execute("REPLACE INTO bindings VALUES (?, ?, ?)", [key, runtime, _json(binding)])
+
+
+def end_turn(
+    db: Connection,
+    turn: int,
+    entries: Mapping[int, Entry],
+    bindings: Mapping[str, StoredBinding | None],
+    result: TurnResult,
+    heard: bool,
+) -> None:
+    put_entries(db, turn, entries)
+    put_bindings(db, turn, bindings)
+    db.execute(
+        """UPDATE turns SET status = ?, model = ?, runtime = coalesce(?, runtime), heard = ?,
+           result = ? WHERE number = ?""",
+        [result.status, result.model, result.runtime, heard, _json(result), turn],
+    )
+    if heard:
+        db.execute(
+            """UPDATE sessions SET model = ?, runtime = coalesce(?, runtime), updated_at = ?
+               WHERE key = (SELECT session FROM turns WHERE number = ?) AND last_turn = ?""",
+            [result.model, result.runtime, time.time(), turn, turn],
+        )
+
+
+def entries_before(db: Connection, turn: int, after: int) -> Iterator[tuple[int, Entry]]:
+    """The entries between two turns of one conversation with their turn, newest first, lazily."""
+    rows = db.execute(
+        """SELECT number, body FROM turns JOIN entries ON turn = number
+           WHERE (session, epoch) = (SELECT session, epoch FROM turns WHERE number = :turn)
+             AND number > :after AND number < :turn AND heard
+           ORDER BY number DESC, position DESC""",
+        {"turn": turn, "after": after},
+    )
+    try:
+        for number, body in rows:
+            yield number, _decode_entry(body)
+    finally:
+        rows.close()
+
+
+def transcript(db: Connection, key: str, archived: bool, busy: bool) -> list[TranscriptEntry]:
+    """`busy` says whether anyone holds the session. If not, a running turn was cut off."""
+    rows = db.execute(
+        """SELECT body, turns.id, time, turns.model, turns.runtime, status,
+                  json_extract(result, '$.error'), turns.epoch < sessions.epoch,
+                  number = last_turn
+           FROM sessions JOIN turns ON session = key JOIN entries ON turn = number
+           WHERE key = ? AND (? OR turns.epoch = sessions.epoch) ORDER BY number, position""",
+        [key, archived],
+    )
+    return [
+        msgspec.convert(
+            msgspec.json.decode(body)
+            | {
+                "turnId": turn_id,
+                "time": _date(at),
+                "model": model,
+                "runtime": runtime,
+                "turnStatus": status if status != "running" or (busy and last) else "interrupted",
+                "turnError": error and msgspec.json.decode(error),
+                "archived": bool(old),
+            },
+            TranscriptEntry,
+        )
+        for body, turn_id, at, model, runtime, status, error, old, last in rows
+    ]
+
+
+def search(db: Connection, words: str, key: str | None, limit: int) -> list[SearchHit]:
+    if not (query := match_query(words)):
+        return []
+    rows = db.execute(
+        """SELECT key, turns.id, body, time, turns.epoch < sessions.epoch
+           FROM search CROSS JOIN entries ON entries.id = search.rowid
+                CROSS JOIN turns ON number = turn CROSS JOIN sessions ON key = session
+           WHERE search MATCH :query AND (:key IS NULL OR key = :key)
+           ORDER BY search.rowid DESC LIMIT :limit""",
+        {"query": query, "key": key, "limit": limit},
+    )
+    return [
+        SearchHit(session, turn_id, entry.role, entry_text(entry), _date(at), bool(old))
+        for session, turn_id, body, at, old in rows
+        for entry in [_decode_entry(body)]
+    ]
+
+
+def reset(db: Connection, key: str) -> dict[str, Binding] | None:
+    """Begin a new conversation. Returns the dropped bindings, or None if there is no session."""
+    dropped = _drop_bindings(db, key)
+    changed = db.execute(
+        """UPDATE sessions SET epoch = epoch + 1, model = NULL, runtime = NULL, turns = 0,
+           last_turn = 0, updated_at = ? WHERE key = ?""",
+        [time.time(), key],
+    )
+    return dropped if changed.rowcount else None
+
+
+def delete(db: Connection, key: str) -> dict[str, Binding] | None:
+    """Remove a session. Returns what `reset` does."""
+    dropped = _drop_bindings(db, key)
+    if not db.execute("DELETE FROM sessions WHERE key = ?", [key]).rowcount:
+        return None
+    # Until its segments are merged, the index keeps the words of deleted rows.
+    db.execute("INSERT INTO search (search) VALUES ('optimize')")
+    return dropped
+
+
+def _drop_bindings(db: Connection, key: str) -> dict[str, Binding]:
+    dropped = {runtime: stored.binding for runtime, stored in _bindings(db, key).items()}
+    db.execute("DELETE FROM bindings WHERE session = ?", [key])
+    return dropped
+
+
+def _bindings(db: Connection, key: str) -> dict[str, StoredBinding]:
+    rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [key])
+    return {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
+
+
+def _touch(db: Connection, key: str) -> None:
+    db.execute(
+        """INSERT INTO sessions (key, created_at, updated_at) VALUES (:key, :now, :now)
+           ON CONFLICT DO UPDATE SET updated_at = :now""",
+        {"key": key, "now": time.time()},
+    )
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _date(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
