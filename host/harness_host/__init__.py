@@ -1,0 +1,80 @@
+"""Run agent turns on native harnesses, each in a child process, behind one API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from harness_host._host import Host
+    from harness_host._options import ApprovalRequest, InputRequest, Options, TurnOptions
+    from harness_host._selection import Selection
+    from harness_host._session import Session, SessionStatus
+    from harness_host._survey import HarnessInfo, ModelInfo
+    from harness_host._turn import Turn
+    from harness_host.store import SearchHit, SessionInfo, TranscriptEntry
+    from harness_host.tools._decorator import tool
+    from harness_protocol import (
+        HostError,
+        Manifest,
+        Media,
+        Plugin,
+        Tool,
+        ToolResult,
+        TurnResult,
+        __version__,
+        errors,
+        events,
+        hooks,
+    )
+    from harness_protocol.hooks import TurnContext
+
+# Imported when first used, since `harness-host --help` passes through here too.
+_HOMES = {
+    "harness_host._host": ["Host"],
+    "harness_host._options": ["ApprovalRequest", "InputRequest", "Options", "TurnOptions"],
+    "harness_host._selection": ["Selection"],
+    "harness_host._session": ["Session", "SessionStatus"],
+    "harness_host._survey": ["HarnessInfo", "ModelInfo"],
+    "harness_host._turn": ["Turn"],
+    "harness_host.store": ["SearchHit", "SessionInfo", "TranscriptEntry"],
+    "harness_host.tools._decorator": ["tool"],
+    "harness_protocol.hooks": ["TurnContext"],
+}
+
+__all__ = [
+    "ApprovalRequest",
+    "HarnessInfo",
+    "Host",
+    "HostError",
+    "InputRequest",
+    "Manifest",
+    "Media",
+    "ModelInfo",
+    "Options",
+    "Plugin",
+    "SearchHit",
+    "Selection",
+    "Session",
+    "SessionInfo",
+    "SessionStatus",
+    "Tool",
+    "ToolResult",
+    "TranscriptEntry",
+    "Turn",
+    "TurnContext",
+    "TurnOptions",
+    "TurnResult",
+    "__version__",
+    "errors",
+    "events",
+    "hooks",
+    "tool",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names), "harness_protocol")
+        globals()[name] = value = getattr(import_module(home), name)
+        return value

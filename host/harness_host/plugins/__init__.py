@@ -1,0 +1,1 @@
+"""Finding plugins, and holding and calling what they register."""

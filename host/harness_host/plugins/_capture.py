@@ -1,0 +1,23 @@
+"""Research capture: an `agent_end` hook that appends each finished run to a file."""
+
+import anyio.to_thread
+import msgspec
+from msgspec.structs import replace
+
+from harness_host._files import open_private
+from harness_protocol import Secrets
+from harness_protocol.hooks import EndEvent, Hook
+
+
+def research_capture(path: str, secrets: Secrets) -> Hook:
+    def append(line: bytes) -> None:
+        with open_private(path, "ab") as file:
+            file.write(line)  # One write, so that lines of several processes do not mix.
+
+    async def capture(event: EndEvent) -> None:
+        # The entries hold the answer, already rid of secrets that only its turn knew.
+        run = replace(event, result=replace(event.result, text="", media=(), output=None))
+        line = msgspec.json.encode(secrets.redact_json(run.to_dict())) + b"\n"
+        await anyio.to_thread.run_sync(append, line)
+
+    return capture

@@ -1,0 +1,78 @@
+"""Which plugins run. One that is installed but not enabled is never imported."""
+
+from collections.abc import Iterator, Sequence
+from importlib.metadata import EntryPoint, entry_points
+
+from harness_host.config import Config
+from harness_protocol import Plugin
+from harness_protocol.errors import ConfigError
+
+GROUP = "harness_host.plugins"
+DISTRIBUTION = "harness-host"
+
+
+def discover(config: Config, given: Sequence[Plugin]) -> Iterator[tuple[str, Plugin | str]]:
+    """Each plugin's id, with the plugin or the reason that it is off.
+
+    Passing a plugin to `Host` enables it, and replaces an installed one of the same id.
+    """
+    seen: set[str] = set()
+    for plugin in given:
+        if not isinstance(plugin, Plugin):
+            raise ConfigError(f"plugins= takes Plugin objects, not {type(plugin).__name__}")
+        if (id := plugin.id.lower()) in seen:
+            raise ConfigError(f"two plugins have the id {id}; rename one")
+        seen.add(id)
+        yield id, switched_off(config, id) or _left_out(config, id) or plugin
+    points = [(point.name.lower(), point) for point in entry_points(group=GROUP)]
+    bundled = _bundled([point for _, point in points])
+    # Bundled ones first, so that installing a package cannot displace one.
+    for id, point in sorted(points, key=lambda pair: (pair[1] not in bundled, pair[0])):
+        if id not in seen:
+            seen.add(id)
+            load = _load_bundled if point in bundled else _load_installed
+            yield id, switched_off(config, id) or load(config, id, point)
+
+
+def switched_off(config: Config, id: str) -> str | None:
+    """Why the config turns off a plugin, or a harness with a kind, by name."""
+    if id in config.plugins.deny:
+        return "it is in plugins.deny"
+    if (entry := config.plugins.entries.get(id)) and entry.enabled is False:
+        return f"plugins.entries.{id}.enabled is false"
+    return None
+
+
+def _left_out(config: Config, id: str) -> str | None:
+    allowed = not config.plugins.allow or id in config.plugins.allow
+    return None if allowed else "it is not in plugins.allow"
+
+
+def _bundled(points: list[EntryPoint]) -> list[EntryPoint]:
+    # Reading a distribution's name parses its metadata, so do that once for each.
+    names = {dist: dist.name for dist in {point.dist for point in points} if dist}
+    return [point for point in points if point.dist and names[point.dist] == DISTRIBUTION]
+
+
+def _load_bundled(config: Config, id: str, point: EntryPoint) -> Plugin | str:
+    plugin = _load(point)
+    return plugin if plugin.manifest.essential else _left_out(config, id) or plugin
+
+
+def _load_installed(config: Config, id: str, point: EntryPoint) -> Plugin | str:
+    entry = config.plugins.entries.get(id)
+    if id in config.plugins.allow or (entry and entry.enabled):
+        return _left_out(config, id) or _load(point)
+    return f"it is installed but not enabled; set plugins.entries.{id}.enabled to true"
+
+
+def _load(point: EntryPoint) -> Plugin:
+    try:
+        plugin = point.load()
+    except Exception as error:
+        raise ConfigError(
+            f"plugin {point.name} failed to import: {error!r}; mend it, or add it to plugins.deny"
+        ) from error
+    if not isinstance(plugin, Plugin):
+        raise ConfigError(f"the entry point of plugin {point.name}, {point.value}, is no Plugin")
+    return plugin

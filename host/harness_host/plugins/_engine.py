@@ -1,0 +1,59 @@
+"""The context engine's life cycle. An engine that fails is set aside for the default one."""
+
+from collections.abc import Awaitable, Callable, Sequence
+
+import anyio
+
+from harness_host.plugins._hooks import OBSERVE_SECONDS, log
+from harness_protocol import Assembled, ContextEngine, Entry, Secrets, TurnResult
+from harness_protocol.hooks import TurnContext
+
+
+class Engine:
+    def __init__(self, chosen: ContextEngine | None, secrets: Secrets) -> None:
+        self.is_custom = chosen is not None
+        self._engine, self._secrets = chosen or ContextEngine(), secrets
+
+    async def assemble(
+        self, turn: TurnContext, history: Sequence[Entry], tokens: int, warn: Callable[[str], None]
+    ) -> Assembled:
+        assembled = Assembled(history)
+
+        async def ask(engine: ContextEngine) -> None:
+            nonlocal assembled
+            answer = await engine.assemble(turn, history, tokens)
+            if not all(isinstance(entry, Entry) for entry in answer.history):
+                raise TypeError("the history that it assembled holds something that is no Entry")
+            assembled = answer
+
+        await self._guard(ask, warn)
+        return assembled
+
+    async def after_turn(
+        self,
+        turn: TurnContext,
+        entries: Sequence[Entry],
+        result: TurnResult,
+        warn: Callable[[str], None],
+    ) -> None:
+        async def tell(engine: ContextEngine) -> None:
+            for entry in entries:
+                if entry.role == "compaction":
+                    await engine.compacted(turn, entry.text)
+            if result.status == "completed":
+                await engine.ingest(turn, entries)
+            await engine.after_turn(turn, result)
+
+        await self._guard(tell, warn)
+
+    async def _guard(
+        self, use: Callable[[ContextEngine], Awaitable[None]], warn: Callable[[str], None]
+    ) -> None:
+        try:
+            with anyio.fail_after(OBSERVE_SECONDS):
+                await use(self._engine)
+        except Exception as error:
+            self._engine, self.is_custom = ContextEngine(), False
+            message = f"the context engine failed, so the default one takes over: {error!r}"
+            log.error("%s", self._secrets.redact(message))
+            warn(message)

@@ -1,0 +1,1 @@
+"""Host tools: defining them, and the pipeline that runs them."""

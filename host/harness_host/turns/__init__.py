@@ -1,0 +1,1 @@
+"""A turn's way: resolve route → select runtime → prepare attempt → run → settle."""

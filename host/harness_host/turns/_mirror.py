@@ -1,0 +1,101 @@
+"""One turn's part of the transcript, and its session's bindings, on their way to the store."""
+
+from contextlib import suppress
+from typing import TypeVar
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from harness_host.store import History, SessionState, Store, StoredBinding
+from harness_protocol import Entry, Record, Secrets, Tasks, TurnResult
+from harness_protocol.errors import StorageError
+
+R = TypeVar("R", bound=Record)
+
+# An entry is written at once, but those that follow within this time share one commit.
+_COMMIT_GAP_SECONDS = 0.02
+
+
+class Mirror:
+    """Keeps a turn's entries, redacted. It writes them only after `begin`: a one-off turn never."""
+
+    def __init__(self, secrets: Secrets, tasks: Tasks) -> None:
+        self._secrets, self._tasks = secrets, tasks
+        self.entries: list[Entry] = []
+        self.state = SessionState()
+        self.number = 0
+        self._store: Store | None = None
+        self._positions: dict[str, int] = {}
+        self._unwritten: dict[int, Entry] = {}
+        self._bindings: dict[str, StoredBinding | None] = {}
+        self._writing = False
+
+    def record(self, key: str, entry: Entry) -> None:
+        """Add an entry, or replace the one with the same key. Never waits."""
+        position = self._positions.setdefault(key, len(self.entries))
+        entry = self._redacted_entry(entry)
+        self.entries[position : position + 1] = [entry]
+        self._unwritten[position] = entry
+        if self._store is not None and not self._writing:
+            self._writing = True
+            self._tasks.spawn(self._write_behind)
+
+    async def begin(
+        self, store: Store, key: str, turn_id: str, channel: str | None, model: str, runtime: str
+    ) -> None:
+        entries, self._unwritten = self._unwritten, {}
+        self.number = await store.begin_turn(key, turn_id, channel, model, runtime, entries)
+        self._store = store
+
+    async def history(self, *, after: int, tokens: int, summaries: bool) -> History:
+        if self._store is None or after >= self.state.last_turn:
+            return History()
+        return await self._store.history(
+            self.number, after=after, tokens=tokens, summaries=summaries
+        )
+
+    def binding(self, runtime: str) -> StoredBinding | None:
+        return self._bindings.get(runtime, self.state.bindings.get(runtime))
+
+    def set_binding(self, runtime: str, binding: StoredBinding | None) -> None:
+        """Change a binding with the next `store_bindings` or `end`."""
+        self._bindings[runtime] = binding
+
+    async def store_bindings(self) -> None:
+        if self._store is not None:
+            await self._store.put_bindings(self.number, dict(self._bindings))
+
+    async def end(self, result: TurnResult, *, heard: bool) -> None:
+        """Store the result with all that is unwritten, in one transaction."""
+        if (store := self._store) is not None:
+            self._store = None
+            # The entries hold the content already.
+            bare = self.redacted(replace(result, text="", media=(), output=None))
+            await store.end_turn(self.number, self._unwritten, self._bindings, bare, heard=heard)
+
+    def redacted(self, record: R) -> R:
+        return msgspec.convert(self._secrets.redact_json(record.to_dict()), type(record))
+
+    def _redacted_entry(self, entry: Entry) -> Entry:
+        redact, call = self._secrets.redact, entry.call
+        return replace(
+            entry,
+            text=redact(entry.text),
+            call=call and replace(call, arguments=self._secrets.redact_json(call.arguments)),
+            steps=tuple(replace(step, text=redact(step.text)) for step in entry.steps),
+        )
+
+    async def _write_behind(self) -> None:
+        # After a failure the entries stay unwritten: `end` tries again, and reports it.
+        with suppress(StorageError):
+            while self._store is not None and (batch := dict(self._unwritten)):
+                await self._store.put_entries(self.number, batch)
+                if self._store is not None:
+                    self._unwritten = {
+                        at: entry
+                        for at, entry in self._unwritten.items()
+                        if entry is not batch.get(at)
+                    }
+                    await anyio.sleep(_COMMIT_GAP_SECONDS)
+        self._writing = False

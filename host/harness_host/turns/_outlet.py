@@ -1,0 +1,27 @@
+"""Where a turn's events go: to its stream if it has one, and else nowhere."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from harness_host.turns._feed import Delta, Feed
+from harness_protocol import Secrets, events
+
+
+class Outlet:
+    def __init__(self, feed: Feed | None, secrets: Secrets) -> None:
+        self.feed, self._secrets = feed, secrets
+        self.put_delta: Callable[[Delta], None] = feed.put_delta if feed else lambda _: None
+
+    def put(self, event: events.AnyEvent, /) -> None:
+        if self.feed is None:
+            return
+        # These quote errors, which is where keys turn up.
+        if isinstance(event, events.Notice):
+            event = replace(event, message=self._secrets.redact(event.message))
+        elif isinstance(event, events.ApprovalDecided) and event.reason:
+            event = replace(event, reason=self._secrets.redact(event.reason))
+        self.feed.put(event)
+
+    def warn(self, message: str) -> None:
+        self.put(events.Notice(message))

@@ -1,0 +1,234 @@
+import resource
+import signal
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from harness_host import errors, events
+from harness_host.store import _format, _store
+from programs import ROOT
+from puppet import Puppet, emitting, host_of
+
+pytestmark = pytest.mark.anyio
+
+MESSAGES = [
+    "I write C++ daily",
+    "vitamin c and c# too",
+    'she said "ship it" twice',
+    "use --force or rm *",
+    "un café à Zürich",
+    "我想查询订单状态",
+    "don\u2019t panic, NEAR the end OR not",
+    "Привет, мир",
+    "order-42 is late 🚚",
+]
+
+
+@pytest.fixture
+def database(home):
+    return home / "state" / "sessions.db"
+
+
+async def one_turn(prompt="hi"):
+    async with host_of(Puppet()) as host:
+        return await host.session("s").run(prompt)
+
+
+async def test_what_is_typed_is_searched_for_as_text():
+    expected = {
+        "c++": [0],
+        "c#": [1],
+        '"ship it"': [2],
+        '"ship': [2],
+        '"': [2],
+        "twice said": [2],
+        "--force": [3],
+        "*": [3],
+        "-": [3, 8],
+        "wri*": [],
+        "CAFE zurich": [4],
+        "cafe\u0301": [4],
+        "订单": [5],
+        "单订": [],
+        "don't": [6],
+        "NEAR OR": [6],
+        "vitamin OR daily": [],
+        "привет": [7],
+        "order-42?": [8],
+        "42": [8],
+        "🚚": [8],
+        "words:late": [],
+        "\x00": [],
+        " ": [],
+    }
+    async with host_of(Puppet(emitting())) as host:
+        for n, message in enumerate(MESSAGES):
+            await host.session(str(n)).run(message)
+        found = {
+            words: sorted(int(hit.session) for hit in await host.search(words))
+            for words in expected
+        }
+        assert [hit.session for hit in await host.search("-", limit=1)] == ["8"]
+        assert [hit.text for hit in await host.search("-", session="3")] == [MESSAGES[3]]
+    assert found == expected
+
+
+async def test_the_state_is_private_and_durable(database):
+    async with host_of(Puppet()) as host:
+        await host.session("s").run("hi")
+        modes = {path.name: path.stat().st_mode & 0o777 for path in database.parent.iterdir()}
+        assert host._services.store._db.execute("PRAGMA synchronous").fetchone() == (2,)
+    assert modes == {
+        "locks": 0o700,
+        "sessions.db": 0o600,
+        "sessions.db-shm": 0o600,
+        "sessions.db-wal": 0o600,
+    }
+    assert database.parent.stat().st_mode & 0o777 == 0o700
+    assert list((database.parent / "locks").iterdir()) == []
+
+
+async def test_a_stored_database_of_format_1_opens_whole(database):
+    database.parent.mkdir()
+    database.write_bytes((ROOT / "tests" / "host" / "format-1.db").read_bytes())
+    puppet = Puppet()
+    async with host_of(puppet) as host:
+        session = host.session("support-42")
+        entries = await session.transcript(archived=True)
+        assert [hit.role for hit in await host.search("订单")] == ["user"]
+        result = await session.run("and now?")
+    assert [(entry.role, entry.text, entry.archived) for entry in entries] == [
+        ("user", "before the reset", True),
+        ("assistant", "re: before the reset", True),
+        ("user", "Where is 订单 7?", False),
+        ("plan", "", False),
+        ("tool", "shipped", False),
+        ("assistant", "It has shipped.", False),
+        ("compaction", "the gist", False),
+    ]
+    assert entries[3].steps[0].text == "look it up"
+    assert (entries[4].call.arguments, entries[4].media[0].data) == ({"id": 7}, b"picture")
+    assert (result.model, result.thread) == ("puppet/chosen", "resumed")
+
+
+async def test_a_later_format_migrates_all_or_nothing(database, monkeypatch):
+    await one_turn()
+    step = "ALTER TABLE sessions ADD COLUMN note TEXT"
+    monkeypatch.setattr(_format, "MIGRATIONS", [*_format.MIGRATIONS, (step, "no SQL at all")])
+    with pytest.raises(errors.StorageError):
+        await one_turn()
+    _format.MIGRATIONS[-1] = (step,)
+    assert (await one_turn()).thread == "resumed"
+    with closing(sqlite3.connect(database)) as db:
+        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [("PRAGMA user_version = 99", "format 99"), ("CREATE TABLE theirs (x)", "another program")],
+)
+async def test_a_database_that_we_cannot_read_is_refused_untouched(database, statement, cause):
+    database.parent.mkdir()
+    with closing(sqlite3.connect(database)) as db:
+        db.execute(statement)
+    before = database.read_bytes()
+    with pytest.raises(errors.StorageError, match=cause):
+        await one_turn()
+    assert database.read_bytes() == before
+
+
+async def test_a_corrupt_database_is_reported_untouched_and_one_off_turns_go_on(database):
+    database.parent.mkdir()
+    database.write_bytes(b"not a database" * 500)
+    puppet = Puppet()
+    async with host_of(puppet) as host:
+        with pytest.raises(errors.StorageError, match="move it away"):
+            await host.session("s").run("hi")
+        assert puppet.attempts == []
+        assert (await host.run("hi")).text == "re: hi"
+    assert database.read_bytes() == b"not a database" * 500
+
+
+async def test_a_locked_database_fails_the_turn_before_it_runs(database, monkeypatch):
+    await one_turn()
+    monkeypatch.setattr(_format, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(_store, "LOCK_SECONDS", 0)
+    with closing(sqlite3.connect(database)) as db:
+        db.execute("BEGIN EXCLUSIVE")
+        with pytest.raises(errors.StorageError, match="write lock") as caught:
+            await one_turn()
+    assert caught.value.result.replay_safe
+    assert (await one_turn()).thread == "resumed"
+
+
+async def test_a_state_directory_that_cannot_be_written_says_so():
+    async with host_of(Puppet(), state_dir="/dev/null/state") as host:
+        with pytest.raises(errors.StorageError, match="HARNESS_HOST_HOME"):
+            await host.session("s").run("hi")
+        with pytest.raises(errors.StorageError, match="HARNESS_HOST_HOME"):
+            await host.sessions()
+
+
+async def test_a_full_disk_fails_the_turn_but_keeps_its_answer_and_the_past():
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    answer = "word " * (1 << 20)
+
+    async def fill(attempt, host):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2 << 20, limits[1]))
+        host.emit(events.Message("m", answer))
+
+    await one_turn("earlier")
+    async with host_of(Puppet(fill)) as host:
+        try:
+            with pytest.raises(errors.StorageError, match="full") as caught:
+                await host.session("s").run("big")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        stored = [(e.text, e.turn_status) for e in await host.session("s").transcript()]
+    assert caught.value.result.text == answer
+    assert stored == [
+        ("earlier", "completed"),
+        ("re: earlier", "completed"),
+        ("big", "interrupted"),
+    ]
+
+
+KILLED_MID_TURN = """
+import os, anyio
+from harness_host import events
+from puppet import Puppet, host_of
+
+async def main():
+    async def die(attempt, link):
+        link.emit(events.ToolStarted("t", "exec"))
+        while len(await session.transcript()) < 4:
+            pass
+        os.kill(os.getpid(), 9)
+
+    async with host_of(puppet := Puppet()) as host:
+        session = host.session("s")
+        await session.run("one")
+        puppet.play = die
+        await session.run("two")
+
+anyio.run(main)
+"""
+
+
+async def test_a_turn_that_was_killed_reads_as_interrupted_and_the_session_goes_on():
+    killed = subprocess.run([sys.executable, "-c", KILLED_MID_TURN], cwd=ROOT / "tests")
+    assert killed.returncode == -signal.SIGKILL
+    async with host_of(Puppet()) as host:
+        session = host.session("s")
+        before = await session.transcript()
+        assert (await session.run("three", if_busy="reject")).thread == "resumed"
+        assert (await session.transcript())[:4] == before
+    assert [(entry.role, entry.status, entry.turn_status) for entry in before] == [
+        ("user", None, "completed"),
+        ("assistant", None, "completed"),
+        ("user", None, "interrupted"),
+        ("tool", "unknown", "interrupted"),
+    ]
