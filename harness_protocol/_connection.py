@@ -73,6 +73,7 @@ class Connection(Peer):
                 said = f"{self.name} answered: " if isinstance(error, RpcError) else ""
                 failure = HandshakeError(f"the handshake failed: {said}{error}")
             self.fail(failure)
+            self.failure = failure  # A crash or a stall has already set it, under that name.
             raise failure from None
         except BaseException:
             self.fail(AbortedError(f"the start of {self.name} was cancelled"))

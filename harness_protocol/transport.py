@@ -15,6 +15,7 @@ from harness_protocol._jsonrpc import (
     RpcError,
     decode,
 )
+from harness_protocol._lines import LinePipe
 from harness_protocol._peer import Peer
 from harness_protocol._pool import Pool
 from harness_protocol._version import require_version, version_key
@@ -30,6 +31,7 @@ __all__ = [
     "Dialect",
     "Envelope",
     "Fault",
+    "LinePipe",
     "Peer",
     "Pool",
     "RequestId",

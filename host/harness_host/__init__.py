@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness_host import errors, events, hooks
     from harness_host._host import Host
     from harness_host._options import ApprovalRequest, InputRequest, Options, TurnOptions
     from harness_host._selection import Selection
@@ -21,9 +22,6 @@ if TYPE_CHECKING:
         ToolResult,
         TurnResult,
         __version__,
-        errors,
-        events,
-        hooks,
     )
     from harness_protocol.hooks import TurnContext
 
@@ -75,6 +73,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name in ("errors", "events", "hooks"):
+            return import_module(f"{__name__}.{name}")
         home = next((home for home, names in _HOMES.items() if name in names), "harness_protocol")
         globals()[name] = value = getattr(import_module(home), name)
         return value

@@ -10,19 +10,22 @@ from harness_protocol import Entry, estimate_tokens
 _CUT_MARK = "\n[The rest was cut to fit.]"
 
 
-def fit(newest_first: Iterable[tuple[int, Entry]], tokens: int, *, summaries: bool) -> History:
+def fit(
+    newest_first: Iterable[tuple[int, str, Entry]], tokens: int, *, summaries_of: str | None
+) -> History:
     """Take entries until the budget is spent.
 
-    With `summaries`, a compaction's summary stands for every turn before its own.
+    A summary by the runtime `summaries_of` stands for every turn before its own. Another runtime's
+    does not: it may leave out messages which that runtime kept in its thread.
     """
     taken: list[Entry] = []
     summary: Entry | None = None
     summary_turn, cut = 0, False
-    for turn, entry in newest_first:
+    for turn, runtime, entry in newest_first:
         if turn < summary_turn:
             break
         if entry.role == "compaction":
-            if summaries and entry.text and summary is None:
+            if runtime == summaries_of and entry.text and summary is None:
                 summary, summary_turn = entry, turn
                 tokens -= estimate_tokens([entry])
             continue

@@ -131,18 +131,18 @@ def end_turn(
         )
 
 
-def entries_before(db: Connection, turn: int, after: int) -> Iterator[tuple[int, Entry]]:
-    """The entries between two turns of one conversation with their turn, newest first, lazily."""
+def entries_before(db: Connection, turn: int, after: int) -> Iterator[tuple[int, str, Entry]]:
+    """The entries between two turns, each with its turn and runtime: newest first, and lazily."""
     rows = db.execute(
-        """SELECT number, body FROM turns JOIN entries ON turn = number
+        """SELECT number, runtime, body FROM turns JOIN entries ON turn = number
            WHERE (session, epoch) = (SELECT session, epoch FROM turns WHERE number = :turn)
              AND number > :after AND number < :turn AND heard
            ORDER BY number DESC, position DESC""",
         {"turn": turn, "after": after},
     )
     try:
-        for number, body in rows:
-            yield number, _decode_entry(body)
+        for number, runtime, body in rows:
+            yield number, runtime, _decode_entry(body)
     finally:
         rows.close()
 

@@ -71,11 +71,13 @@ class Store:
     async def search(self, words: str, *, session: str | None, limit: int) -> list[SearchHit]:
         return await self._read(_sql.search, words, session, limit)
 
-    async def history(self, turn: int, *, after: int, tokens: int, summaries: bool) -> History:
+    async def history(
+        self, turn: int, *, after: int, tokens: int, summaries_of: str | None
+    ) -> History:
         """The newest entries between two turns that fit in `tokens`."""
 
         def read(db: sqlite3.Connection) -> History:
-            return fit(_sql.entries_before(db, turn, after), tokens, summaries=summaries)
+            return fit(_sql.entries_before(db, turn, after), tokens, summaries_of=summaries_of)
 
         return await self._read(read)
 

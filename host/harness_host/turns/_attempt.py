@@ -80,7 +80,7 @@ class AttemptRun:
     def replay_safe(self) -> bool:
         if not self.began:
             return True
-        native_ran = any(tool.native for tool in self.projection.tools.values())
+        native_ran = self.projection.native_calls > 0
         streamed = self.projection.messages.delivered and self._shared.outlet.feed is not None
         return self.result.replay_safe and not (native_ran or self._pipeline.acted or streamed)
 

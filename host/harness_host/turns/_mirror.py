@@ -48,11 +48,11 @@ class Mirror:
         self.number = await store.begin_turn(key, turn_id, channel, model, runtime, entries)
         self._store = store
 
-    async def history(self, *, after: int, tokens: int, summaries: bool) -> History:
+    async def history(self, *, after: int, tokens: int, summaries_of: str | None) -> History:
         if self._store is None or after >= self.state.last_turn:
             return History()
         return await self._store.history(
-            self.number, after=after, tokens=tokens, summaries=summaries
+            self.number, after=after, tokens=tokens, summaries_of=summaries_of
         )
 
     def binding(self, runtime: str) -> StoredBinding | None:

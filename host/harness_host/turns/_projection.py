@@ -31,11 +31,12 @@ class Projection:
     ) -> None:
         self._sink, self._record, self._observe = sink, record, observe
         self.messages = Messages(sink.put, sink.put_delta, lambda id, e: record(f"text {id}", e))
-        self.tools: dict[str, events.ToolStarted] = {}
+        self.native_calls = 0  # Those that may have run, so not the denied ones.
         self.media: list[Media] = []
         self.usage = TokenUsage()
         self.plan = ""
         self.reasoning = ""
+        self._tool_ids: set[str] = set()
         self._running: dict[str, events.ToolStarted] = {}
         self._last_plan: events.PlanUpdated | None = None
         self._compactions = 0
@@ -56,7 +57,7 @@ class Projection:
 
     @property
     def model_spoke(self) -> bool:
-        return bool(self.messages.spoke or self.tools or self.reasoning or self.plan)
+        return bool(self.messages.spoke or self._tool_ids or self.reasoning or self.plan)
 
     def emit(self, event: events.HarnessEvent, /) -> None:
         if handler := self._handlers.get(type(event)):
@@ -82,9 +83,11 @@ class Projection:
             self._sink.put(plan)
 
     def _tool_started(self, started: events.ToolStarted) -> None:
-        if started.item_id not in self.tools:
+        if started.item_id not in self._tool_ids:
             self.messages.demote()
-            self.tools[started.item_id] = self._running[started.item_id] = started
+            self._tool_ids.add(started.item_id)
+            self._running[started.item_id] = started
+            self.native_calls += started.native
             # Stored as unknown now, so that even a killed host leaves the call with a result.
             self._record_tool(started, events.ToolFinished(started.item_id, "unknown"))
             self._observe(started)
@@ -98,6 +101,7 @@ class Projection:
         self._tool_started(events.ToolStarted(finished.item_id, finished.name or "unknown"))
         if started := self._running.pop(finished.item_id, None):
             finished = replace(finished, name=started.name)
+            self.native_calls -= started.native and finished.status == "denied"
             self.media += finished.media
             self._record_tool(started, finished)
             self._observe(finished)

@@ -84,7 +84,9 @@ class Thread:
         tokens = int(
             self.plan.context_tokens * (_SHARE_FOR_NATIVE_HISTORY if self.is_native else 1)
         )
-        found = await self.mirror.history(after=after, tokens=tokens, summaries=not self.is_native)
+        found = await self.mirror.history(
+            after=after, tokens=tokens, summaries_of=None if self.is_native else self.harness.id
+        )
         if found.cut:
             self.warn(
                 f"part of the earlier conversation was cut to fit {self.plan.context_tokens} "

@@ -1,0 +1,3 @@
+"""What hooks are given and may return, so that a program needs only `harness_host`."""
+
+from harness_protocol.hooks import *  # noqa: F403

@@ -1,0 +1,56 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness_protocol._lines import LineSplitter
+from harness_protocol.errors import HandshakeError, ProtocolError
+from harness_protocol.transport import require_version, version_key
+
+seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+LINES = st.lists(st.text("a\r\x0b\u2028\u2029\x85é😀", max_size=8).map(str.encode))
+
+
+@seeded
+@given(LINES, st.sets(st.integers(0, 200)))
+def test_only_the_newline_byte_ends_a_line_however_the_bytes_are_split(lines, cuts):
+    data, splitter = b"".join(line + b"\n" for line in lines), LineSplitter()
+    edges = sorted({0, len(data), *cuts})
+    pieces = [data[start:end] for start, end in pairwise(edges)]
+    assert [line for piece in pieces for line in splitter.feed(piece)] == lines
+
+
+def test_a_line_may_reach_the_limit_but_not_pass_it():
+    splitter = LineSplitter(limit=4)
+    assert splitter.feed(b"ab") + splitter.feed(b"cd\nab") == [b"abcd"]
+    with pytest.raises(ProtocolError, match="over the limit"):
+        splitter.feed(b"cde")
+
+
+@pytest.mark.parametrize(
+    "found",
+    ["0.125.0", "0.125", "v0.125.1", "0.128.0-alpha.1", "0.125.0+build.5", "0.1000.0", "1.0.0.0"],
+)
+def test_a_good_version_is_never_refused(found):
+    assert require_version(found, "0.125.0", program="codex") == found
+
+
+@pytest.mark.parametrize(
+    "found", ["0.124.9", "0.125.0-alpha.1", "0.125.0-1", "0.125.0rc1", "0.13.0", "dev", "", None]
+)
+def test_a_refusal_names_both_versions_and_the_program(found):
+    with pytest.raises(HandshakeError, match=rf"^/bin/codex .*{found or 'no version'}.*0\.125\.0"):
+        require_version(found, "0.125.0", program="/bin/codex")
+
+
+RELEASES = st.tuples(*[st.integers(0, 200)] * 3)
+
+
+@seeded
+@given(RELEASES, RELEASES, st.text())
+def test_versions_sort_by_number_and_any_text_is_survived(a, b, text):
+    first, second = (".".join(map(str, release)) for release in (a, b))
+    assert (version_key(first) < version_key(second)) == (a < b)
+    assert version_key(f"{first}-rc.2") < version_key(f"{first}-rc.10") < version_key(first)
+    assert version_key(f"x{text}") is None
