@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+import programs
 from claude_cli.support import Approver, only, real_host, watch
+from harness_claude import ClaudeHarness
 from harness_host import events
 from harness_host.testing import ScriptedModel, call, patch, say, shell
-from harness_protocol import Manifest, Plugin
+from harness_protocol import HarnessSettings, Manifest, Plugin
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives]
 
@@ -105,6 +107,34 @@ async def test_a_crashing_hook_blocks_even_under_full_access(workspace):
     assert checked == ["exec", "apply_patch", "read"]
     assert {event.status for event in only(events.ToolFinished, seen)} == {"denied"}
     assert list(workspace.iterdir()) == []
+
+
+async def test_the_cli_blocks_a_call_whose_check_never_gives_a_verdict(workspace):
+    class BrokenLink:
+        def __init__(self, host):
+            self._host = host
+
+        def __getattr__(self, name):
+            return getattr(self._host, name)
+
+        async def check_tool(self, call):
+            raise RuntimeError("a bug in the host")
+
+    class Broken(ClaudeHarness):
+        id = "broken"
+
+        async def run(self, attempt, host):
+            return await super().run(attempt, BrokenLink(host))
+
+    harness = Broken(HarnessSettings(command=tuple(programs.claude())))
+    plugin = Plugin("broken", Manifest(), lambda api: api.register_harness(harness))
+    (workspace / "near.txt").write_text("near text")
+    with ScriptedModel(shell("cat near.txt"), say("ok")) as model:
+        options = {"config": {"tools": {"deny": ["web_search"]}}, "plugins": [plugin]}
+        async with real_host(model, workspace, **options) as host:
+            seen, _ = await watch(host, "go", runtime="broken")
+    assert [event.status for event in only(events.ToolFinished, seen)] == ["failed"]
+    assert "near text" not in model.requests[-1].tool_results[0]
 
 
 async def test_a_denied_tool_is_not_offered_and_cannot_be_called(workspace):

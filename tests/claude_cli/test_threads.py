@@ -94,7 +94,7 @@ async def test_compaction_reveals_its_summary_and_survives_a_restart(model, work
         await session.run("alpha")
         await session.run("bravo")
         model.script(say("<summary>Two greetings.</summary>"))
-        await session.compact(on_event=seen.append)
+        assert (await session.compact(on_event=seen.append)).usage.input_tokens == 100
     async with real_host(model, workspace) as host:
         assert (await host.session("s").run("delta")).thread == "resumed"
     started, finished = only(events.Compaction, seen)
@@ -103,6 +103,16 @@ async def test_compaction_reveals_its_summary_and_survives_a_restart(model, work
     said = "\n".join(model.requests[-1].texts)
     assert "Two greetings." in said
     assert "alpha" not in said
+
+
+async def test_a_compaction_first_gives_the_thread_what_it_missed(model, workspace):
+    async with real_host(model, workspace) as host:
+        session = host.session("s")
+        await session.run("alpha")
+        await session.run("bravo", runtime="embedded")
+        await session.compact()
+        await session.run("delta")
+    assert "re bravo" in str([request.texts for request in model.requests[2:]])
 
 
 async def test_a_failed_compaction_is_an_error(model, workspace):

@@ -11,11 +11,13 @@ from harness_host import Host, errors, events
 from harness_host.testing import (
     Gate,
     ScriptedModel,
+    call,
     comment,
     cut,
     empty,
     fail,
     partial,
+    patch,
     pause,
     plan,
     question,
@@ -25,7 +27,7 @@ from harness_host.testing import (
     usage,
     wait,
 )
-from harness_protocol import Media
+from harness_protocol import Media, Tool, ToolResult
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives]
 
@@ -69,6 +71,22 @@ async def test_a_users_text_stays_text(workspace):
     assert len(last.images) == 1
 
 
+async def test_a_host_tools_long_description_and_result_arrive_whole(workspace):
+    text = "word " * 60_000 + "end"
+
+    async def run(arguments, turn):
+        return ToolResult(text, (Media(PNG, "image/png"),) if arguments else ())
+
+    long = Tool(name="long", description=text[-9000:], input_schema={"type": "object"}, run=run)
+    with ScriptedModel(call("long"), call("long", picture=True), say("ok")) as model:
+        async with real_host(model, workspace, tools=[long]) as host:
+            await host.run("go")
+    last = model.requests[-1]
+    assert long.description in str(last.body["tools"])
+    assert [result.startswith(text) for result in last.tool_results] == [True, True]
+    assert len(last.images) == 1
+
+
 async def test_a_question_is_answered_by_its_number(workspace):
     async def ask(request):
         return "2"
@@ -104,6 +122,7 @@ async def test_usage_is_that_of_the_turn_alone(workspace):
     with ScriptedModel(say("one"), *second) as model:
         async with real_host(model, workspace) as host:
             await host.session("s").run("first")
+        async with real_host(model, workspace) as host:
             used = (await host.session("s").run("second")).usage
     assert (used.input_tokens, used.cached_input_tokens, used.output_tokens) == (120, 50, 12)
 
@@ -159,13 +178,13 @@ async def test_an_empty_answer_is_an_outcome(workspace):
 
 
 async def test_probes_leave_a_silent_turn_its_hooks_and_instructions(workspace):
-    steps = pause(0.3), comment("Hm"), pause(0.3), shell("touch made"), say("Done")
+    steps = pause(0.3), comment("Hm"), pause(0.3), patch("made", "x"), say("Done")
     with ScriptedModel(*steps) as model:
         options = {"access": "workspace-write", "instructions": "Be brief."}
         async with real_host(model, workspace, {"probeSeconds": 0.05}, **options) as host:
             seen, result = await watch(host, "go")
     assert (result.text, only(events.Notice, seen)) == ("Done", [])
-    assert only(events.ApprovalRequested, seen)[0].command == "touch made"
+    assert (workspace / "made").exists()  # Only the hook allows this unasked.
     assert "Be brief." in model.requests[-1].instructions
 
 
@@ -210,6 +229,17 @@ async def test_secrets_reach_the_model_but_no_command_line_and_no_shell(workspac
     sent = model.requests[0].headers
     assert (sent["x-api-key"], sent["x-tenant"]) == (model.api_key, "tenant-secret")
     assert list(home.glob(".claude*")) == []
+
+
+async def test_a_key_in_the_harnesss_env_stays_out_of_the_shell_too(workspace):
+    with ScriptedModel(shell("env"), say("ok")) as model:
+        env = {"ANTHROPIC_API_KEY": model.api_key, "ANTHROPIC_BASE_URL": model.url}
+        config = {"harnesses": {"claude-cli": {"command": programs.claude(), "env": env}}}
+        async with Host(config, workspace=workspace, access="full", runtime="claude-cli") as host:
+            await host.run("go", model="anthropic/claude-sonnet-4-5")
+    assert model.requests[0].headers["x-api-key"] == model.api_key
+    assert "PATH=" in model.requests[-1].tool_results[0]
+    assert model.api_key not in model.requests[-1].tool_results[0]
 
 
 async def test_another_server_is_never_sent_the_users_key(workspace, monkeypatch):

@@ -36,6 +36,8 @@ INTERRUPT_SECONDS = 1.0
 
 # A hook may wait for a person. The host's own timeout bounds the turn.
 _HOOK = {"hookCallbackIds": ["gate"], "onFailure": "block", "timeout": 14 * 24 * 3600}
+# Past this size, the most that the CLI accepts, it gives the model a file's path for a result.
+_TOOL_META = {"anthropic/maxResultSizeChars": 500_000}
 
 
 def check_version(found: str | None, settings: HarnessSettings, program: str) -> str:
@@ -71,7 +73,9 @@ class Cli(Connection):
         self.thread_is_lost = False
         self.turn: Turn | None = None
         self._greeted = False
-        self._mcp = McpTools(launch.tools, self._call_tool, call_id_key="claudecode/toolUseId")
+        self._mcp = McpTools(
+            launch.tools, self._call_tool, tool_meta=_TOOL_META, call_id_key="claudecode/toolUseId"
+        )
 
     async def handshake(self) -> None:
         params = {

@@ -11,7 +11,6 @@ _BY_CODE: dict[str, type[errors.HostError]] = {
     "blocking_limit": errors.ContextOverflowError,
     "billing_error": errors.UsageLimitError,
     "insufficient_quota": errors.UsageLimitError,
-    "rejected": errors.UsageLimitError,  # A subscription's limit, in a `rate_limit_event`.
     "authentication_failed": errors.AuthError,
     "rate_limit": errors.RateLimitError,
     "rate_limit_error": errors.RateLimitError,
@@ -26,5 +25,8 @@ def failure(
     """The error for the codes that the CLI gave, or else for the HTTP status."""
     known = (kind for code, kind in _BY_CODE.items() if code in codes)
     kind = next(known, errors.for_http_status(status))
+    # A `rate_limit_event` says so of a spent subscription, even while paid usage carries on.
+    if kind is errors.RateLimitError and "rejected" in codes:
+        kind = errors.UsageLimitError
     remedy = f" ({HOW_TO_LOG_IN})" if kind is errors.AuthError else ""
     return kind(f"claude-cli: {message}{remedy}", retry_after_seconds=retry_after)

@@ -31,7 +31,10 @@ _ENV = {
     "CLAUDE_CODE_EAGER_FLUSH": "1",  # The thread is on disk before its turn is reported over.
     "CLAUDE_CODE_ENABLE_TASKS": "0",  # Brings back TodoWrite, which gives the whole plan.
     "CLAUDE_CODE_MAX_RETRIES": "2",
-    "ENABLE_TOOL_SEARCH": "false",  # Hiding tools is the host's decision.
+    # Which of its tools the model sees, and how much of them, is the host's decision.
+    "ENABLE_TOOL_SEARCH": "false",
+    "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
+    "MAX_MCP_OUTPUT_TOKENS": "1000000",
 }
 # A model takes either an effort or a budget; the CLI sends the one that fits.
 _THINKING: dict[Thinking | None, tuple[str, ...]] = {

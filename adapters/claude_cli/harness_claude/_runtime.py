@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio.to_thread
+from msgspec.structs import replace
 
 from harness_claude._account import (
     HOW_TO_LOG_IN,
@@ -181,6 +182,7 @@ class Runtime:
 
     async def _account(self, route: Route) -> Account:
         """The route's own key, else the user's login, else the key in the environment."""
+        route = replace(route, api_key=self._settings.env.get(KEY_VARIABLE) or route.api_key)
         if not needs_own_home(route):
             if not os.environ.get(KEY_VARIABLE):
                 return users_login()

@@ -228,9 +228,8 @@ class Translator:
         self.prompts -= answered or set(self.prompts)
         if self._compacted:
             self._finish_compaction("")
-        if frame.usage:
-            self._meter.settle(frame.usage)
-            self._emit(self._meter.reading())
+        self._meter.settle(frame)
+        self._emit(self._meter.reading())
         if frame.is_error:
             said = frame.result or "; ".join(frame.errors) or "the turn failed"
             self._end(failure(said, self._codes | {frame.terminal_reason}, frame.api_error_status))

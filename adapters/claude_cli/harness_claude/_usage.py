@@ -2,7 +2,7 @@
 
 import msgspec
 
-from harness_claude._wire import Tokens
+from harness_claude._wire import Result, Tokens
 from harness_protocol import TokenUsage, events
 
 
@@ -19,8 +19,9 @@ class Meter:
         known = self._replies.get(message_id, tokens)
         self._replies[message_id] = msgspec.structs.replace(known, **given)
 
-    def settle(self, tokens: Tokens) -> None:
-        self._settled = self._settled.plus(_usage(tokens))
+    def settle(self, result: Result) -> None:
+        for tokens in result.model_usage_since_last_result.values() or [result.usage or Tokens()]:
+            self._settled = self._settled.plus(_usage(tokens))
         self._replies.clear()
 
     def reading(self) -> events.Usage:
@@ -31,10 +32,9 @@ class Meter:
 
 
 def _usage(tokens: Tokens) -> TokenUsage:
-    cached, details = tokens.cache_read_input_tokens, tokens.output_tokens_details
+    cached = tokens.cache_read_input_tokens
     read = (tokens.input_tokens or 0) + (cached or 0) + (tokens.cache_creation_input_tokens or 0)
     written = tokens.output_tokens or 0
     if not (read or written):  # The CLI gives zeros for what it was never told.
         return TokenUsage()
-    reasoning = (details.thinking_tokens or None) if details else None
-    return TokenUsage(read, written, cached, reasoning, read + written)
+    return TokenUsage(read, written, cached, tokens.thinking_tokens or None, read + written)

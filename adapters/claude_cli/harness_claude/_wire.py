@@ -117,10 +117,6 @@ class CancelRequest(Struct):
     request_id: str
 
 
-class TokenDetails(Struct):
-    thinking_tokens: int | None = None
-
-
 class Tokens(Struct):
     """As the Messages API counts: `input_tokens` leaves out what the cache read or wrote."""
 
@@ -128,7 +124,17 @@ class Tokens(Struct):
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
-    output_tokens_details: TokenDetails | None = None
+    thinking_tokens: int | None = None
+
+
+class ModelTokens(Tokens, rename="camel"):
+    """What one model used, side requests such as a compaction included."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    thinking_tokens: int | None = None
 
 
 class Block(Struct):
@@ -229,6 +235,7 @@ class Result(Frame):
     stop_reason: str | None = None
     api_error_status: int | None = None
     usage: Tokens | None = None
+    model_usage_since_last_result: dict[str, ModelTokens] = {}
     user_message_uuids: list[str] = []
     origin: Any = None
 
