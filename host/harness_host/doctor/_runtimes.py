@@ -142,7 +142,7 @@ def _idle_runtime(info: HarnessInfo, *, pinned: bool) -> Finding:
         return Finding("runtime", info.id, "ok" if pinned else "note", _describe(info))
     if pinned:
         return Finding("runtime", info.id, "error", info.error.message)
-    return Finding("runtime", info.id, "note", f"not in use: {info.error.message}")
+    return Finding("runtime", info.id, "note", f"unavailable: {info.error.message}")
 
 
 def _describe(info: HarnessInfo) -> str:
