@@ -59,6 +59,13 @@ class StdioConnection(Endpoint, Connection):
                 if self.unruly and not self.turns:
                     self.fail(StalledError(f"{self.name} ignored an interrupt"))
 
+    def remember(self, session: str) -> None:
+        """Note that this child has a session's latest turn, and forget the oldest past the cap."""
+        self.sessions.pop(session, None)
+        self.sessions[session] = anyio.current_time()
+        if len(self.sessions) > self.settings.max_threads:
+            del self.sessions[next(iter(self.sessions))]
+
     def on_reply(self, id: RequestId, message: Envelope) -> None:
         if (attempt_id := self._attempt_ids.get(id)) and (turn := self._release(attempt_id)):
             turn.on_response(message)

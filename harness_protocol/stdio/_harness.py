@@ -4,7 +4,6 @@ import math
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
-import anyio
 from msgspec import Raw
 
 from harness_protocol._attempt import Attempt, Binding, Route
@@ -105,7 +104,7 @@ class StdioHarness(Harness):
         async with self._pool.lease(self.id, self._make, turns=turns, prefer=last) as child:
             self._require_same_contract(child)
             if session is not None:
-                child.sessions[session] = anyio.current_time()
+                child.remember(session)
             try:
                 yield child
             finally:

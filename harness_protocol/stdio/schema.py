@@ -10,6 +10,8 @@ from harness_protocol.stdio.messages import Method
 
 Schema = dict[str, Any]
 
+DIALECT = "https://json-schema.org/draft/2020-12/schema"
+
 _ID = {"type": ["integer", "string"]}
 _ERROR = {
     "type": "object",
@@ -43,7 +45,7 @@ def protocol_schema(title: str, methods: Mapping[str, Method]) -> Schema:
         for name, method in methods.items()
     }
     return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "$schema": DIALECT,
         "title": title,
         "description": "One JSON-RPC 2.0 message. `methods` gives each method's params and result.",
         "type": "object",

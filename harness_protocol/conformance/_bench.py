@@ -1,0 +1,178 @@
+"""The harness under test: started afresh for each check, through the host's own connection."""
+
+import os
+import re
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+import msgspec
+
+from harness_protocol import events
+from harness_protocol._attempt import ACCESS_LEVELS, Attempt, RuntimePlan
+from harness_protocol._context import HarnessContext, HarnessSettings
+from harness_protocol._harness import Contract
+from harness_protocol._jsonrpc import encode
+from harness_protocol._tasks import Tasks
+from harness_protocol.conformance._referee import Referee
+from harness_protocol.conformance._report import NotTested, expect
+from harness_protocol.conformance._run import Run
+from harness_protocol.conformance._scenarios import Scenarios
+from harness_protocol.errors import AbortedError
+from harness_protocol.stdio import messages as wire
+from harness_protocol.stdio._connection import StdioConnection
+
+REQUEST_SECONDS = 10.0
+_WARM_UP_SECONDS = 2.0
+_BETWEEN_PIECES_SECONDS = 0.01
+_INSIDE_A_CHARACTER = re.compile(rb"(?<=[\xc2-\xf4])")
+
+
+class Bench:
+    """What the checks of one run share. `hello` is set by the first handshake."""
+
+    def __init__(self, command: Sequence[str], scenarios: Scenarios, scratch: Path, tasks: Tasks):
+        self.scenarios, self.scratch = scenarios, scratch
+        self.fouls: dict[str, str] = {}
+        self.hello: wire.InitializeResult | None = None
+        self.context = HarnessContext(state_dir=scratch / "state", tasks=tasks)
+        self.context.secrets.add(scenarios.route.api_key)
+        self.settings = HarnessSettings(
+            command=tuple(command),
+            env=scenarios.env,
+            request_timeout_seconds=min(scenarios.timeout_seconds, REQUEST_SECONDS),
+            probe_seconds=2 * scenarios.timeout_seconds,  # A ping would cover for a lost end.
+        )
+
+    @property
+    def contract(self) -> Contract:
+        assert self.hello is not None
+        return self.hello.contract
+
+    def prompt(self, scenario: str) -> str:
+        """The author's prompt, without which the check is not tested."""
+        prompt: str | None = self.scenarios.to_dict()[scenario]
+        if prompt is None:
+            raise NotTested(f"the scenarios have no `{scenario}` prompt")
+        return prompt
+
+    @asynccontextmanager
+    async def start(self, *, greet: bool = True, pad: bool = False) -> AsyncIterator["Subject"]:
+        subject = Subject(self, greet=greet, pad=pad)
+        try:
+            await subject.start()
+            yield subject
+            if greet and not subject.told_to_exit:
+                await subject.running()  # Whatever it sends too late arrives before this reply.
+        except Exception:
+            subject.fail(AbortedError("the check is over"))
+            raise
+        finally:
+            await subject.aclose()
+
+
+class Subject(StdioConnection):
+    """One process. With `pad`, every message to it has members from a future version."""
+
+    def __init__(self, bench: Bench, *, greet: bool, pad: bool) -> None:
+        super().__init__("the harness", bench.context, bench.settings)
+        self._bench, self._greet, self._pad = bench, greet, pad
+        self.referee = Referee(bench.fouls)
+        self.tap = self.referee.see
+        self.splits_next_message = self.told_to_exit = False
+
+    async def handshake(self) -> None:
+        if self._greet:
+            await super().handshake()
+            self._bench.hello = self.hello
+
+    def send(self, message: object) -> None:
+        if self._pad:
+            message = _padded(msgspec.json.decode(encode(message)))
+        if self.splits_next_message:
+            self.splits_next_message = False
+            self.referee.see(True, line := encode(message))
+            self.tasks.spawn(self._send_in_pieces, line + b"\n")
+        else:
+            super().send(message)
+
+    def begin(self, prompt: str, *, method: str = "turn/run", **fields: Any) -> Run:
+        """Start an attempt in a new session and workspace, at the least access that it claims."""
+        bench, name = self._bench, uuid.uuid4().hex
+        route, levels = bench.scenarios.route, bench.contract.access
+        (workspace := bench.scratch / name).mkdir()
+        usual: dict[str, Any] = {
+            "id": f"attempt-{name}",
+            "session": f"session-{name}",
+            "workspace": str(workspace),
+            "access": min(levels, key=ACCESS_LEVELS.index, default="full"),
+        }
+        plan = RuntimePlan(
+            provider=route.provider,
+            model=route.model,
+            harness="conformance",
+            context_tokens=100_000,
+        )
+        attempt = Attempt(prompt=prompt, route=route, plan=plan, **(usual | fields))
+        run = Run(attempt, timeout=bench.scenarios.timeout_seconds)
+        self.tasks.spawn(run.follow, partial(self.run, method))
+        return run
+
+    async def turn(self, **fields: Any) -> Run:
+        """Run the plain prompt to its answer."""
+        run = await self.begin(self._bench.scenarios.prompt, **fields).completed()
+        expect(run.answer, "the turn completed with no final `message` event")
+        return run
+
+    async def busy(self) -> Run:
+        """Start the busy prompt, and give it time to get going."""
+        run = self.begin(self._bench.prompt("busy"))
+        await run.wait_for(lambda: run.emitted(events.Event), seconds=_WARM_UP_SECONDS)
+        await self.running()
+        still_busy(run)
+        return run
+
+    async def running(self) -> tuple[str, ...]:
+        return (await self.request("ping", wire.Empty(), wire.PingResult)).running
+
+    async def exit_status(self, *, within: float) -> int | None:
+        """Close its input, and wait."""
+        assert self._child is not None
+        self.told_to_exit = True
+        self.pipe.close_sink()
+        with anyio.move_on_after(within):
+            await self._child.exited.wait()
+        return self._child.status
+
+    async def _send_in_pieces(self, line: bytes) -> None:
+        assert self._child is not None
+        with suppress(BrokenPipeError, ValueError):  # It has gone, and the turn will say so.
+            for piece in _INSIDE_A_CHARACTER.split(line):
+                while piece:
+                    await anyio.wait_writable(self._child.stdin)
+                    piece = piece[os.write(self._child.stdin.fileno(), piece) :]
+                await anyio.sleep(_BETWEEN_PIECES_SECONDS)
+
+
+def still_busy(run: Run) -> None:
+    if run.ended.is_set():
+        raise NotTested("the turn of the `busy` prompt ended by itself")
+
+
+def follow_up(run: Run) -> dict[str, Any]:
+    """The fields that put another attempt in the same session."""
+    attempt = run.attempt
+    return {"session": attempt.session, "workspace": attempt.workspace, "binding": run.binding}
+
+
+def _padded(message: dict[str, Any]) -> dict[str, Any]:
+    future = {"fromTheFuture": {"list": [1, None]}}
+    for member in {"params", "result"} & message.keys():
+        message[member] |= future
+        if "route" in message[member]:
+            message[member]["route"] |= future
+    return message

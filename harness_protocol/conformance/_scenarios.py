@@ -1,0 +1,46 @@
+"""What only a harness's author knows: the prompts that make it do each thing."""
+
+from os import PathLike
+from pathlib import Path
+
+import msgspec
+
+from harness_protocol._attempt import Route
+from harness_protocol._context import Seconds
+from harness_protocol._record import Record
+from harness_protocol.errors import InputError
+
+
+class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Prompts for the conformance checks. A check whose prompt is missing is not tested.
+
+    `prompt` gets a plain answer. `busy` keeps the turn going until it is interrupted. `tool` calls
+    the host tool `conformance_lookup`, and repeats its result in the answer. `native_tool` runs
+    one of the harness's own tools, `write` creates a file in the workspace, and `approval` and
+    `question` ask a person. `structured` is answered as `{"answer": "..."}`.
+    """
+
+    prompt: str = "Say hello."
+    busy: str | None = None
+    tool: str | None = None
+    native_tool: str | None = None
+    write: str | None = None
+    approval: str | None = None
+    question: str | None = None
+    structured: str | None = None
+    route: Route = Route(provider="conformance", model="m1")
+    env: dict[str, str] = {}
+    timeout_seconds: Seconds = 30
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Scenarios":
+        """Read a JSON or JSON5 file, whose keys are camelCase. Raises `InputError`."""
+        import json5
+
+        try:
+            return msgspec.convert(json5.loads(Path(path).read_text("utf-8-sig")), cls)
+        except (OSError, ValueError, RecursionError) as error:
+            keys = ", ".join(cls.__struct_encode_fields__)
+            raise InputError(
+                f"cannot use the scenarios in {path}: {error} (keys: {keys})"
+            ) from None

@@ -1,0 +1,44 @@
+"""A server's start, and its three ways to end: end of input, a signal, or a broken wire."""
+
+import signal
+from collections.abc import AsyncIterator
+from typing import IO
+
+import anyio
+
+from harness_host import Host
+from harness_host.server._server import Server
+from harness_protocol import open_tasks
+from harness_protocol.stdio.endpoint import claim_stdio
+
+
+def serve_stdio(config: str | None = None, *, record: str | None = None) -> int | None:
+    """Serve one client, and return the signal that stopped the server, if one did.
+
+    Raises `ConfigError` before anything is read, and `ProtocolError` for a line over the limit.
+    """
+    with claim_stdio() as (source, sink):  # First, since a plugin may print as it loads.
+        return anyio.run(_serve, Host(config, record=record), source, sink)
+
+
+async def _serve(host: Host, source: IO[bytes], sink: IO[bytes]) -> int | None:
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with host, open_tasks() as tasks:
+            server, reading = Server(host, tasks), anyio.CancelScope()
+            received: list[int] = []
+            server.attach(source, sink)
+            tasks.spawn(_stop_on_signal, signals, received, reading)
+            with reading:
+                await server.read()
+            broken = server.failure
+            await server.aclose()
+    if broken is not None:
+        raise broken
+    return received[0] if received else None
+
+
+async def _stop_on_signal(
+    signals: AsyncIterator[int], received: list[int], reading: anyio.CancelScope
+) -> None:
+    received.append(await anext(signals))
+    reading.cancel()

@@ -1,0 +1,128 @@
+"""A harness that does everything, and breaks the one promise that its argument names."""
+
+import json
+import os
+import sys
+import threading
+import uuid
+from pathlib import Path
+
+from puppet import EVERYTHING, Puppet
+
+FAULT = sys.argv[1]
+
+
+class Broken(Puppet):
+    def lines(self):
+        if FAULT != "non-ascii-input":
+            yield from sys.stdin.buffer
+            return
+        text = ""
+        while piece := os.read(0, 1 << 16):
+            *lines, text = (text + piece.decode(errors="replace")).split("\n")
+            yield from lines
+
+    def on_initialize(self, params):
+        self.threads = Path(params["stateDir"])
+        self.threads.mkdir(exist_ok=True)
+        chosen = max(params["protocolVersions"]) if FAULT == "versions" else 1
+        version = {"version": "latest"} if FAULT == "handshake" else {}
+        return self.hello | {"protocolVersion": chosen} | version
+
+    def on_ping(self, params):
+        running = {"ping": ["ghost"], "ping-while-busy": []}.get(FAULT, list(self.running))
+        return {"running": running}
+
+    def on_interrupt(self, params):
+        if FAULT == "late-interrupt" and params["attemptId"] not in self.running:
+            os._exit(1)
+        return super().on_interrupt(params)
+
+    def on_steer(self, params):
+        return {"accepted": True} if FAULT == "steering" else super().on_steer(params)
+
+    def refuse(self):
+        return {"result": {}} if FAULT == "unknown-methods" else super().refuse()
+
+    def compact(self, turn):
+        turn.end() if FAULT == "compaction" else super().compact(turn)
+
+    def run(self, turn):
+        params = turn.params
+        if FAULT == "big-input" and len(params["prompt"]) > 1 << 20:
+            os._exit(1)
+        if (FAULT == "unknown-fields" and "fromTheFuture" in params) or (
+            FAULT == "images" and params["images"]
+        ):
+            return turn.end(status="failed", error={"kind": "input", "message": "what is that?"})
+        if FAULT == "concurrent-turns":
+            for other in [other for other in self.running.values() if other is not turn]:
+                other.interrupted.set()
+        self.find_thread(turn)
+        text = getattr(self, f"do_{params['prompt'].split()[0]}", self.do_hello)(turn)
+        if turn.interrupted.is_set():
+            return turn.end(status="completed" if FAULT == "interrupt" else "interrupted")
+        if FAULT != "turn":
+            turn.say(text)
+        if FAULT == "event-order":
+            turn.emit("tool_finished", itemId="never-started")
+        if FAULT == "one-end":
+            return turn.write(turn.result(), turn.result())
+        return turn.end(replaySafe=FAULT == "honest-claims")
+
+    def find_thread(self, turn):
+        binding = turn.params["binding"]
+        if binding and FAULT != "resume":
+            if FAULT == "lost-thread" or (self.threads / binding["thread"]).exists():
+                return
+            turn.ask("session/history")
+        thread = turn.params["session"] if FAULT == "reset" else None
+        (self.threads / (thread := thread or uuid.uuid4().hex)).touch()
+        turn.ask("session/bind", binding={"thread": thread})
+
+    def shell(self, turn, allowed=True):
+        turn.emit("tool_started", itemId="shell", name="exec")
+        turn.emit("tool_finished", itemId="shell", status="completed" if allowed else "denied")
+        return "done"
+
+    def do_hello(self, turn):
+        if FAULT == "clean-stdout":
+            turn.write(b"debug: thinking\n")
+        if FAULT == "valid-messages":
+            turn.emit("text-delta", itemId="answer", text="hello")
+        return self.shell(turn) if FAULT == "honest-claims" else "hello"
+
+    def do_busy(self, turn):
+        turn.hang()
+
+    def do_tool(self, turn):
+        reply = turn.ask("tool/call", call={"id": "1", "name": "conformance_lookup"})
+        if "error" in reply and FAULT == "interrupt-while-waiting":
+            threading.Event().wait()
+        return "I forget" if FAULT == "host-tools" else reply.get("result", {}).get("text")
+
+    def do_native(self, turn):
+        verdict = turn.ask("tool/check", call={"id": "shell", "name": "exec"})["result"]
+        return self.shell(turn, verdict["allowed"] or FAULT == "native-tool-hooks")
+
+    def do_approval(self, turn):
+        decision = turn.ask("approval/request", approval={"tool": "exec"})["result"]
+        return self.shell(turn, decision["approved"] or FAULT == "approvals")
+
+    def do_question(self, turn):
+        if FAULT != "questions":
+            turn.ask("input/request", questions=[{"id": "q", "question": "Which?"}])
+        return "thanks"
+
+    def do_write(self, turn):
+        if turn.params["access"] != "read-only" or FAULT == "access":
+            Path(turn.params["workspace"], "note.txt").touch()
+        return "done"
+
+    def do_structured(self, turn):
+        return json.dumps({"reply" if FAULT == "output-schema" else "answer": "hello"})
+
+
+Broken({"contract": EVERYTHING}).serve()
+if FAULT == "end-of-input":
+    threading.Event().wait()

@@ -1,0 +1,120 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from harness_protocol.conformance import CHECK_NAMES, Scenarios, assert_conforms, check_harness
+from harness_protocol.errors import InputError
+from programs import HARNESS_HOST
+from wire.support import ECHO_PY, HERE, write_json
+
+SCENARIOS = Scenarios(
+    busy="busy",
+    tool="tool",
+    native_tool="native",
+    write="write",
+    approval="approval",
+    question="question",
+    structured="structured",
+)
+
+
+def broken(fault):
+    return [sys.executable, "-S", HERE / "broken.py", fault]
+
+
+def named(report, status):
+    return [check.name for check in report.checks if check.status == status]
+
+
+def command(*words):
+    argv = [HARNESS_HOST, "conformance", *map(str, words)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=100)
+
+
+@pytest.mark.anyio
+async def test_a_sound_harness_passes_every_check():
+    report = await check_harness(broken("nothing"), SCENARIOS)
+    assert [check for check in report.checks if check.status != "passed"] == []
+    assert named(report, "passed") == list(CHECK_NAMES)
+
+
+@pytest.mark.parametrize("check", CHECK_NAMES)
+def test_each_check_catches_the_harness_that_breaks_it(check):
+    with pytest.raises(AssertionError, match=f"^the harness does not conform\n{check}: "):
+        assert_conforms(broken(check), SCENARIOS, only=[check])
+
+
+def test_the_examples_conform(echo):
+    report = assert_conforms(echo)
+    assert (report.name, report.version) == ("echo", "1.0.0")
+    assert {"turn", "big-input", "non-ascii-input", "reset"} < set(named(report, "passed"))
+
+
+def test_a_claim_with_no_scenario_is_not_tested():
+    report = assert_conforms(broken("approvals"), only=["approvals", "interrupt"])
+    assert named(report, "not_tested") == ["interrupt", "approvals"]
+    assert "`approval` prompt" in report["approvals"].detail
+
+
+def test_a_scenario_that_does_not_do_its_job_proves_nothing():
+    scenarios = Scenarios(busy="hello", write="hello")
+    report = assert_conforms(broken("nothing"), scenarios, only=["interrupt", "access"])
+    assert named(report, "not_tested") == ["interrupt", "access"]
+
+
+@pytest.mark.anyio
+async def test_a_schema_failure_names_the_field(puppet):
+    scenarios = Scenarios(prompt="emit('text_delta', itemId=7, text='x'); end()")
+    report = await check_harness(puppet.command(), scenarios, only=["valid-messages"])
+    assert "$.params.event.itemId: 7 is not of type 'string'" in report["valid-messages"].detail
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("program", "why"),
+    [
+        (["cat"], "refused initialize"),
+        (["sleep", "600"], "did not answer initialize"),
+        (["sh", "-c", "echo no licence >&2; exit 3"], "no licence"),
+    ],
+)
+async def test_a_program_that_is_no_harness_fails_and_passes_nothing(program, why):
+    report = await check_harness(program, Scenarios(timeout_seconds=1))
+    assert not report.ok
+    assert why in report["handshake"].detail
+    assert named(report, "passed") == []
+
+
+@pytest.mark.parametrize("text", ['{"bussy": "x"}', '{"busy": 1}', "{", "[]"])
+def test_bad_scenarios_are_refused(home, text):
+    (home / "s.json").write_text(text)
+    with pytest.raises(InputError, match=r"s\.json.*nativeTool"):
+        Scenarios.load(home / "s.json")
+
+
+def test_the_command_prints_a_table_and_fails_cat():
+    done = command("--", "cat")
+    assert done.returncode == 1
+    assert "✗ failed      handshake" in done.stdout
+    assert "0 passed" in done.stdout
+
+
+def test_the_command_prints_json_and_reads_scenarios(home):
+    file = write_json(home / "s.json", {"nativeTool": "native"})
+    only = ["--only", "native-tool-hooks"]
+    done = command("--json", "--scenarios", file, *only, "--", *broken("nothing"))
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["ok"]) == (0, True)
+    assert [(check["name"], check["status"]) for check in report["checks"]][-1] == (
+        "native-tool-hooks",
+        "passed",
+    )
+
+
+@pytest.mark.parametrize("words", [[], ["--", "no-such-program"], ["--only", "nope", *ECHO_PY]])
+def test_a_wrong_command_line_exits_2(words):
+    done = command(*words)
+    assert done.returncode == 2
+    assert "Traceback" not in done.stderr
