@@ -1,35 +1,111 @@
 """The harness as the host sees it. All that talks to Codex is imported when first used."""
 
-from harness_codex._program import find_program, why_missing
+from typing import TYPE_CHECKING
+
+from harness_codex._program import Program, find_program, why_missing
 from harness_codex._routes import why_not
 from harness_protocol import (
     ACCESS_LEVELS,
     Attempt,
     AttemptResult,
+    Binding,
     Contract,
     Harness,
+    HarnessContext,
     HarnessSettings,
     HostLink,
+    Report,
     Route,
     Support,
+)
+from harness_protocol.errors import SelectionError
+
+if TYPE_CHECKING:
+    from harness_codex._runtime import Runtime
+
+# Codex accepts a host tool with one of these names, and then may run its own.
+_NATIVE_NAMES = (
+    "Bash apply_patch close_agent exec exec_command image_generation list_agent_models "
+    "list_mcp_resource_templates list_mcp_resources local_shell read_mcp_resource "
+    "request_permissions request_user_input resume_agent send_input shell shell_command "
+    "spawn_agent update_plan view_image wait_agent web_search write_stdin"
 )
 
 
 class CodexHarness(Harness):
+    """Runs turns on `codex app-server`. One child serves all the sessions of an account."""
+
     id = "codex"
     label = "OpenAI Codex"
     aliases = ("codex-app-server",)
     placement = "child process"
-    contract = Contract(history="harness", access=ACCESS_LEVELS)
 
     def __init__(self, settings: HarnessSettings | None = None) -> None:
         self._settings = settings or HarnessSettings()
+        self._program: Program | None = None
+        self._runtime: Runtime | None = None
+        self.contract = Contract(
+            history="harness",
+            access=ACCESS_LEVELS,
+            host_tools=True,
+            native_tool_hooks=True,
+            approvals=True,
+            questions=True,
+            steering=True,
+            images=True,
+            output_schema=True,
+            compaction="events",
+            turns_per_child=self._settings.max_threads,
+            reserved_names=tuple(_NATIVE_NAMES.split()),
+            unsupported=(
+                "request params",
+                "rewriting a native tool's arguments or result",
+                "the text of a compaction's summary",
+            ),
+        )
+
+    @property
+    def version(self) -> str | None:  # type: ignore[override]
+        return self._runtime.version if self._runtime else None
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
         if reason := why_not(route, pinned=pinned):
             return Support(False, reason=reason)
-        missing = None if find_program(self._settings) else why_missing(self._settings)
+        missing = None if self._find_program() else why_missing(self._settings)
         return Support(True, 100, "Codex runs this Responses route", missing)
 
+    async def open(self, context: HarnessContext) -> None:
+        self._context = context
+
+    async def aclose(self) -> None:
+        if self._runtime:
+            await self._runtime.aclose()
+
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        raise NotImplementedError
+        return await self._require_runtime().run(attempt, host, compact=False)
+
+    async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
+        return await self._require_runtime().run(attempt, host, compact=True)
+
+    async def steer(self, attempt_id: str, text: str) -> bool:
+        return self._runtime is not None and await self._runtime.steer(attempt_id, text)
+
+    async def reset(self, session: str, binding: Binding | None) -> None:
+        if self._runtime and binding:
+            self._runtime.release(binding.thread)
+
+    async def inspect(self, route: Route | None) -> Report:
+        return await self._require_runtime().inspect(route or Route(provider="openai", model=""))
+
+    def _find_program(self) -> Program | None:
+        self._program = self._program or find_program(self._settings)
+        return self._program
+
+    def _require_runtime(self) -> "Runtime":
+        if self._runtime is None:
+            from harness_codex._runtime import Runtime
+
+            if (program := self._find_program()) is None:
+                raise SelectionError(why_missing(self._settings))
+            self._runtime = Runtime(program, self._context, self._settings)
+        return self._runtime

@@ -19,7 +19,9 @@ class Program(NamedTuple):
 
 def find_program(settings: HarnessSettings) -> Program | None:
     """The config's command, else `codex` on PATH, else that of the `codex` extra."""
-    name, *arguments = settings.command or ("codex", "app-server")
+    name, *arguments = settings.command or ("codex",)
+    if not arguments and os.path.basename(name) == "codex":
+        arguments = ["app-server"]
     if found := shutil.which(name, path=settings.env.get("PATH")):
         return Program((found, *arguments))
     if name == "codex" and (extra := importlib.util.find_spec("codex_cli_bin")) and extra.origin:

@@ -1,6 +1,7 @@
 """Which routes Codex can run, and what it would authenticate with."""
 
 import os
+from pathlib import Path
 
 from harness_protocol import AuthState, HarnessSettings, Route
 
@@ -39,13 +40,32 @@ def variable(name: str, settings: HarnessSettings) -> str | None:
     return settings.env.get(name, os.environ.get(name)) or None
 
 
+def may_have_login(settings: HarnessSettings) -> bool:
+    """Whether the user's Codex has a login on disk, or keeps its logins in the keyring."""
+    home = _users_home(settings)
+    if (home / "auth.json").is_file():
+        return True
+    import tomllib
+
+    try:
+        config = tomllib.loads((home / "config.toml").read_text("utf-8"))
+    except (OSError, ValueError):
+        return False
+    return config.get("cli_auth_credentials_store") in ("keyring", "auto")
+
+
 def guess_auth(settings: HarnessSettings) -> AuthState:
     """The auth state of the official route, as far as it shows without starting Codex."""
-    home = variable("CODEX_HOME", settings) or os.path.expanduser("~/.codex")
-    if os.path.isfile(os.path.join(home, "auth.json")):
+    if (_users_home(settings) / "auth.json").is_file():
         return AuthState("ready", "the Codex login")
+    if may_have_login(settings):
+        return AuthState("unknown", "Codex keeps its login in the keyring")
     if variable("OPENAI_API_KEY", settings):
         return AuthState("ready", "OPENAI_API_KEY")
-    if os.path.isdir(home):
-        return AuthState("unknown", f"unless the keyring holds a Codex login, {HOW_TO_LOG_IN}")
     return AuthState("missing", HOW_TO_LOG_IN)
+
+
+def _users_home(settings: HarnessSettings) -> Path:
+    if home := variable("CODEX_HOME", settings):
+        return Path(home)
+    return Path(variable("HOME", settings) or Path.home(), ".codex")

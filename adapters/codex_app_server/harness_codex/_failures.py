@@ -1,0 +1,79 @@
+"""What a failure of the model call means, from Codex's code for it."""
+
+import re
+
+from harness_codex._routes import HOW_TO_LOG_IN
+from harness_codex._wire import Failure
+from harness_protocol import errors
+
+_BY_CODE: dict[str, type[errors.ModelError]] = {
+    "unauthorized": errors.AuthError,
+    "usageLimitExceeded": errors.UsageLimitError,
+    "sessionBudgetExceeded": errors.UsageLimitError,
+    "apiKeySpendLimitExceeded": errors.UsageLimitError,
+    "projectSpendLimitExceeded": errors.UsageLimitError,
+    "organizationSpendLimitExceeded": errors.UsageLimitError,
+    "insufficient_quota": errors.UsageLimitError,
+    "rateLimitExceeded": errors.RateLimitError,
+    "serverOverloaded": errors.OverloadedError,
+    "internalServerError": errors.OverloadedError,
+    "flexUnavailable": errors.OverloadedError,
+    "policyCapacityUnavailable": errors.OverloadedError,
+    "contextWindowExceeded": errors.ContextOverflowError,
+    "context_length_exceeded": errors.ContextOverflowError,
+}
+_REMEDIES: dict[type[errors.ModelError], str] = {
+    errors.AuthError: f"check the credential: {HOW_TO_LOG_IN}",
+    errors.ContextOverflowError: "compact or reset the session",
+}
+_TRANSPORT_CODES = (
+    "httpConnectionFailed",
+    "responseStreamConnectionFailed",
+    "responseStreamDisconnected",
+    "responseTooManyFailedAttempts",
+)
+
+# Where Codex's code is `other`, the status or the provider's own code is still in the message.
+_STATUS = re.compile(r"unexpected status (\d{3})")
+_PROVIDER_CODE = re.compile(r'"code":\s*"(\w+)"')
+_DROPPED = "stream disconnected before completion"
+_NEVER_CONNECTED = "error sending request"
+
+
+def _code_and_status(failure: Failure) -> tuple[str, int | None]:
+    match failure.codex_error_info:
+        case str(code) if code != "other":
+            return code, None
+        case dict(info) if info:
+            code, details = next(iter(info.items()))
+            return code, details.get("httpStatusCode") if isinstance(details, dict) else None
+    status, named = _STATUS.match(failure.message), _PROVIDER_CODE.search(failure.message)
+    if failure.message.startswith(_DROPPED):
+        return "responseStreamDisconnected", None
+    return named[1] if named else "other", int(status[1]) if status else None
+
+
+def describe(failure: Failure) -> str:
+    return ": ".join(filter(None, (failure.message, failure.additional_details)))
+
+
+def classify(failure: Failure) -> errors.ModelError:
+    code, status = _code_and_status(failure)
+    if code in _TRANSPORT_CODES and status is None:
+        kind: type[errors.ModelError] = errors.OverloadedError
+    else:
+        kind = _BY_CODE.get(code) or errors.for_http_status(status)
+    message = describe(failure) or "Codex failed the turn and gave no reason"
+    return kind("; ".join(filter(None, (message, _REMEDIES.get(kind)))))
+
+
+def is_hopeless(failure: Failure) -> bool:
+    """Whether retrying only delays the same answer. A 403 may be a proxy refusing WebSockets."""
+    code, status = _code_and_status(failure)
+    return status in (401, 402) or _BY_CODE.get(code) in (errors.UsageLimitError, errors.AuthError)
+
+
+def broke_a_reply(failure: Failure) -> bool:
+    """Whether the model may have begun to reply. Codex runs a tool call as soon as it is whole."""
+    dropped = _code_and_status(failure) == ("responseStreamDisconnected", None)
+    return dropped and _NEVER_CONNECTED not in describe(failure)

@@ -1,0 +1,96 @@
+"""Brings Codex's tool hooks to the host, over a socket in a folder that only this user can enter.
+
+Codex runs the call if a hook fails in any way but exit status 2 with a reason. So the hook's
+command turns every failure into that, and has a timeout that no turn reaches.
+"""
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import anyio
+import msgspec
+from anyio.abc import SocketListener, SocketStream
+
+from harness_codex._wire import HookInput, HookList, Json
+from harness_protocol import Tasks, Verdict
+from harness_protocol.errors import SelectionError, StorageError
+
+_SCRIPT = os.path.join(os.path.dirname(__file__), "_hook.py")
+_TIMEOUT_SECONDS = 365 * 24 * 3600
+_MAX_INPUT_BYTES = 64 << 20
+# Input that nobody read would be a failure of another kind, hence the `cat`.
+_FAIL_CLOSED = '"$@" || { cat >/dev/null; echo " (not allowed by the host)" >&2; exit 2; }'
+
+
+class Relay:
+    """`judge` is given each hook's input, on a task of its own."""
+
+    def __init__(self, judge: Callable[[HookInput], Awaitable[Verdict]], tasks: Tasks) -> None:
+        self._judge, self._tasks = judge, tasks
+        self._life = anyio.CancelScope()
+        try:
+            self._folder = tempfile.mkdtemp(prefix="harness-host-")
+        except OSError as error:
+            raise StorageError(f"cannot make a folder for Codex's hooks: {error}") from None
+        self._socket = os.path.join(self._folder, "hooks")
+        ask = [os.path.realpath(sys.executable), "-IS", _SCRIPT, self._socket]
+        self._before = shlex.join(["exec", "/bin/sh", "-c", _FAIL_CLOSED, "sh", *ask])
+        self._after = shlex.join(ask)
+
+    @property
+    def overrides(self) -> Json:
+        """The settings that install the hooks."""
+
+        def hooks(command: str) -> Json:
+            return {"hooks": [{"type": "command", "command": command, "timeout": _TIMEOUT_SECONDS}]}
+
+        return {
+            "hooks.PreToolUse": [hooks(self._before)],
+            "hooks.PostToolUse": [{"matcher": "Bash", **hooks(self._after)}],
+        }
+
+    def trust(self, listed: HookList) -> Json:
+        """The `hooks.state` that trusts our hooks and no others. Codex skips untrusted ones."""
+        commands = (self._before, self._after)
+        ours = [hook for group in listed.data for hook in group.hooks if hook.command in commands]
+        if not any(hook.command == self._before for hook in ours):
+            raise SelectionError(
+                "this Codex does not load the host's hooks, so it cannot enforce the tool policy; "
+                "its managed requirements may forbid them"
+            )
+        return {hook.key: {"enabled": True, "trusted_hash": hook.current_hash} for hook in ours}
+
+    async def listen(self) -> None:
+        try:
+            listener = await anyio.create_unix_listener(self._socket, mode=0o600)
+        except OSError as error:
+            raise StorageError(f"cannot listen on {self._socket}: {error}; check TMPDIR") from None
+        self._tasks.spawn(self._accept, listener)
+
+    def close(self) -> None:
+        self._life.cancel()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def _accept(self, listener: SocketListener) -> None:
+        async with listener:
+            with self._life:
+                while True:
+                    self._tasks.spawn(self._answer, await listener.accept())
+
+    async def _answer(self, stream: SocketStream) -> None:
+        # The hook takes a closed connection for a no.
+        async with stream:
+            with suppress(anyio.BrokenResourceError, msgspec.DecodeError):
+                sent = bytearray()
+                async for data in stream:
+                    sent += data
+                    if len(sent) > _MAX_INPUT_BYTES:
+                        return
+                verdict = await self._judge(msgspec.json.decode(sent, type=HookInput))
+                answer = "allow" if verdict.allowed else f"deny:{verdict.reason or ''}"
+                await stream.send(answer.encode(errors="replace"))

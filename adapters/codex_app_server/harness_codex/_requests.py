@@ -1,0 +1,149 @@
+"""What Codex asks of the host during a turn: tools, checks, approvals and questions."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec import Raw
+
+from harness_codex import _wire
+from harness_codex._forms import form_content, form_questions
+from harness_codex._items import as_arguments, script_of, unified_diff
+from harness_codex._translator import Translator
+from harness_codex._wire import Json
+from harness_protocol import Approval, Attempt, HostLink, Question, ToolCall, ToolResult, Verdict
+from harness_protocol.events import ToolFinished, ToolStarted
+from harness_protocol.transport import METHOD_NOT_FOUND, RpcError, decode
+
+_OUR_NAMES = {"Bash": "exec", "view_image": "read"}
+# These touch nothing outside the conversation.
+_UNCHECKED = ("update_plan", "request_user_input", "tool_search")
+
+
+class Requests:
+    """Answers the requests of one attempt's thread, and those of its subagents."""
+
+    def __init__(self, attempt: Attempt, host: HostLink, translator: Translator) -> None:
+        self._attempt, self._host, self._translator = attempt, host, translator
+        self.changes: dict[str, list[_wire.Change]] = {}
+        """By item: an approval names the item, and only its start has the diff."""
+
+    async def serve(self, method: str, params: Raw) -> object:
+        if method not in _SERVED:
+            self._translator.notice(f"refused a request that this host does not know: {method}")
+            raise RpcError(METHOD_NOT_FOUND, f"unknown method {method}")
+        shape, answer = _SERVED[method]
+        return await answer(self, decode(params, shape, what=f"Codex's request {method}"))
+
+    async def judge(self, hook: _wire.HookInput) -> Verdict:
+        """Check a native call before it runs, or see that it is reported afterwards."""
+        name, arguments = hook.tool_name, as_arguments(hook.tool_input)
+        # Some releases run hooks for host tools too, which the host checks when they are called.
+        if name in _UNCHECKED or self._is_host_tool(name):
+            return Verdict(True)
+        call = ToolCall(hook.tool_use_id, _OUR_NAMES.get(name, name), arguments)
+        if hook.hook_event_name == "PostToolUse":
+            # Codex leaves out the item of a command that its sandbox stopped.
+            self._report(call, ToolFinished(call.id, "failed", str(hook.tool_response or "")))
+            return Verdict(True)
+        verdict = await self._host.check_tool(call)
+        if verdict.allowed:
+            self._translator.acted = True
+        else:
+            self._report(call, ToolFinished(call.id, "denied", verdict.reason or ""))
+        return verdict
+
+    def _is_host_tool(self, name: str) -> bool:
+        return name not in _OUR_NAMES and any(tool.name == name for tool in self._attempt.tools)
+
+    def _report(self, call: ToolCall, finished: ToolFinished) -> None:
+        title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
+        started = ToolStarted(call.id, call.name, call.arguments, title)
+        self._translator.report_unlisted(started, finished)
+
+    async def _call_tool(self, request: _wire.ToolRequest) -> Json:
+        if isinstance(request.arguments, dict | None):
+            call = ToolCall(request.call_id, request.tool, request.arguments or {})
+            result = await self._host.call_tool(call)
+        else:
+            result = ToolResult("Error: the arguments must be a JSON object.", is_error=True)
+        content = [{"type": "inputText", "text": result.text}]
+        content += [
+            {"type": "inputImage", "imageUrl": m.data_url} for m in result.media if m.is_image
+        ]
+        return {"success": not result.is_error, "contentItems": content}
+
+    async def _decide(self, approval: Approval) -> Json:
+        return {"decision": "accept" if await self._host.approve(approval) else "decline"}
+
+    async def _approve_command(self, request: _wire.ApprovalRequest) -> Json:
+        command = script_of(request.command) if request.command else None
+        arguments = _given(
+            command=command,
+            cwd=request.cwd,
+            permissions=request.additional_permissions,
+            network=request.network_approval_context,
+        )
+        return await self._decide(
+            Approval(tool="exec", arguments=arguments, command=command, reason=request.reason)
+        )
+
+    async def _approve_patch(self, request: _wire.ApprovalRequest) -> Json:
+        changes = self.changes.pop(request.item_id, [])
+        arguments = _given(paths=[change.path for change in changes], root=request.grant_root)
+        diff = unified_diff(changes) or None
+        return await self._decide(
+            Approval(tool="apply_patch", arguments=arguments, diff=diff, reason=request.reason)
+        )
+
+    async def _grant(self, request: _wire.ApprovalRequest) -> Json:
+        wanted = _given(**(request.permissions or {}))
+        approval = Approval(tool="request_permissions", arguments=wanted, reason=request.reason)
+        return {
+            "permissions": wanted if await self._host.approve(approval) else {},
+            "scope": "turn",
+        }
+
+    async def _ask(self, request: _wire.InputRequest) -> Json:
+        questions = [
+            Question(
+                id=asked.id,
+                question=asked.question,
+                header=asked.header,
+                options=asked.options or (),
+                is_other=asked.is_other,
+                is_secret=asked.is_secret,
+            )
+            for asked in request.questions
+        ]
+        answers = await self._host.ask(questions)
+        return {"answers": {id: {"answers": given} for id, given in answers.items()}}
+
+    async def _elicit(self, request: _wire.Elicitation) -> Json:
+        form, content = request.requested_schema, None
+        if form and form.properties:
+            questions = form_questions(form, header=f"{request.server_name}: {request.message}")
+            content = form_content(form, await self._host.ask(questions))
+        else:  # With nothing to fill in, it asks for consent: to a tool call, or to visit a URL.
+            arguments = as_arguments((request.meta or {}).get("tool_params")) | _given(
+                url=request.url
+            )
+            tool = f"mcp__{request.server_name}"
+            if await self._host.approve(
+                Approval(tool=tool, arguments=arguments, reason=request.message)
+            ):
+                content = {}
+        return {"action": "decline" if content is None else "accept", "content": content}
+
+
+def _given(**values: object) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+_SERVED: dict[str, tuple[type[_wire.Wire], Callable[[Requests, Any], Awaitable[Json]]]] = {
+    "item/tool/call": (_wire.ToolRequest, Requests._call_tool),
+    "item/commandExecution/requestApproval": (_wire.ApprovalRequest, Requests._approve_command),
+    "item/fileChange/requestApproval": (_wire.ApprovalRequest, Requests._approve_patch),
+    "item/permissions/requestApproval": (_wire.ApprovalRequest, Requests._grant),
+    "item/tool/requestUserInput": (_wire.InputRequest, Requests._ask),
+    "mcpServer/elicitation/request": (_wire.Elicitation, Requests._elicit),
+}

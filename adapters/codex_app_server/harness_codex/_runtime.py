@@ -1,0 +1,191 @@
+"""An attempt's way to a turn: an account, a child, a thread."""
+
+import math
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+
+import anyio
+
+from harness_codex import _params, _wire
+from harness_codex._guard import Guard
+from harness_codex._launch import PROVIDER, Account, accounts_for
+from harness_codex._program import Program
+from harness_codex._routes import HOW_TO_LOG_IN
+from harness_codex._server import AppServer
+from harness_codex._threads import Thread
+from harness_codex._turn import Turn
+from harness_protocol import (
+    Attempt,
+    AttemptResult,
+    AuthState,
+    Binding,
+    Entry,
+    HarnessContext,
+    HarnessSettings,
+    HostError,
+    HostLink,
+    Report,
+    Route,
+)
+from harness_protocol.errors import AuthError
+from harness_protocol.transport import Pool
+
+_CREDENTIALS = {
+    "route": "the provider's config",
+    "login": "the Codex login",
+    "environment": "OPENAI_API_KEY",
+}
+
+
+class _Running:
+    """An attempt, for a steer that may come before its turn exists."""
+
+    def __init__(self) -> None:
+        self.turn: Turn | None = None
+        self.known = anyio.Event()
+
+
+class Runtime:
+    """`version` is that of the child that was used last."""
+
+    def __init__(
+        self, program: Program, context: HarnessContext, settings: HarnessSettings
+    ) -> None:
+        self._program, self._settings = program, settings
+        self._make = partial(AppServer, program, context=context, settings=settings)
+        self._pool = Pool[AppServer](context, settings)
+        self._running: dict[str, _Running] = {}
+        self._logged_out: set[Account] = set()
+        self.version: str | None = None
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    async def run(self, attempt: Attempt, host: HostLink, *, compact: bool) -> AttemptResult:
+        running = self._running[attempt.id] = _Running()
+        try:
+            async with self._lease(attempt.route, Guard.of(attempt), attempt.binding) as server:
+                if server.lacks_login:
+                    raise AuthError(f"Codex is not logged in; {HOW_TO_LOG_IN}")
+                return await self._run_on(server, attempt, host, running, compact=compact)
+        except HostError as error:  # A turn that has begun gives a result instead.
+            return error.as_result(replay_safe=True)
+        finally:
+            del self._running[attempt.id]
+            running.known.set()
+
+    async def steer(self, attempt_id: str, text: str) -> bool:
+        if (running := self._running.get(attempt_id)) is None:
+            return False
+        await running.known.wait()
+        return running.turn is not None and await running.turn.steer(text)
+
+    def release(self, thread_id: str) -> None:
+        for server in self._pool.children():
+            server.threads.release_idle(thread_id)
+
+    async def inspect(self, route: Route) -> Report:
+        async with self._lease(route, Guard(), None) as server:
+            auth = AuthState("ready", _CREDENTIALS[server.account.source])
+            if server.lacks_login:
+                auth = AuthState("missing", HOW_TO_LOG_IN)
+            models = await _list_models(server)
+        return Report(program=self._program.command[0], auth=auth, models=models)
+
+    @asynccontextmanager
+    async def _lease(
+        self, route: Route, guard: Guard, binding: Binding | None
+    ) -> AsyncIterator[AppServer]:
+        """A child of the first account that has a credential, else of the last."""
+        *preferred, last = accounts_for(route, self._settings)
+        while True:
+            account = next((a for a in preferred if a not in self._logged_out), last)
+            make = partial(self._make, account, guard)
+            async with self._pool.lease((account, guard), make, turns=math.inf) as server:
+                self.version = server.version
+                # An older Codex cannot drop its stale copy of a thread.
+                stale = binding and not server.is_modern and server.threads.is_behind(binding)
+                # A child reads the login only once, so a later `codex login` needs a new one.
+                if stale or server.lacks_login or server.threads.worn_out:
+                    self._pool.retire(server)
+                if server.lacks_login and account != last:
+                    self._logged_out.add(account)
+                elif not stale and not server.threads.worn_out:
+                    yield server
+                    return
+
+    async def _run_on(
+        self,
+        server: AppServer,
+        attempt: Attempt,
+        host: HostLink,
+        running: _Running,
+        *,
+        compact: bool,
+    ) -> AttemptResult:
+        guarded = server.guard.turn_params(modern=server.is_modern)
+        data = _params.fingerprint(attempt)
+        resumed = await self._resume(server, attempt, data)
+        thread = resumed or await server.threads.start(
+            {**_params.start_params(attempt, server.is_modern), "config": server.thread_config}
+        )
+        try:
+            missed: Sequence[Entry] = attempt.missed
+            if attempt.binding and not resumed:
+                missed = await host.history()
+            elif attempt.binding and attempt.binding.data.get("setup") != data["setup"]:
+                data["setup"] = None  # From here on every turn brings its own.
+            await _catch_up(server, thread, attempt, host, data, missed)
+            running.turn = turn = Turn(server, thread, attempt, host)
+            running.known.set()
+            if compact:
+                return await turn.run("thread/compact/start", {})
+            params = _params.turn_params(attempt, override_setup=data["setup"] is None)
+            return await turn.run("turn/start", params | guarded)
+        finally:
+            runaway = running.turn is not None and not running.turn.stopped
+            if runaway:
+                self._pool.retire(server)
+            if runaway or attempt.session is None:
+                server.threads.release(thread)
+            else:
+                server.threads.give_back(thread)
+
+    async def _resume(self, server: AppServer, attempt: Attempt, data: _wire.Json) -> Thread | None:
+        """The bound thread, unless it is gone or cannot serve this attempt."""
+        if (binding := attempt.binding) is None:
+            return None
+        fits = all(binding.data.get(key) == data[key] for key in ("provider", "tools"))
+        if fits and (thread := server.threads.take(binding)):
+            return thread
+        self.release(binding.thread)
+        if not fits:
+            return None
+        params = {**_params.thread_params(attempt), "config": server.thread_config}
+        if server.account.has_own_provider:
+            params["modelProvider"] = PROVIDER
+        return await server.threads.resume(binding.thread, params)
+
+
+async def _catch_up(
+    server: AppServer,
+    thread: Thread,
+    attempt: Attempt,
+    host: HostLink,
+    data: _wire.Json,
+    missed: Sequence[Entry],
+) -> None:
+    """Bind the thread before anything is written to it, then tell it what it missed."""
+    thread.revision = attempt.id
+    if attempt.session is not None:
+        await host.bind(Binding(thread.id, data))
+    for items in _params.history_batches(missed):
+        await server.call(
+            "thread/inject_items", {"threadId": thread.id, "items": items}, _wire.Wire
+        )
+
+
+async def _list_models(server: AppServer) -> tuple[str, ...]:
+    page = await server.call_if_known("model/list", {"limit": 1000}, _wire.ModelPage)
+    return tuple(entry.model for entry in page.data) if page else ()

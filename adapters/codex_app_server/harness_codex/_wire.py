@@ -1,0 +1,303 @@
+"""The parts of the app-server's messages that we read. Codex adds fields freely: we skip them."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw, field
+
+from harness_protocol import Option
+
+Json = dict[str, Any]
+
+
+class Wire(msgspec.Struct, rename="camel"):
+    """Also the type of a reply whose content does not matter."""
+
+
+class Address(Wire):
+    """Where a message belongs. The messages about a turn itself name it in `turn`."""
+
+    thread_id: str | None = None
+    turn_id: str | None = None
+    turn: "Named | None" = None
+
+    @property
+    def turn_named(self) -> str | None:
+        return self.turn.id if self.turn else self.turn_id
+
+
+class Named(Wire):
+    id: str
+
+
+class Kind(Wire):
+    type: str
+
+
+class Delta(Wire, gc=False):
+    turn_id: str
+    item_id: str
+    delta: str
+
+
+class ItemPart(Wire):
+    item_id: str
+
+
+class Greeting(Wire):
+    user_agent: str | None = None
+
+
+class AccountReply(Wire):
+    account: Kind | None = None
+    requires_openai_auth: bool = True
+
+
+class ConfigReply(Wire):
+    config: Json = {}
+
+
+class Model(Wire):
+    model: str
+
+
+class ModelPage(Wire):
+    data: list[Model]
+
+
+class Hook(Wire):
+    key: str
+    command: str | None = None
+    current_hash: str | None = None
+
+
+class HookGroup(Wire):
+    hooks: list[Hook]
+
+
+class HookList(Wire):
+    data: list[HookGroup]
+
+
+class HookRun(Wire):
+    event_name: str
+    status: str
+    source: str | None = None
+
+
+class HookEnd(Wire):
+    run: HookRun
+
+
+class HookInput(msgspec.Struct):
+    """What Codex writes to a hook's stdin. `session_id` is the thread's id."""
+
+    hook_event_name: str
+    session_id: str
+    turn_id: str
+    tool_name: str
+    tool_use_id: str
+    tool_input: Any = None
+    tool_response: Any = None
+
+
+class ThreadState(Wire):
+    id: str
+    status: Kind | None = None
+
+
+class ThreadReply(Wire):
+    thread: ThreadState
+
+
+class Failure(Wire):
+    message: str = ""
+    codex_error_info: str | Json | None = None
+    additional_details: str | None = None
+
+
+class ErrorReport(Wire):
+    error: Failure
+    will_retry: bool = False
+
+
+class ChangeKind(msgspec.Struct):
+    type: str
+    move_path: str | None = None
+
+
+class Change(Wire):
+    path: str
+    kind: ChangeKind
+    diff: str = ""
+
+
+class AsyncQuestion(Wire):
+    title: str
+    options: list[str] | None = None
+
+
+class Item(Wire):
+    """Any item of a thread. Each type has a few of these fields."""
+
+    type: str
+    id: str
+    status: str | None = None
+    text: str = ""
+    phase: str | None = None
+    delivery: str | None = None
+    questions: list[AsyncQuestion] | None = None
+    summary: list[str] = []
+    content: Raw = Raw(b"[]")
+    command: str = ""
+    cwd: str | None = None
+    aggregated_output: str | None = None
+    exit_code: int | None = None
+    changes: list[Change] = []
+    server: str = ""
+    tool: str = ""
+    arguments: Any = None
+    result: Any = None
+    error: Failure | None = None
+    query: str = ""
+    path: str = ""
+    prompt: str | None = None
+    revised_prompt: str | None = None
+
+
+class ItemReport(Wire):
+    item: Item
+
+
+class ItemLinks(Wire):
+    """What an item says that later requests refer to."""
+
+    type: str
+    id: str
+    changes: list[Change] = []
+    receiver_thread_ids: list[str] = []
+    agent_thread_id: str | None = None
+
+
+class ItemLinksReport(Wire):
+    item: ItemLinks
+
+
+class TurnState(Wire):
+    id: str
+    status: str = "inProgress"
+    error: Failure | None = None
+    items: list[Item] = []
+
+
+class TurnReport(Wire):
+    turn: TurnState
+
+
+class TurnPage(Wire):
+    data: list[TurnState]
+
+
+class Step(Wire):
+    step: str
+    status: str
+
+
+class PlanReport(Wire):
+    plan: list[Step]
+    explanation: str | None = None
+
+
+class Tokens(Wire):
+    input_tokens: int
+    output_tokens: int
+    cached_input_tokens: int | None = None
+    reasoning_output_tokens: int | None = None
+
+
+class TokenCounts(Wire):
+    """`total` spans the thread's life, and `last` is one model call."""
+
+    total: Tokens
+    last: Tokens
+
+
+class UsageReport(Wire):
+    token_usage: TokenCounts
+
+
+class Reroute(Wire):
+    from_model: str
+    to_model: str
+
+
+class Words(Wire):
+    message: str
+
+
+class Resolved(Wire):
+    request_id: int | str
+
+
+class ToolRequest(Wire):
+    call_id: str
+    tool: str
+    arguments: Any = None
+
+
+class ApprovalRequest(Wire):
+    """For a command, a file change or further permissions."""
+
+    item_id: str
+    reason: str | None = None
+    command: str | None = None
+    cwd: str | None = None
+    grant_root: str | None = None
+    permissions: Json | None = None
+    additional_permissions: Json | None = None
+    network_approval_context: Json | None = None
+
+
+class AskedQuestion(Wire):
+    id: str
+    question: str
+    header: str | None = None
+    options: tuple[Option, ...] | None = None
+    is_other: bool = False
+    is_secret: bool = False
+
+
+class InputRequest(Wire):
+    questions: list[AskedQuestion]
+
+
+class Choice(Wire):
+    const: str
+    title: str
+
+
+class FormField(Wire):
+    """One property of an MCP form: a primitive, or one or several of some choices."""
+
+    type: str = "string"
+    title: str | None = None
+    description: str | None = None
+    enum: list[str] | None = None
+    enum_names: list[str] | None = None
+    one_of: list[Choice] | None = None
+    any_of: list[Choice] | None = None
+    items: "FormField | None" = None
+    default: Any = None
+
+
+class Form(Wire):
+    properties: dict[str, FormField] = {}
+    required: list[str] | None = None
+
+
+class Elicitation(Wire):
+    server_name: str
+    message: str
+    requested_schema: Form | None = None
+    url: str | None = None
+    meta: Json | None = field(default=None, name="_meta")
