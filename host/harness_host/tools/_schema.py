@@ -1,5 +1,6 @@
 """Validation against JSON Schema. No `$ref` is ever fetched."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,8 @@ def validate(data: Any, schema: Mapping[str, Any]) -> None:
         error = best_match(_validator(schema).iter_errors(data))
     except RecursionError:
         raise ValueError("the data or its schema is nested too deeply") from None
+    except re.error as bad:
+        raise ValueError(f"Python cannot read the schema's pattern {bad.pattern!r}") from None
     if error is not None:
         problem = error.message
         if len(problem) > _MAX_PROBLEM_CHARS:

@@ -1,0 +1,61 @@
+"""A helper program that speaks in lines, and ends with its block."""
+
+import math
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+
+from harness_protocol import Tasks, open_tasks
+from harness_protocol.errors import ProtocolError
+from harness_protocol.transport import Child, LinePipe
+
+
+class Program:
+    """`lines` ends when the program's output does."""
+
+    def __init__(self, child: Child, tasks: Tasks) -> None:
+        self._child = child
+        self._pipe = LinePipe(child.stdout, child.stdin, tasks)
+        self._sink, self.lines = anyio.create_memory_object_stream[bytes](math.inf)
+        self._violation: str | None = None
+        self.write = self._pipe.write
+        tasks.spawn(child.watch)
+        tasks.spawn(self._read)
+
+    async def stop(self, grace: float = 0.5) -> str:
+        """End its input, give it a moment to exit, and say what became of it."""
+        self._pipe.close_sink()
+        with anyio.move_on_after(grace):
+            await self._child.exited.wait()
+        status = self._child.status
+        fate = "it closed its output" if status is None else f"it exited with status {status}"
+        return ": ".join(filter(None, (self._violation or fate, self._child.stderr_tail)))
+
+    def close(self) -> None:
+        self._pipe.close_sink()
+        self.lines.close()
+
+    async def _read(self) -> None:
+        with self._sink, suppress(anyio.BrokenResourceError):
+            try:
+                await self._pipe.read(self._deliver)
+            except ProtocolError as error:
+                self._violation = error.message
+
+    def _deliver(self, lines: list[bytes]) -> None:
+        for line in filter(None, lines):
+            self._sink.send_nowait(line)
+
+
+@asynccontextmanager
+async def open_program(
+    command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None
+) -> AsyncIterator[Program]:
+    """Leaving the block kills the program and all that it started."""
+    async with open_tasks() as tasks:
+        program = Program(Child(command, env=env, cwd=cwd), tasks)
+        try:
+            yield program
+        finally:
+            program.close()

@@ -1,0 +1,96 @@
+"""The ways in which other servers bend Chat Completions."""
+
+import pytest
+
+from embedded.support import canned, only, run_once
+from harness_host import events, tool
+from harness_host.errors import HostError
+
+pytestmark = pytest.mark.anyio
+
+
+@tool
+async def double(n: int) -> int:
+    return 2 * n
+
+
+def chunk(finish=None, **delta):
+    return {"choices": [{"delta": delta, "finish_reason": finish}]}
+
+
+def doubling(arguments, **fields):
+    return {"function": {"name": "double", "arguments": arguments}, **fields}
+
+
+ANSWER = [chunk("stop", content="ok"), "[DONE]"]
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        [doubling('{"n":1}', index=0, id="a"), doubling('{"n":2}', index=0, id="b")],
+        [doubling('{"n":1}', id=""), doubling('{"n":2}', id="")],
+        [doubling({"n": 1}, index=0), doubling({"n": 2}, index=1)],
+        [
+            doubling('{"n"', index=0, id="a"),
+            doubling('{"n":2}', index=1, id="b"),
+            doubling(":1}", index=0, id="a"),
+        ],
+    ],
+    ids=["one index", "no index or id", "objects", "interleaved"],
+)
+async def test_calls_are_told_apart(calls):
+    reply = [*(chunk(tool_calls=[call]) for call in calls), chunk("stop")]
+    with canned(reply, ANSWER) as (config, bodies):
+        _, result = await run_once(config, tools=[double])
+    assistant, *results = bodies[1]["messages"][-3:]
+    assert [message["content"] for message in results] == ["2", "4"]
+    ids = [call["id"] for call in assistant["tool_calls"]]
+    assert ids == [message["tool_call_id"] for message in results]
+    assert len(set(filter(None, ids))) == 2
+    assert result.usage.input_tokens is None
+
+
+async def test_a_repeated_call_id_is_a_new_call():
+    reply = [chunk("tool_calls", tool_calls=[doubling('{"n":1}', id="call_0")])]
+    with canned(reply, reply, ANSWER) as (config, _):
+        seen, _ = await run_once(config, tools=[double])
+    assert len({event.item_id for event in only(events.ToolFinished, seen)}) == 2
+
+
+async def test_reasoning_and_thought_signatures_go_back_as_they_came():
+    signed = {"google": {"thought_signature": "abc"}}
+    call = doubling('{"n":1}', id="a", extra_content=signed)
+    with canned([chunk(reasoning="hm"), chunk("stop", tool_calls=[call])], ANSWER) as (c, bodies):
+        seen, _ = await run_once(c, tools=[double])
+    assistant = bodies[1]["messages"][-2]
+    assert (assistant["reasoning"], assistant["tool_calls"][0]["extra_content"]) == ("hm", signed)
+    assert [event.text for event in only(events.ReasoningDelta, seen)] == ["hm"]
+
+
+async def test_a_reply_cut_at_the_token_limit_comes_with_a_notice():
+    with canned([chunk("length", content="Once upon")]) as (config, _):
+        seen, result = await run_once(config)
+    assert result.text == "Once upon"
+    assert "token limit" in only(events.Notice, seen)[0].message
+
+
+@pytest.mark.parametrize(
+    ("reply", "kind", "words"),
+    [
+        ((400, {"error": {"type": "exceed_context_size_error"}}), "context_overflow", "400"),
+        ((400, {"message": "maximum context length is 9"}), "context_overflow", "length is 9"),
+        ((429, [{"error": {"code": 429, "message": "slow"}}]), "rate_limit", "slow"),
+        ((404, {"error": {"type": "api_error", "message": "no m1"}}), "model", "no m1"),
+        ((502, "Bad Gateway"), "overloaded", "Bad Gateway"),
+        ((200, {"choices": []}), "model", "no usable stream"),
+        ([{"error": "out of memory"}], "model", "out of memory"),
+        (["<html>"], "model", "malformed"),
+        ([chunk(content="Hel")], "overloaded", "broke off"),
+        ([chunk("content_filter")], "model", "content filter"),
+    ],
+)
+async def test_each_shape_of_error_is_read(reply, kind, words):
+    with canned(reply) as (config, _), pytest.raises(HostError, match=words) as caught:
+        await run_once(config)
+    assert caught.value.kind == kind

@@ -1,0 +1,112 @@
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import psutil
+import pytest
+
+from embedded.support import configured, wait_gone
+from harness_host.errors import ConfigError, HandshakeError
+from harness_host.testing import Gate, ScriptedModel, call, say, wait
+from tools.support import open_bench
+
+pytestmark = pytest.mark.anyio
+
+SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+
+
+def shop(**settings):
+    return open_bench(mcp={"servers": {"shop": settings}})
+
+
+async def test_a_stdio_servers_tools_work_and_it_ends_with_the_host(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
+    async with shop(command=SERVER, env={"SHOP": "open"}) as bench:
+        steps = [call("shop__add", a=1, b=2), call("shop__add", a="x", b=2), call("shop__refuse")]
+        total, invalid, refused, me = await bench.calls(*steps, call("shop__whoami"))
+        assert [event.status for event in bench.finished][1:3] == ["failed", "failed"]
+        assert (total, "$.a" in invalid, "out of stock" in refused) == ("3", True, True)
+        pid, *variables = me.split()
+        assert variables == ["open", "None"]
+
+        [photo] = [name for name in bench.request.tools if name.startswith("shop__photo_take")]
+        assert (await bench.calls(call(photo), call("shop__whoami")))[1] == me
+        assert [(m.data, m.mime_type) for m in bench.result.media] == [(b"pixels", "image/png")]
+    assert not psutil.pid_exists(int(pid))
+
+
+@pytest.mark.parametrize(("fault", "words"), [("crash", "disk on fire"), ("freeze", "no answer")])
+async def test_a_dead_or_hung_server_fails_the_call_and_is_restarted(fault, words):
+    async with shop(command=SERVER, timeoutSeconds=6) as bench:
+        steps = [call("shop__whoami"), call(f"shop__{fault}"), call("shop__whoami")]
+        before, failure, after = await bench.calls(*steps)
+        assert words in failure
+        assert psutil.pid_exists(int(after.split()[0]))
+        assert not psutil.pid_exists(int(before.split()[0]))
+
+
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+async def test_an_http_server_gets_its_headers_and_its_death_is_a_failed_call(transport, path):
+    with subprocess.Popen([*SERVER, path], stdout=subprocess.PIPE) as server:
+        try:
+            url = f"http://127.0.0.1:{int(server.stdout.readline())}/{path}"
+            async with shop(url=url, transport=transport, headers={"x-team": "blue"}) as bench:
+                assert await bench.calls(call("shop__add", a=2, b=2)) == ["4"]
+                with anyio.fail_after(20):
+                    told = await bench.calls(call("shop__crash"), call("shop__add", a=2, b=2))
+                assert all("MCP server shop" in text for text in told)
+        finally:
+            server.kill()
+
+
+@pytest.mark.parametrize(
+    ("settings", "error", "words"),
+    [
+        ({"command": ["no-such-program"]}, ConfigError, "no-such-program"),
+        ({"command": ["sh", "-c", "echo bad flag >&2; exit 2"]}, HandshakeError, "2: bad flag"),
+        ({"command": ["sleep", "60"], "timeoutSeconds": 0.3}, HandshakeError, "no answer"),
+        ({"command": ["sleep", "60"], "env": {"A": "${UNSET}"}}, ConfigError, "UNSET"),
+    ],
+)
+async def test_a_server_that_does_not_start_fails_the_turn(settings, error, words):
+    async with shop(**settings) as bench:
+        for _ in range(2):
+            with pytest.raises(error, match=words):
+                await bench.calls()
+        assert not bench.model.requests
+    assert not psutil.Process().children()
+
+
+async def test_an_unreachable_url_is_an_error():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        async with shop(url=f"http://127.0.0.1:{closed.getsockname()[1]}/mcp") as bench:
+            with pytest.raises(HandshakeError, match=r"mcp\.servers\.shop"):
+                await bench.calls()
+
+
+async def test_a_missing_sdk_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    async with shop(command=SERVER) as bench:
+        with pytest.raises(ConfigError, match=r"harness-host\[mcp\]"):
+            await bench.calls()
+
+
+async def test_a_stubborn_server_does_not_outlive_a_killed_host(home):
+    gate, stubborn = Gate(), ["sh", "-c", '"$@"; sleep 60', "sh", *SERVER]
+    with ScriptedModel(call("shop__whoami"), wait(gate), say("ok")) as model:
+        config = configured(model, mcp={"servers": {"shop": {"command": stubborn}}})
+        (path := home / "config.json").write_text(json.dumps(config))
+        command = [sys.executable, "-m", "harness_host", "run", "--config", path, "Go"]
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as host:
+            try:
+                await gate.reached()
+                family = psutil.Process(host.pid).children(recursive=True)
+            finally:
+                host.kill()
+    assert int(model.requests[-1].tool_results[0].split()[0]) in [p.pid for p in family]
+    for process in family:
+        await wait_gone(process)
