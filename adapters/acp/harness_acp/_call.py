@@ -116,7 +116,8 @@ class Call:
             output = raw if isinstance(raw, str) else msgspec.json.encode(raw).decode()
         blocks = (item.content for item in self.fields.content or () if item.content)
         media = tuple(Media(b.data, b.mime_type) for b in blocks if b.data and b.mime_type)
-        return events.ToolFinished(self.id, status, output, code, media)
+        made = () if self.name == "read" else media  # The host delivers media to the user.
+        return events.ToolFinished(self.id, status, output, code, made)
 
 
 def _exit_code(raw: Any) -> int | None:

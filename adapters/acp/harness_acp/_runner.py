@@ -77,8 +77,8 @@ class Runner:
             result = await turn.run(prompt)
             if session.resumed and turn.session_lost:
                 return result, True
-            failed, compacted = result.status == "failed", turn.translator.compacted
-            await session.conclude(failed=failed, compacted=compacted)
+            if result.status == "completed":
+                await session.confirm(compacted=turn.translator.compacted)
             if agent.models and (current := agent.models.current) and current != model:
                 result = replace(result, model=current.removeprefix(f"{attempt.route.provider}/"))
             return result, False

@@ -17,17 +17,10 @@ from harness_protocol.transport import RpcError
 
 
 class Memo(Record, frozen=True, kw_only=True):
-    """A binding's data.
-
-    Nothing tells whether an agent kept a prompt that it did not answer. So `incomplete` stays set
-    while such a prompt carries history, and `failed_prompt` is the digest of one that may be in
-    the session already. `instructions` is the digest of those that the agent is known to have.
-    """
+    """A binding's data. `instructions` is the digest of those that the agent is known to have."""
 
     workspace: str = ""
     instructions: str = ""
-    incomplete: bool = False
-    failed_prompt: str = ""
     models: Choice | None = None
 
 
@@ -74,20 +67,17 @@ class Session:
         await self._choose_model()
         await self._choose_thinking()
         models = agent.models and replace(agent.models, current=None)
-        await self._store(incomplete=bool(self._history), failed_prompt="", models=models)
+        await self._store(models=models)
         told = _has_system_prompt(agent) or self._memo.instructions == _digest(attempt.instructions)
         return prompt_blocks(attempt, self._history, None if told else attempt.instructions)
 
-    async def conclude(self, *, failed: bool, compacted: bool) -> None:
-        """Record what the agent is now known to have."""
-        if failed:
-            await self._store(failed_prompt=_digest(self._attempt.prompt))
-            return
+    async def confirm(self, *, compacted: bool) -> None:
+        """Record that the agent has the instructions. Only a completed turn shows that."""
         told = _digest(self._attempt.instructions)
         if compacted and not _has_system_prompt(self._agent):
             told = ""  # They were in a message, which is now a summary.
-        if self._memo.incomplete or told != self._memo.instructions:
-            await self._store(incomplete=False, instructions=told)
+        if told != self._memo.instructions:
+            await self._store(instructions=told)
 
     async def _store(self, **changes: Any) -> None:
         assert self._agent.session_id is not None
@@ -142,12 +132,9 @@ class Session:
 
 
 def _usable_memo(attempt: Attempt) -> Memo | None:
-    """The bound session's memo, or None if that session must not go on."""
-    if attempt.binding is None:
-        return None
-    memo = msgspec.convert(attempt.binding.data, Memo)
-    repeats = bool(memo.failed_prompt) and memo.failed_prompt == _digest(attempt.prompt)
-    return None if memo.incomplete or repeats or memo.workspace != attempt.workspace else memo
+    """The bound session's memo, unless it is in another workspace: ACP cannot move a session."""
+    memo = msgspec.convert(attempt.binding.data, Memo) if attempt.binding else None
+    return memo if memo and memo.workspace == attempt.workspace else None
 
 
 def _fixed_at_opening(agent: Agent, attempt: Attempt) -> object:

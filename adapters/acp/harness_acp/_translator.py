@@ -82,10 +82,8 @@ class Translator:
     def end_message(self) -> None:
         """ACP marks no end of a message, so a tool call or another message id has to do."""
         text, self._text, self._thought = "".join(self._text), [], ""
-        if text.strip():
+        if text:
             self.emit(events.Message(self._message, text))
-        elif text:
-            self.emit(events.MessageDiscarded(self._message))
 
     def complete(self, reply: wire.PromptReply) -> AttemptResult:
         """End with the agent's reply."""

@@ -1,7 +1,8 @@
 """One prompt, from sending it to its reply: updates, permissions, host tools and cancellation."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TypeVar
 
 import anyio
 
@@ -21,6 +22,8 @@ from harness_protocol import (
 from harness_protocol.errors import AbortedError
 from harness_protocol.transport import INVALID_PARAMS, RpcError
 
+T = TypeVar("T")
+
 # Updates do not name their turn, and some agents send a last one after the reply. What follows
 # closely still counts for its turn; the next prompt waits out a longer quiet, and drops the rest.
 LINGER_SECONDS = 0.05
@@ -37,7 +40,8 @@ class Turn:
         self.emit, self.on_update = self.translator.emit, self.translator.feed
         self._replied = anyio.Event()
         self._reply: wire.PromptReply | HostError = AbortedError("the prompt was never sent")
-        self._waits: set[anyio.CancelScope] = set()
+        self._waits: set[anyio.Event] = set()
+        self._tasks = anyio.create_task_group()
         self._over = False
 
     @property
@@ -53,7 +57,6 @@ class Turn:
         agent.tasks.spawn(self._send, prompt)
         try:
             await self._wait_reply()
-            self._withdraw()
             await agent.settle(LINGER_SECONDS)
             return self._result()
         finally:
@@ -61,32 +64,61 @@ class Turn:
                 if not self._replied.is_set():
                     await self._cancel()
             finally:
+                self._withdraw()
                 agent.listener = None
                 self.translator.abandon()
 
     async def on_permission(self, request: wire.PermissionRequest) -> object:
-        """Answer with a `once` option. An `always` would outlive the policy that chose it."""
-        options = {option.kind: option.option_id for option in request.options}
-        with self._waiting():
-            if self._over:
-                return CANCELLED
-            self.translator.end_message()
-            call = self.translator.calls.asked(request.tool_call)
-            objection = await self._objection(call, can_allow="allow_once" in options)
-            if objection is not None:
-                self.translator.calls.deny(call, objection)
-            chosen = options.get("allow_once" if objection is None else "reject_once")
-            if chosen is not None and not self._over:
-                return {"outcome": {"outcome": "selected", "optionId": chosen}}
-        return CANCELLED
+        return await self._serve(partial(self._permit, request)) or CANCELLED
 
     async def on_tool(self, call: ToolCall) -> ToolResult:
-        with self._waiting():
-            if not self._over:
-                self.translator.end_message()
-                self.translator.calls.served(call.name)
-                return await self._host.call_tool(call)
-        return ToolResult("The turn is over.", is_error=True)
+        result = await self._serve(partial(self._call_tool, call))
+        return result or ToolResult("The turn is over.", is_error=True)
+
+    async def _serve(self, work: Callable[[], Awaitable[T]]) -> T | None:
+        """Work on a request of the agent. None if the turn ends first.
+
+        It runs among the turn's own tasks, so that an interrupt cancels it. In any other task, it
+        would get the host's refusal, and pass that on as a person's no.
+        """
+        if self._over:
+            return None
+        outcome: T | None = None
+        done, working = anyio.Event(), anyio.CancelScope()
+
+        async def job() -> None:
+            nonlocal outcome
+            with working:
+                outcome = await work()
+                done.set()
+
+        self.translator.heard = True
+        self.translator.end_message()
+        self._tasks.start_soon(job)
+        self._waits.add(done)
+        try:
+            await done.wait()
+        finally:
+            working.cancel()
+            self._waits.remove(done)
+            self._agent.spoke_at = anyio.current_time()
+        return None if self._over else outcome
+
+    async def _call_tool(self, call: ToolCall) -> ToolResult:
+        self.translator.calls.served(call.name)
+        return await self._host.call_tool(call)
+
+    async def _permit(self, request: wire.PermissionRequest) -> object:
+        """Choose a `once` option. An `always` would outlive the policy that chose it."""
+        options = {option.kind: option.option_id for option in request.options}
+        call = self.translator.calls.asked(request.tool_call)
+        objection = await self._objection(call, can_allow="allow_once" in options)
+        if objection is not None:
+            self.translator.calls.deny(call, objection)
+        chosen = options.get("allow_once" if objection is None else "reject_once")
+        if chosen is None:
+            return CANCELLED
+        return {"outcome": {"outcome": "selected", "optionId": chosen}}
 
     async def _objection(self, call: Call, *, can_allow: bool) -> str | None:
         if not can_allow:
@@ -99,22 +131,10 @@ class Turn:
                 return verdict.reason or "the host's policy forbids it"
         return None if await self._host.approve(call.approval()) else "it was not approved"
 
-    @contextmanager
-    def _waiting(self) -> Iterator[None]:
-        """A wait on the host, which the end of the turn cuts short."""
-        self.translator.heard = True
-        with anyio.CancelScope() as scope:
-            self._waits.add(scope)
-            try:
-                yield
-            finally:
-                self._waits.discard(scope)
-                self._agent.spoke_at = anyio.current_time()
-
     def _withdraw(self) -> None:
         self._over = True
-        for scope in self._waits:
-            scope.cancel()
+        for done in self._waits:
+            done.set()
 
     async def _send(self, prompt: object) -> None:
         agent = self._agent
@@ -132,11 +152,12 @@ class Turn:
 
     async def _wait_reply(self) -> None:
         agent = self._agent
-        async with anyio.create_task_group() as group:
+        async with self._tasks as group:
             group.start_soon(self._tick)
             await agent.wait_alive(
                 self._replied, self._probe, lambda: max(agent.read_at, agent.spoke_at)
             )
+            self._withdraw()
             group.cancel_scope.cancel()
 
     async def _tick(self) -> None:

@@ -1,0 +1,186 @@
+"""A small ACP agent, written from the specification: `python agent.py FOLDER`.
+
+FOLDER/traits.json says what it can do. Each prompt plays the next list of steps in
+FOLDER/turns.json, and every message goes to FOLDER/wire.jsonl.
+"""
+
+import itertools
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+FOLDER = Path(sys.argv[1])
+TRAITS = json.loads((FOLDER / "traits.json").read_text())
+LOCK = threading.Lock()
+
+
+class Refusal(Exception):
+    pass
+
+
+def log(sender, message):
+    with (FOLDER / "wire.jsonl").open("a") as file:
+        file.write(json.dumps({"pid": os.getpid(), "from": sender, "message": message}) + "\n")
+
+
+def send(**message):
+    message = {"jsonrpc": "2.0", **message}
+    with LOCK:
+        log("agent", message)
+        print(json.dumps(message), flush=True)
+
+
+class Agent:
+    def __init__(self):
+        self.ids = itertools.count()
+        self.answers = queue.Queue()
+        self.cancelled = threading.Event()
+        self.chosen = {"model": "m1", "thought_level": "medium"}
+        self.mcp = None
+
+    def read(self):
+        line = sys.stdin.readline()
+        if not line:
+            os._exit(0)
+        message = json.loads(line)
+        with LOCK:
+            log("host", message)
+        method = message.get("method")
+        if method is None:
+            self.answers.put(message)
+        elif method == "session/cancel":
+            self.cancelled.set()
+        elif method == "session/prompt":
+            self.cancelled.clear()
+            if TRAITS.get("serial"):
+                self.prompt(message)
+            else:
+                threading.Thread(target=self.prompt, args=(message,)).start()
+        elif handler := getattr(self, "on_" + method.rpartition("/")[2], None):
+            try:
+                send(id=message["id"], result=handler(message["params"]))
+            except Refusal as refusal:
+                send(id=message["id"], error={"code": refusal.args[0], "message": "refused"})
+        elif not TRAITS.get("ignoresUnknown"):
+            send(id=message["id"], error={"code": -32601, "message": "Method not found"})
+
+    def on_initialize(self, params):
+        info = {"name": "scripted", "version": TRAITS.get("version", "1.2.3")}
+        return {
+            "protocolVersion": TRAITS.get("protocol", 1),
+            "agentCapabilities": TRAITS.get("can", {}),
+            **({"agentInfo": info} if info["version"] else {}),
+        }
+
+    def on_new(self, params):
+        if TRAITS.get("loggedOut"):
+            raise Refusal(-32000)
+        self.session = os.urandom(4).hex()
+        (FOLDER / f"{self.session}.session").touch()
+        return {"sessionId": self.session, **self.open(params)}
+
+    def on_resume(self, params):
+        self.session = params["sessionId"]
+        if not (FOLDER / f"{self.session}.session").exists():
+            raise Refusal(-32603)
+        return {} if TRAITS.get("forgetsChoices") else self.open(params)
+
+    def on_load(self, params):
+        setup = self.on_resume(params)
+        self.update({"sessionUpdate": "agent_message_chunk", "content": text("REPLAYED")})
+        self.update({"sessionUpdate": "tool_call", "toolCallId": "old", "title": "REPLAYED"})
+        return setup
+
+    def on_set_config_option(self, params):
+        if not TRAITS.get("keepsModel"):
+            self.chosen[params["configId"]] = params["value"]
+        return {"configOptions": self.options()}
+
+    def on_set_model(self, params):
+        return {}
+
+    def open(self, params):
+        for server in params["mcpServers"]:
+            env = {variable["name"]: variable["value"] for variable in server["env"]}
+            command = [server["command"], *server["args"]]
+            self.mcp = subprocess.Popen(command, env=env, stdin=-1, stdout=-1, text=True, bufsize=1)
+            self.call_mcp("initialize", {"protocolVersion": "2025-06-18"})
+            self.call_mcp("tools/list", {})
+        if TRAITS.get("models") == "legacy":
+            listed = [{"modelId": name, "name": name} for name in ("m1", "m2")]
+            return {"models": {"currentModelId": "m1", "availableModels": listed}}
+        return {"configOptions": self.options()} if TRAITS.get("models") else {}
+
+    def options(self):
+        def values(*names):
+            return [{"value": name, "name": name} for name in names]
+
+        group = {"group": "g", "name": "g", "options": values("m1", "m2", "a/m3", "a/m4", "b/m4")}
+        offers = {"model": [group], "thought_level": values("medium", "high")}
+        return [
+            {"id": id, "name": id, "category": id, "type": "select"}
+            | {"currentValue": self.chosen[id], "options": options}
+            for id, options in offers.items()
+        ]
+
+    def prompt(self, request):
+        self.prompt_id = request["id"]
+        turns = json.loads((FOLDER / "turns.json").read_text())
+        (FOLDER / "turns.json").write_text(json.dumps(turns[1:]))
+        chunk = {"sessionUpdate": "agent_message_chunk", "content": text("ok")}
+        steps = turns[0] if turns else [["update", chunk]]
+        if not any(step[0] == "reply" for step in steps):
+            steps.append(["reply", {"result": {"stopReason": "end_turn"}}])
+        for name, *arguments in steps:
+            getattr(self, name)(*arguments)
+
+    def update(self, update, session=None):
+        send(
+            method="session/update", params={"sessionId": session or self.session, "update": update}
+        )
+
+    def reply(self, body):
+        send(id=self.prompt_id, **body)
+
+    def request(self, method, params):
+        send(id=next(self.ids), method=method, params={"sessionId": self.session, **params})
+        while TRAITS.get("serial") and self.answers.empty():
+            self.read()
+        self.answers.get()
+
+    def call_mcp(self, method, params):
+        message = {"jsonrpc": "2.0", "id": next(self.ids), "method": method, "params": params}
+        print(json.dumps(message), file=self.mcp.stdin)
+        log("mcp", json.loads(self.mcp.stdout.readline()))
+
+    def wait_cancel(self):
+        self.cancelled.wait()
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+    def noise(self, line):
+        print(line, flush=True)
+
+    def freeze(self):
+        signal.raise_signal(signal.SIGSTOP)
+
+    def crash(self, words):
+        print(words, file=sys.stderr, flush=True)
+        os._exit(3)
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+if __name__ == "__main__":
+    agent = Agent()
+    while True:
+        agent.read()

@@ -1,0 +1,162 @@
+"""ACP as others wrote it: two real agents, and the schema."""
+
+import json
+
+import jsonschema
+import psutil
+import pytest
+
+import programs
+from acp_agents import support
+from acp_agents.real import gemini_config, opencode_config
+from acp_agents.support import Scripted, only, watch
+from harness_host import Host, errors, tool
+from harness_host.testing import ScriptedModel, call, comment, fail, patch, plan, say, shell, think
+from harness_protocol import Media
+
+pytestmark = [pytest.mark.anyio, pytest.mark.natives, pytest.mark.timeout(300)]
+
+SCHEMA = "acp-schema/node_modules/@agentclientprotocol/sdk/schema/v1/schema.json"
+OTHER_MODEL = {opencode_config: "m2", gemini_config: "gemini-2.5-pro"}
+
+
+@tool
+def order_status(order_id: str) -> str:
+    """Look up an order."""
+    return f"order {order_id} has shipped"
+
+
+async def commands_only(request):
+    return request.tool == "exec"
+
+
+# Each agent is slow to start, so each takes one of the two event loops.
+@pytest.mark.parametrize(
+    ("configure", "anyio_backend"), [(opencode_config, "asyncio"), (gemini_config, "trio")]
+)
+async def test_a_real_agent_holds_a_conversation(configure, anyio_backend, workspace):
+    options = {"workspace": workspace, "tools": [order_status], "approve": commands_only}
+    (workspace / "notes.txt").write_text("PRIVATE")
+    with ScriptedModel(
+        think("hm"),
+        comment("Looking."),
+        call("order_status", order_id="7"),
+        shell("echo made > made.txt"),
+        patch(str(workspace / "denied.txt"), "x\n"),
+        say("It has shipped."),
+    ) as model:
+        async with Host(configure(model), instructions="Be brief.", **options) as host:
+            session = host.session("s")
+            seen = await watch(session, "Where is order 7?")
+            result = seen[-1].result
+            assert (result.text, result.error) == ("It has shipped.", None)
+            assert [(event.name, event.status) for event in only(seen, "tool_finished")] == [
+                ("order_status", "completed"),
+                ("exec", "completed"),
+                ("apply_patch", "denied"),
+            ]
+            asked = [event.command for event in only(seen, "approval_requested")]
+            assert asked == ["echo made > made.txt", None]
+            assert "hm" in only(seen, "reasoning_delta")[0].text
+            assert only(seen, "notice") == []
+            assert (workspace / "made.txt").exists()
+            assert not (workspace / "denied.txt").exists()
+            assert "order 7 has shipped" in str(model.requests[-1].tool_results)
+            assert "Be brief." in model.requests[0].prompt
+
+            await session.run("/init @notes.txt")
+            assert "/init @notes.txt" in model.requests[-1].prompt
+            assert "PRIVATE" not in str(model.requests[-1].body)
+
+            model.script(shell("touch begun; sleep 600"))
+            turn = await session.start("Wait.")
+            await support.wait_until((workspace / "begun").exists)
+            await turn.interrupt()
+            assert (await turn.wait()).status == "interrupted"
+            await support.wait_until(lambda: "sleep" not in running())
+        assert running() == []
+
+        other = OTHER_MODEL[configure]
+        async with Host(configure(model), instructions="Be brief.", **options) as host:
+            model.script(call("order_status", order_id="8"), say("That too."))
+            seen = await watch(host.session("s"), "And order 8?", model=f"local/{other}")
+            assert (seen[-1].result.text, seen[-1].result.thread) == ("That too.", "resumed")
+            assert [event.name for event in only(seen, "tool_started")] == ["order_status"]
+            assert model.requests[-1].model == other
+            assert str(model.requests[-1].texts).count("Where is order 7?") == 1
+
+            model.script(default=fail(401))
+            with pytest.raises(errors.AuthError):
+                await host.session("s").run("Again.")
+
+
+@pytest.mark.parametrize("anyio_backend", ["trio"])
+async def test_opencode_shows_its_plan_and_is_rebuilt_without_its_files(anyio_backend, home):
+    with ScriptedModel(plan("a", "b", done=1), say("Planned.")) as model:
+        config = opencode_config(model)
+        for data in ("one", "two"):
+            config["harnesses"]["opencode"]["env"]["XDG_DATA_HOME"] = str(home / data)
+            async with Host(config, workspace=home) as host:
+                seen = await watch(host.session("s"), f"Turn {data}.")
+                transcript = await host.session("s").transcript()
+    (steps,) = (entry.steps for entry in transcript if entry.role == "plan")
+    assert [step.status for step in steps] == ["completed", "in_progress"]
+    assert seen[-1].result.thread == "rebuilt"
+    assert str(model.requests[-1].texts).count("Turn one.") == 1
+
+
+async def test_all_traffic_with_the_scripted_agent_fits_the_schema(home):
+    can = {
+        "loadSession": True,
+        "promptCapabilities": {"image": True},
+        "sessionCapabilities": {"systemPrompt": {}},
+    }
+    steps = [
+        support.begins("1", "ls", kind="execute"),
+        support.asks("1"),
+        support.changes("1", "completed", "a"),
+        support.asks("2", ["allow_always"], title="rm"),
+        support.says("done"),
+    ]
+    waits = [support.says("hm"), ["wait_cancel"], support.stops("cancelled")]
+    agent = Scripted(home, steps, waits, can=can, models=True)
+    async with agent.host(approve=support.yes, model="acme/m2") as host:
+        picture = Media(b"\x89PNG\r\n\x1a\n", "image/png")
+        await host.session("s").run("hi", instructions="Be brief.", images=[picture])
+        async with host.session("s").stream("hi", tools=[order_status]) as turn:
+            async for event in turn:
+                if event.type == "text_delta":
+                    break
+    assert checked_against_schema(agent.wire) == {
+        "InitializeRequest", "InitializeResponse", "NewSessionRequest", "NewSessionResponse",
+        "LoadSessionRequest", "LoadSessionResponse", "PromptRequest", "PromptResponse",
+        "SetSessionConfigOptionRequest", "SetSessionConfigOptionResponse", "CancelNotification",
+        "RequestPermissionRequest", "RequestPermissionResponse", "SessionNotification",
+    }  # fmt: skip
+
+
+def running():
+    return [process.name() for process in psutil.Process().children(recursive=True)]
+
+
+def checked_against_schema(wire):
+    """Validate each message by its method's own type, and return the names of those types."""
+    with open(programs.installed(programs.NATIVES / SCHEMA)) as file:
+        types = json.load(file)["$defs"]
+    names = {(t.get("x-method"), name.endswith("Response")): name for name, t in types.items()}
+    asked, checked = {}, set()
+    for entry in wire:
+        message, from_host = entry["message"], entry["from"] == "host"
+        if entry["from"] == "mcp" or "error" in message:
+            continue
+        if "method" in message:
+            method, payload = message["method"], message["params"]
+            asked[from_host, message.get("id")] = method
+        else:
+            method, payload = asked[not from_host, message["id"]], message["result"]
+        if not method.startswith("_"):  # ACP leaves these to extensions.
+            name = names[method, "result" in message]
+            schema = {"$ref": f"#/$defs/{name}", "$defs": types}
+            jsonschema.Draft202012Validator(schema).validate(payload)
+            checked.add(name)
+    return checked
