@@ -108,7 +108,7 @@ class Services:
     async def _close(self) -> None:
         try:
             for runner in self.runners:
-                runner.stop()
+                runner.stopper.stop()
             with anyio.move_on_after(STOP_SECONDS):
                 while self.runners:
                     await next(iter(self.runners)).done.wait()

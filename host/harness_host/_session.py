@@ -147,7 +147,7 @@ class Session:
         services, done = self._services, anyio.Event()
         ending: list[bool | Exception] = []
         for runner in services.lanes.runners(self.key):
-            runner.stop()
+            runner.stopper.stop()
         ticket = services.lanes.join(self.key)
 
         async def work() -> None:

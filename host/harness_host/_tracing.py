@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from harness_protocol import Route, TokenUsage, __version__
+from harness_protocol import Route, Secrets, TokenUsage, __version__
 from harness_protocol.events import ToolStarted
 
 if TYPE_CHECKING:
@@ -67,11 +67,13 @@ class Span:
             }
         )
 
-    def set_content(self, prompt: str, answer: str) -> None:
+    def set_content(self, prompt: str, answer: str, secrets: Secrets) -> None:
         """Attach the conversation, only if the standard variable asks for it."""
         if self._inner is not None and os.environ.get(CAPTURE_CONTENT, "").lower() == "true":
             for side, role, text in (("input", "user", prompt), ("output", "assistant", answer)):
-                messages = [{"role": role, "parts": [{"type": "text", "content": text}]}]
+                messages = [
+                    {"role": role, "parts": [{"type": "text", "content": secrets.redact(text)}]}
+                ]
                 self.set({f"gen_ai.{side}.messages": msgspec.json.encode(messages).decode()})
 
     def current(self) -> AbstractContextManager[object]:

@@ -35,12 +35,12 @@ class Turn:
         if (info := self.result.error) is not None:
             error = HostError.from_info(info)
             error.result = self.result
-            raise error from self._runner.cause
+            raise error from self._runner.stopper.cause
         return self.result
 
     async def interrupt(self) -> None:
         """Stop the turn, and wait until it has ended. Harmless if it already has."""
-        self._runner.stop()
+        self._runner.stopper.stop()
         await self._runner.done.wait()
 
     async def steer(self, text: str) -> bool:
@@ -70,6 +70,6 @@ async def open_turn(start: Callable[[], "Runner"]) -> AsyncIterator[Turn]:
         yield Turn(runner)
     finally:
         if not runner.done.is_set():
-            runner.stop()
+            runner.stopper.stop()
             with anyio.move_on_after(STOP_SECONDS, shield=True):
                 await runner.done.wait()

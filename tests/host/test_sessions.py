@@ -142,7 +142,9 @@ async def test_turns_of_one_session_queue_in_order():
         hold.release.set()
         await turns[-1].wait()
         transcript = await host.session("s").transcript()
-    assert texts(transcript) == ["hold", "re: hold", "b", "re: b", "d", "re: d"]
+    assert [attempt.prompt for attempt in puppet.attempts] == ["hold", "b", "d"]
+    assert [attempt.missed for attempt in puppet.attempts] == [()] * 3
+    assert [entry.text for entry in transcript if entry.turn_status == "interrupted"] == ["c"]
 
 
 async def test_two_hosts_take_turns_and_reject_sees_the_other():

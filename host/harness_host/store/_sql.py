@@ -57,25 +57,26 @@ def begin_turn(
     runtime: str,
     entries: Mapping[int, Entry],
 ) -> int:
-    _touch(db, key)
     # The caller holds the session's lease, so a turn that still counts as running was cut off.
     db.execute(
         """UPDATE turns SET status = 'interrupted'
            WHERE number = (SELECT last_turn FROM sessions WHERE key = ?) AND status = 'running'""",
         [key],
     )
-    number = db.execute(
-        """INSERT INTO turns (id, session, epoch, model, runtime)
-           SELECT ?, key, epoch, ?, ? FROM sessions WHERE key = ?""",
-        [turn_id, model, runtime, key],
-    ).lastrowid
-    assert number is not None
+    number = _add_turn(db, key, turn_id, model, runtime)
     db.execute(
         "UPDATE sessions SET channel = ?, turns = turns + 1, last_turn = ? WHERE key = ?",
         [channel, number, key],
     )
     put_entries(db, number, entries)
     return number
+
+
+def put_unbegun_turn(
+    db: Connection, key: str, turn_id: str, entries: Mapping[int, Entry], result: TurnResult
+) -> None:
+    """Keep the message of a turn that was stopped in line. It needs no lease: no model sees it."""
+    end_turn(db, _add_turn(db, key, turn_id, None, None), entries, {}, result, heard=False)
 
 
 def put_entries(db: Connection, turn: int, entries: Mapping[int, Entry]) -> None:
@@ -223,6 +224,17 @@ def _drop_bindings(db: Connection, key: str) -> dict[str, Binding]:
 def _bindings(db: Connection, key: str) -> dict[str, StoredBinding]:
     rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [key])
     return {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
+
+
+def _add_turn(db: Connection, key: str, id: str, model: str | None, runtime: str | None) -> int:
+    _touch(db, key)
+    number = db.execute(
+        """INSERT INTO turns (id, session, epoch, model, runtime)
+           SELECT ?, key, epoch, ?, ? FROM sessions WHERE key = ?""",
+        [id, model, runtime, key],
+    ).lastrowid
+    assert number is not None
+    return number
 
 
 def _touch(db: Connection, key: str) -> None:

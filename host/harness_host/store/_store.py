@@ -90,6 +90,9 @@ class Store:
         """Returns the turn's number. The caller holds the session's lease."""
         return await self._write(_sql.begin_turn, key, id, channel, model, runtime, entries)
 
+    async def put_unbegun_turn(self, key: str, id: str, entries: Entries, end: TurnResult) -> None:
+        await self._write(_sql.put_unbegun_turn, key, id, entries, end)
+
     async def put_entries(self, turn: int, entries: Entries) -> None:
         await self._write(_sql.put_entries, turn, entries)
 

@@ -40,6 +40,8 @@ log = logging.getLogger("harness_host")
 class Shared:
     """What a turn lends each of its attempts."""
 
+    turn_id: str
+    session: str | None
     services: Services
     request: Request
     outlet: Outlet
@@ -56,7 +58,7 @@ class AttemptRun:
         self.id, self.choice, self.turn, self._shared = id, choice, turn, shared
         self.harness = choice.harness
         self.underway = anyio.Event()
-        self.began = False
+        self.began = self.closed = False
         self.result = AttemptResult(status="interrupted")
         self.thread: Thread | None = None
         self._span = shared.span.of_attempt(choice.route, self.harness.id)
@@ -181,6 +183,7 @@ class AttemptRun:
             self._link.cancel()
 
     async def close(self) -> None:
+        self.closed = True
         self.underway.set()
         if self._link is not None:
             await self._link.aclose()

@@ -1,81 +1,131 @@
-"""A turn's attempts, one model after another, and the result that they add up to."""
+"""A turn's attempts: the first model, then each fallback while that is safe."""
 
-from dataclasses import dataclass, field
-from functools import reduce
+import logging
+from collections.abc import Awaitable, Callable, Sequence
 
-from msgspec.structs import replace
+import anyio
 
-from harness_host.turns._attempt import AttemptRun
-from harness_host.turns._request import Request
-from harness_protocol import AttemptSummary, TokenUsage, TurnResult, is_silent
-from harness_protocol.errors import HostError, InvalidOutputError
+from harness_host._selection import Choice
+from harness_host.turns._attempt import AttemptRun, Shared
+from harness_host.turns._result import sum_up
+from harness_host.turns._stopper import Stopper
+from harness_protocol import AttemptSummary, Entry, TurnResult, events
+from harness_protocol.errors import AbortedError, HostError
+from harness_protocol.hooks import TurnContext
 
 MODEL_FAILURES = ("auth", "rate_limit", "usage_limit", "overloaded")
 
+log = logging.getLogger("harness_host")
 
-@dataclass
+
 class Chain:
-    attempts: list[AttemptRun] = field(default_factory=list)
-    refused: AttemptSummary | None = None
+    def __init__(self, shared: Shared, stopper: Stopper) -> None:
+        self.attempts: list[AttemptRun] = []
+        self._shared, self._stopper = shared, stopper
+        self._steering = anyio.Lock(fast_acquire=True)
+        self._steered = False
 
-    def has_tried(self, ref: str) -> bool:
-        return any(attempt.choice.route.ref == ref for attempt in self.attempts)
+    async def run(
+        self, models: Sequence[str], begin: Callable[[Choice], Awaitable[None]]
+    ) -> TurnResult:
+        """Try each model at most once. `begin` is awaited before the first attempt."""
+        refused = reason = None
+        for model in models:
+            try:
+                choice = self._select(model)
+            except HostError as error:
+                refused = AttemptSummary(
+                    model=model, runtime=None, status="failed", error=error.info
+                )
+                break
+            if any(attempt.choice.route.ref == choice.route.ref for attempt in self.attempts):
+                continue
+            if reason:
+                self._fall_back(choice, reason)
+            await self._try(choice, None if self.attempts else begin)
+            if not (reason := self._reason_to_go_on()):
+                break
+        return sum_up(self.attempts, refused, self._shared.request)
 
-    def reason_to_go_on(self) -> str | None:
-        """Why the next model should be tried, or None if this turn must end here."""
-        last = self.attempts[-1]
-        summary = last.summary
-        if not last.replay_safe:
-            return None
-        if summary.error is not None:
-            return summary.error.message if summary.error.kind in MODEL_FAILURES else None
-        return summary.outcome and f"its answer was {summary.outcome}"
+    async def steer(self, text: str) -> bool:
+        """Add a message to the running attempt. False if it cannot be seen there."""
+        async with self._steering:
+            attempt = self.attempts[-1]
+            await attempt.underway.wait()
+            if self._stopper.stopped or attempt.closed or not attempt.harness.contract.steering:
+                return False
+            try:
+                if not await attempt.harness.steer(attempt.id, text):
+                    return False
+            except HostError:
+                return False  # The turn itself reports what went wrong.
+            self._steered, mirror = True, self._shared.mirror
+            mirror.record(f"steer {len(mirror.entries)}", Entry("user", text))
+            return True
 
-    def refuse(self, model: str, error: HostError) -> None:
-        """No runtime could be selected for the next model, which ends the chain."""
-        self.refused = AttemptSummary(model=model, runtime=None, status="failed", error=error.info)
-
-    def result(self, request: Request | None) -> TurnResult:
-        """Deliver the last attempt's answer, and sum up. With no attempt, the turn was stopped."""
-        summaries = [attempt.summary for attempt in self.attempts]
-        summaries += [self.refused] if self.refused else []
-        if not summaries:
-            return TurnResult(status="interrupted")
-        end = summaries[-1]
-        result = TurnResult(
-            status=end.status,
-            outcome=end.outcome,
-            model=end.model,
-            runtime=end.runtime,
-            attempts=tuple(summaries),
-            error=end.error,
-            usage=reduce(
-                TokenUsage.plus, (a.projection.usage for a in self.attempts), TokenUsage()
-            ),
+    def _select(self, model: str) -> Choice:
+        request, state = self._shared.request, self._shared.mirror.state
+        return self._shared.services.selector.select(
+            model,
+            agent=request.agent,
+            runtime=request.options.get("runtime"),
+            channel=request.options.get("channel") or state.channel,
+            access=request.access,
+            recorded=state.runtime,
         )
-        if self.refused or request is None:
-            return result
-        return _checked(_with_answer(result, self.attempts[-1]), request)
 
+    async def _try(self, choice: Choice, begin: Callable[[Choice], Awaitable[None]] | None) -> None:
+        shared, stopper, runtime = self._shared, self._stopper, choice.harness.id
+        attempt_id = f"{shared.turn_id}.{len(self.attempts) + 1}"
+        self.attempts.append(
+            attempt := AttemptRun(attempt_id, choice, self._context(choice), shared)
+        )
+        with stopper.stoppable(f"runtime {runtime}", attempt.cancel_calls):
+            try:
+                if begin is not None:
+                    await begin(choice)
+                for warning in choice.warnings:
+                    log.warning("%s", warning)
+                    shared.outlet.warn(warning)
+                await attempt.run(await attempt.prepare())
+            except HostError as error:
+                attempt.fail(error)
+        if attempt.result.status == "interrupted":
+            stopper.stop(AbortedError(f"{runtime} interrupted the turn, though nobody asked"))
+            if stopper.failure is not None:
+                attempt.fail(stopper.failure)
+        await attempt.close()
+        if self._steering.locked():  # A steer that was taken belongs in this turn's transcript.
+            with anyio.move_on_after(1):
+                async with self._steering:
+                    pass
 
-def _with_answer(result: TurnResult, last: AttemptRun) -> TurnResult:
-    text, media = last.projection.messages.finish(), tuple(last.projection.media)
-    has_token = is_silent(text)
-    return replace(
-        result,
-        text="" if has_token else text,
-        media=media,
-        silent=has_token and not media and result.status == "completed",
-        runtime_version=last.harness.version,
-        thread=last.thread.state if last.thread and last.began else None,
-        replay_safe=last.replay_safe,
-    )
+    def _context(self, choice: Choice) -> TurnContext:
+        request = self._shared.request
+        return TurnContext(
+            turn_id=self._shared.turn_id,
+            session=self._shared.session,
+            channel=choice.selection.channel,
+            agent=request.agent.id,
+            workspace=request.workspace,
+            access=request.access,
+            model=choice.route.ref,
+            runtime=choice.harness.id,
+        )
 
+    def _reason_to_go_on(self) -> str | None:
+        last = self.attempts[-1]
+        # The next model would not see what was steered in.
+        if not last.replay_safe or self._stopper.stopped or self._steered:
+            return None
+        if (error := last.result.error) is not None:
+            return error.message or error.kind if error.kind in MODEL_FAILURES else None
+        return (outcome := last.summary.outcome) and f"its answer was {outcome}"
 
-def _checked(result: TurnResult, request: Request) -> TurnResult:
-    if request.output is None or result.status != "completed":
-        return result
-    try:
-        return replace(result, output=request.output.parse(result.text))
-    except InvalidOutputError as error:
-        return replace(result, status="failed", error=error.info, silent=False, outcome=None)
+    def _fall_back(self, choice: Choice, reason: str) -> None:
+        last = self.attempts[-1]
+        last.projection.messages.discard_drafts()
+        if last.thread is not None:
+            last.thread.abandon()
+        message = f"{last.choice.route.ref} failed ({reason}); trying {choice.route.ref}"
+        self._shared.outlet.put(events.Notice(message, "fallback"))

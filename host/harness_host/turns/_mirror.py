@@ -7,6 +7,7 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
+from harness_host._selection import Selection
 from harness_host.store import History, SessionState, Store, StoredBinding
 from harness_protocol import Entry, Record, Secrets, Tasks, TurnResult
 from harness_protocol.errors import StorageError
@@ -41,11 +42,12 @@ class Mirror:
             self._writing = True
             self._tasks.spawn(self._write_behind)
 
-    async def begin(
-        self, store: Store, key: str, turn_id: str, channel: str | None, model: str, runtime: str
-    ) -> None:
+    async def begin(self, store: Store, key: str, turn_id: str, chosen: Selection) -> None:
         entries, self._unwritten = self._unwritten, {}
-        self.number = await store.begin_turn(key, turn_id, channel, model, runtime, entries)
+        with anyio.CancelScope(shield=True):  # Even a turn that is stopped now keeps its message.
+            self.number = await store.begin_turn(
+                key, turn_id, chosen.channel, chosen.model, chosen.runtime, entries
+            )
         self._store = store
 
     async def history(self, *, after: int, tokens: int, summaries_of: str | None) -> History:
@@ -73,6 +75,9 @@ class Mirror:
             # The entries hold the content already.
             bare = self.redacted(replace(result, text="", media=(), output=None))
             await store.end_turn(self.number, self._unwritten, self._bindings, bare, heard=heard)
+
+    async def end_unbegun(self, store: Store, key: str, turn_id: str, result: TurnResult) -> None:
+        await store.put_unbegun_turn(key, turn_id, self._unwritten, result)
 
     def redacted(self, record: R) -> R:
         return msgspec.convert(self._secrets.redact_json(record.to_dict()), type(record))

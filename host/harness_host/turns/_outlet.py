@@ -5,7 +5,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from harness_host.turns._feed import Delta, Feed
-from harness_protocol import Secrets, events
+from harness_protocol import Secrets, TurnResult, events
 
 
 class Outlet:
@@ -25,3 +25,8 @@ class Outlet:
 
     def warn(self, message: str) -> None:
         self.put(events.Notice(message))
+
+    def end(self, result: TurnResult) -> None:
+        if self.feed is not None:
+            self.feed.put(events.TurnEnded(result))
+            self.feed.close()

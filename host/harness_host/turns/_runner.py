@@ -1,9 +1,7 @@
 """The task that takes one turn from its caller's request to its one end."""
 
-import logging
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import anyio
 from msgspec.structs import replace
@@ -12,7 +10,7 @@ from harness_host._options import TurnOptions
 from harness_host._selection import Choice
 from harness_host._services import Services
 from harness_host._tracing import Span
-from harness_host.turns._attempt import NEVER_BEGAN, AttemptRun, Shared
+from harness_host.turns._attempt import NEVER_BEGAN, Shared
 from harness_host.turns._backlog import Backlog
 from harness_host.turns._chain import Chain
 from harness_host.turns._clock import Clock
@@ -21,20 +19,21 @@ from harness_host.turns._mirror import Mirror
 from harness_host.turns._outlet import Outlet
 from harness_host.turns._people import People
 from harness_host.turns._request import Request, resolve_request
+from harness_host.turns._result import as_failed
+from harness_host.turns._stopper import Stopper
 from harness_protocol import Entry, TurnResult, events
-from harness_protocol.errors import AbortedError, BusyError, CrashedError, HostError, InputError
-from harness_protocol.hooks import EndEvent, TurnContext
+from harness_protocol.errors import BusyError, HostError, InputError
+from harness_protocol.hooks import EndEvent
 
 # A steer joins a running turn only if it would have run under the same terms.
-_TERMS = ("agent", "model", "runtime", "workspace", "access", "images", "output")
-
-log = logging.getLogger("harness_host")
+_TERMS = ("agent", "model", "runtime", "workspace", "access", "output")
 
 
 class Runner:
     """Starts at once. A `prompt` of None compacts; a `key` of None makes a one-off turn.
 
     `admitted` is set once the turn is stored, or waits behind another, or has ended.
+    `default_model` is the host's, which a model stored with the session comes before.
     """
 
     def __init__(
@@ -49,157 +48,99 @@ class Runner:
     ) -> None:
         self.id = os.urandom(8).hex()
         self.result: TurnResult | None = None
-        self.cause: BaseException | None = None
-        self.admitted, self.done = anyio.Event(), anyio.Event()
-        self.outlet = Outlet(Feed(self.stop) if stream else None, services.secrets)
-        self._services, self._key, self._options = services, key, options
-        self._default_model = default_model
+        self.admitted, self.done, self._chosen = anyio.Event(), anyio.Event(), anyio.Event()
+        self.stopper = Stopper()
+        self.outlet = Outlet(Feed(self.stopper.stop) if stream else None, services.secrets)
+        self._services, self._key, self._prompt = services, key, prompt
+        self._options, self._default_model = options, default_model
         self._mirror = Mirror(services.secrets, services.tasks)
         self._backlog = Backlog(services.hooks, services.tasks, services.background)
-        self._span = Span.of_turn(self.id, key)
-        self._clock, self._chain, self._held = Clock(), Chain(), ExitStack()
-        self._scope = anyio.CancelScope()
-        self._stopped = self._announced = self._joined = self._steered = False
-        self._failure: HostError | None = None
-        self._request: Request | None = None
-        self._attempt_began, self._steering = anyio.Event(), anyio.Lock(fast_acquire=True)
+        self._span, self._clock = Span.of_turn(self.id, key), Clock()
+        self._began_at = anyio.current_time()
+        self._chain: Chain | None = None
+        self._held = ExitStack()  # The place in line, the lease, and secret answers.
         self._ticket = None if key is None else services.lanes.join(key, self)
         if self._ticket is not None:
             self._held.callback(self._ticket.leave)
         services.runners.add(self)
-        services.tasks.spawn(self._main, prompt)
-
-    def stop(self, failure: HostError | None = None) -> None:
-        """Interrupt the turn, or with a `failure`, fail it. The first reason counts."""
-        if not self._stopped:
-            self._stopped, self._failure = True, failure
-            self._scope.cancel()
-            if self._chain.attempts:
-                self._chain.attempts[-1].cancel_calls()
+        services.tasks.spawn(self._main)
 
     async def steer(self, text: str) -> bool:
-        """Add a message to the running attempt. False if it cannot be seen there."""
-        await self._attempt_began.wait()
-        async with self._steering:
-            if self.done.is_set() or not self._chain.attempts:
-                return False
-            attempt = self._chain.attempts[-1]
-            await attempt.underway.wait()
-            if self._stopped or not attempt.harness.contract.steering:
-                return False
-            try:
-                if not await attempt.harness.steer(attempt.id, text):
-                    return False
-            except HostError:
-                return False  # The turn itself reports what went wrong.
-            self._steered = True
-            self._mirror.record(f"steer {len(self._mirror.entries)}", Entry("user", text))
-            return True
+        await self._chosen.wait()
+        return self._chain is not None and not self.done.is_set() and await self._chain.steer(text)
 
-    async def _main(self, prompt: str | None) -> None:
-        began_at = anyio.current_time()
+    async def _main(self) -> None:
         result = TurnResult(status="interrupted", replay_safe=False)
         try:
             with self._span.current(), self._held:
-                with self._stoppable():
-                    self._request = await resolve_request(
-                        self._services.config, prompt, self._options
-                    )
-                    await self._admit(self._request)
-                if self._request and not (self._stopped or self._joined):
-                    await self._try_models(self._request)
+                result = await self._run()
                 self._clock.stop()
-                result = await self._settle(anyio.current_time() - began_at)
+                result = await self._settle(result)
         except Exception as error:
-            result = self._failed(result, self._as_host_error(error))
+            result = self._failed(result, self.stopper.blame("the host", error))
         finally:
             self._end(result)
 
-    @contextmanager
-    def _stoppable(self) -> Iterator[None]:
-        """A stretch that `stop` cancels, and whose exception stops the turn."""
-        try:
-            with anyio.CancelScope() as self._scope:
-                if self._stopped:
-                    self._scope.cancel()
-                yield
-        except Exception as error:
-            self.stop(self._as_host_error(error))
+    async def _run(self) -> TurnResult:
+        with self.stopper.stoppable("the host"):
+            request = await resolve_request(self._services.config, self._prompt, self._options)
+            if self._prompt is not None:
+                self._mirror.record("user", Entry("user", self._prompt, request.images))
+            if request.timeout:
+                self._services.tasks.spawn(self._clock.run, request.timeout, self.stopper.stop)
+            if await self._join_running_turn(request):
+                return TurnResult(status="completed", steered=True, replay_safe=False)
+            await self._wait_for_session()
+        if self.stopper.stopped:
+            return TurnResult(status="interrupted")
+        options, agent = self._options, request.agent
+        chosen = options.get("model") or self._mirror.state.chosen_model or self._default_model
+        strict = chosen or options.get("runtime") or self._prompt is None
+        self._chain = Chain(self._share(request), self.stopper)
+        models = (chosen or agent.model, *(() if strict else agent.fallbacks))
+        return await self._chain.run(models, self._begin)
 
-    def _as_host_error(self, error: Exception) -> HostError:
-        while isinstance(error, ExceptionGroup):
-            error = error.exceptions[0]
-        if isinstance(error, HostError):
-            return error
-        self.cause = error
-        who = (
-            f"runtime {self._chain.attempts[-1].harness.id}" if self._chain.attempts else "the host"
-        )
-        return CrashedError(f"{who} raised {error!r}")
+    async def _join_running_turn(self, request: Request) -> bool:
+        if self._options.get("if_busy") != "steer" or self._ticket is None or request.images:
+            return False
+        running = next(iter(self._ticket.ahead), None)
+        if running is None or running.runner is None or self._prompt is None:
+            return False
+        theirs = running.runner._options
+        same = all(self._options.get(name) == theirs.get(name) for name in _TERMS)
+        return same and await running.runner.steer(self._prompt)
 
-    async def _admit(self, request: Request) -> None:
-        """Wait until the session is ours, here and in every other process."""
-        if request.timeout:
-            self._services.tasks.spawn(self._clock.run, request.timeout, self.stop)
+    async def _wait_for_session(self) -> None:
+        """Wait until the session is ours, here and in every other process, and load it."""
         if self._key is None or self._ticket is None:
             return
-        if ahead := self._ticket.ahead:
-            if running := ahead[0].runner:
-                self._joined = await self._join(running, request)
-                if self._joined:
-                    return
-                self._on_busy()
-            self.admitted.set()
-            await self._ticket.wait_turn()
+        if any(ticket.runner for ticket in self._ticket.ahead):
+            self._on_busy()
+        await self._ticket.wait_turn()
         store = self._services.store
         self._held.callback((await store.leases.acquire(self._key, self._on_busy)).release)
         self._mirror.state = await store.session_state(self._key)
-        if request.prompt is None and not self._mirror.state.turns:
+        if self._prompt is None and not self._mirror.state.turns:
             raise InputError(f"session {self._key} has nothing to compact")
-
-    async def _join(self, running: "Runner", request: Request) -> bool:
-        if self._options.get("if_busy") != "steer" or request.prompt is None:
-            return False
-        same = all(self._options.get(name) == running._options.get(name) for name in _TERMS)
-        return same and not request.images and await running.steer(request.prompt)
 
     def _on_busy(self) -> None:
         if self._options.get("if_busy") == "reject":
             raise BusyError(f"session {self._key} is running a turn; try again when that ends")
         self.admitted.set()
 
-    async def _try_models(self, request: Request) -> None:
-        state, agent, options = self._mirror.state, request.agent, self._options
-        chosen = options.get("model") or state.chosen_model or self._default_model
-        strict = chosen or options.get("runtime") or request.prompt is None
-        shared = self._share(request)
-        reason = None
-        for model in (chosen or agent.model, *(() if strict else agent.fallbacks)):
-            try:
-                choice = self._select(model, request)
-            except HostError as error:
-                self._chain.refuse(model, error)
-                return
-            if self._chain.has_tried(choice.route.ref):
-                continue
-            self._introduce(choice, reason)
-            await self._run_attempt(choice, shared)
-            reason = self._chain.reason_to_go_on()
-            if reason is None or self._stopped or self._steered:
-                return
-
     def _share(self, request: Request) -> Shared:
+        secrets = self._services.secrets
         people = People(
             turn_id=self.id,
             session=self._key,
             options=self._options,
             clock=self._clock,
             put=self.outlet.put,
-            keep_secret=lambda texts: self._held.enter_context(
-                self._services.secrets.holding(texts)
-            ),
+            keep_secret=lambda answers: self._held.enter_context(secrets.holding(answers)),
         )
         return Shared(
+            turn_id=self.id,
+            session=self._key,
             services=self._services,
             request=request,
             outlet=self.outlet,
@@ -209,123 +150,57 @@ class Runner:
             span=self._span,
         )
 
-    def _select(self, model: str, request: Request) -> Choice:
-        return self._services.selector.select(
-            model,
-            agent=request.agent,
-            runtime=self._options.get("runtime"),
-            channel=self._options.get("channel") or self._mirror.state.channel,
-            access=request.access,
-            recorded=self._mirror.state.runtime,
-        )
-
-    def _introduce(self, choice: Choice, fallback_reason: str | None) -> None:
-        self._announce(choice.route.ref, choice.harness.id)
-        if self._chain.attempts:
-            last = self._chain.attempts[-1]
-            last.projection.messages.discard_drafts()
-            if last.thread is not None:
-                last.thread.abandon()
-            message = (
-                f"{last.choice.route.ref} failed ({fallback_reason}); trying {choice.route.ref}"
-            )
-            self.outlet.put(events.Notice(message, "fallback"))
-        for warning in choice.warnings:
-            log.warning("%s", warning)
-            self.outlet.warn(warning)
-
-    async def _run_attempt(self, choice: Choice, shared: Shared) -> None:
-        request = shared.request
-        turn = TurnContext(
-            turn_id=self.id,
-            session=self._key,
-            channel=choice.selection.channel,
-            agent=request.agent.id,
-            workspace=request.workspace,
-            access=request.access,
-            model=choice.route.ref,
-            runtime=choice.harness.id,
-        )
-        attempt = AttemptRun(f"{self.id}.{len(self._chain.attempts) + 1}", choice, turn, shared)
-        self._chain.attempts.append(attempt)
-        self._attempt_began.set()
-        with self._stoppable():
-            try:
-                if len(self._chain.attempts) == 1:
-                    await self._store_prompt(request, choice)
-                await attempt.run(await attempt.prepare())
-            except HostError as error:
-                attempt.fail(error)
-        if attempt.result.status == "interrupted" and not self._stopped:
-            self.stop(
-                AbortedError(f"{choice.harness.id} interrupted the turn, though nobody asked")
-            )
-        if self._failure is not None and attempt.result.status == "interrupted":
-            attempt.fail(self._failure)
-        await attempt.close()
-
-    async def _store_prompt(self, request: Request, choice: Choice) -> None:
-        if request.prompt is not None:
-            self._mirror.record("user", Entry("user", request.prompt, request.images))
+    async def _begin(self, choice: Choice) -> None:
+        chosen = choice.selection
+        self._announce(chosen.model, chosen.runtime)
         if self._key is not None:
-            chosen = choice.selection
-            await self._mirror.begin(
-                self._services.store,
-                self._key,
-                self.id,
-                chosen.channel,
-                chosen.model,
-                chosen.runtime,
-            )
+            await self._mirror.begin(self._services.store, self._key, self.id, chosen)
         self.admitted.set()
 
-    async def _settle(self, seconds: float) -> TurnResult:
-        if self._joined:
-            return TurnResult(status="completed", steered=True, replay_safe=False)
-        if self._steering.locked():  # A steer that was taken belongs in this turn's transcript.
-            with anyio.move_on_after(1):
-                async with self._steering:
-                    pass
-        result = self._chain.result(self._request)
-        if self._failure is not None:
-            result = self._failed(result, self._failure)
-        if result.error is not None:
-            redacted = self._mirror.redacted
-            attempts = tuple(map(redacted, result.attempts))
-            result = replace(result, error=redacted(result.error), attempts=attempts)
-        unheard = (
-            result.error and result.error.kind in (*NEVER_BEGAN, "auth") and result.replay_safe
-        )
+    async def _settle(self, result: TurnResult) -> TurnResult:
+        """Store the result, and tell the context engine and the hooks."""
+        if self.stopper.failure is not None:
+            result = self._failed(result, self.stopper.failure)
+        heard = True
+        if (error := result.error) is not None:
+            heard = not (result.replay_safe and error.kind in (*NEVER_BEGAN, "auth"))
+            attempts = tuple(map(self._mirror.redacted, result.attempts))
+            result = replace(result, error=self._mirror.redacted(error), attempts=attempts)
         try:
-            await self._mirror.end(result, heard=not unheard)
-        except HostError as error:
-            result = self._failed(result, error)
-        if self._chain.attempts:
+            if self._key is not None and self._was_stopped_in_line(result):
+                await self._mirror.end_unbegun(self._services.store, self._key, self.id, result)
+            await self._mirror.end(result, heard=heard)
+        except HostError as failure:
+            result = self._failed(result, failure)
+        if self._chain is not None and self._chain.attempts:
             turn, entries = self._chain.attempts[-1].turn, tuple(self._mirror.entries)
             await self._services.engine.after_turn(turn, entries, result, self.outlet.warn)
-            if self._request and self._request.prompt is not None:
+            if self._prompt is not None:
+                seconds = anyio.current_time() - self._began_at
                 self._backlog.add("agent_end", EndEvent(turn, entries, result, seconds))
-                self._span.set_content(entries[0].text, self._services.secrets.redact(result.text))
+                self._span.set_content(self._prompt, result.text, self._services.secrets)
         return result
 
+    def _was_stopped_in_line(self, result: TurnResult) -> bool:
+        """Unlike a refusal, this may have no caller left to hear of it and keep the message."""
+        stopped = result.error.kind == "timeout" if result.error else result.status == "interrupted"
+        return stopped and self._chain is None and bool(self._mirror.entries)
+
     def _failed(self, result: TurnResult, error: HostError) -> TurnResult:
-        info = self._mirror.redacted(error.info)
-        return replace(result, status="failed", error=info, outcome=None, silent=False)
+        return as_failed(result, self._mirror.redacted(error.info))
 
     def _announce(self, model: str | None, runtime: str | None) -> None:
-        if not self._announced:
-            self._announced = True
+        if not self._chosen.is_set():
+            self._chosen.set()
             self.outlet.put(events.TurnStarted(self.id, self._key, model, runtime))
 
     def _end(self, result: TurnResult) -> None:
-        self.result, self._stopped = result, True
+        self.result = result
         self._clock.stop()
         self._announce(result.model, result.runtime)
-        self.outlet.put(events.TurnEnded(result))
-        if self.outlet.feed is not None:
-            self.outlet.feed.close()
+        self.outlet.end(result)
         self._span.set_usage(result.usage)
         self._span.end(result.error.kind if result.error else None)
         self._services.runners.remove(self)
-        for event in (self.admitted, self._attempt_began, self.done):
-            event.set()
+        self.admitted.set()
+        self.done.set()
