@@ -168,6 +168,9 @@ class Agent:
     def noise(self, line):
         print(line, flush=True)
 
+    def flood(self, mebibytes):
+        self.noise("x" * (mebibytes << 20))
+
     def freeze(self):
         signal.raise_signal(signal.SIGSTOP)
 

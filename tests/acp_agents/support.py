@@ -1,5 +1,6 @@
 """Sets up `agent.py`, gives it steps, and reads back its traffic."""
 
+import base64
 import json
 import sys
 from pathlib import Path
@@ -8,10 +9,18 @@ import anyio
 import psutil
 
 from harness_host import Host
+from harness_protocol import Media
 from puppet import events_of
 
 RESUMES = {"sessionCapabilities": {"resume": {}}}
 LOADS = {"loadSession": True}
+PICTURE = Media(
+    base64.b64decode(
+        "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk"
+        "YPhfDwAChwGA60e6kgAAAABJRU5ErkJggg=="
+    ),
+    "image/png",
+)
 KINDS = ("allow_always", "reject_always", "allow_once", "reject_once")
 
 

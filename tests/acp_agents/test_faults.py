@@ -58,3 +58,12 @@ async def test_a_child_that_was_killed_or_evicted_while_idle_is_started_again(ho
         await wait_gone(guardian.pid)
         threads.append((await host.session("a").run("hi")).thread)
     assert (threads, len(agent.pids)) == (["new", "new", "resumed", "resumed"], 4)
+
+
+async def test_a_line_over_the_limit_fails_only_its_own_turn(home):
+    agent = Scripted(home, [["flood", 20], says("passed")], [["flood", 65]], can=RESUMES)
+    async with agent.host() as host:
+        assert (await host.session("s").run("1")).text == "passed"
+        with pytest.raises(errors.ProtocolError, match="64 MiB"):
+            await host.session("s").run("2")
+        assert (await host.session("s").run("3")).text == "ok"

@@ -9,10 +9,9 @@ import pytest
 import programs
 from acp_agents import support
 from acp_agents.real import gemini_config, opencode_config
-from acp_agents.support import Scripted, only, watch
+from acp_agents.support import PICTURE, Scripted, only, watch
 from harness_host import Host, errors, tool
 from harness_host.testing import ScriptedModel, call, comment, fail, patch, plan, say, shell, think
-from harness_protocol import Media
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives, pytest.mark.timeout(300)]
 
@@ -64,7 +63,8 @@ async def test_a_real_agent_holds_a_conversation(configure, anyio_backend, works
             assert "order 7 has shipped" in str(model.requests[-1].tool_results)
             assert "Be brief." in model.requests[0].prompt
 
-            await session.run("/init @notes.txt")
+            await session.run("/init @notes.txt", images=[PICTURE])
+            assert len(model.requests[-1].images) == 1
             assert "/init @notes.txt" in model.requests[-1].prompt
             assert "PRIVATE" not in str(model.requests[-1].body)
 
@@ -121,8 +121,7 @@ async def test_all_traffic_with_the_scripted_agent_fits_the_schema(home):
     waits = [support.says("hm"), ["wait_cancel"], support.stops("cancelled")]
     agent = Scripted(home, steps, waits, can=can, models=True)
     async with agent.host(approve=support.yes, model="acme/m2") as host:
-        picture = Media(b"\x89PNG\r\n\x1a\n", "image/png")
-        await host.session("s").run("hi", instructions="Be brief.", images=[picture])
+        await host.session("s").run("hi", instructions="Be brief.", images=[PICTURE])
         async with host.session("s").stream("hi", tools=[order_status]) as turn:
             async for event in turn:
                 if event.type == "text_delta":

@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from acp_agents.support import (
+    PICTURE,
     Scripted,
     asks,
     begins,
@@ -18,12 +19,11 @@ from acp_agents.support import (
     yes,
 )
 from harness_host import tool
-from harness_protocol import Media, ToolResult
+from harness_protocol import ToolResult
 
 pytestmark = pytest.mark.anyio
 
 ASKS_FIRST = {"asksFirst": True}
-PICTURE = Media(b"\x89PNG\r\n\x1a\n", "image/png")
 
 
 @tool(replay_safe=True)
@@ -68,13 +68,14 @@ async def test_a_deny_rule_beats_a_person_and_an_agent_that_skips_asking_is_name
         asks("1", title="ls", kind="execute"),
         asks("2", title="Run", rawInput={"command": "ls"}),
         asks("3", title="host_echo", kind="execute"),
+        asks("mcp_host_echo__1", title="Run", kind="other", rawInput={"command": "ls"}),
         begins("4", "Edit f", kind="edit", status="completed"),
     ]
     agent = Scripted(home, steps)
     config = {"tools": {"deny": ["exec"]}}
     async with agent.host(harness=ASKS_FIRST, config=config, approve=yes, tools=[echo]) as host:
         seen = await watch(host)
-    assert agent.outcomes == ["reject_once"] * 3
+    assert agent.outcomes == ["reject_once"] * 4
     assert any("apply_patch without asking" in event.message for event in only(seen, "notice"))
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from acp_agents.support import (
+    PICTURE,
     Scripted,
     begins,
     changes,
@@ -13,11 +14,9 @@ from acp_agents.support import (
     watch,
 )
 from harness_host import errors, events
-from harness_protocol import Media, PlanStep, TokenUsage
+from harness_protocol import PlanStep, TokenUsage
 
 pytestmark = pytest.mark.anyio
-
-PICTURE = Media(b"\x89PNG\r\n\x1a\n", "image/png")
 
 
 async def test_a_turn_streams_reasoning_plan_tools_and_the_answer(home):
@@ -97,6 +96,7 @@ async def test_a_chunk_after_the_reply_never_lands_in_the_next_turn(home, serial
 async def test_each_way_to_end_has_its_own_result(home):
     ends = [
         (stops("refusal"), "model"),
+        (stops("error"), "model"),
         (stops("cancelled"), "aborted"),
         (fails(-32000), "auth"),
         (fails(429, "the API key is fine"), "rate_limit"),

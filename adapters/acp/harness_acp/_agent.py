@@ -174,7 +174,7 @@ class Agent(Connection):
                 return CANCELLED
             return await self.listener.on_permission(request)
         if self.listener is not None:
-            self.listener.emit(events.Notice(f"refused the agent's request {method}"))
+            self.listener.emit(events.Notice(f"the agent asked for {method}, which is not offered"))
         raise RpcError(METHOD_NOT_FOUND, f"this client does not offer {method}")
 
     def on_noise(self, line: bytes) -> None:

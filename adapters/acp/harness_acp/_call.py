@@ -3,7 +3,7 @@
 import difflib
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -73,17 +73,19 @@ class Call:
         """The host tool that the agent's own name for the call spells, such as `mcp__host__x`."""
         if self.fields.kind not in (None, "other"):
             return None  # Such a title may be a command, which the model writes.
-        labels = (self.fields.name, self.first.title, self.first.tool_call_id.rpartition("__")[0])
+        labels = (self.fields.name, self.first.title, _gemini_name(self.fields.meta))
         for tool in tools:
             spelling = rf"(mcp[_.]+)?{SERVER_NAME}[_./:]+{re.escape(tool)}"
             if any(re.fullmatch(spelling, label or "") for label in labels):
                 return tool
         return None
 
-    def likely_host_tools(self, tools: Iterable[str]) -> list[str]:
+    def likely_host_tools(self, tools: Sequence[str]) -> list[str]:
         """Those that it may be a call of. ACP does not link a call to its MCP request."""
         labels = f"{self.fields.name or ''} {self.first.title} {self.first.tool_call_id}"
         server = rf"{SERVER_NAME}[_./:]+" if _NAMES.get(self.fields.kind or "") in ACTING else ""
+        if named := self.named_host_tool(tools):
+            return [named]
         return [
             tool
             for tool in tools
@@ -118,6 +120,14 @@ class Call:
         media = tuple(Media(b.data, b.mime_type) for b in blocks if b.data and b.mime_type)
         made = () if self.name == "read" else media  # The host delivers media to the user.
         return events.ToolFinished(self.id, status, output, code, made)
+
+
+def _gemini_name(meta: dict[str, Any] | None) -> str | None:
+    """gemini-cli leaves the server out of a title."""
+    match meta:
+        case {"gemini-cli": {"mcp": {"server_name": server, "tool_name": tool}}}:
+            return f"{server}/{tool}"
+    return None
 
 
 def _exit_code(raw: Any) -> int | None:

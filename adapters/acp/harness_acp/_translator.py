@@ -17,6 +17,10 @@ _CUT_SHORT = {
     "max_tokens": "the answer is cut short: the model reached its limit of output tokens",
     "max_turn_requests": "the agent stopped early, at its limit of model requests for a turn",
 }
+_FAILED = {
+    "refusal": "the agent refused to go on; reword the request",
+    "error": "the agent stopped with an error that it did not name; see its stderr with --verbose",
+}
 _STEP_STATES: dict[str, Literal["pending", "in_progress", "completed"]] = {
     "in_progress": "in_progress",
     "completed": "completed",
@@ -92,8 +96,8 @@ class Translator:
         if reply.stop_reason == "cancelled":
             self.abandon()
             return AttemptResult(status="interrupted", replay_safe=self.replay_safe)
-        if reply.stop_reason == "refusal":
-            return self.fail(ModelError("the agent refused to go on; reword the request"))
+        if reply.stop_reason in _FAILED:
+            return self.fail(ModelError(_FAILED[reply.stop_reason]))
         self.end_message()
         if reply.stop_reason != "end_turn":
             unknown = f"the agent stopped for an unknown reason: {reply.stop_reason}"

@@ -141,6 +141,7 @@ class CallFields(Record, frozen=True):
     locations: tuple[Location, ...] | None = None
     raw_input: Any = None
     raw_output: Any = None
+    meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
 
 
 class PermissionOption(Record, frozen=True):
