@@ -9,7 +9,7 @@ from harness_protocol._attempt import Route
 Schema = dict[str, Any]
 SchemaDialect = Literal["plain", "openai", "gemini"]
 
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "required": [], "additionalProperties": False}
+_BARE_KEYWORDS = {"type", "title", "description", "properties", "required", "$schema"}
 _STRICT_KEYWORDS = frozenset(
     "type title description properties required additionalProperties items enum const anyOf "  # noqa: SIM905
     "$ref $defs pattern minimum maximum exclusiveMinimum exclusiveMaximum multipleOf "
@@ -48,9 +48,9 @@ def normalize_schema(schema: Schema, dialect: SchemaDialect) -> tuple[Schema, li
     if dialect == "gemini":
         gemini = _Gemini(schema)
         return gemini.rewrite(schema, ()), sorted(gemini.notes)
-    if dialect == "openai" and not schema.get("properties"):
-        return {**(_NO_ARGUMENTS if _takes_nothing(schema) else {}), **_typed(schema)}, []
-    return _typed(schema), []
+    if dialect == "openai" and _takes_nothing(schema):
+        schema = {"required": [], "additionalProperties": False, **schema}
+    return {"type": "object", "properties": {}, **schema}, []
 
 
 def is_strict(schema: Any) -> bool:
@@ -64,26 +64,27 @@ def is_strict(schema: Any) -> bool:
     properties = _members(schema, "properties")
     if "object" in kinds and not (
         schema.get("additionalProperties") is False
-        and set(schema.get("required", ())) == properties.keys()
+        and sorted(_listed(schema, "required"), key=str) == sorted(properties)
     ):
         return False
-    inner = [*properties.values(), *_members(schema, "$defs").values(), *schema.get("anyOf", ())]
+    inner = [*properties.values(), *_members(schema, "$defs").values(), *_listed(schema, "anyOf")]
     if "array" in kinds:
         inner.append(schema.get("items"))
     return (kind is not None or "anyOf" in schema) and all(map(is_strict, inner))
 
 
-def _typed(schema: Schema) -> Schema:
-    return {"type": "object", "properties": {}, **schema}
-
-
 def _takes_nothing(schema: Schema) -> bool:
-    return schema.keys() <= {"type", "title", "description", "properties", "required", "$schema"}
+    return not schema.get("properties") and schema.keys() <= _BARE_KEYWORDS
 
 
 def _members(schema: Schema, keyword: str) -> Schema:
     members = schema.get(keyword)
     return members if isinstance(members, dict) else {}
+
+
+def _listed(schema: Schema, keyword: str) -> list[Any]:
+    items = schema.get(keyword)
+    return items if isinstance(items, list) else []
 
 
 class _Gemini:
@@ -106,12 +107,13 @@ class _Gemini:
         if "items" in kept:
             kept["items"] = self.rewrite(kept["items"], inside)
         if "allOf" in kept:
-            kept["allOf"] = [self.rewrite(part, inside) for part in kept["allOf"]]
+            kept["allOf"] = [self.rewrite(part, inside) for part in _listed(kept, "allOf")]
         if members := _members(kept, "properties"):
             kept["properties"] = {name: self.rewrite(s, inside) for name, s in members.items()}
-            if isinstance(kept.get("required"), list):
-                kept["required"] = [name for name in kept["required"] if name in members]
-        variants = [*kept.pop("anyOf", ()), *kept.pop("oneOf", ())]
+            if required := _listed(kept, "required"):
+                kept["required"] = [name for name in required if str(name) in members]
+        variants = [*_listed(kept, "anyOf"), *_listed(kept, "oneOf")]
+        kept = {key: value for key, value in kept.items() if key not in ("anyOf", "oneOf")}
         union = self._union([self.rewrite(variant, inside) for variant in variants])
         return {**self._inline(schema.get("$ref"), inside), **union, **kept}
 
@@ -133,7 +135,7 @@ class _Gemini:
             return {}
         first = variants[0]
         if all("enum" in v and v.get("type") == first.get("type") for v in variants):
-            return {**first, "enum": [value for v in variants for value in v["enum"]]}
+            return {**first, "enum": [value for v in variants for value in _listed(v, "enum")]}
         if len(variants) > 1:
             self.notes.add("Gemini takes only the first variant of a union")
         return first

@@ -52,9 +52,11 @@ async def test_a_half_streamed_message_is_discarded_and_retried(api, ending):
 
 @each_api
 async def test_a_stalled_stream_ends_the_turn(api):
-    with ScriptedModel(partial("Hel"), wait(Gate()), say("lo")) as model:
-        with pytest.raises(StalledError, match="stallSeconds") as caught:
-            await run_once(configured(model, api, limits={"stallSeconds": 0.5}))
+    with (
+        ScriptedModel(partial("Hel"), wait(Gate()), say("lo")) as model,
+        pytest.raises(StalledError, match="stallSeconds") as caught,
+    ):
+        await run_once(configured(model, api, limits={"stallSeconds": 0.5}))
     assert caught.value.result.text == "Hel"
 
 
@@ -68,9 +70,9 @@ async def test_a_server_that_is_down_is_named():
 
 
 async def test_a_failure_after_a_write_is_not_replay_safe(workspace):
-    with ScriptedModel(patch("a.txt", "x"), fail(401)) as model:
-        with pytest.raises(AuthError) as caught:
-            await run_once(configured(model), workspace=workspace, access="workspace-write")
+    with ScriptedModel(patch("a.txt", "x"), fail(401)) as model, pytest.raises(AuthError) as caught:
+        async with Host(configured(model), access="workspace-write") as host:
+            await host.run("Go", workspace=workspace)
     assert not caught.value.result.replay_safe
 
 
@@ -117,6 +119,7 @@ async def test_a_missing_key_says_which_to_set():
         ({"baseUrl": "http://127.0.0.1:port"}, "baseUrl"),
         ({"baseUrl": "URL", "apiKey": "made-up\nkey"}, "one line of ASCII"),
         ({"baseUrl": "URL", "headers": {"x-a": "made-up\r\nx-b: c"}}, "x-a"),
+        ({"baseUrl": "URL", "headers": {"x a": "made-up"}}, "(?i)x a"),
     ],
 )
 async def test_a_route_that_cannot_work_is_a_config_error(provider, remedy):

@@ -202,9 +202,11 @@ async def test_a_plan_is_an_event_and_no_tool_call():
 
 
 async def test_a_model_that_never_answers_meets_the_step_limit():
-    with ScriptedModel(*[call("status", order_id=1)] * 9) as model:
-        with pytest.raises(ModelError, match=r"3 steps.*maxSteps"):
-            await run_once(configured(model, limits={"maxSteps": 3}), tools=[status])
+    with (
+        ScriptedModel(*[call("status", order_id=1)] * 9) as model,
+        pytest.raises(ModelError, match=r"3 steps.*maxSteps"),
+    ):
+        await run_once(configured(model, limits={"maxSteps": 3}), tools=[status])
     assert len(model.requests) == 3
 
 

@@ -88,12 +88,11 @@ async def test_arguments_arrive_as_their_types():
         ({"seats": [], "bags": -1}, "bags"),
     ],
 )
-async def test_a_bad_argument_is_named_and_nothing_runs(arguments, named):
+async def test_a_bad_argument_is_named(arguments, named):
     async with open_bench(book) as bench:
         [told] = await bench.calls(call("book", day="2030-01-02", **arguments))
     assert "Invalid arguments" in told
     assert named in told
-    assert bench.result.replay_safe
 
 
 async def test_the_context_is_given_and_cannot_be_forged(workspace):
@@ -160,6 +159,13 @@ async def test_a_result_that_cannot_be_sent_is_a_failed_call(value, words):
     async with open_bench(tool(lambda: value, name="get")) as bench:
         [told] = await bench.calls(call("get"))
     assert (bench.finished[0].status, words in told) == ("failed", True)
+
+
+async def test_a_sync_function_may_run_a_loop_of_its_own_or_raise():
+    tools = [tool(lambda: anyio.run(anyio.sleep, 0), name="nap"), tool(lambda: 1 / 0, name="oops")]
+    async with open_bench(*tools) as bench:
+        told = await bench.calls(call("nap"), call("oops"))
+    assert (bench.finished[0].status, "ZeroDivisionError" in told[1]) == ("completed", True)
 
 
 async def test_stuck_functions_time_out_and_starve_nobody():

@@ -99,7 +99,7 @@ async def test_a_directory_is_bounded():
     async with shop(*fillers(900), toolSearch={"mode": "directory"}) as bench:
         await bench.calls()
     assert len(bench.request.instructions) < 19_000
-    assert "more: use tool_search" in bench.request.instructions
+    assert "more, which a search will find" in bench.request.instructions
 
 
 @pytest.mark.parametrize(("mode", "hidden"), [("toolSearch", by_search), ("codeMode", by_code)])
@@ -208,7 +208,7 @@ async def test_a_missing_sandbox_says_how_to_install_it(monkeypatch):
 
 @pytest.mark.parametrize(("mode", "hidden"), [("toolSearch", by_search), ("codeMode", by_code)])
 async def test_the_surface_works_on_real_codex(mode, hidden, codex_command, workspace):
-    steps = [call("tool_search", query="look up"), hidden("get_order", order_id=2), say("ok")]
+    steps = [call("search_tools", query="look up"), hidden("get_order", order_id=2), say("ok")]
     with ScriptedModel(*steps) as model:
         config = {**model.config("codex", codex_command), "tools": {mode: True}}
         async with Host(config, tools=[get_order], workspace=workspace) as host:

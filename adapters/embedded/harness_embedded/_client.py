@@ -15,7 +15,13 @@ import httpx2
 from harness_embedded._apis import Json, Reader
 from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import http_failure
-from harness_protocol.errors import HostError, ModelError, OverloadedError, StalledError
+from harness_protocol.errors import (
+    ConfigError,
+    HostError,
+    ModelError,
+    OverloadedError,
+    StalledError,
+)
 
 MAX_EVENT_BYTES = 64 << 20
 _CONNECT_SECONDS = 10
@@ -96,6 +102,8 @@ class Client:
                 f"{host} sent nothing for {stall_seconds:g} s; if the model is only slow, "
                 "raise plugins.entries.embedded.config.stallSeconds"
             )
+        if isinstance(cause, httpx2.LocalProtocolError):
+            return ConfigError(f"the provider's headers cannot be sent: {cause}")
         if isinstance(cause, httpx2.SSEError):
             return ModelError(f"{host} sent no usable stream; check baseUrl and api ({cause})")
         return OverloadedError(

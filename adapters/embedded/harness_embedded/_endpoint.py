@@ -1,7 +1,6 @@
 """Where a route's requests go, and with which key."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
@@ -11,8 +10,6 @@ from harness_protocol import Route
 from harness_protocol.errors import AuthError, ConfigError
 
 _OFFICIAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-_HEADER_VALUE = re.compile(r"[ -~\t]*")
 
 
 @dataclass(frozen=True)
@@ -36,8 +33,9 @@ class Endpoint:
         if route.base_url is None and not is_vendor:
             raise ConfigError(f"nothing says where {route.ref} is served; set {place}.baseUrl")
         base_url = route.base_url or _OFFICIAL_URLS[api.sdk]
+        if not _is_url(base_url):
+            raise ConfigError(f"{place}.baseUrl has no valid host and port")
         key, source = _key(route, place)
-        _check(base_url, key, route.headers, place)
         return cls(api, base_url, key, source, is_vendor)
 
     @property
@@ -52,23 +50,17 @@ def _key(route: Route, place: str) -> tuple[str | None, str]:
     provider = PROVIDERS.get(route.provider)
     if provider and provider.key_env:
         if key := os.environ.get(provider.key_env, "").strip():
+            if not (key.isascii() and key.isprintable()):
+                raise AuthError(f"{provider.key_env} is not one line of ASCII; set it again")
             return key, provider.key_env
         if route.base_url is None and not route.headers:
             raise AuthError(f"no key for {route.ref}; set {provider.key_env} or {place}.apiKey")
     return None, "no key is sent"
 
 
-def _check(base_url: str, key: str | None, headers: dict[str, str], place: str) -> None:
-    """Refuse here what the HTTP client would refuse by quoting it."""
+def _is_url(text: str) -> bool:
     try:
-        url = urlsplit(base_url)
-        is_valid = url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+        url = urlsplit(text)
+        return bool(url.hostname) and url.port != 0
     except ValueError:
-        is_valid = False
-    if not (is_valid and base_url.isprintable()):
-        raise ConfigError(f"{place}.baseUrl must be an http:// or https:// URL")
-    if key and not _HEADER_VALUE.fullmatch(key):
-        raise ConfigError(f"the key of {place} has a line break or a character that is not ASCII")
-    for name, value in headers.items():
-        if not (_HEADER_NAME.fullmatch(name) and _HEADER_VALUE.fullmatch(value)):
-            raise ConfigError(f"{place}.headers: {name!r} and its value must be one line of ASCII")
+        return False

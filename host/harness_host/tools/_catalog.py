@@ -44,7 +44,7 @@ class Catalog:
         for tool in self.tools.values():
             line = f"- {summary(tool)}"
             if (room := room - len(line) - 1) < 0:
-                lines.append(f"({len(self.tools) - len(lines)} more: use tool_search)")
+                lines.append(f"({len(self.tools) - len(lines)} more, which a search will find)")
                 break
             lines.append(line)
         return "\n".join(lines)

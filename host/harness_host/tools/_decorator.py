@@ -8,10 +8,9 @@ from functools import partial
 from types import MethodType
 from typing import Any, Generic, Self, TypeVar, overload
 
-import anyio
-
 from harness_host.tools._returns import as_result
 from harness_host.tools._signature import Signature, defining
+from harness_host.tools._thread import run_in_daemon
 from harness_protocol import Tool, ToolResult
 from harness_protocol.errors import ConfigError
 from harness_protocol.hooks import TurnContext
@@ -112,11 +111,5 @@ async def _run(
     function: Callable[..., Any], signature: Signature, arguments: dict[str, Any], turn: TurnContext
 ) -> ToolResult:
     call = partial(function, **signature.keywords(arguments, turn))
-    if inspect.iscoroutinefunction(function):
-        value = call()
-    else:
-        # A limiter of its own: stuck tools must not use up the threads that everyone shares.
-        value = await anyio.to_thread.run_sync(
-            call, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
-        )
+    value = call() if inspect.iscoroutinefunction(function) else await run_in_daemon(call)
     return await as_result(await value if inspect.isawaitable(value) else value)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
 
 import msgspec
@@ -23,7 +24,7 @@ _LEAN_VISIBLE = 10  # Up to here, a search costs a small model more than the sch
 _LIMITS, _LEAN_LIMITS = (8, 20), (5, 10)
 
 _SEARCHING = (
-    "{count} more tools exist than you can see. Find one with tool_search, read its schema with "
+    "{count} more tools exist than you can see. Find one with {finder}, read its schema with "
     "tool_describe, and run it with tool_call."
 )
 _DIRECTORY = (
@@ -36,13 +37,17 @@ _CODING = (
 
 
 class Surface:
-    """One attempt's view of its tools. Every call of a real tool goes through `invoke`."""
+    """One attempt's view of its tools. Every call of a real tool goes through `invoke`.
+
+    `reserved` are the names that the runtime keeps for its own tools.
+    """
 
     def __init__(
         self,
         tools: Sequence[Tool],
         agent: Agent,
         invoke: Callable[[ToolCall], Awaitable[ToolResult]],
+        reserved: Sequence[str] = (),
     ) -> None:
         self._agent, self._invoke = agent, invoke
         self._catalog = Catalog(tool for tool in tools if not _is_left_out(tool, agent))
@@ -51,6 +56,8 @@ class Surface:
             self._search = self._search or ToolSearch()
         self._left_out = {tool.name for tool in tools} - self._catalog.tools.keys()
         self._numbers = itertools.count(1)
+        # Codex takes any call of `tool_search` for its own tool of that name.
+        self._finder = "search_tools" if "tool_search" in reserved else "tool_search"
         controls, self.instructions = self._choose()
         self._controls = {control.name: control for control in controls}
         self.visible: list[Tool] = [*controls] or list(self._catalog.tools.values())
@@ -86,7 +93,7 @@ class Surface:
     async def tool_describe(self, id: str) -> ToolResult:
         """Get a tool's whole description and the JSON Schema of its arguments."""
         if (found := self._catalog.tools.get(id)) is None:
-            return ToolResult(f"There is no tool called {id}. Use tool_search.", is_error=True)
+            return ToolResult(f"There is no tool called {id}. Search for one.", is_error=True)
         facts = {"id": id, "description": found.description, "schema": found.input_schema}
         return ToolResult(to_json(facts))
 
@@ -113,7 +120,7 @@ class Surface:
             return ToolResult(f"The sandbox failed: {error}", is_error=True)
 
     def _choose(self) -> tuple[list[FunctionTool[Any]], str]:
-        finding = [self.tool_search, self.tool_describe]
+        finding = [replace(self.tool_search, name=self._finder), self.tool_describe]
         if not self._catalog.tools:
             return [], ""
         if self._agent.code_mode:
@@ -123,7 +130,9 @@ class Surface:
             return [], ""
         if self._search.mode == "directory":
             return [*finding, self.tool_call], f"{_DIRECTORY}\n{self._catalog.directory()}"
-        return [*finding, self.tool_call], _SEARCHING.format(count=len(self._catalog.tools))
+        return [*finding, self.tool_call], _SEARCHING.format(
+            count=len(self._catalog.tools), finder=self._finder
+        )
 
     async def _run_hidden(self, name: str, arguments: dict[str, Any]) -> ToolResult:
         return await self._run(ToolCall(f"hidden-{next(self._numbers)}", name, arguments))
