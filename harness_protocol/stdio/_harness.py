@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
 
 from msgspec import Raw
 
@@ -47,13 +47,12 @@ class StdioHarness(Harness):
         await self._pool.aclose()
 
     async def negotiate(self) -> None:
-        if not self._pool.children():
-            async with self._any_child() as child:
-                self._adopt(child)
+        if self.version is None or not self._pool.children():
+            async with self._any_child():
+                pass
 
     async def inspect(self, route: Route | None) -> Report:
         async with self._any_child() as child:
-            self._adopt(child)
             try:
                 report = await child.request("harness/inspect", wire.InspectParams(route), Report)
             except RpcError as error:
@@ -92,8 +91,11 @@ class StdioHarness(Harness):
             async with self._any_child() as child:
                 await _reset(child, params)
 
-    def _any_child(self) -> AbstractAsyncContextManager[StdioConnection]:
-        return self._pool.lease(self.id, self._make, turns=math.inf)
+    @asynccontextmanager
+    async def _any_child(self) -> AsyncIterator[StdioConnection]:
+        async with self._pool.lease(self.id, self._make, turns=math.inf) as child:
+            self._adopt(child)
+            yield child
 
     @asynccontextmanager
     async def _child_for(self, session: str | None) -> AsyncIterator[StdioConnection]:

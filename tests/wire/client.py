@@ -36,11 +36,12 @@ class Client:
 
     def take(self, wanted):
         """The first message that is wanted, whether it has come yet or not."""
-        for n in itertools.count():
-            if n == len(self.unread):
-                self.unread.append(self._read())
-            if wanted(self.unread[n]):
+        for n, message in enumerate(self.unread):
+            if wanted(message):
                 return self.unread.pop(n)
+        while not wanted(message := self._read()):
+            self.unread.append(message)
+        return message
 
     def response(self, id):
         return self.take(lambda message: "method" not in message and message["id"] == id)

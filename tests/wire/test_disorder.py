@@ -22,9 +22,10 @@ TURN = [
     "event('usage', inputTokens=1)",
     "{'id': id, 'result': {}}",
 ]
+BROKEN = "event('message', itemId='m', text=None)"
 EXTRAS = [
     "event('message_discarded', itemId='m')",
-    "event('message', itemId='m', text=None)",
+    BROKEN,
     "{'id': id, 'result': {'status': 'interrupted'}}",
     "b'noise\\n'",
 ]
@@ -41,8 +42,7 @@ async def run(host, lines, batched):
 
     sends = [", ".join(lines)] if batched else lines
     prompt = "".join(f"write({send})\n" for send in sends)
-    # It lets go of the attempt in the end, as it does at once if it is interrupted.
-    prompt += "forget()\nif interrupted.wait(5): end(status='interrupted')"
+    prompt += "interrupted.wait(); end(status='interrupted')" if BROKEN in lines else "forget()"
     seen = []
     with anyio.fail_after(20), suppress(HostError):
         async with host.stream(prompt, tools=[count]) as turn:
@@ -69,7 +69,7 @@ def test_every_turn_ends_exactly_once(puppet, backend):
         own_id = puppet.params("turn/run")[-1]["attemptId"]
         assert turn.result.text.replace(own_id, "") == ""
 
-    config = puppet.config({"hostTools": True}, probeSeconds=0.02)
+    config = puppet.config({"hostTools": True, "turnsPerChild": 2}, probeSeconds=0.02)
     with start_blocking_portal(backend) as portal:  # noqa: SIM117
         with portal.wrap_async_context_manager(Host(config)) as host:
             check()

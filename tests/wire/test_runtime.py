@@ -111,12 +111,12 @@ async def test_a_replaced_program_cannot_run_under_its_old_contract(puppet, home
     hello = home / "hello.json"
     write_json(hello, {"contract": {"access": ["read-only"]}})
     python, _, program, _, log = puppet.command()
-    async with Host(config(["sh", str(script), python, program, str(hello), log])) as host:
-        async with host.stream(HANG) as turn:
-            await until(turn, events.TextDelta)
-            write_json(hello, {"contract": {"access": ["full"]}})
-            with pytest.raises(errors.HandshakeError, match="changed its contract"):
-                await host.run(PID)
+    command = ["sh", str(script), python, program, str(hello), log]
+    async with Host(config(command)) as host, host.stream(HANG) as turn:
+        await until(turn, events.TextDelta)
+        write_json(hello, {"contract": {"access": ["full"]}})
+        with pytest.raises(errors.HandshakeError, match="changed its contract"):
+            await host.run(PID)
     assert len(puppet.params("turn/run")) == 1
 
 

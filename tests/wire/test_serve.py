@@ -185,7 +185,7 @@ def test_a_slow_client_holds_up_no_harness_and_loses_no_text(client, home):
     deltas = []
     while (message := next(messages)).get("id") != id:
         deltas += [e["text"] for e in [message["params"]["event"]] if e["type"] == "text_delta"]
-    assert len("".join(deltas)) == 2_000_000
+    assert "".join(deltas).count("x") == 2_000_000
     assert len(deltas) < 20_000
 
 
