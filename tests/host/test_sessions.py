@@ -142,8 +142,8 @@ async def test_turns_of_one_session_queue_in_order():
         hold.release.set()
         await turns[-1].wait()
         transcript = await host.session("s").transcript()
-    assert [attempt.prompt for attempt in puppet.attempts] == ["hold", "b", "d"]
-    assert [attempt.missed for attempt in puppet.attempts] == [()] * 3
+    assert [attempt.prompt for attempt in puppet.attempts] == ["hold", "x", "b", "d"]
+    assert [attempt.missed for attempt in puppet.attempts] == [()] * 4
     assert [entry.text for entry in transcript if entry.turn_status == "interrupted"] == ["c"]
 
 

@@ -241,5 +241,7 @@ class AttemptRun:
             return tools, ""
         from harness_host.tools._surface import Surface
 
-        self._surface = Surface(tools, agent, self._pipeline.call)
+        self._surface = Surface(
+            tools, agent, self._pipeline.call, self.harness.contract.reserved_names
+        )
         return self._surface.visible, self._surface.instructions
