@@ -71,6 +71,13 @@ def test_sphinx_and_numpy_docstrings_are_read(docstring):
     assert tool(do).input_schema["properties"]["a"]["description"] == "The a."
 
 
+def test_a_pydantic_field_gives_bounds_and_a_description():
+    def page(size: Annotated[int, pydantic.Field(le=50, description="Rows.")]): ...
+
+    expected = {"type": "integer", "maximum": 50, "description": "Rows."}
+    assert tool(page).input_schema["properties"]["size"] == expected
+
+
 async def test_arguments_arrive_as_their_types():
     async with open_bench(book) as bench:
         step = call("book", day="2030-01-02", seats=[{"row": 3}], guest={"name": "A"})
@@ -195,6 +202,7 @@ anyio.run(main, backend={anyio_backend!r})
 def spread(*names): ...
 def opaque(lock: threading.Thread): ...
 def unresolved(a: "Missing"): ...  # noqa: F821
+def fielded(a: int = pydantic.Field(1)): ...
 def generator():
     yield
 
@@ -205,6 +213,7 @@ def generator():
         (spread, {}, r"spread.*\*names"),
         (opaque, {}, "Thread has no JSON form"),
         (unresolved, {}, "Missing"),
+        (fielded, {}, "Annotated"),
         (generator, {}, "generator"),
         (lambda: 1, {}, "name="),
         (lambda: 1, {"name": "two words"}, "name="),

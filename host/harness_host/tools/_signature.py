@@ -12,6 +12,7 @@ from harness_host.tools._types import from_json, schema_of, to_json
 from harness_protocol.hooks import TurnContext
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+_BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern")
 
 
 class Signature:
@@ -58,17 +59,27 @@ def defining(function: Callable[..., Any]) -> Callable[..., Any]:
 def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
     if parameter.kind not in _BY_NAME:
         raise TypeError(f"`{parameter}` cannot be passed by name; give each argument a parameter")
+    if _is_pydantic_field(parameter.default):
+        raise TypeError(
+            f"write `{parameter.name}: Annotated[TYPE, Field(...)]`, not `= Field(...)`"
+        )
     if parameter.annotation is parameter.empty:
         return Any
     # One at a time: the return annotation need not resolve.
     holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
     scope = getattr(inspect.unwrap(defining(function)), "__globals__", {})
     hint = get_type_hints(holder, scope, include_extras=True)["hint"]
-    if get_origin(hint) is Annotated:
-        for note in get_args(hint)[1:]:
-            if isinstance(note, str):
-                return Annotated[hint, msgspec.Meta(description=note)]
+    for note in get_args(hint)[1:] if get_origin(hint) is Annotated else ():
+        if isinstance(note, str):
+            hint = Annotated[hint, msgspec.Meta(description=note)]
+        elif _is_pydantic_field(note):
+            bounds = {n: getattr(r, n) for r in note.metadata for n in _BOUNDS if hasattr(r, n)}
+            hint = Annotated[hint, msgspec.Meta(description=note.description, **bounds)]
     return hint
+
+
+def _is_pydantic_field(value: object) -> bool:
+    return type(value).__name__ == "FieldInfo"  # Importing pydantic to ask would be slow.
 
 
 def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:

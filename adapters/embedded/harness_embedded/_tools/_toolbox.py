@@ -113,9 +113,9 @@ class Toolbox:
         if objection := self._objection(type(tool)):
             raise Refused(objection)
         if self._attempt.check_tools:
-            verdict = await self._host.check_tool(
-                ToolCall(call.id, tool.policy_name, call.arguments)
-            )
+            # Arguments that the tool ignores must not mislead a hook, or a person who is asked.
+            used = {k: v for k, v in call.arguments.items() if k in tool.__struct_fields__}
+            verdict = await self._host.check_tool(ToolCall(call.id, tool.policy_name, used))
             if not verdict.allowed:
                 raise Refused(verdict.reason or f"The host blocked this use of {call.name}.")
         if (approval := tool.approval(site)) and not await self._host.approve(approval):
