@@ -2,6 +2,7 @@
 
 import json
 import time
+import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import anyio
 import openai
 import pytest
 
+from harness_codex.testing import fault
 from harness_host import testing as t
 
 HI = [{"role": "user", "content": "hi"}]
@@ -158,6 +160,25 @@ def test_what_a_default_function_raises_reaches_the_test():
     with pytest.raises(ZeroDivisionError), t.ScriptedModel(default=lambda _: 1 / 0) as model:  # noqa: SIM117
         with pytest.raises(openai.BadRequestError):
             completions(model, stream=False)
+
+
+def test_a_step_of_the_fake_app_server_is_refused():
+    with (
+        pytest.raises(TypeError, match="cannot play Fault"),
+        t.ScriptedModel(fault("crash")) as model,
+        pytest.raises(openai.BadRequestError),
+    ):
+        completions(model, stream=False)
+
+
+def test_a_websocket_upgrade_is_turned_away_and_takes_no_step():
+    with t.ScriptedModel(t.say("mine")) as model:
+        upgrade = urllib.request.Request(
+            f"{model.url}/v1/responses", None, {"upgrade": "websocket"}
+        )
+        with pytest.raises(urllib.error.HTTPError, match="426"):
+            urllib.request.urlopen(upgrade)
+        assert responses(model, stream=True)[0] == "mine"
 
 
 def test_titles_and_token_counts_take_no_step():

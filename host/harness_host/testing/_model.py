@@ -104,9 +104,10 @@ class ScriptedModel:
         self.requests.append(request)
         try:
             steps = self._script.take(ends_reply) or self._default_reply(request)
+            _check_playable(steps)
         except Exception as error:
             self._errors.append(error)
-            steps = [fail(400, message=f"the script's default raised {error!r}")]
+            steps = [fail(400, message=f"the script raised {error!r}")]
         return Reply(steps, request, self._closing)
 
     def _default_reply(self, request: ModelRequest) -> list[Step]:
@@ -118,6 +119,12 @@ class ScriptedModel:
             if role == "call" and reply and not ends_turn(reply[-1]):
                 reply = turn.take(ends_reply)
         return reply or [_OK]
+
+
+def _check_playable(steps: Sequence[Step]) -> None:
+    for step in steps:
+        if type(step).__module__ != Step.__module__:
+            raise TypeError(f"a model cannot play {step!r}; that step is for a fake runtime")
 
 
 def _is_on_the_side(request: ModelRequest) -> bool:

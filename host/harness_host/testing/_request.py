@@ -48,7 +48,8 @@ class ModelRequest:
     @property
     def api(self) -> str | None:
         path = self.path.partition("?")[0]
-        return next((api for end, api in _APIS.items() if path.endswith(end)), None)
+        found = (api for end, api in _APIS.items() if path.endswith(end))
+        return next(found, None) if self.body else None  # A WebSocket upgrade has no body.
 
     @property
     def model(self) -> str:
