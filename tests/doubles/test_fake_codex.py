@@ -8,6 +8,7 @@ import pytest
 
 from doubles.support import TOOL, Client, survivors, text
 from harness_codex import testing as t
+from harness_host import Host
 
 OLD, NEW = "0.125.0", "0.177.3"
 STANDALONE = [sys.executable, "-m", "harness_codex.testing"]
@@ -147,6 +148,22 @@ def test_the_command_line_takes_a_version_and_a_fault():
     assert client.greeting["userAgent"].startswith("test/0.124.0 ")
     assert [error["willRetry"] for error in client.notified("error")] == [True]
     assert [message["text"] for message in client.items("agentMessage")] == ["ping"]
+
+
+@pytest.mark.anyio
+async def test_a_host_can_use_the_command_line_as_its_codex(tmp_path):
+    config = {"harnesses": {"codex": {"command": [*STANDALONE, "--threads", str(tmp_path / "t")]}}}
+    for prompt, thread in [("one", "new"), ("two", "resumed")]:
+        async with Host(config) as host:
+            result = await host.session("s").run(prompt)
+        assert (result.text, result.thread) == (f"You said: {prompt}", thread)
+
+
+def test_a_step_that_cannot_be_played_ends_the_process():
+    with t.FakeCodex(t.say("\ud83d")) as fake, Client(fake.command) as client:
+        with pytest.raises(EOFError):
+            client.turn(client.thread())
+        assert client.process.wait() == 1
 
 
 def test_a_misplaced_or_unknown_fault_says_what_to_do():

@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import tempfile
 import threading
 import tomllib
 from pathlib import Path
@@ -31,11 +30,13 @@ class _CommandLine:
 
     lifeline: int | None = None
 
-    def __init__(self, options: argparse.Namespace, threads: Path) -> None:
+    def __init__(self, options: argparse.Namespace) -> None:
         recording = read_recording(options.replay)[0] if options.replay else None
         faults = frozenset(options.fault)
         self.settings = Settings(options.version or None, faults, not options.logged_out, recording)
-        self.threads = threads
+        self.threads: Path | None = options.threads
+        if self.threads:
+            self.threads.mkdir(parents=True, exist_ok=True)
         self._faults = [Fault(name) for name in options.fault if name in TURN_FAULTS]
 
     def steps(self, turn: TurnRequest) -> list[Step]:
@@ -93,21 +94,21 @@ def _serve(director: Director, overrides: Json) -> None:
         threading.Event().wait()
 
 
+def _die(failure: threading.ExceptHookArgs) -> None:
+    """A step that cannot be played must fail the test, not leave its turn hanging."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
 def main() -> None:
     parser = _parser()
     options = parser.parse_args()
-    overrides = dict(map(_override, options.config))
-    if options.control:
-        _serve(TestDirector(options.control), overrides)
-        return
-    with tempfile.TemporaryDirectory("-fake-codex") as scratch:
-        try:
-            threads = options.threads or Path(scratch)
-            threads.mkdir(parents=True, exist_ok=True)
-            director = _CommandLine(options, threads)
-        except (OSError, ValueError) as error:
-            parser.error(str(error))
-        _serve(director, overrides)
+    try:
+        director = TestDirector(options.control) if options.control else _CommandLine(options)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    threading.excepthook = _die
+    _serve(director, dict(map(_override, options.config)))
 
 
 if __name__ == "__main__":

@@ -71,7 +71,8 @@ class Director(Protocol):
     """Whoever tells a child what to do: a test, or the command line."""
 
     settings: Settings
-    threads: Path
+    threads: Path | None
+    """Where threads are stored. With None, they end with the process."""
     lifeline: int | None
     """A descriptor that reads as ended once nothing of the fake may be left running."""
 
@@ -87,7 +88,7 @@ class TestDirector:
         self._folder = folder
         self._journal = os.open(folder / JOURNAL, os.O_WRONLY | os.O_APPEND)
         self._line = self._connect("launch", None)
-        self.threads = folder / THREADS
+        self.threads: Path | None = folder / THREADS
         self.settings: Settings = receive(self._line)
         self.lifeline: int | None = self._line.fileno()
         threading.Thread(target=self._exit_with_test, daemon=True).start()

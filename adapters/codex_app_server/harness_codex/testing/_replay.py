@@ -4,6 +4,7 @@ import threading
 from collections import Counter, defaultdict, deque
 from queue import SimpleQueue
 
+from harness_codex.testing._faults import crash
 from harness_codex.testing._server import Server
 from harness_codex.testing._steps import Json
 from harness_codex.testing._wire import Refusal, Wire, encode
@@ -21,6 +22,21 @@ _CUES = frozenset(
         "turn/interrupt",
     }
 )
+
+
+def _stops_short(entries: list[Json]) -> bool:
+    """Whether the recording ends while the host still waits for the handshake or for a turn."""
+    for entry in reversed(entries):
+        match entry.get("message"):
+            case (
+                {"method": "turn/completed"}
+                | {"error": _}
+                | {"result": {"userAgent": _} | {"thread": {"status": {"type": "idle"}}}}
+            ) if entry["from"] == "harness":
+                return False
+            case {"method": "initialize" | "turn/start" | "turn/started"}:
+                return True
+    return False
 
 
 class Replay:
@@ -76,6 +92,13 @@ class Replay:
                     self._send(message)
                 case {"from": "harness", "message": {"id": number} as reply} if number in live_ids:
                     self._wire.write(encode({**reply, "id": live_ids[number]}))
+        if _stops_short(self._entries):
+            # A host gives up on a dead child at once, and on a silent one only after asking.
+            match self._entries[-1]:
+                case {"message": {"method": "thread/read" | "turn/interrupt"}}:
+                    self._wire.freeze()
+                case _:
+                    crash()
 
     def _send(self, message: Json) -> None:
         match message:

@@ -89,7 +89,7 @@ class Server:
         self.greet(request["params"])
         result = {
             "userAgent": f"{product} (Fake 1.0.0; x86_64) xterm ({caller})",
-            "codexHome": os.environ.get("CODEX_HOME", str(self._director.threads)),
+            "codexHome": os.environ.get("CODEX_HOME", os.getcwd()),
             "platformFamily": "unix",
             "platformOs": sys.platform,
         }
@@ -183,7 +183,8 @@ class Server:
             return
         status = "unsubscribed" if thread.subscribed else "notSubscribed"
         thread.subscribed = False
-        unloads = not self._old and self._overrides.get("thread_unload_delay_secs") == 0
+        at_once = not self._old and self._overrides.get("thread_unload_delay_secs") == 0
+        unloads = at_once and self._director.threads is not None
         if unloads:
             self._threads.pop(thread.id).unload()
         self._wire.reply(request, {"status": status})

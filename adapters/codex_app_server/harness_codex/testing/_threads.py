@@ -7,7 +7,6 @@ import re
 import time
 import uuid
 from io import FileIO
-from pathlib import Path
 
 from harness_codex.testing._control import NEWEST, Director, TurnRequest
 from harness_codex.testing._steps import Json
@@ -53,7 +52,7 @@ class Thread:
         self.total = self.last = dict.fromkeys(_COUNTS, 0)
         self.instructions = ""
         self._version = director.settings.version or NEWEST
-        self._path: Path = director.threads / f"{self.id}.jsonl"
+        self._path = director.threads and director.threads / f"{self.id}.jsonl"
         self._file: FileIO | None = None
 
     def start(self, params: Json) -> None:
@@ -64,10 +63,10 @@ class Thread:
 
     @property
     def is_stored(self) -> bool:
-        return self._path.exists()
+        return self._path.exists() if self._path else bool(self.turns or self.messages)
 
     def load(self) -> None:
-        for line in self._path.read_bytes().splitlines():
+        for line in self._path.read_bytes().splitlines() if self._path else ():
             self._apply(json.loads(line))
         for turn in self.turns.values():
             if turn["status"] == "inProgress":
@@ -106,7 +105,7 @@ class Thread:
     def record(self, **entry: object) -> None:
         """Apply an entry and store it. A thread has no file until its first one."""
         self._apply(entry)
-        if self.options["ephemeral"]:
+        if self.options["ephemeral"] or not self._path:
             return
         if self._file is None:
             self._open()
@@ -118,6 +117,7 @@ class Thread:
         self.record(instructions=self.options.get("developerInstructions", ""))
 
     def _open(self) -> None:
+        assert self._path
         file = FileIO(self._path, "a")
         try:
             if not self.old:
@@ -162,7 +162,7 @@ class Thread:
             "createdAt": now,
             "updatedAt": now,
             "status": self.status,
-            "path": None if self.options["ephemeral"] else str(self._path),
+            "path": str(self._path) if self._path and not self.options["ephemeral"] else None,
             "cwd": self.options["cwd"],
             "cliVersion": self._version,
             "source": "vscode",

@@ -10,7 +10,7 @@ from typing import Any
 from harness_codex.testing._hooks import run_hooks
 from harness_codex.testing._steps import Elicit, Json, McpCall, WebSearch
 from harness_codex.testing._turn import Interrupted, Turn, new_id
-from harness_protocol.script import Call, Patch, Plan, Question, Shell, ToolUse
+from harness_protocol.script import Call, Patch, Plan, Question, Shell, Text, ToolUse
 
 _TOOL_FAILED = {
     "success": False,
@@ -68,8 +68,7 @@ def _shell(turn: Turn, step: Shell) -> None:
     asks = step.approval or policy == "untrusted"
     if asks and not _is_approved(turn, item, reason=step.approval, **shown):
         return
-    if step.output:
-        turn.notify("item/commandExecution/outputDelta", itemId=item["id"], delta=step.output)
+    turn.stream("item/commandExecution/outputDelta", Text(step.output, 1), itemId=item["id"])
     status = "failed" if step.exit_code else "completed"
     turn.complete_item(item, status=status, aggregatedOutput=step.output, exitCode=step.exit_code)
     run_hooks(turn.thread, "PostToolUse", {**call, "tool_response": step.output})
