@@ -1,18 +1,18 @@
 """Lines over a pair of pipes: read in batches, written without waiting."""
 
 import os
+import select
 from collections.abc import Callable
 from typing import IO
 
 import anyio
-import anyio.lowlevel
 
+from harness_protocol._reading import read_to_end
 from harness_protocol._tasks import Tasks
 from harness_protocol.errors import ProtocolError
 
 MAX_LINE_BYTES = 64 << 20
 MAX_UNSENT_BYTES = 4 * MAX_LINE_BYTES
-_READ_BYTES = 1 << 16
 
 
 class LineSplitter:
@@ -48,20 +48,10 @@ class LinePipe:
 
     async def read(self, on_lines: Callable[[list[bytes]], None]) -> None:
         """Hand over the lines of each read, until end of input."""
-        splitter, source = LineSplitter(), self._source.fileno()
-        # What has never blocked may be a regular file, which cannot be polled.
-        pollable = False
+        feed = LineSplitter().feed
         with self._source:
-            while True:
-                await (anyio.wait_readable(source) if pollable else anyio.lowlevel.checkpoint())
-                try:
-                    data = os.read(source, _READ_BYTES)
-                except BlockingIOError:
-                    pollable = True
-                    continue
-                on_lines(splitter.feed(data or b"\n"))
-                if not data:
-                    return
+            await read_to_end(self._source.fileno(), lambda data: on_lines(feed(data)))
+            on_lines(feed(b"\n"))  # The last line may lack its own.
 
     def write(self, line: bytes) -> None:
         """Send a line now, or queue it. Dropped if the other side is gone: the reader finds out."""
@@ -76,6 +66,15 @@ class LinePipe:
         if self._flushed is None and self._write_some():
             self._flushed = anyio.Event()
             self._tasks.spawn(self._flush, self._flushed)
+
+    @property
+    def is_deserted(self) -> bool:
+        """Whether the other side has closed its input, which is the first sign of its death."""
+        if self._sink.closed:
+            return True
+        poller = select.poll()
+        poller.register(self._sink, 0)  # Errors and hang-ups are always reported.
+        return bool(poller.poll(0))
 
     async def drain(self) -> None:
         """Wait until the other side has taken all that was written."""

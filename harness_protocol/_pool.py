@@ -3,6 +3,7 @@
 import math
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager
+from contextvars import Context
 from typing import Generic, TypeVar
 
 import anyio
@@ -29,7 +30,10 @@ class _Slot(Generic[C]):
 
     @property
     def usable(self) -> bool:
-        return not self.retired and self.child.failure is None
+        if self.retired or self.child.failure is not None:
+            return False
+        # The guardian reports a death only after its sweep, and a turn must not start in that gap.
+        return not (self.started.is_set() and self.child.pipe.is_deserted)
 
 
 class Pool(Generic[C]):
@@ -105,7 +109,8 @@ class Pool(Generic[C]):
                 min(idle, key=lambda slot: (slot.usable, slot.idle_since)).life.cancel()
             return None
         self._slots.append(slot := _Slot(key, make()))
-        self._tasks.spawn(self._keep, slot, self._backoff())
+        # A child serves many turns, so it must not keep the context variables of the first.
+        Context().run(self._tasks.spawn, self._keep, slot, self._backoff())
         return slot
 
     def _release(self, slot: _Slot[C]) -> None:

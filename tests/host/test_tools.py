@@ -2,13 +2,15 @@ import asyncio
 import dataclasses
 import json
 import sys
+from contextvars import ContextVar
 
 import anyio
 import msgspec
 import pytest
 from msgspec.structs import replace
 
-from harness_host import Media, ToolResult, TurnContext, errors, events, hooks, tool
+from harness_codex.testing import FakeCodex, call, say
+from harness_host import Host, Media, ToolResult, TurnContext, errors, events, hooks, tool
 from harness_protocol import Approval, Option, Question, ToolCall, format_questions, parse_answers
 from programs import ROOT
 from puppet import ABLE, Puppet, events_of, host_of, of_type, plugin
@@ -23,8 +25,8 @@ class Caller:
         self.calls, self.method, self.results = calls, method, []
 
     async def __call__(self, attempt, host):
-        for call in self.calls:
-            self.results.append(await getattr(host, self.method)(call))
+        for each in self.calls:
+            self.results.append(await getattr(host, self.method)(each))
         host.emit(events.Message("m", "done"))
 
 
@@ -319,3 +321,21 @@ async def test_a_question_that_nobody_answers_gets_no_answer_and_a_notice(ask):
         seen = await events_of(host.stream("hi"))
     assert caller.results == [{"c": []}]
     assert "unanswered" in of_type(seen, events.Notice)[0].message
+
+
+async def test_a_tool_sees_the_context_variables_of_its_own_turns_caller():
+    tenant, seen = ContextVar("tenant", default=None), []
+
+    @tool
+    async def whose() -> None:
+        """Note the tenant."""
+        seen.append(tenant.get())
+
+    with FakeCodex(default=[call("whose"), say("ok")]) as fake:
+        async with Host(fake.config(), tools=[whose]) as host:
+            for name in ("first", "second"):
+                token = tenant.set(name)
+                await host.run("hi")
+                tenant.reset(token)
+            await host.run("hi")
+    assert seen == ["first", "second", None]

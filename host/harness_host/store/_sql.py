@@ -17,7 +17,7 @@ from harness_host.store._records import (
 from harness_host.store._words import index_words, match_query
 from harness_protocol import Binding, Entry, TurnResult, entry_text
 
-INDEXED_TOOL_CHARACTERS = 8192
+_TOOL_INDEXED = 8192  # Characters of a tool call.
 
 _decode_entry = msgspec.json.Decoder(Entry).decode
 
@@ -81,18 +81,27 @@ def put_unbegun_turn(
 
 def put_entries(db: Connection, turn: int, entries: Mapping[int, Entry]) -> None:
     """Add or replace a turn's entries by position. Nothing happens if it has been deleted."""
-    for position, entry in entries.items():
-        for (entry_id,) in db.execute(
-            """INSERT INTO entries (turn, position, time, body)
-               SELECT number, ?, ?, ? FROM turns WHERE number = ?
-               ON CONFLICT DO UPDATE SET body = excluded.body RETURNING id""",
-            [position, time.time(), _json(entry), turn],
-        ).fetchall():
-            text = entry_text(entry)[: INDEXED_TOOL_CHARACTERS if entry.call else None]
-            db.execute(
-                "INSERT OR REPLACE INTO search (rowid, words) VALUES (?, ?)",
-                [entry_id, index_words(text)],
-            )
+    if not entries:
+        return
+    rows = [
+        (at, _json(entry), index_words(entry_text(entry)[: _TOOL_INDEXED if entry.call else None]))
+        for at, entry in entries.items()
+    ]
+    # One statement for all rows, since each step takes the GIL back from the event loop.
+    values = {"turn": turn, "now": time.time(), "rows": _json(rows)}
+    db.execute(
+        """INSERT INTO entries (turn, position, time, body)
+           SELECT number, json_extract(value, '$[0]'), :now, json_extract(value, '$[1]')
+           FROM turns, json_each(:rows) WHERE number = :turn
+           ON CONFLICT DO UPDATE SET body = excluded.body""",
+        values,
+    )
+    db.execute(
+        """INSERT OR REPLACE INTO search (rowid, words)
+           SELECT entries.id, json_extract(value, '$[2]') FROM json_each(:rows)
+           CROSS JOIN entries ON turn = :turn AND position = json_extract(value, '$[0]')""",
+        values,
+    )
 
 
 def put_bindings(db: Connection, turn: int, bindings: Mapping[str, StoredBinding | None]) -> None:

@@ -1,9 +1,11 @@
 """The `HostLink` of one attempt. Nothing that a harness asks through it outlives the attempt."""
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import copy_context
+from typing import TypeVar
 
 import anyio
+import anyio.lowlevel
 from msgspec.structs import replace
 
 from harness_host.turns._people import People
@@ -22,15 +24,19 @@ from harness_protocol import (
 )
 from harness_protocol.errors import AbortedError
 
+A = TypeVar("A")
+R = TypeVar("R")
+
 _UNWIND_SECONDS = 1
 _OVER = "the attempt has ended"
+_NO_RESULT = ToolResult(f"No result: {_OVER}.", is_error=True)
 
 
 class _Call:
     def __init__(self, call: ToolCall) -> None:
         self.call = call
         self.done = anyio.Event()
-        self.result = ToolResult(f"No result: {_OVER}.", is_error=True)
+        self.result = _NO_RESULT
 
 
 class Link:
@@ -53,6 +59,7 @@ class Link:
         self._open: set[anyio.CancelScope] = set()
         self._unwound = anyio.Event()
         self._cancelled = False
+        self._context = copy_context()
 
     async def bind(self, binding: Binding, /) -> None:
         await self._refuse_if_over()
@@ -71,30 +78,19 @@ class Link:
             call = replace(call, id=f"{call.id}-{len(self._calls)}")
         running = self._calls[call.id] = _Call(call)
         try:
-            with self._until_the_end() as is_open:
-                if is_open:
-                    running.result = await self._call_tool(call)
+            running.result = await self._serve(self._call_tool, call, running.result)
         finally:
             running.done.set()
         return running.result
 
     async def check_tool(self, call: ToolCall, /) -> Verdict:
-        with self._until_the_end() as is_open:
-            if is_open:
-                return await self._check_tool(call)
-        return Verdict(False, _OVER)
+        return await self._serve(self._check_tool, call, Verdict(False, _OVER))
 
     async def approve(self, approval: Approval, /) -> bool:
-        with self._until_the_end() as is_open:
-            if is_open:
-                return await self._people.approve(approval)
-        return False
+        return await self._serve(self._people.approve, approval, False)
 
     async def ask(self, questions: Sequence[Question], /) -> Answers:
-        with self._until_the_end() as is_open:
-            if is_open:
-                return await self._people.ask(questions)
-        return parse_answers(questions, {})
+        return await self._serve(self._people.ask, questions, parse_answers(questions, {}))
 
     def cancel(self) -> None:
         self._cancelled = True
@@ -113,12 +109,17 @@ class Link:
             await anyio.lowlevel.checkpoint()  # An interrupted harness hears its cancellation.
             raise AbortedError(_OVER)
 
-    @contextmanager
-    def _until_the_end(self) -> Iterator[bool]:
+    async def _serve(self, work: Callable[[A], Awaitable[R]], argument: A, refusal: R) -> R:
+        if self._cancelled:
+            return refusal
+        # This task is a child's, but the user's code expects the variables of the turn's caller.
+        for variable, value in self._context.items():
+            variable.set(value)
         self._open.add(scope := anyio.CancelScope())
         try:
             with scope:
-                yield not self._cancelled
+                return await work(argument)
+            return refusal
         finally:
             self._open.remove(scope)
             if self._cancelled and not self._open:

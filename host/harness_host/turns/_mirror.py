@@ -19,7 +19,7 @@ _COMMIT_GAP_SECONDS = 0.02
 
 
 class Mirror:
-    """Keeps a turn's entries, redacted. It writes them only after `begin`: a one-off turn never."""
+    """Keeps a turn's entries, and writes them redacted after `begin`, which one-off turns skip."""
 
     def __init__(self, secrets: Secrets, tasks: Tasks) -> None:
         self._secrets, self._tasks = secrets, tasks
@@ -35,7 +35,6 @@ class Mirror:
     def record(self, key: str, entry: Entry) -> None:
         """Add an entry, or replace the one with the same key. Never waits."""
         position = self._positions.setdefault(key, len(self.entries))
-        entry = self._redacted_entry(entry)
         self.entries[position : position + 1] = [entry]
         self._unwritten[position] = entry
         if self._store is not None and not self._writing:
@@ -43,7 +42,7 @@ class Mirror:
             self._tasks.spawn(self._write_behind)
 
     async def begin(self, store: Store, key: str, turn_id: str, chosen: Selection) -> None:
-        entries, self._unwritten = self._unwritten, {}
+        entries, self._unwritten = self._for_store(self._unwritten), {}
         with anyio.CancelScope(shield=True):  # Even a turn that is stopped now keeps its message.
             self.number = await store.begin_turn(
                 key, turn_id, chosen.channel, chosen.model, chosen.runtime, entries
@@ -74,13 +73,20 @@ class Mirror:
             self._store = None
             # The entries hold the content already.
             bare = self.redacted(replace(result, text="", media=(), output=None))
-            await store.end_turn(self.number, self._unwritten, self._bindings, bare, heard=heard)
+            entries = self._for_store(self._unwritten)
+            await store.end_turn(self.number, entries, self._bindings, bare, heard=heard)
 
     async def end_unbegun(self, store: Store, key: str, turn_id: str, result: TurnResult) -> None:
-        await store.put_unbegun_turn(key, turn_id, self._unwritten, result)
+        await store.put_unbegun_turn(key, turn_id, self._for_store(self._unwritten), result)
 
     def redacted(self, record: R) -> R:
         return msgspec.convert(self._secrets.redact_json(record.to_dict()), type(record))
+
+    def redacted_entries(self) -> tuple[Entry, ...]:
+        return tuple(map(self._redacted_entry, self.entries))
+
+    def _for_store(self, entries: dict[int, Entry]) -> dict[int, Entry]:
+        return {position: self._redacted_entry(entry) for position, entry in entries.items()}
 
     def _redacted_entry(self, entry: Entry) -> Entry:
         redact, call = self._secrets.redact, entry.call
@@ -95,7 +101,7 @@ class Mirror:
         # After a failure the entries stay unwritten: `end` tries again, and reports it.
         with suppress(StorageError):
             while self._store is not None and (batch := dict(self._unwritten)):
-                await self._store.put_entries(self.number, batch)
+                await self._store.put_entries(self.number, self._for_store(batch))
                 if self._store is not None:
                     self._unwritten = {
                         at: entry

@@ -23,7 +23,7 @@ from harness_host.turns._result import as_failed
 from harness_host.turns._stopper import Stopper
 from harness_protocol import Entry, TurnResult, events
 from harness_protocol.errors import BusyError, HostError, InputError
-from harness_protocol.hooks import EndEvent
+from harness_protocol.hooks import EndEvent, TurnContext
 
 # A steer joins a running turn only if it would have run under the same terms.
 _TERMS = ("agent", "model", "runtime", "workspace", "access", "output")
@@ -173,13 +173,19 @@ class Runner:
         except HostError as failure:
             result = self._failed(result, failure)
         if self._chain is not None and self._chain.attempts:
-            turn, entries = self._chain.attempts[-1].turn, tuple(self._mirror.entries)
-            await self._services.engine.after_turn(turn, entries, result, self.outlet.warn)
+            await self._tell_plugins(self._chain.attempts[-1].turn, result)
+        if self._prompt is not None:
+            self._span.set_content(self._prompt, result.text, self._services.secrets)
+        return result
+
+    async def _tell_plugins(self, turn: TurnContext, result: TurnResult) -> None:
+        engine = self._services.engine
+        if engine.is_custom or self._services.hooks.has("agent_end"):
+            entries = self._mirror.redacted_entries()
+            await engine.after_turn(turn, entries, result, self.outlet.warn)
             if self._prompt is not None:
                 seconds = anyio.current_time() - self._began_at
                 self._backlog.add("agent_end", EndEvent(turn, entries, result, seconds))
-                self._span.set_content(self._prompt, result.text, self._services.secrets)
-        return result
 
     def _was_stopped_in_line(self, result: TurnResult) -> bool:
         """Unlike a refusal, this may have no caller left to hear of it and keep the message."""
