@@ -100,7 +100,9 @@ class Client:
 
 def is_running(process):
     with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        # A process reads as a zombie while its other threads still hold its pipes.
+        ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+        return process.is_running() and not ended
     return False
 
 
