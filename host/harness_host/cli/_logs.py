@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections import deque
 from datetime import UTC, datetime
 from typing import Any
 
@@ -14,9 +15,12 @@ _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 class _Handler(logging.Handler):
     as_json = False
+    warnings: deque[str] = deque(maxlen=32)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
+            if record.levelno == logging.WARNING:
+                self.warnings.append(record.getMessage())
             line = self._json(record) if self.as_json else self._text(record)
             sys.stderr.write(line + "\n")  # Looked up each time: a spinner stands in for it.
         except Exception:
@@ -35,7 +39,8 @@ class _Handler(logging.Handler):
 
     def _text(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {key}={to_json(value)}" for key, value in _extra(record).items())
-        return safe(f"{record.levelname.lower()}: {record.name}: {self.format(record)}{fields}")
+        source = f"{record.name}: " if record.levelno < logging.WARNING else ""
+        return safe(f"{record.levelname.lower()}: {source}{self.format(record)}{fields}")
 
 
 _handler = _Handler()
@@ -48,6 +53,11 @@ def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
     if verbose:
         for name in _LOGGERS:
             logging.getLogger(f"harness_{name}").setLevel(logging.DEBUG)
+
+
+def was_logged(message: str) -> bool:
+    """Whether this warning was just shown. The host sends some both as a record and a notice."""
+    return message in _handler.warnings
 
 
 def _extra(record: logging.LogRecord) -> dict[str, Any]:

@@ -31,9 +31,7 @@ def add_shared_options(command: _Command) -> _Command:
             metavar="FILE",
             help="The config. Default: $HARNESS_HOST_CONFIG, else the user's own.",
         ),
-        click.Option(
-            ["-v", "--verbose"], is_flag=True, help="Log the selection and the child's stderr."
-        ),
+        click.Option(["--verbose"], is_flag=True, help="Log the selection and the child's stderr."),
         click.Option(["--log-json"], is_flag=True, help="Log the same, as JSON lines."),
     ]
     for option in shared:

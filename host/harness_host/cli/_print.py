@@ -39,6 +39,10 @@ def print_error(message: str) -> None:
     print_line(paint("error: ", fg="red", bold=True), safe(message), err=True)
 
 
+def print_note(message: str) -> None:
+    print_line(paint(message, dim=True), err=True)
+
+
 def print_warning(message: str) -> None:
     print_line(paint("warning: ", fg="yellow"), safe(message), err=True)
 

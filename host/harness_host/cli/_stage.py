@@ -1,0 +1,175 @@
+"""Playing a turn for the user: progress, prompts, interrupts and the result."""
+
+import sys
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Literal
+
+import anyio
+
+from harness_host import ApprovalRequest, InputRequest, Session, Turn
+from harness_host.cli._exit import result_of
+from harness_host.cli._interrupts import Interrupts
+from harness_host.cli._keyboard import Keyboard
+from harness_host.cli._logs import was_logged
+from harness_host.cli._print import one_line, print_data, print_error, print_json, print_warning
+from harness_host.cli._progress import Progress
+from harness_protocol import TurnResult, events, open_tasks
+from harness_protocol.errors import HostError
+
+Form = Literal["text", "json", "jsonl"]
+
+_NO_ANSWER = {
+    "empty": "the model gave no answer",
+    "reasoning-only": "the model reasoned, but gave no answer",
+    "planning-only": "the model made a plan, but gave no answer",
+}
+
+
+class Stage:
+    """Owns the terminal, and the stdout that it found, for one turn at a time.
+
+    Progress is drawn if stderr is a terminal, or with `narrate`.
+    """
+
+    def __init__(self, form: Form = "text", *, approve: str = "ask", narrate: bool = False) -> None:
+        self._form = form
+        self._approval = approve
+        self._out = sys.stdout
+        self._keyboard = Keyboard.find()
+        self._progress = self._choose_progress(narrate)
+        self._announced: defaultdict[str, anyio.Event] = defaultdict(anyio.Event)
+        self._floor = anyio.Lock(fast_acquire=True)  # An open prompt holds back all other output.
+        self._reported = False
+
+    @property
+    def handlers(self) -> dict[str, Any]:
+        """The `approve` and `ask` options of a `Host`."""
+        return {
+            "approve": None if self._approval == "never" else self._approve,
+            "ask": self._ask,
+        }
+
+    async def play(
+        self, stream: AbstractAsyncContextManager[Turn], interrupts: Interrupts
+    ) -> TurnResult:
+        """Show the turn and report its result. A failure is returned, not raised."""
+        self._reported = False
+        try:
+            async with stream as turn, open_tasks() as tasks:
+                tasks.spawn(self._progress.animate)
+                tasks.spawn(self._interrupt, turn, interrupts)
+                async for event in turn:
+                    async with self._floor:
+                        self._show(event)
+                result = await turn.wait()
+        except HostError as error:
+            result = result_of(error)
+        finally:
+            self._progress.pause()
+        self._report(result)
+        return result
+
+    async def compact(self, session: Session, interrupts: Interrupts) -> TurnResult:
+        """Show a compaction. A failure is raised."""
+        result = TurnResult(status="interrupted")
+
+        async def cancel() -> None:
+            await interrupts.wait()
+            scope.cancel()
+
+        async def show(event: events.Event) -> None:
+            self._show(event)
+
+        try:
+            async with open_tasks() as tasks:
+                with anyio.CancelScope() as scope:
+                    tasks.spawn(self._progress.animate)
+                    tasks.spawn(cancel)
+                    result = await session.compact(show)
+        finally:
+            self._progress.pause()
+        return result
+
+    def abandon(self) -> None:
+        """The process is about to leave: mend the terminal, and keep the promise of a result."""
+        if self._keyboard:
+            self._keyboard.restore()
+        self._progress.pause()
+        if not self._reported:
+            self._print_result(TurnResult(status="interrupted", replay_safe=False))
+
+    def _choose_progress(self, narrate: bool) -> Progress:
+        watched = sys.stderr.isatty() and not (self._form == "jsonl" and self._out.isatty())
+        if not (watched or narrate):
+            return Progress()
+        from harness_host.cli._screen import Screen  # rich is slow to import.
+
+        streams = watched and self._form == "text" and self._out.isatty()
+        return Screen(self._out if streams else None)
+
+    def _show(self, event: events.Event) -> None:
+        if not (isinstance(event, events.Notice) and was_logged(event.message)):
+            self._progress.show(event)
+        if self._form == "jsonl" and not isinstance(event, events.TurnEnded):
+            print_json(event, self._out)
+        if isinstance(event, events.ApprovalRequested | events.InputRequested):
+            self._announced[event.id].set()
+
+    async def _interrupt(self, turn: Turn, interrupts: Interrupts) -> None:
+        await interrupts.wait()
+        self._progress.interrupting()
+        await turn.interrupt()
+
+    async def _approve(self, request: ApprovalRequest) -> bool:
+        if self._approval == "always":
+            return True
+        if self._keyboard is None:
+            self._progress.warn(
+                f"denied {one_line(request.command or request.tool)}: there is no terminal to ask"
+                " on; --approve always allows it"
+            )
+            return False
+        async with self._take_floor(request.id):
+            return await self._keyboard.approve(request)
+
+    async def _ask(self, request: InputRequest) -> dict[str, str]:
+        if self._keyboard is None:
+            self._progress.warn("a question went unanswered: there is no terminal to ask on")
+            return {}
+        async with self._take_floor(request.id):
+            return await self._keyboard.ask(request.questions)
+
+    @asynccontextmanager
+    async def _take_floor(self, request_id: str) -> AsyncIterator[None]:
+        await self._announced[request_id].wait()  # What led to the request is shown first.
+        async with self._floor:
+            self._progress.make_room()
+            yield
+
+    def _report(self, result: TurnResult) -> None:
+        self._print_result(result)
+        for media in result.media if self._form == "text" else ():
+            print_warning(
+                f"the result has an attachment, {media.name or 'unnamed'} ({media.mime_type},"
+                f" {len(media.data):,} bytes); run --json prints its data"
+            )
+        self._progress.sum_up(result)
+        if result.error:
+            print_error(result.error.message)
+        elif result.outcome:
+            print_error(f"{_NO_ANSWER[result.outcome]} ({result.outcome}); ask again")
+
+    def _print_result(self, result: TurnResult) -> None:
+        self._reported = True
+        if self._form == "json":
+            print_json(result, self._out)
+        elif self._form == "jsonl":
+            print_json(events.TurnEnded(result), self._out)
+        elif result.status != "completed" or self._progress.answered:
+            return
+        elif result.output is not None:
+            print_json(result.output, self._out)
+        elif result.text:
+            print_data(result.text.removesuffix("\n"), self._out)

@@ -1,0 +1,51 @@
+"""The prompt, from the command line and from stdin."""
+
+import fcntl
+import os
+import sys
+import termios
+
+import click
+
+from harness_host.cli._print import print_note
+from harness_protocol.errors import InputError
+
+_MAX_BYTES = 64 * 2**20  # Bounds an endless pipe. The host has its own limit for a prompt.
+
+
+def read_prompt(words: tuple[str, ...]) -> str:
+    """The text of `PROMPT`, `-` or `PROMPT -`."""
+    match words:
+        case ["-"]:
+            return _read()
+        case [prompt]:
+            return prompt
+        case [prompt, "-"] if prompt != "-":
+            return f"{prompt}\n\n{_read()}"
+        case []:
+            raise click.UsageError("Give a prompt, or - to read it from stdin.")
+    raise click.UsageError("Put the prompt in quotes. Only - (read stdin too) may follow it.")
+
+
+def input_is_waiting() -> bool:
+    """Whether a pipe or a file on stdin holds unread bytes. Reads none, and never waits."""
+    try:
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:  # Closed, or a device such as /dev/null.
+        return False
+
+
+def _read() -> str:
+    if sys.stdin is None:
+        raise InputError("stdin is closed; give the prompt as an argument")
+    if sys.stdin.isatty():
+        print_note("Type the prompt, then Ctrl-D.")
+    data = sys.stdin.buffer.read(_MAX_BYTES + 1)
+    if len(data) > _MAX_BYTES:
+        raise InputError("stdin holds over 64 MiB; put it in a file, and name that in the prompt")
+    try:
+        return data.decode().removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"stdin is not UTF-8 text (byte {error.start}); convert it, or use --image for an image"
+        ) from None

@@ -1,0 +1,40 @@
+"""`--tools FILE.py`: the `@tool` functions of the user's own files."""
+
+import sys
+import traceback
+from collections.abc import Iterable
+from contextlib import redirect_stdout
+from pathlib import Path
+from types import ModuleType
+
+from harness_protocol import Tool
+from harness_protocol.errors import ConfigError
+
+
+def load_tools(paths: Iterable[str]) -> list[Tool]:
+    """Run each file once and collect its tools. Raises `ConfigError` if it fails or has none."""
+    tools: dict[int, Tool] = {}  # By identity: one tool may have two names in a file.
+    for number, path in enumerate(dict.fromkeys(Path(path).resolve() for path in paths)):
+        module = _execute(path, f"_harness_host_tools_{number}")
+        found = {id(value): value for value in vars(module).values() if isinstance(value, Tool)}
+        if not found:
+            raise ConfigError(f"{path} has no tools; mark a function with @harness_host.tool")
+        tools |= found
+    return list(tools.values())
+
+
+def _execute(path: Path, name: str) -> ModuleType:
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    sys.path.append(str(path.parent))  # Last, so that its neighbours shadow no library of ours.
+    try:
+        with redirect_stdout(sys.stderr):
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise ConfigError(
+            f"cannot load the tools of {place}: {type(error).__name__}: {error}"
+        ) from error
+    return module
