@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -24,11 +23,6 @@ STDERR_TAIL_BYTES = 4096
 
 _GUARDIAN = os.path.join(os.path.dirname(__file__), "_guardian.py")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-
-
-def is_installed(program: str, env: Mapping[str, str]) -> bool:
-    """Whether a child with these extra variables would find the program."""
-    return shutil.which(program, path=env.get("PATH")) is not None
 
 
 class Child:

@@ -1,11 +1,10 @@
 """What the host lends a harness, and what the config tells it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct, field
 
 from harness_protocol._record import Record
 from harness_protocol._secrets import Secrets
@@ -39,8 +38,7 @@ class HarnessSettings(Record, frozen=True, kw_only=True):
         return f"HarnessSettings(kind={self.kind!r}, command={self.command!r})"  # `env` is secret.
 
 
-@dataclass(frozen=True, kw_only=True)
-class HarnessContext:
+class HarnessContext(Struct, frozen=True, kw_only=True):
     """Given to `Harness.open`. `state_dir` is the harness's own, and may not exist yet."""
 
     state_dir: Path

@@ -12,10 +12,11 @@ only its process group.
 
 import os
 import select
-import signal
 import sys
 
 PR_SET_CHILD_SUBREAPER = 36
+# Importing `signal` takes a quarter of our start-up, so that waits until the command is running.
+SIGKILL, SIGPIPE, SIGTERM, SIGXFSZ = 9, 13, 15, 25
 # A fork of the host inherits the lifeline, so an open lifeline does not prove the host alive.
 HOST_CHECK_SECONDS = 0.5
 
@@ -43,49 +44,63 @@ def kill_descendants() -> None:
     ):
         for pid in doomed:
             try:
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, SIGKILL)
             except PermissionError:  # It ran as another user, as under sudo.
                 spared.add(pid)
         for pid in doomed - spared:
             os.waitpid(pid, 0)
 
 
-def listen_for_signals() -> int:
-    """A descriptor that yields the number of each signal received."""
-    heard, told = os.pipe()
-    os.set_blocking(told, False)
-    signal.set_wakeup_fd(told, warn_on_full_buffer=False)
-    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-    return heard
-
-
-def supervise(command: list[str], lifeline: int, host: int) -> int:
-    signals = listen_for_signals()
-    ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
+def has_children() -> bool:
+    """Spares most exits the search through /proc."""
     try:
-        child = os.posix_spawnp(command[0], command, os.environ, setsigdef=ignored_by_python)
-    except OSError as error:
-        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
-        return 127
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def spawn(command: list[str]) -> int:
+    ignored_by_python = (SIGPIPE, SIGXFSZ)
+    child = os.posix_spawnp(command[0], command, os.environ, setsigdef=ignored_by_python)
     os.close(0)
     os.close(1)
+    return child
+
+
+def supervise(child: int, lifeline: int, host: int) -> int:
+    import signal
+
+    signals, wakeup = os.pipe()
+    os.set_blocking(wakeup, False)
+    signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
     # poll, not select: a busy host hands down descriptors above 1023.
     poller = select.poll()
     poller.register(lifeline, select.POLLIN)
     poller.register(signals, select.POLLIN)
     while os.getppid() == host:
-        ready = dict(poller.poll(HOST_CHECK_SECONDS * 1000))
-        if signals in ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}:
-            break
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child:
                 return os.waitstatus_to_exitcode(ended[1])
+        ready = dict(poller.poll(HOST_CHECK_SECONDS * 1000))
+        if signals in ready and set(os.read(signals, 4096)) != {signal.SIGCHLD}:
+            break
         if lifeline in ready:
             if not os.read(lifeline, 1):
                 break
-            os.kill(child, signal.SIGTERM)
-    return -signal.SIGKILL
+            os.kill(child, SIGTERM)
+    return -SIGKILL
+
+
+def run(command: list[str], lifeline: int, host: int) -> int:
+    try:
+        child = spawn(command)
+    except OSError as error:
+        print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        return 127
+    return supervise(child, lifeline, host)
 
 
 def main() -> None:
@@ -94,11 +109,11 @@ def main() -> None:
     if sys.platform == "linux":
         adopt_orphans()
     try:
-        os.write(lifeline, b"%d" % supervise(sys.argv[3:], lifeline, host))
+        os.write(lifeline, b"%d" % run(sys.argv[3:], lifeline, host))
     finally:
-        if sys.platform == "linux":
+        if sys.platform == "linux" and has_children():
             kill_descendants()
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(0, SIGKILL)
 
 
 if __name__ == "__main__":

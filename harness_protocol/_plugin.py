@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from msgspec import Struct
+
 from harness_protocol._content import Entry, ToolResult
 from harness_protocol._context import HarnessSettings
 from harness_protocol._harness import AuthState, Harness
@@ -30,8 +32,7 @@ class Tool:
     checks_arguments: Callable[[dict[str, Any]], object] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Provider:
+class Provider(Struct, frozen=True, kw_only=True):
     """The defaults of a provider's route, which the config can override.
 
     A legacy provider names the one that it was `replaced_by`, and the `runtime` that its refs
@@ -115,8 +116,7 @@ class PluginApi(Protocol):
     def register_context_engine(self, engine: ContextEngine) -> None: ...
 
 
-@dataclass(frozen=True)
-class Plugin:
+class Plugin(Struct, frozen=True):
     """An entry of the group `harness_host.plugins`, or of `Host(plugins=)`. Trusted code."""
 
     id: str

@@ -1,7 +1,8 @@
 """What every adapter reuses to talk to a program: the child, the JSON-RPC peer and the pool."""
 
-from harness_protocol._child import Child, is_installed
+from harness_protocol._child import Child
 from harness_protocol._connection import Connection
+from harness_protocol._installed import configured_support, is_installed
 from harness_protocol._jsonrpc import (
     INTERNAL_ERROR,
     INVALID_PARAMS,
@@ -36,6 +37,7 @@ __all__ = [
     "Pool",
     "RequestId",
     "RpcError",
+    "configured_support",
     "decode",
     "is_installed",
     "require_version",

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from harness_host._routes import Settings
 from harness_host.config import Agent
@@ -26,8 +27,7 @@ class Policy(Record, frozen=True):
     source: Source
 
 
-@dataclass(frozen=True)
-class Pin:
+class Pin(Struct, frozen=True):
     """A policy, and the words in which a message names its `origin`."""
 
     policy: Policy

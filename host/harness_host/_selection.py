@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal, Protocol
+
+from msgspec import Struct
 
 from harness_host import _pins as pins
 from harness_host._pins import AUTO, EMBEDDED, Pin, Policy
@@ -56,8 +57,7 @@ class Selection(Record, frozen=True, kw_only=True):
     channel: str | None
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(Struct, frozen=True):
     """A selection and what it stands for. The route has no key until it is authorized."""
 
     harness: Harness

@@ -18,7 +18,7 @@ from harness_protocol import (
     Support,
 )
 from harness_protocol.errors import SelectionError
-from harness_protocol.transport import is_installed
+from harness_protocol.transport import configured_support
 
 if TYPE_CHECKING:
     from harness_acp._runner import Runner
@@ -51,13 +51,7 @@ class AcpHarness(Harness):
         )
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
-        settings = self._settings
-        if route.provider not in settings.providers and (settings.providers or not pinned):
-            return Support(False, reason=f"harnesses.{self.id}.providers lacks {route.provider}")
-        program, missing = settings.command[0], None
-        if not is_installed(program, settings.env):
-            missing = f"{program} is not installed; install it, or fix harnesses.{self.id}.command"
-        return Support(True, settings.priority, f"serves {route.provider}", missing)
+        return configured_support(self.id, self._settings, route, pinned=pinned)
 
     async def open(self, context: HarnessContext) -> None:
         self._context = context

@@ -1,9 +1,10 @@
 """Agents, each with the defaults merged in."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
+
+from msgspec import Struct
 
 from harness_host.config import _shape as shape
 from harness_host.config._paths import resolve_path
@@ -16,8 +17,7 @@ DEFAULT_PROVIDER = "openai"
 DEFAULT_MODEL = f"{DEFAULT_PROVIDER}/gpt-5.5"
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(Struct, frozen=True):
     """An agent's own section, or the defaults. `keys` maps a `model_key` to its spelling."""
 
     place: Place
@@ -25,8 +25,7 @@ class Scope:
     keys: Mapping[str, str]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Agent:
+class Agent(Struct, frozen=True, kw_only=True):
     """The settings of a turn. `id` is None for the bare defaults.
 
     `tool_search` and `code_mode` are None when off. `scopes` holds the narrowest first.
@@ -45,7 +44,7 @@ class Agent:
     tool_search: shape.ToolSearch | None
     code_mode: shape.CodeMode | None
     local_model_lean: bool
-    scopes: tuple[Scope, ...] = field(repr=False)
+    scopes: tuple[Scope, ...]
 
 
 def model_key(ref: str) -> str:

@@ -8,7 +8,7 @@ from harness_protocol import Plugin
 from harness_protocol.errors import ConfigError
 
 GROUP = "harness_host.plugins"
-DISTRIBUTION = "harness-host"
+COMMAND = "harness-host"
 
 
 def discover(config: Config, given: Sequence[Plugin]) -> Iterator[tuple[str, Plugin | str]]:
@@ -24,13 +24,14 @@ def discover(config: Config, given: Sequence[Plugin]) -> Iterator[tuple[str, Plu
             raise ConfigError(f"two plugins have the id {id}; rename one")
         seen.add(id)
         yield id, switched_off(config, id) or _left_out(config, id) or plugin
-    points = [(point.name.lower(), point) for point in entry_points(group=GROUP)]
-    bundled = _bundled([point for _, point in points])
+    installed = entry_points()
+    # Known by our command, since asking a distribution for its name parses all its metadata.
+    ours = {point.dist for point in installed.select(group="console_scripts", name=COMMAND)}
     # Bundled ones first, so that installing a package cannot displace one.
-    for id, point in sorted(points, key=lambda pair: (pair[1] not in bundled, pair[0])):
-        if id not in seen:
+    for point in sorted(installed.select(group=GROUP), key=lambda p: (p.dist not in ours, p.name)):
+        if (id := point.name.lower()) not in seen:
             seen.add(id)
-            load = _load_bundled if point in bundled else _load_installed
+            load = _load_bundled if point.dist in ours else _load_installed
             yield id, switched_off(config, id) or load(config, id, point)
 
 
@@ -46,12 +47,6 @@ def switched_off(config: Config, id: str) -> str | None:
 def _left_out(config: Config, id: str) -> str | None:
     allowed = not config.plugins.allow or id in config.plugins.allow
     return None if allowed else "it is not in plugins.allow"
-
-
-def _bundled(points: list[EntryPoint]) -> list[EntryPoint]:
-    # Reading a distribution's name parses its metadata, so do that once for each.
-    names = {dist: dist.name for dist in {point.dist for point in points} if dist}
-    return [point for point in points if point.dist and names[point.dist] == DISTRIBUTION]
 
 
 def _load_bundled(config: Config, id: str, point: EntryPoint) -> Plugin | str:

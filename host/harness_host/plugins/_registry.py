@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, get_args
+
+from msgspec import Struct
 
 from harness_host.config import Config
 from harness_host.plugins._discovery import discover, switched_off
@@ -16,8 +17,7 @@ T = TypeVar("T")
 EVERY_RUNTIME = "*"
 
 
-@dataclass(frozen=True)
-class Handler(Generic[T]):
+class Handler(Struct, Generic[T], frozen=True):
     """A hook or middleware, with the plugin to blame when it fails."""
 
     plugin: str

@@ -10,7 +10,8 @@ import unicodedata
 
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 _UNSPACED += "\U00020000-\U0003ffff"
-_TOKEN = re.compile(rf"([^\W_{_UNSPACED}]+)|(\S)")
+_TOKEN = rf"([^\W_{_UNSPACED}]+)|(\S)"
+_ASCII_TOKEN = r"([a-z0-9]+)|(\S)"  # The same on ASCII, without the other's 2 ms to compile.
 _ACCENTS = re.compile("[\u0300-\u036f\ufe0f]")
 _CURLY_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 # Punctuation that belongs to the sentence around a word, not to the word.
@@ -36,5 +37,6 @@ def _fold(text: str) -> str:
 
 
 def _tokens(folded: str) -> str:
+    found = re.findall(_ASCII_TOKEN if folded.isascii() else _TOKEN, folded)
     # The section sign is never part of a word, so a spelt-out symbol cannot collide with one.
-    return " ".join([word or f"§{ord(symbol):x}" for word, symbol in _TOKEN.findall(folded)])
+    return " ".join([word or f"§{ord(symbol):x}" for word, symbol in found])

@@ -4,10 +4,10 @@ policy → `before_tool_call` → approval → the tool → middleware → `afte
 """
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness_host import _calls
@@ -25,8 +25,7 @@ class _Refused(Exception):
         self.status = status
 
 
-@dataclass(kw_only=True)
-class Pipeline:
+class Pipeline(Struct, kw_only=True):
     """One attempt's tools. `acted` says that one which is not replay-safe may have run."""
 
     turn: TurnContext

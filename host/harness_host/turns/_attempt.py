@@ -1,11 +1,11 @@
 """One try of a turn on one model and one runtime: prepared, run, and judged."""
 
 import logging
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
+from msgspec import Struct
 
 from harness_host._selection import Choice
 from harness_host._services import Services
@@ -36,8 +36,7 @@ NEVER_BEGAN = ("config", "input", "selection", "handshake", "busy")
 log = logging.getLogger("harness_host")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Shared:
+class Shared(Struct, frozen=True, kw_only=True):
     """What a turn lends each of its attempts."""
 
     turn_id: str

@@ -39,7 +39,8 @@ class Mirror:
         self._unwritten[position] = entry
         if self._store is not None and not self._writing:
             self._writing = True
-            self._tasks.spawn(self._write_behind)
+            # The end of the turn usually follows its answer at once, and can take it along.
+            self._tasks.spawn(self._write_behind, entry.phase == "final")
 
     async def begin(self, store: Store, key: str, turn_id: str, chosen: Selection) -> None:
         entries, self._unwritten = self._for_store(self._unwritten), {}
@@ -97,7 +98,9 @@ class Mirror:
             steps=tuple(replace(step, text=redact(step.text)) for step in entry.steps),
         )
 
-    async def _write_behind(self) -> None:
+    async def _write_behind(self, wait_first: bool) -> None:
+        if wait_first:
+            await anyio.sleep(_COMMIT_GAP_SECONDS)
         # After a failure the entries stay unwritten: `end` tries again, and reports it.
         with suppress(StorageError):
             while self._store is not None and (batch := dict(self._unwritten)):

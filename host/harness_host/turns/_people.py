@@ -1,9 +1,8 @@
 """Approvals and questions: the two ways in which a turn waits for a person."""
 
-import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
+from msgspec import Struct
 from msgspec.structs import asdict
 
 from harness_host._calls import call
@@ -12,8 +11,7 @@ from harness_host.turns._clock import Clock
 from harness_protocol import Answers, Approval, Question, events, format_questions, parse_answers
 
 
-@dataclass(kw_only=True)
-class People:
+class People(Struct, kw_only=True):
     """Asks the caller's `approve` and `ask`. No answer, or a failure, is a no."""
 
     turn_id: str
@@ -22,7 +20,7 @@ class People:
     clock: Clock
     put: Callable[[events.AnyEvent], None]
     keep_secret: Callable[[list[str]], None]
-    _numbers: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
+    _requests: int = 0
 
     async def approve(self, approval: Approval) -> bool:
         id, facts = self._next_id(), asdict(approval)
@@ -69,4 +67,5 @@ class People:
         return parse_answers(questions, {})
 
     def _next_id(self) -> str:
-        return f"{self.turn_id}-{next(self._numbers)}"
+        self._requests += 1
+        return f"{self.turn_id}-{self._requests}"

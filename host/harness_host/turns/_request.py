@@ -1,7 +1,8 @@
 """A turn's options, checked and laid over its agent's settings."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from harness_host._options import TurnOptions, check_values
 from harness_host.config import Agent, Config
@@ -15,8 +16,7 @@ DEFAULT_TIMEOUT_SECONDS = 3600
 DEFAULT_CONTEXT_TOKENS = 128_000
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Struct, frozen=True, kw_only=True):
     """`prompt` is None for a compaction."""
 
     prompt: str | None

@@ -1,8 +1,8 @@
 """An attempt's native thread as the host sees it: its binding, and what it has yet to be told."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness_host.plugins._engine import Engine
@@ -17,8 +17,7 @@ from harness_protocol.plan import repair_history
 _SHARE_FOR_NATIVE_HISTORY = 0.75
 
 
-@dataclass(kw_only=True)
-class Thread:
+class Thread(Struct, kw_only=True):
     attempt_id: str
     harness: Harness
     plan: RuntimePlan
