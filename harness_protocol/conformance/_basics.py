@@ -121,7 +121,7 @@ async def non_ascii_input(bench: Bench) -> None:
 
 
 async def resume(bench: Bench) -> None:
-    """A new process carried on with a session."""
+    """A new process took a session's next turn, and dropped no thread in silence."""
     async with bench.start() as harness:
         first = await harness.turn()
     if bench.contract.history == "harness":
@@ -145,7 +145,7 @@ async def lost_thread(bench: Bench) -> None:
 
 
 async def reset(bench: Bench) -> None:
-    """After session/reset, the session started afresh."""
+    """A session/reset was answered, and the next turn reused no thread."""
     async with bench.start() as harness:
         before = await harness.turn()
         params = wire.ResetParams(before.attempt.session or "", before.binding)

@@ -18,7 +18,7 @@ from harness_protocol._context import HarnessContext, HarnessSettings
 from harness_protocol._harness import Contract
 from harness_protocol._jsonrpc import encode
 from harness_protocol._tasks import Tasks
-from harness_protocol.conformance._referee import Referee
+from harness_protocol.conformance._referee import Findings, Referee
 from harness_protocol.conformance._report import NotTested, expect
 from harness_protocol.conformance._run import Run
 from harness_protocol.conformance._scenarios import Scenarios
@@ -37,7 +37,7 @@ class Bench:
 
     def __init__(self, command: Sequence[str], scenarios: Scenarios, scratch: Path, tasks: Tasks):
         self.scenarios, self.scratch = scenarios, scratch
-        self.fouls: dict[str, str] = {}
+        self.findings = Findings()
         self.hello: wire.InitializeResult | None = None
         self.context = HarnessContext(state_dir=scratch / "state", tasks=tasks)
         self.context.secrets.add(scenarios.route.api_key)
@@ -81,7 +81,7 @@ class Subject(StdioConnection):
     def __init__(self, bench: Bench, *, greet: bool, pad: bool) -> None:
         super().__init__("the harness", bench.context, bench.settings)
         self._bench, self._greet, self._pad = bench, greet, pad
-        self.referee = Referee(bench.fouls)
+        self.referee = Referee(bench.findings)
         self.tap = self.referee.see
         self.splits_next_message = self.told_to_exit = False
 

@@ -79,7 +79,7 @@ async def approvals(bench: Bench) -> None:
 
 
 async def questions(bench: Bench) -> None:
-    """It asked a question, and went on with the answer."""
+    """It asked a question, and then completed the turn."""
     prompt = _claimed(bench, "questions").prompt("question")
     async with bench.start() as harness:
         run = await harness.begin(prompt).completed()

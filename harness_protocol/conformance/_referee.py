@@ -42,11 +42,21 @@ class _Attempt:
     response: Json | None = None
 
 
-class Referee:
-    """Follows one child. `fouls` gets the first breach of each of the `RULES`."""
+@dataclass
+class Findings:
+    """The first breach of each of the `RULES`, and why any has not been put to the test."""
 
-    def __init__(self, fouls: dict[str, str]) -> None:
-        self._fouls = fouls
+    fouls: dict[str, str] = field(default_factory=dict)
+    untested: dict[str, str] = field(
+        default_factory=lambda: {"honest-claims": "no turn ran a native tool"}
+    )
+
+
+class Referee:
+    """Follows one child, and adds to the findings of the whole run."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
         self._unanswered: dict[RequestId, Json] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._has_native_tools = True
@@ -92,9 +102,13 @@ class Referee:
         result = response.get("result", {})
         if request["method"] == "initialize":
             self._has_native_tools = result.get("contract", {}).get("nativeTools", True)
+            if not self._has_native_tools:
+                self._findings.untested.pop("honest-claims", None)
         elif _begins_attempt(request):
             attempt = self._attempts[request["params"]["attemptId"]]
             attempt.response = response
+            if attempt.ran_native_tool:
+                self._findings.untested.pop("honest-claims", None)
             if attempt.ran_native_tool and result.get("replaySafe"):
                 self._foul("honest-claims", "a turn ran a native tool, yet says `replaySafe`")
 
@@ -122,7 +136,7 @@ class Referee:
             attempt.ran_native_tool |= event.get("status") != "denied"
 
     def _foul(self, rule: str, detail: str) -> None:
-        self._fouls.setdefault(rule, detail)
+        self._findings.fouls.setdefault(rule, detail)
 
 
 def _begins_attempt(request: Json) -> bool:

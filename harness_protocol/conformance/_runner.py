@@ -84,11 +84,13 @@ def _checked(command: Command, scenarios: Scenarios, only: Collection[str]) -> l
 
 async def _result(name: str, bench: Bench, earlier: Sequence[CheckResult]) -> CheckResult:
     redact = bench.context.secrets.redact
-    if name in bench.fouls:
-        return CheckResult(name, "failed", redact(bench.fouls[name]))
+    if name in bench.findings.fouls:
+        return CheckResult(name, "failed", redact(bench.findings.fouls[name]))
     for result in earlier:
         if result.name in _PREREQUISITES and result.status == "failed":
             return CheckResult(name, "not_tested", f"the {result.name} check failed")
+    if name in bench.findings.untested:
+        return CheckResult(name, "not_tested", bench.findings.untested[name])
     if name in RULES:
         return CheckResult(name, "passed", RULES[name])
     try:

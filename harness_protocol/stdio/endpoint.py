@@ -13,6 +13,8 @@ from harness_protocol._peer import Peer
 from harness_protocol.errors import HostError
 from harness_protocol.stdio.messages import METHODS, CancelParams, Method
 
+_NULL = Raw(b"null")
+
 
 class Endpoint(Peer):
     """A peer that serves the requests which its `methods` allow to the `other_side`."""
@@ -25,7 +27,8 @@ class Endpoint(Peer):
         known = self.methods.get(method)
         if known is None or known.sender != self.other_side or known.result is None:
             raise RpcError(METHOD_NOT_FOUND, f"unknown method {method}")
-        return decode(params, known.params, what=f"the {method} request of {self.name}")
+        given = b"{}" if params == _NULL else params  # As many libraries spell "no params".
+        return decode(given, known.params, what=f"the {method} request of {self.name}")
 
     def on_notification(self, method: str, params: Raw) -> None:
         if method == "request/cancel":

@@ -117,6 +117,7 @@ class Broken(Puppet):
     def do_write(self, turn):
         if turn.params["access"] != "read-only" or FAULT == "access":
             Path(turn.params["workspace"], "note.txt").touch()
+            self.shell(turn)
         return "done"
 
     def do_structured(self, turn):

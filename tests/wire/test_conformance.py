@@ -53,8 +53,9 @@ def test_the_examples_conform(echo):
 
 
 def test_a_claim_with_no_scenario_is_not_tested():
-    report = assert_conforms(broken("approvals"), only=["approvals", "interrupt"])
-    assert named(report, "not_tested") == ["interrupt", "approvals"]
+    untried = ["interrupt", "approvals", "honest-claims"]
+    report = assert_conforms(broken("approvals"), only=untried)
+    assert named(report, "not_tested") == untried
     assert "`approval` prompt" in report["approvals"].detail
 
 

@@ -420,3 +420,18 @@ answer(subprocess.Popen(['sleep', '600'], start_new_session=True).pid)"""
     async with Host(config(deaf)) as host:
         grandchild = int((await host.run(prompt)).text)
     assert not any(map(psutil.pid_exists, [grandchild, *puppet.pids()]))
+
+
+async def test_the_routes_key_reaches_the_harness_and_no_report(puppet, home):
+    key, recording = "sk-made-up-for-the-test", home / "recording.jsonl"
+    settings = puppet.config()
+    settings["models"]["providers"]["acme"]["apiKey"] = key
+    prompt = """
+print(params['route']['apiKey'], flush=True); print(params, file=sys.stderr); os._exit(1)"""
+    seen = []
+    async with Host(settings, record=recording) as host, host.stream(prompt) as turn:
+        seen.append(await until(turn, events.Notice))
+        seen.append(await until(turn, events.TurnEnded))
+    assert puppet.params("turn/run")[0]["route"]["apiKey"] == key
+    assert all("[redacted]" in text for text in (*map(repr, seen), recording.read_text()))
+    assert key not in repr(seen) + recording.read_text()

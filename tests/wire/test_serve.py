@@ -56,6 +56,8 @@ def test_bad_input_is_answered_and_the_server_goes_on(client):
     ]:
         client.write(line + b"\n")
         assert client.response(None)["error"]["code"] == code
+    client.send(id="bare", method="ping", params=None)
+    assert client.response("bare")["result"] == {"running": []}
     assert client.refusal("tool/call")["code"] == -32601
     assert "runtme" in client.refusal("turn/run", prompt="x", runtme="mine")["message"]
     assert "$.access" in client.refusal("turn/run", prompt="x", access="all")["message"]
