@@ -8,7 +8,7 @@ from pathlib import Path
 
 import anyio
 
-from harness_protocol._child import is_installed
+from harness_protocol._installed import is_installed
 from harness_protocol._jsonrpc import RpcError
 from harness_protocol._tasks import open_tasks
 from harness_protocol.conformance import _basics, _capabilities

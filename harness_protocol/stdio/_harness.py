@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager
 from msgspec import Raw
 
 from harness_protocol._attempt import Attempt, Binding, Route
-from harness_protocol._child import is_installed
 from harness_protocol._context import HarnessContext, HarnessSettings
 from harness_protocol._harness import Harness, HostLink, Report, Support
+from harness_protocol._installed import configured_support
 from harness_protocol._jsonrpc import METHOD_NOT_FOUND, RpcError
 from harness_protocol._pool import Pool
 from harness_protocol._result import AttemptResult
@@ -30,14 +30,7 @@ class StdioHarness(Harness):
         self._settings = settings
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
-        settings, program = self._settings, self._settings.command[0]
-        # A harness that names no provider leaves the choice to whoever pins it.
-        if route.provider not in settings.providers and (settings.providers or not pinned):
-            return Support(False, reason=f"harnesses.{self.id}.providers lacks {route.provider}")
-        missing = None
-        if not is_installed(program, settings.env):
-            missing = f"{program} is not an executable; correct harnesses.{self.id}.command"
-        return Support(True, settings.priority, f"configured for {route.provider}", missing)
+        return configured_support(self.id, self._settings, route, pinned=pinned)
 
     async def open(self, context: HarnessContext) -> None:
         self._context = context
