@@ -22,9 +22,9 @@ class Guard(NamedTuple):
         config: Json = {}
         if self.hooked and modern:
             # What is typed into a running command passes no hook.
-            config |= {"features.hooks": True, "features.unified_exec_tty": False}
+            config["features.unified_exec_tty"] = False
         elif self.hooked:
-            config["features.codex_hooks"] = True
+            config["features.codex_hooks"] = True  # The older name of `features.hooks`.
         if "web_search" in self.denied:  # The provider runs it.
             config["web_search"] = "disabled"
         if "read" in self.denied:

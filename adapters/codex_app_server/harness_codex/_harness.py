@@ -28,7 +28,7 @@ _NATIVE_NAMES = (
     "Bash apply_patch close_agent exec exec_command image_generation list_agent_models "
     "list_mcp_resource_templates list_mcp_resources local_shell read_mcp_resource "
     "request_permissions request_user_input resume_agent send_input shell shell_command "
-    "spawn_agent update_plan view_image wait_agent web_search write_stdin"
+    "spawn_agent tool_search update_plan view_image wait_agent web_search write_stdin"
 )
 
 

@@ -50,6 +50,7 @@ class Relay:
             return {"hooks": [{"type": "command", "command": command, "timeout": _TIMEOUT_SECONDS}]}
 
         return {
+            "features.hooks": True,
             "hooks.PreToolUse": [hooks(self._before)],
             "hooks.PostToolUse": [{"matcher": "Bash", **hooks(self._after)}],
         }

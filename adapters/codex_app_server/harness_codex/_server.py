@@ -90,9 +90,9 @@ class AppServer(Connection):
         await self._greet()
         self.thread_config = self.guard.thread_config(modern=self.is_modern)
         if self.account.source == "login":
-            if login := await self.call_if_known("account/read", {}, _wire.AccountReply):
-                self.lacks_login = login.account is None and login.requires_openai_auth
-        elif self.account.base_url is None:
+            login = await self.call_if_known("account/read", {}, _wire.AccountReply)
+            self.lacks_login = bool(login and login.requires_openai_auth and not login.account)
+        if self.account.has_own_provider and self.account.base_url is None:
             # Our provider stands in for Codex's own, so it goes wherever that is set to go.
             stock = await self.call_if_known("config/read", {}, _wire.ConfigReply)
             if stock and (url := stock.config.get("openai_base_url")):

@@ -4,6 +4,7 @@ A loaded thread holds its file's writer lock. So it stays only for a moment afte
 enough for a quick next turn, and too short to keep another process from the session.
 """
 
+import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,6 +33,7 @@ class Thread:
     """`revision` is the last attempt that this child ran on it, and `total` its token count."""
 
     id: str
+    resumed: bool = False
     revision: str = ""
     total: Tokens | None = None
     turn: "Turn | None" = None
@@ -88,7 +90,7 @@ class Threads:
             await releasing.wait()
         await self._make_room()
         # Listed before the reply, which the thread's token count follows at once.
-        thread = self.loaded[id] = self._stuck.pop(id, Thread(id))
+        thread = self.loaded[id] = self._stuck.pop(id, Thread(id, resumed=True))
         params = {**params, "threadId": id, "excludeTurns": True}
         try:
             await _once_free(lambda: self._server.call("thread/resume", params, Wire))
@@ -142,9 +144,12 @@ class Threads:
         self._sweeping = False
 
     async def _unsubscribe(self, ids: list[str]) -> None:
-        for id in ids:
+        methods = ["thread/unsubscribe"]
+        if not self._server.is_modern:  # Unloading would end its background commands.
+            methods.insert(0, "thread/backgroundTerminals/clean")
+        for id, method in itertools.product(ids, methods):
             with suppress(HostError):
-                await self._server.call("thread/unsubscribe", {"threadId": id}, Wire)
+                await self._server.call(method, {"threadId": id}, Wire)
         self._releasing.pop(ids[0]).set()
         self._room.release()
 

@@ -24,8 +24,8 @@ class Translator:
     """Feed it the notifications of one turn, in any order and any number of times.
 
     `result` is set once, and no event follows it. `ended` says that Codex has ended the turn too.
-    `total` is the thread's token count before the turn, and `hooked` says that every command
-    passes our hook first.
+    `total` is the thread's token count before the turn; with `total_comes_first`, Codex gives it
+    before the model's first word. `hooked` says that every command passes our hook first.
     """
 
     def __init__(
@@ -35,9 +35,10 @@ class Translator:
         access: Access,
         hooked: bool = False,
         total: _wire.Tokens | None = None,
+        total_comes_first: bool = False,
     ) -> None:
         self._emit, self._access, self._hooked = emit, access, hooked
-        self.total = total
+        self.total, self._total_comes_first = total, total_comes_first
         self.result: AttemptResult | None = None
         self.ended = False
         self.acted = False
@@ -157,6 +158,7 @@ class Translator:
             self._announce(item)
 
     def _announce(self, item: _wire.Item) -> None:
+        self._total_comes_first &= item.type in _ECHOES
         if item.type in TOOL_ITEMS:
             self.acted = True
             self._emit(TOOL_ITEMS[item.type](item))
@@ -229,6 +231,8 @@ class Translator:
 
     def _count(self, report: _wire.UsageReport) -> None:
         total, last = report.token_usage.total, report.token_usage.last
+        if self._total_comes_first:
+            self.total, self._total_comes_first = total, False
         if total == self.total:  # Codex repeats the latest count, even that of an earlier turn.
             return
         self.total = total

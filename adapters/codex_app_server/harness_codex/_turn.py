@@ -29,7 +29,11 @@ class Turn:
         self._server, self._thread = server, thread
         self.emit = host.emit
         self.translator = Translator(
-            host.emit, access=attempt.access, hooked=server.guard.hooked, total=thread.total
+            host.emit,
+            access=attempt.access,
+            hooked=server.guard.hooked,
+            total=thread.total,
+            total_comes_first=thread.resumed and thread.total is None and not server.is_modern,
         )
         self.requests = Requests(attempt, host, self.translator)
         self.id: str | None = None
