@@ -23,8 +23,9 @@ def users_codex(home, monkeypatch):
 
 
 @pytest.fixture
-def official(model, codex_command, workspace, users_codex):
+def official(model, codex_command, workspace, users_codex, monkeypatch):
     """Makes a host on the official route, with a Codex that takes `model` for OpenAI."""
+    monkeypatch.setenv("HTTPS_PROXY", model.url)  # So that no side request leaves this machine.
 
     def make(**provider):
         settings = (
