@@ -5,7 +5,7 @@ import re
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -20,6 +20,7 @@ from harness_host.cli._options import config_path, examples
 from harness_host.cli._print import paint, print_error, print_line, print_note
 from harness_host.cli._stage import Stage
 from harness_host.cli._status import print_status
+from harness_host.cli._streams import divert_stdout
 from harness_host.cli._tool_files import load_tools
 from harness_host.cli._turn_options import turn_options
 from harness_protocol import TurnResult
@@ -28,7 +29,7 @@ from harness_protocol.errors import HostError, InputError
 _HELP = {
     "/new": "Start another session. This one stays stored.",
     "/reset": "Start this session afresh. Its old transcript stays searchable.",
-    "/model": "List the models. `/model PROVIDER/MODEL` switches; `/model default` goes back.",
+    "/model": "List the models. Add one to switch to it, or `default` to go back.",
     "/status": "Show the model, runtime, execution and channel.",
     "/compact": "Have the runtime shorten its history.",
     "/help": "Show this list.",
@@ -59,8 +60,9 @@ def command(
     that of the last.
     """
     stage = Stage(approve=approve)
-    tools = load_tools(tool_files)
-    host = Host(config_path(), record=record, tools=tools, **options, **stage.handlers)
+    with divert_stdout():
+        tools = load_tools(tool_files)
+        host = Host(config_path(), record=record, tools=tools, **options, **stage.handlers)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))
     # Line editing needs the main thread, so the host has another, and stays awake between turns.
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(host):
@@ -133,7 +135,7 @@ class _Chat:
         return code
 
     def _turn(self, play: Callable[[Interrupts], Awaitable[TurnResult]]) -> int:
-        with Interrupts(self._stage.abandon) as interrupts, redirect_stdout(sys.stderr):
+        with Interrupts(self._stage.abandon) as interrupts, divert_stdout():
             result = self._portal.call(play, interrupts)
         if interrupts.received == signal.SIGTERM or (interrupts.received and not self._interactive):
             sys.exit(INTERRUPTED)

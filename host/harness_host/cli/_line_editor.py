@@ -13,7 +13,7 @@ _HISTORY_LINES = 1000
 class PipedLines:
     def read(self) -> str:
         """The next line. Raises `EOFError` after the last."""
-        if sys.stdin is None or not (line := sys.stdin.buffer.readline()):
+        if not (line := sys.stdin.buffer.readline()):
             raise EOFError
         return line.decode(errors="surrogateescape")  # The host refuses it, and says why.
 
@@ -44,7 +44,8 @@ class LineEditor:
         mark = "> " if os.environ.get("NO_COLOR") else "\1\x1b[1;36m\2>\1\x1b[0m\2 "
         known = self._readline.get_current_history_length()
         try:
-            line = input(f"\n{mark}")
+            print()
+            line = input(mark)
         except KeyboardInterrupt:
             print(paint("  (Ctrl-D or /exit leaves)", dim=True))
             return ""

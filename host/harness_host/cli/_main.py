@@ -10,6 +10,7 @@ from harness_host.cli._exit import INTERRUPTED, exit_code, print_failure
 from harness_host.cli._logs import show_logs
 from harness_host.cli._options import add_shared_options, examples
 from harness_host.cli._print import print_error
+from harness_host.cli._streams import reopen_closed_streams
 from harness_protocol import __version__
 from harness_protocol.errors import HostError, InputError
 
@@ -23,7 +24,7 @@ _COMMANDS = {
     "doctor": "Check the config, the programs and the store.",
     "sessions": "List, read, search, export, reset and delete sessions.",
     "conformance": "Test a harness against the protocol.",
-    "serve": "Speak Harness Protocol 1 on stdin and stdout.",
+    "serve": "Serve the host in JSON-RPC on stdin and stdout.",
 }
 
 
@@ -34,8 +35,8 @@ class _Main(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS and cmd_name not in self.commands:
             command = importlib.import_module(f"harness_host.cli._{cmd_name}").command
-            command.short_help = _COMMANDS[cmd_name]
-            self.add_command(add_shared_options(command), cmd_name)
+            command.name, command.short_help = cmd_name, _COMMANDS[cmd_name]
+            self.add_command(add_shared_options(command))
         return self.commands.get(cmd_name)
 
     def resolve_command(
@@ -54,6 +55,7 @@ class _Main(click.Group):
         """Run the subcommand, and turn whatever stops it into a message and an exit code."""
         # Read from the words themselves, since a usage error leaves no parsed options.
         flags = set(takewhile("--".__ne__, ctx.args))
+        reopen_closed_streams()
         show_logs()
         try:
             return super().invoke(ctx)

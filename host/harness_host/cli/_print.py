@@ -10,6 +10,8 @@ from typing import Any, TextIO
 import click
 import msgspec
 
+from harness_protocol.errors import StorageError
+
 # Control characters but tab and newline, direction marks, line separators and lone surrogates.
 _UNSAFE = re.compile(
     r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
@@ -71,6 +73,11 @@ def to_json(value: object) -> str:
 
 
 def _write(line: str, out: TextIO) -> None:
-    out.flush()
-    out.buffer.write(f"{line}\n".encode(errors="replace"))
-    out.buffer.flush()
+    try:
+        out.buffer.write(f"{line}\n".encode(errors="replace"))
+        out.buffer.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # Or each flush would fail again.
+        if isinstance(error, BrokenPipeError):
+            raise  # The reader has had enough, and click leaves quietly.
+        raise StorageError(f"cannot write to stdout: {error.strerror}") from None

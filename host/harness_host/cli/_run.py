@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +13,9 @@ from harness_host import Host
 from harness_host.cli._exit import turn_exit_code
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._options import config_path, examples
-from harness_host.cli._print import print_warning
 from harness_host.cli._stage import Stage
-from harness_host.cli._stdin import input_is_waiting, read_prompt
+from harness_host.cli._stdin import read_prompt, warn_of_unread_input
+from harness_host.cli._streams import divert_stdout
 from harness_host.cli._tool_files import load_tools
 from harness_host.cli._turn_options import turn_options
 from harness_protocol import TurnResult
@@ -60,11 +59,14 @@ def command(
         raise click.UsageError("Choose one of --json and --jsonl.")
     options["output"] = _read_schema(output_schema) if output_schema else None
     stage = Stage("json" if as_json else "jsonl" if jsonl else "text", approve=approve)
-    host = Host(config_path(), record=record, tools=load_tools(tool_files), **stage.handlers)
+    with divert_stdout():
+        host = Host(config_path(), record=record, tools=load_tools(tool_files), **stage.handlers)
     prompt = read_prompt(words)
-    if "-" not in words and input_is_waiting():
-        print_warning("stdin has input, which is ignored; put - after the prompt to send it")
-    sys.exit(turn_exit_code(run_turn(host, stage, prompt, options, session=session)))
+    warned = warn_of_unread_input()
+    result = run_turn(host, stage, prompt, options, session=session)
+    if not warned:  # A slow command may have written since.
+        warn_of_unread_input()
+    sys.exit(turn_exit_code(result))
 
 
 def run_turn(
@@ -77,8 +79,7 @@ def run_turn(
             owner = host if session is None else host.session(session)
             return await stage.play(owner.stream(prompt, **options), interrupts)
 
-    # What a tool or a plugin prints must not pass for the answer.
-    with Interrupts(stage.abandon) as interrupts, redirect_stdout(sys.stderr):
+    with Interrupts(stage.abandon) as interrupts, divert_stdout():
         return anyio.run(play)
 
 

@@ -35,10 +35,8 @@ class Screen(Progress):
             color_system=None if os.environ.get("NO_COLOR") or not sys.stderr.isatty() else "auto",
         )
         self._spinner = Spinner("dots", style="cyan")
+        self._live: Live | None = None
         self._begin()
-        self._live = Live(
-            console=self._console, get_renderable=self._foot, auto_refresh=False, transient=True
-        )
 
     def _begin(self) -> None:
         self.answered = False
@@ -99,8 +97,7 @@ class Screen(Progress):
         while self._console.is_interactive:
             await anyio.sleep(_FRAME_SECONDS)
             if not (self._paused or self._mid_line):
-                self._live.start()
-                self._live.refresh()
+                self._draw_foot()
 
     def interrupting(self) -> None:
         self._interrupting = True
@@ -108,7 +105,7 @@ class Screen(Progress):
 
     def pause(self) -> None:
         self._paused = True
-        self._live.stop()
+        self._hide_foot()
         self._settle()
 
     def make_room(self) -> None:
@@ -137,7 +134,7 @@ class Screen(Progress):
         if self._block != item_id or self._reasoning:
             self._print_plan()
             self._open(item_id)
-        self._live.stop()
+        self._hide_foot()
         self._streamed.setdefault(item_id, []).append(text)
         self._stream.write(safe(text))
         self._stream.flush()
@@ -187,9 +184,20 @@ class Screen(Progress):
             self._mid_line = False
             self._console.line()
 
+    def _draw_foot(self) -> None:
+        # A new one each time: started again, a `Live` erases as many lines as it last had.
+        self._live = self._live or Live(
+            console=self._console, get_renderable=self._foot, auto_refresh=False, transient=True
+        )
+        self._live.start()
+        self._live.refresh()
+
+    def _hide_foot(self) -> None:
+        if self._live is not None:
+            self._live.stop()
+            self._live = None
+
     def _foot(self) -> RenderableType:
-        if self._paused:
-            return Group()
         parts: list[RenderableType] = []
         if reasoning := "".join(self._reasoning)[-_KEPT_CHARACTERS:].strip():
             parts += [Text()] if self._block not in (None, "reasoning") else []

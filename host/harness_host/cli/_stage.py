@@ -15,6 +15,7 @@ from harness_host.cli._keyboard import Keyboard
 from harness_host.cli._logs import was_logged
 from harness_host.cli._print import one_line, print_data, print_error, print_json, print_warning
 from harness_host.cli._progress import Progress
+from harness_host.cli._streams import private_stdout
 from harness_protocol import TurnResult, events, open_tasks
 from harness_protocol.errors import HostError
 
@@ -36,7 +37,7 @@ class Stage:
     def __init__(self, form: Form = "text", *, approve: str = "ask", narrate: bool = False) -> None:
         self._form = form
         self._approval = approve
-        self._out = sys.stdout
+        self._out = private_stdout()
         self._keyboard = Keyboard.find()
         self._progress = self._choose_progress(narrate)
         self._announced: defaultdict[str, anyio.Event] = defaultdict(anyio.Event)

@@ -7,7 +7,7 @@ import termios
 
 import click
 
-from harness_host.cli._print import print_note
+from harness_host.cli._print import print_note, print_warning
 from harness_protocol.errors import InputError
 
 _MAX_BYTES = 64 * 2**20  # Bounds an endless pipe. The host has its own limit for a prompt.
@@ -27,17 +27,18 @@ def read_prompt(words: tuple[str, ...]) -> str:
     raise click.UsageError("Put the prompt in quotes. Only - (read stdin too) may follow it.")
 
 
-def input_is_waiting() -> bool:
-    """Whether a pipe or a file on stdin holds unread bytes. Reads none, and never waits."""
+def warn_of_unread_input() -> bool:
+    """Warn if a pipe or a file on stdin holds unread bytes. Reads none, and never waits."""
     try:
-        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
-    except OSError:  # Closed, or a device such as /dev/null.
+        waiting = not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:  # A device such as /dev/null.
         return False
+    if waiting:
+        print_warning("stdin has input that was not read; put - after the prompt to send it")
+    return waiting
 
 
 def _read() -> str:
-    if sys.stdin is None:
-        raise InputError("stdin is closed; give the prompt as an argument")
     if sys.stdin.isatty():
         print_note("Type the prompt, then Ctrl-D.")
     data = sys.stdin.buffer.read(_MAX_BYTES + 1)

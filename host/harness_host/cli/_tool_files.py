@@ -3,7 +3,6 @@
 import sys
 import traceback
 from collections.abc import Iterable
-from contextlib import redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
@@ -28,8 +27,7 @@ def _execute(path: Path, name: str) -> ModuleType:
     module.__file__ = str(path)
     sys.path.append(str(path.parent))  # Last, so that its neighbours shadow no library of ours.
     try:
-        with redirect_stdout(sys.stderr):
-            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]

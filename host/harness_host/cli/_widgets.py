@@ -1,5 +1,7 @@
 """How each part of a turn looks. Every string becomes a `Text`, so none is read as markup."""
 
+import re
+
 import click
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -29,7 +31,8 @@ def aside(text: str) -> Text:
 
 
 def reasoning(text: str) -> Text:
-    return Text(safe(text.strip("\n")), "dim italic")
+    plain = re.sub(r"(?m)^\*\*(.+)\*\*$", r"\1", text)  # Summaries come with Markdown headings.
+    return Text(safe(plain.strip("\n")), "dim italic")
 
 
 def warning(message: str) -> RenderableType:
@@ -64,7 +67,7 @@ def finished_tool(
 def summary(result: TurnResult, seconds: float) -> Text:
     usage = result.usage
     facts = [
-        "interrupted" if result.status == "interrupted" else None,
+        None if result.status == "completed" else result.status,
         "no reply, on purpose" if result.silent else None,
         result.model,
         " ".join(filter(None, (result.runtime, result.runtime_version))),
@@ -84,11 +87,11 @@ def _marked(mark: Text, text: Text) -> RenderableType:
 
 
 def _title(started: events.ToolStarted) -> Text:
-    detail = started.title or (to_json(started.arguments) if started.arguments else "")
+    detail = started.title.strip() or (to_json(started.arguments) if started.arguments else "")
     if len(detail) > _LINE_CHARACTERS:
         detail = detail[:_LINE_CHARACTERS] + "…"
     name = "$" if started.name == "exec" else one_line(started.name)
-    return Text.assemble((name, "bold"), " " + one_line(detail) if detail else "")
+    return Text.assemble((name, "bold"), " " + safe(detail).replace("\n", " ↵ ") if detail else "")
 
 
 def _tail(output: str) -> list[RenderableType]:

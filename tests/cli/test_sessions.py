@@ -1,0 +1,71 @@
+import json
+
+import pytest
+
+from cli.support import HOSTILE, Terminal, assert_inert, cli
+from harness_codex.testing import plan, say, shell
+
+
+@pytest.fixture
+def work(fake_codex):
+    fake_codex.script(plan("Build", done=1), shell("cat x", output="```\n"), say("Use c++ -x."))
+    assert cli("run", "--session", "work", "How?").returncode == 0
+    return fake_codex
+
+
+def parsed(*words):
+    return json.loads(cli("sessions", *words, "--json").stdout)
+
+
+def test_run_continues_a_session_and_list_counts_its_turns(work):
+    cli("run", "--session", "work", "And then?")
+    cli("run", "A one-off")
+    assert "How?" in work.turns[1].texts
+    assert [(session["key"], session["turns"]) for session in parsed("list")] == [("work", 2)]
+    assert cli("sessions", "list").stdout.splitlines()[1].split()[:2] == ["work", "2"]
+
+
+def test_show_and_export_hold_the_whole_turn(work):
+    entries = parsed("show", "work")
+    assert [entry["role"] for entry in entries] == ["user", "plan", "tool", "assistant"]
+    lines = cli("sessions", "export", "work").stdout.splitlines()
+    assert list(map(json.loads, lines)) == parsed("export", "work") == entries
+    shown = cli("sessions", "show", "work").stdout
+    markdown = cli("sessions", "export", "work", "--format", "markdown").stdout
+    for fact in ("How?", "Build", "cat x", "Use c++ -x.", "codex"):
+        assert fact in shown
+        assert fact in markdown
+    assert "````text\n```\n````" in markdown
+
+
+def test_search_words_are_text(work):
+    for words in (["c++"], ["-x"], ["use", "-x", "--session", "work", "--limit", "1"]):
+        assert "Use c++ -x." in [hit["text"] for hit in parsed("search", *words)]
+    assert parsed("search", "-help", '"', "*") == []
+    assert "Use c++ -x." in cli("sessions", "search", "c++").stdout
+
+
+def test_reset_keeps_the_transcript_searchable_and_delete_does_not(work):
+    assert parsed("reset", "work") == {"session": "work", "reset": True}
+    assert parsed("show", "work") == []
+    assert len(parsed("show", "work", "--archived")) == 4
+    assert [hit["archived"] for hit in parsed("search", "How")] == [True]
+    assert parsed("delete", "work") == {"session": "work", "deleted": True}
+    assert parsed("search", "How") == parsed("list") == []
+
+
+@pytest.mark.parametrize("verb", ["show", "export", "reset", "delete"])
+def test_an_unknown_session_is_an_error(verb):
+    done = cli("sessions", verb, "nope", "--json")
+    assert (done.returncode, json.loads(done.stdout)["error"]["kind"]) == (2, "input")
+    assert "nope" in done.stderr
+
+
+def test_what_is_stored_is_never_interpreted(fake_codex):
+    fake_codex.script(say(f"needle {HOSTILE}"))
+    cli("run", "--session", HOSTILE, "hi")
+    export = ["export", HOSTILE, "--format", "markdown"]
+    for words in (["list"], ["show", HOSTILE], ["search", "needle"], export, ["delete", HOSTILE]):
+        with Terminal("sessions", *words) as terminal:
+            assert terminal.wait() == 0
+        assert_inert(terminal.text)
