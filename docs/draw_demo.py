@@ -9,6 +9,7 @@ import termios
 from contextlib import suppress
 from html import escape
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from rich.console import Console
 from rich.text import Text
@@ -19,10 +20,10 @@ PAPER, INK, DIM = "#14171c", "#e3e7ed", "#8d96a3"
 COLOURS = {1: "#f47067", 2: "#6bc46d", 3: "#daaa3f", 6: "#56d4dd"}
 
 
-def record() -> str:
+def record(home: str) -> str:
     master, slave = pty.openpty()
     termios.tcsetwinsize(slave, (50, COLUMNS))
-    env = {"PATH": os.defpath, "LANG": "C.UTF-8", "TERM": "xterm-256color"}
+    env = {"HOME": home, "PATH": os.defpath, "LANG": "C.UTF-8", "TERM": "xterm-256color"}
     command = [sys.executable, "-m", "harness_host", "demo"]
     written = b""
     with subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave, env=env) as demo:
@@ -82,4 +83,5 @@ def draw(lines: list[Text]) -> str:
 if __name__ == "__main__":
     target = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("demo.svg")
     typed = Text.assemble(("$ ", "dim"), ("harness-host demo", "bold"))
-    target.write_text(draw([typed, *final_screen(record())]), encoding="utf-8")
+    with TemporaryDirectory() as home:
+        target.write_text(draw([typed, *final_screen(record(home))]), encoding="utf-8")

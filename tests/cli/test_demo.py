@@ -12,6 +12,7 @@ WORK = ("I will look", "✓ Find the open orders", "✓ $ grep", "9,tray,backord
 
 def test_the_demo_runs_real_codex_and_ignores_the_users_config_and_state(home, monkeypatch):
     (home / "broken.json5").write_text("{")
+    (home / ".profile").write_text("echo from-the-profile")
     (home / "tmp").mkdir()
     monkeypatch.setenv("HARNESS_HOST_CONFIG", str(home / "broken.json5"))
     monkeypatch.setenv("TMPDIR", str(home / "tmp"))
@@ -19,7 +20,8 @@ def test_the_demo_runs_real_codex_and_ignores_the_users_config_and_state(home, m
     assert (done.returncode, done.stdout[:19]) == (0, "Two orders are open")
     assert all(fact in done.stderr for fact in (*WORK, "· codex 0."))
     assert "\x1b" not in done.stderr
-    assert sorted(path.name for path in home.rglob("*")) == ["broken.json5", "tmp"]
+    assert "from-the-profile" not in done.stderr
+    assert sorted(path.name for path in home.rglob("*")) == [".profile", "broken.json5", "tmp"]
 
 
 def test_with_no_codex_the_demo_runs_on_embedded_and_says_so(home):
@@ -41,4 +43,4 @@ def test_the_picture_shows_what_the_demo_leaves_on_a_terminal(home):
     *drawn, _timing = lines(home / "demo.svg")
     assert drawn == lines(ROOT / "docs/demo.svg")[:-1], "run docs/draw_demo.py"
     assert sum("Two orders" in line for line in drawn) == 1
-    assert not any("Working" in line or "/tmp" in line for line in drawn)
+    assert not any("Working" in line or "/" in line for line in drawn)

@@ -13,7 +13,7 @@ from harness_host.cli._options import examples
 from harness_host.cli._print import paint, print_line, print_note
 from harness_host.cli._run import run_turn
 from harness_host.cli._stage import Stage
-from harness_host.testing import ScriptedModel, pause, plan, say, shell, think
+from harness_host.testing import ScriptedModel, call, pause, plan, say, shell, think
 from harness_protocol.errors import SelectionError
 from harness_protocol.script import Step
 
@@ -37,12 +37,12 @@ def command() -> None:
     """
     for name in ("NO_PROXY", "no_proxy"):  # No proxy could reach the model.
         os.environ[name] = "127.0.0.1"
-    script = _script(pace=0.03 if sys.stderr.isatty() else 0)
-    with TemporaryDirectory(prefix="harness-host-demo-") as folder, ScriptedModel(*script) as model:
+    with TemporaryDirectory(prefix="harness-host-demo-") as folder, ScriptedModel() as model:
         workspace, state = Path(folder, "workspace"), Path(folder, "state")
         workspace.mkdir()
         (workspace / "orders.csv").write_text(_ORDERS)
         host = _choose_host(model, state)
+        model.script(*_script(host.select().runtime, pace=0.03 if sys.stderr.isatty() else 0))
         print_line(
             "\n", paint("> ", fg="cyan", bold=True), paint(_PROMPT, bold=True), "\n", err=True
         )
@@ -52,7 +52,11 @@ def command() -> None:
     sys.exit(turn_exit_code(result))
 
 
-def _script(*, pace: float) -> list[Step]:
+def _script(runtime: str, *, pace: float) -> list[Step]:
+    def run(line: str) -> Step:
+        # Codex's default is a login shell, which would print whatever the user's profile does.
+        return call("exec_command", cmd=line, login=False) if runtime == "codex" else shell(line)
+
     beat = pause(pace * 15)
     return [
         think(
@@ -60,10 +64,10 @@ def _script(*, pace: float) -> list[Step]:
         ),
         plan(*_STEPS),
         beat,
-        shell("ls"),
+        run("ls"),
         plan(*_STEPS, done=1),
         beat,
-        shell("grep -v shipped orders.csv"),
+        run("grep -v shipped orders.csv"),
         plan(*_STEPS, done=2),
         beat,
         say("Two orders are open: 7 (teapot) is packing, and 9 (tray) is backordered.", pace=pace),
