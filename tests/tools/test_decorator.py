@@ -1,3 +1,4 @@
+import contextvars
 import datetime
 import functools
 import subprocess
@@ -144,6 +145,7 @@ async def test_methods_partials_and_wrapped_functions_are_tools():
     ("value", "text", "media"),
     [
         ("é", "é", 0),
+        (type("Markup", (str,), {})("<b>"), "<b>", 0),
         (None, "", 0),
         ({"seats": [Seat(1)], "by": Guest(name="A")}, '{"seats":[{"row":1}],"by":{"name":"A"}}', 0),
         (["a", "b"], '["a","b"]', 0),
@@ -173,6 +175,21 @@ async def test_a_sync_function_may_run_a_loop_of_its_own_or_raise():
     async with open_bench(*tools) as bench:
         told = await bench.calls(call("nap"), call("oops"))
     assert (bench.finished[0].status, "ZeroDivisionError" in told[1]) == ("completed", True)
+
+
+async def test_sync_calls_reuse_a_thread_but_not_a_context():
+    seen = contextvars.ContextVar("seen", default=False)
+
+    @tool
+    def visit():
+        was = seen.get()
+        seen.set(True)
+        return [threading.current_thread().native_id, was]
+
+    async with open_bench(visit) as bench:
+        first, second = await bench.calls(call("visit"), call("visit"))
+    assert first == second
+    assert first.endswith("false]")
 
 
 async def test_stuck_functions_time_out_and_starve_nobody():

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MethodType
@@ -34,7 +34,7 @@ class FunctionTool(Tool, Generic[Returned]):
         if instance is None or not self.signature.is_method:
             return self
         method = MethodType(self.function, instance)
-        return replace(self, function=method, run=partial(_run, method, self.signature))
+        return replace(self, function=method, run=_runner(method, self.signature))
 
 
 @overload
@@ -97,19 +97,27 @@ def _define(
         name=name,
         description=signature.description if description is None else description,
         input_schema=signature.schema,
-        run=partial(_run, function, signature),
+        run=_runner(function, signature),
         timeout=timeout,
         needs_approval=needs_approval,
         replay_safe=replay_safe,
-        checks_arguments=signature.convert,
+        checks_arguments=signature.check,
         function=function,
         signature=signature,
     )
 
 
-async def _run(
-    function: Callable[..., Any], signature: Signature, arguments: dict[str, Any], turn: TurnContext
-) -> ToolResult:
-    call = partial(function, **signature.keywords(arguments, turn))
-    value = call() if inspect.iscoroutinefunction(function) else await run_in_daemon(call)
-    return await as_result(await value if inspect.isawaitable(value) else value)
+def _runner(
+    function: Callable[..., Any], signature: Signature
+) -> Callable[[dict[str, Any], TurnContext], Awaitable[ToolResult]]:
+    async def in_thread(**keywords: Any) -> Any:
+        value = await run_in_daemon(partial(function, **keywords))
+        return await value if inspect.isawaitable(value) else value
+
+    call = function if inspect.iscoroutinefunction(function) else in_thread
+
+    async def run(arguments: dict[str, Any], turn: TurnContext) -> ToolResult:
+        value = await call(**signature.keywords(arguments, turn))
+        return ToolResult(value) if type(value) is str else await as_result(value)
+
+    return run

@@ -17,17 +17,24 @@ async def as_result(value: object) -> ToolResult:
         return value
     if value is None:
         return ToolResult()
-    mixed = isinstance(value, list | tuple) and any(isinstance(v, Media | Path) for v in value)
+    parts = value if isinstance(value, (list, tuple)) else (value,)
+    if not any(isinstance(part, (Media, Path)) for part in parts):
+        return ToolResult(_text(value))
     texts: list[str] = []
     media: list[Media] = []
-    for part in value if mixed and isinstance(value, list | tuple) else [value]:
+    for part in parts:
         if isinstance(part, Path):
             media.append(await anyio.to_thread.run_sync(_read, part, abandon_on_cancel=True))
         elif isinstance(part, Media):
             media.append(part)
         else:
-            texts.append(part if isinstance(part, str) else to_json(part))
+            texts.append(_text(part))
     return ToolResult("\n".join(texts), tuple(media))
+
+
+def _text(value: object) -> str:
+    # `str` would give the name of a member of a `(str, Enum)`, and a subclass cannot be stored.
+    return str.__str__(value) if isinstance(value, str) else to_json(value)
 
 
 def _read(path: Path) -> Media:

@@ -42,13 +42,17 @@ class Signature:
             if (schema := self.schema["properties"].get(parameter.name)) is not None:
                 _document(schema, parameter, notes)
 
-    def convert(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The model's arguments as Python values. Raises `ValueError`."""
-        values = msgspec.structs.asdict(from_json(arguments, self._arguments))
-        return {name: value for name, value in values.items() if value is not msgspec.UNSET}
+    def check(self, arguments: dict[str, Any]) -> Any:
+        """Raises a `ValueError` that names the argument."""
+        return from_json(arguments, self._arguments)
 
-    def keywords(self, arguments: dict[str, Any], turn: TurnContext) -> dict[str, Any]:
-        return self.convert(arguments) | dict.fromkeys(self._context, turn)
+    def keywords(self, arguments: dict[str, Any], turn: TurnContext | None) -> dict[str, Any]:
+        """The model's arguments as Python values, and the context. Raises `ValueError`."""
+        converted = from_json(arguments, self._arguments)
+        keywords = dict.fromkeys(self._context, turn)
+        for name in arguments:
+            keywords[name] = getattr(converted, name)
+        return keywords
 
 
 def defining(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -68,7 +68,7 @@ class Surface:
             return await self._run(call)
         if problem := check_arguments(control, call.arguments):
             return ToolResult(problem, is_error=True)
-        result: ToolResult = await control(**control.signature.convert(call.arguments))
+        result: ToolResult = await control(**control.signature.keywords(call.arguments, None))
         return result
 
     async def aclose(self) -> None:

@@ -1,10 +1,15 @@
-"""A thread for a user's blocking function, which may never return."""
+"""Threads for users' blocking functions, which may never return.
+
+In anyio's pool, a stuck function would hold one of the threads that all sessions share, and on
+asyncio would keep the process from exiting.
+"""
 
 import contextvars
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 import anyio
@@ -13,26 +18,53 @@ import anyio.lowlevel
 import sniffio
 
 Returned = TypeVar("Returned")
+_Inbox = SimpleQueue[Callable[["_Inbox"], None]]
+
+_IDLE_SECONDS = 5
+_idle: list[_Inbox] = []  # Starting a thread costs more than all the rest of a call.
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 async def run_in_daemon(function: Callable[[], Returned]) -> Returned:
-    """Cancelling abandons the thread.
-
-    In anyio's pool, a stuck function would hold one of the threads that all sessions share, and on
-    asyncio would keep the process from exiting.
-    """
+    """It never waits for a free thread. Cancelling abandons the function."""
     outcome: Future[Returned] = Future()
     done, loop = anyio.Event(), anyio.lowlevel.current_token()
+    context = contextvars.copy_context()
+    context.run(sniffio.current_async_library_cvar.set, None)  # It may run a loop of its own.
 
-    def work() -> None:
-        sniffio.current_async_library_cvar.set(None)  # The function may run a loop of its own.
+    def work(inbox: _Inbox) -> None:
         try:
-            outcome.set_result(function())
+            outcome.set_result(context.run(function))
         except BaseException as error:
             outcome.set_exception(error)
-        with suppress(RuntimeError):  # The loop may have ended long ago.
-            anyio.from_thread.run_sync(done.set, token=loop)
+        anyio.from_thread.run_sync(finish, inbox, token=loop)
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    def finish(inbox: _Inbox) -> None:
+        _idle.append(inbox)
+        done.set()
+
+    _free_thread().put(work)
     await done.wait()
     return outcome.result()
+
+
+def _free_thread() -> _Inbox:
+    try:
+        return _idle.pop()
+    except IndexError:
+        inbox = _Inbox()
+        threading.Thread(target=_serve, args=(inbox,), name="host tool", daemon=True).start()
+        return inbox
+
+
+def _serve(inbox: _Inbox) -> None:
+    while True:
+        try:
+            inbox.get(timeout=_IDLE_SECONDS)(inbox)
+        except RuntimeError:  # The caller's loop ended long ago.
+            return
+        except Empty:
+            try:
+                return _idle.remove(inbox)
+            except ValueError:
+                continue  # It has just been taken, so work is on its way.
