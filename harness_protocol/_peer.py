@@ -33,6 +33,7 @@ Lane = Literal["normal", "urgent", "waiting"]
 MAX_IN_FLIGHT = 64
 # After a stall of our own event loop, a reply may be waiting unread in the pipe.
 _LAST_LOOK_SECONDS = 0.05
+_CANCELLED = Fault(REQUEST_CANCELLED, "the request was cancelled")
 
 
 class _Reply:
@@ -57,7 +58,7 @@ class Peer:
         self.tap: Callable[[bool, bytes], None] | None = None
         self._ids = itertools.count(1)
         self._replies: dict[RequestId, _Reply] = {}
-        self._serving: dict[RequestId, anyio.CancelScope] = {}
+        self._serving: dict[RequestId, anyio.TaskHandle[None]] = {}
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
 
     def on_notification(self, method: str, params: Raw) -> None:
@@ -99,8 +100,8 @@ class Peer:
             self.failure = failure
             for reply in self._replies.values():
                 reply.ready.set()
-            for scope in self._serving.values():
-                scope.cancel()
+            for task in self._serving.values():
+                task.cancel()
             self.on_close(failure)
 
     def check(self) -> None:
@@ -144,8 +145,8 @@ class Peer:
 
     def cancel_request(self, id: RequestId) -> None:
         """Stop serving an incoming request. It is answered with a cancellation error."""
-        if scope := self._serving.get(id):
-            scope.cancel()
+        if task := self._serving.get(id):
+            task.cancel()
 
     async def _exchange(self, method: str, params: object, *, timed: bool) -> Envelope:
         id, sent_at = self.post(method, params), anyio.current_time()
@@ -204,17 +205,13 @@ class Peer:
                 reply.message = message
                 reply.ready.set()
         elif id not in self._serving:  # A request sent twice is served once.
-            scope = self._serving[id] = anyio.CancelScope()
-            self.tasks.spawn(self._serve, id, message.method, message.params, scope)
+            self._serving[id] = self.tasks.spawn(self._serve, id, message.method, message.params)
 
-    async def _serve(
-        self, id: RequestId, method: str, params: Raw, scope: anyio.CancelScope
-    ) -> None:
-        fault = Fault(REQUEST_CANCELLED, "the request was cancelled")
+    async def _serve(self, id: RequestId, method: str, params: Raw) -> None:
+        fault: Fault | None = _CANCELLED
         try:
-            with scope:
-                self.send(self.dialect.response(id, await self.on_request(method, params, id)))
-                return
+            self.send(self.dialect.response(id, await self.on_request(method, params, id)))
+            fault = None
         except RpcError as error:
             fault = Fault(error.code, error.message, error.data)
         except HostError as error:
@@ -225,4 +222,5 @@ class Peer:
             fault = Fault(INTERNAL_ERROR, f"serving {method} failed: {error!r}")
         finally:
             del self._serving[id]
-        self.send(self.dialect.error(id, fault))
+            if fault is not None:
+                self.send(self.dialect.error(id, fault))

@@ -40,20 +40,29 @@ async def _poll(source: int, on_data: Callable[[bytes], None]) -> None:
 
 
 async def _poll_on_asyncio(source: int, on_data: Callable[[bytes], None]) -> None:
-    """Stay registered. `wait_readable` registers anew for each read, a third of a delta's cost."""
+    """Read in the loop's own callback. `wait_readable` would register anew and wake a task for
+    each read, which is half the cost of a delta."""
     import asyncio
 
     def on_readable() -> None:
-        if not arrived.done() and (data := _read(source)) is not None:
-            arrived.set_result(data)
+        if ended.done():
+            return
+        # Outside a task, anyio cannot tell which loop is running unless it is told.
+        before, library.name = library.name, "asyncio"
+        try:
+            if data := _read(source):
+                on_data(data)
+            elif data is not None:
+                ended.set_result(None)
+        except Exception as error:
+            ended.set_exception(error)
+        finally:
+            library.name = before
 
-    loop = asyncio.get_running_loop()
-    arrived: asyncio.Future[bytes] = loop.create_future()
+    loop, library = asyncio.get_running_loop(), sniffio.thread_local
+    ended: asyncio.Future[None] = loop.create_future()
     loop.add_reader(source, on_readable)
     try:
-        while data := await arrived:
-            on_data(data)
-            await anyio.lowlevel.checkpoint_if_cancelled()  # A flood leaves no other opening.
-            arrived = loop.create_future()
+        await ended
     finally:
         loop.remove_reader(source)

@@ -20,8 +20,10 @@ class Tasks:
     def __init__(self, group: TaskGroup) -> None:
         self._group = group
 
-    def spawn(self, work: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
-        self._group.start_soon(self._contain, work, *args)
+    def spawn(
+        self, work: Callable[[*Args], Awaitable[object]], *args: *Args
+    ) -> anyio.TaskHandle[None]:
+        return self._group.create_task(self._contain(work, *args), name="harness-host")
 
     @staticmethod
     async def _contain(work: Callable[..., Awaitable[object]], *args: object) -> None:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness_host.turns._people import People
@@ -32,11 +33,10 @@ _OVER = "the attempt has ended"
 _NO_RESULT = ToolResult(f"No result: {_OVER}.", is_error=True)
 
 
-class _Call:
-    def __init__(self, call: ToolCall) -> None:
-        self.call = call
-        self.done = anyio.Event()
-        self.result = _NO_RESULT
+class _Call(Struct):
+    call: ToolCall
+    result: ToolResult | None = None
+    done: anyio.Event | None = None  # Made only when a repeat waits.
 
 
 class Link:
@@ -73,15 +73,20 @@ class Link:
     async def call_tool(self, call: ToolCall, /) -> ToolResult:
         if earlier := self._calls.get(call.id):
             if earlier.call == call:  # Reported twice, run once.
-                await earlier.done.wait()
+                while earlier.result is None:
+                    earlier.done = earlier.done or anyio.Event()
+                    await earlier.done.wait()
                 return earlier.result
             call = replace(call, id=f"{call.id}-{len(self._calls)}")
         running = self._calls[call.id] = _Call(call)
+        result = _NO_RESULT
         try:
-            running.result = await self._serve(self._call_tool, call, running.result)
+            result = await self._serve(self._call_tool, call, result)
         finally:
-            running.done.set()
-        return running.result
+            running.result = result
+            if running.done is not None:
+                running.done.set()
+        return result
 
     async def check_tool(self, call: ToolCall, /) -> Verdict:
         return await self._serve(self._check_tool, call, Verdict(False, _OVER))
