@@ -59,8 +59,8 @@ class Session:
     async def start(self, prompt: str, **options: Unpack[TurnOptions]) -> Turn:
         """Start a turn that the host owns, so that it outlives the caller.
 
-        Returns once the message is stored or waits in line. A turn that is refused before that,
-        as with `if_busy="reject"`, raises here.
+        Returns once the message is stored, even if it waits in line. A turn that is refused
+        before that, as with `if_busy="reject"`, raises here.
         """
         runner = self._start(prompt, options)
         await runner.admitted.wait()

@@ -10,7 +10,7 @@ import pytest
 from harness_host import errors, events
 from harness_host.store import _format, _store
 from programs import ROOT
-from puppet import Puppet, emitting, host_of
+from puppet import Hold, Puppet, emitting, host_of
 
 pytestmark = pytest.mark.anyio
 
@@ -206,6 +206,7 @@ async def main():
         link.emit(events.ToolStarted("t", "exec"))
         while len(await session.transcript()) < 4:
             pass
+        await session.start("waiting")
         os.kill(os.getpid(), 9)
 
     async with host_of(puppet := Puppet()) as host:
@@ -225,10 +226,40 @@ async def test_a_turn_that_was_killed_reads_as_interrupted_and_the_session_goes_
         session = host.session("s")
         before = await session.transcript()
         assert (await session.run("three", if_busy="reject")).thread == "resumed"
-        assert (await session.transcript())[:4] == before
+        assert (await session.transcript())[:5] == before
     assert [(entry.role, entry.status, entry.turn_status) for entry in before] == [
         ("user", None, "completed"),
         ("assistant", None, "completed"),
         ("user", None, "interrupted"),
         ("tool", "unknown", "interrupted"),
+        ("user", None, "interrupted"),
+    ]
+
+
+async def test_messages_in_line_are_stored_in_order_and_once():
+    async def stored():
+        return [(entry.text, entry.turn_status) for entry in await session.transcript()]
+
+    async with host_of(Puppet(hold := Hold())) as host:
+        session = host.session("s")
+        turns = [await session.start(text) for text in ("hold", "two", "three")]
+        assert await stored() == [("hold", "running"), ("two", "running"), ("three", "running")]
+        hold.release.set()
+        await turns[-1].wait()
+        texts = ["hold", "re: hold", "two", "re: two", "three", "re: three"]
+        assert await stored() == [(text, "completed") for text in texts]
+
+
+async def test_a_message_that_waits_through_a_reset_elsewhere_begins_the_new_conversation():
+    async with host_of(Puppet(hold := Hold())) as one, host_of(Puppet()) as other:
+        await one.session("s").start("hold")
+        waiting = await one.session("s").start("two")
+        await other.session("s").reset()
+        hold.release.set()
+        assert (await waiting.wait()).thread == "new"
+        entries = await other.session("s").transcript(archived=True)
+    assert [(entry.text, entry.archived) for entry in entries][-3:] == [
+        ("re: hold", True),
+        ("two", False),
+        ("re: two", False),
     ]

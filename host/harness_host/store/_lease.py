@@ -3,7 +3,7 @@
 import fcntl
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,8 +47,8 @@ class Leases:
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "locks"
 
-    async def acquire(self, key: str, on_wait: Callable[[], None]) -> FileLock:
-        """Take a session's lock. `on_wait` is called whenever it is held, and may raise."""
+    async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> FileLock:
+        """Take a session's lock. `on_wait` is awaited whenever it is held, and may raise."""
         path = self._path(key)
         # Whoever waits holds the turnstile, so a busy process cannot take turn after turn.
         turnstile, lease = FileLock(f"{path}.next"), FileLock(path)
@@ -58,7 +58,7 @@ class Leases:
                 self._folder.mkdir(mode=0o700, exist_ok=True)
             for lock in (turnstile, lease):
                 while not lock.acquire_nowait():
-                    on_wait()
+                    await on_wait()
                     await anyio.sleep(_POLL_SECONDS)
         except OSError as error:
             raise StorageError(

@@ -48,35 +48,46 @@ def set_model(db: Connection, key: str, model: str | None) -> None:
     db.execute("UPDATE sessions SET chosen_model = ? WHERE key = ?", [model, key])
 
 
+def add_turn(db: Connection, key: str, id: str, entries: Mapping[int, Entry]) -> int:
+    """Keep the message of a turn that has not begun. It needs no lease: no model sees it yet."""
+    _touch(db, key)
+    number = db.execute(
+        """INSERT INTO turns (id, session, epoch, heard)
+           SELECT ?, key, epoch, 0 FROM sessions WHERE key = ?""",
+        [id, key],
+    ).lastrowid
+    assert number is not None
+    put_entries(db, number, entries)
+    return number
+
+
 def begin_turn(
     db: Connection,
     key: str,
-    turn_id: str,
+    id: str,
+    number: int,
     channel: str | None,
     model: str,
     runtime: str,
     entries: Mapping[int, Entry],
 ) -> int:
-    # The caller holds the session's lease, so a turn that still counts as running was cut off.
+    """Make a turn its session's last. `number` is the one that `add_turn` gave it, or 0."""
+    # Numbers follow the conversation's order, which another process may have changed since.
+    in_order = """SELECT 1 FROM turns JOIN sessions ON key = session
+                  WHERE number = ? AND number > last_turn AND turns.epoch = sessions.epoch"""
+    if number and not db.execute(in_order, [number]).fetchone():
+        db.execute("DELETE FROM turns WHERE number = ?", [number])
+        number = 0
+    number = number or add_turn(db, key, id, entries)
     db.execute(
-        """UPDATE turns SET status = 'interrupted'
-           WHERE number = (SELECT last_turn FROM sessions WHERE key = ?) AND status = 'running'""",
-        [key],
+        "UPDATE turns SET model = ?, runtime = ?, heard = 1 WHERE number = ?",
+        [model, runtime, number],
     )
-    number = _add_turn(db, key, turn_id, model, runtime)
     db.execute(
         "UPDATE sessions SET channel = ?, turns = turns + 1, last_turn = ? WHERE key = ?",
         [channel, number, key],
     )
-    put_entries(db, number, entries)
     return number
-
-
-def put_unbegun_turn(
-    db: Connection, key: str, turn_id: str, entries: Mapping[int, Entry], result: TurnResult
-) -> None:
-    """Keep the message of a turn that was stopped in line. It needs no lease: no model sees it."""
-    end_turn(db, _add_turn(db, key, turn_id, None, None), entries, {}, result, heard=False)
 
 
 def put_entries(db: Connection, turn: int, entries: Mapping[int, Entry]) -> None:
@@ -158,11 +169,14 @@ def entries_before(db: Connection, turn: int, after: int) -> Iterator[tuple[int,
 
 
 def transcript(db: Connection, key: str, archived: bool, busy: bool) -> list[TranscriptEntry]:
-    """`busy` says whether anyone holds the session. If not, a running turn was cut off."""
+    """`busy` says whether anyone holds the session.
+
+    A turn with no end was cut off, unless it is the last of a busy session, or waits behind that.
+    """
     rows = db.execute(
         """SELECT body, turns.id, time, turns.model, turns.runtime, status,
                   json_extract(result, '$.error'), turns.epoch < sessions.epoch,
-                  number = last_turn
+                  last_turn AND number >= last_turn
            FROM sessions JOIN turns ON session = key JOIN entries ON turn = number
            WHERE key = ? AND (? OR turns.epoch = sessions.epoch) ORDER BY number, position""",
         [key, archived],
@@ -233,17 +247,6 @@ def _drop_bindings(db: Connection, key: str) -> dict[str, Binding]:
 def _bindings(db: Connection, key: str) -> dict[str, StoredBinding]:
     rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [key])
     return {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
-
-
-def _add_turn(db: Connection, key: str, id: str, model: str | None, runtime: str | None) -> int:
-    _touch(db, key)
-    number = db.execute(
-        """INSERT INTO turns (id, session, epoch, model, runtime)
-           SELECT ?, key, epoch, ?, ? FROM sessions WHERE key = ?""",
-        [id, model, runtime, key],
-    ).lastrowid
-    assert number is not None
-    return number
 
 
 def _touch(db: Connection, key: str) -> None:

@@ -84,14 +84,21 @@ class Store:
     async def set_model(self, key: str, model: str | None) -> None:
         await self._write(_sql.set_model, key, model)
 
+    async def add_turn(self, key: str, id: str, entries: Entries) -> int:
+        return await self._write(_sql.add_turn, key, id, entries)
+
     async def begin_turn(
-        self, key: str, id: str, channel: str | None, model: str, runtime: str, entries: Entries
+        self,
+        key: str,
+        id: str,
+        number: int,
+        channel: str | None,
+        model: str,
+        runtime: str,
+        entries: Entries,
     ) -> int:
         """Returns the turn's number. The caller holds the session's lease."""
-        return await self._write(_sql.begin_turn, key, id, channel, model, runtime, entries)
-
-    async def put_unbegun_turn(self, key: str, id: str, entries: Entries, end: TurnResult) -> None:
-        await self._write(_sql.put_unbegun_turn, key, id, entries, end)
+        return await self._write(_sql.begin_turn, key, id, number, channel, model, runtime, entries)
 
     async def put_entries(self, turn: int, entries: Entries) -> None:
         await self._write(_sql.put_entries, turn, entries)

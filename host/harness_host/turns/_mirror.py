@@ -19,7 +19,7 @@ _COMMIT_GAP_SECONDS = 0.02
 
 
 class Mirror:
-    """Keeps a turn's entries, and writes them redacted after `begin`, which one-off turns skip."""
+    """Keeps a turn's entries, and writes them redacted after `hold` or `begin`."""
 
     def __init__(self, secrets: Secrets, tasks: Tasks) -> None:
         self._secrets, self._tasks = secrets, tasks
@@ -42,13 +42,20 @@ class Mirror:
             # The end of the turn usually follows its answer at once, and can take it along.
             self._tasks.spawn(self._write_behind, entry.phase == "final")
 
+    async def hold(self, store: Store, key: str, turn_id: str) -> None:
+        """Store the message of a turn that has to wait, once."""
+        if self.entries and self._store is None:
+            with anyio.CancelScope(shield=True):
+                self.number = await store.add_turn(key, turn_id, self._for_store(self._unwritten))
+            self._store = store
+
     async def begin(self, store: Store, key: str, turn_id: str, chosen: Selection) -> None:
-        entries, self._unwritten = self._for_store(self._unwritten), {}
+        entries = self._for_store(self._unwritten)
         with anyio.CancelScope(shield=True):  # Even a turn that is stopped now keeps its message.
             self.number = await store.begin_turn(
-                key, turn_id, chosen.channel, chosen.model, chosen.runtime, entries
+                key, turn_id, self.number, chosen.channel, chosen.model, chosen.runtime, entries
             )
-        self._store = store
+        self._store, self._unwritten = store, {}
 
     async def history(self, *, after: int, tokens: int, summaries_of: str | None) -> History:
         if self._store is None or after >= self.state.last_turn:
@@ -76,9 +83,6 @@ class Mirror:
             bare = self.redacted(replace(result, text="", media=(), output=None))
             entries = self._for_store(self._unwritten)
             await store.end_turn(self.number, entries, self._bindings, bare, heard=heard)
-
-    async def end_unbegun(self, store: Store, key: str, turn_id: str, result: TurnResult) -> None:
-        await store.put_unbegun_turn(key, turn_id, self._for_store(self._unwritten), result)
 
     def redacted(self, record: R) -> R:
         return msgspec.convert(self._secrets.redact_json(record.to_dict()), type(record))

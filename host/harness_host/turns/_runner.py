@@ -32,7 +32,7 @@ _TERMS = ("agent", "model", "runtime", "workspace", "access", "output")
 class Runner:
     """Starts at once. A `prompt` of None compacts; a `key` of None makes a one-off turn.
 
-    `admitted` is set once the turn is stored, or waits behind another, or has ended.
+    `admitted` is set once the turn is stored or has ended.
     `default_model` is the host's, which a model stored with the session comes before.
     """
 
@@ -114,8 +114,8 @@ class Runner:
         """Wait until the session is ours, here and in every other process, and load it."""
         if self._key is None or self._ticket is None:
             return
-        if any(ticket.runner for ticket in self._ticket.ahead):
-            self._on_busy()
+        if ahead := [ticket.runner for ticket in self._ticket.ahead if ticket.runner]:
+            await self._on_busy(ahead[-1])
         await self._ticket.wait_turn()
         store = self._services.store
         self._held.callback((await store.leases.acquire(self._key, self._on_busy)).release)
@@ -123,9 +123,13 @@ class Runner:
         if self._prompt is None and not self._mirror.state.turns:
             raise InputError(f"session {self._key} has nothing to compact")
 
-    def _on_busy(self) -> None:
+    async def _on_busy(self, ahead: "Runner | None" = None) -> None:
+        assert self._key is not None
         if self._options.get("if_busy") == "reject":
             raise BusyError(f"session {self._key} is running a turn; try again when that ends")
+        if ahead is not None:
+            await ahead.admitted.wait()  # So that messages are stored in the order of asking.
+        await self._mirror.hold(self._services.store, self._key, self.id)
         self.admitted.set()
 
     def _share(self, request: Request) -> Shared:
@@ -161,14 +165,14 @@ class Runner:
         """Store the result, and tell the context engine and the hooks."""
         if self.stopper.failure is not None:
             result = self._failed(result, self.stopper.failure)
-        heard = True
+        heard = bool(self._chain and self._chain.attempts)
         if (error := result.error) is not None:
-            heard = not (result.replay_safe and error.kind in (*NEVER_BEGAN, "auth"))
+            heard &= not (result.replay_safe and error.kind in (*NEVER_BEGAN, "auth"))
             attempts = tuple(map(self._mirror.redacted, result.attempts))
             result = replace(result, error=self._mirror.redacted(error), attempts=attempts)
         try:
             if self._key is not None and self._was_stopped_in_line(result):
-                await self._mirror.end_unbegun(self._services.store, self._key, self.id, result)
+                await self._mirror.hold(self._services.store, self._key, self.id)
             await self._mirror.end(result, heard=heard)
         except HostError as failure:
             result = self._failed(result, failure)
@@ -190,7 +194,7 @@ class Runner:
     def _was_stopped_in_line(self, result: TurnResult) -> bool:
         """Unlike a refusal, this may have no caller left to hear of it and keep the message."""
         stopped = result.error.kind == "timeout" if result.error else result.status == "interrupted"
-        return stopped and self._chain is None and bool(self._mirror.entries)
+        return stopped and self._chain is None
 
     def _failed(self, result: TurnResult, error: HostError) -> TurnResult:
         return as_failed(result, self._mirror.redacted(error.info))
