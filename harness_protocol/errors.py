@@ -165,3 +165,27 @@ def for_http_status(status: int | None) -> type[ModelError]:
     if status is not None and (status == 408 or status >= 500):
         return OverloadedError
     return ModelError
+
+
+__all__ = [
+    "AbortedError",
+    "AuthError",
+    "BusyError",
+    "ConfigError",
+    "ContextOverflowError",
+    "CrashedError",
+    "HandshakeError",
+    "HostError",
+    "InputError",
+    "InvalidOutputError",
+    "ModelError",
+    "OverloadedError",
+    "ProtocolError",
+    "RateLimitError",
+    "SelectionError",
+    "StalledError",
+    "StorageError",
+    "TurnTimeoutError",
+    "UsageLimitError",
+    "for_http_status",
+]

@@ -167,3 +167,26 @@ HarnessEvent = (
 AnyEvent = (
     HarnessEvent | TurnStarted | ApprovalRequested | ApprovalDecided | InputRequested | TurnEnded
 )
+
+__all__ = [
+    "AnyEvent",
+    "ApprovalDecided",
+    "ApprovalRequested",
+    "Compaction",
+    "Event",
+    "HarnessEvent",
+    "InputRequested",
+    "Message",
+    "MessageDiscarded",
+    "Native",
+    "Notice",
+    "PlanUpdated",
+    "ReasoningDelta",
+    "TextDelta",
+    "ToolFinished",
+    "ToolOutput",
+    "ToolStarted",
+    "TurnEnded",
+    "TurnStarted",
+    "Usage",
+]

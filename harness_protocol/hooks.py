@@ -106,3 +106,18 @@ class EndEvent(Record, frozen=True):
 
 Hook = Callable[[Any], Any]
 Middleware = Callable[[ToolResultEvent], Awaitable[ToolResult | None]]
+
+__all__ = [
+    "CompactionEvent",
+    "EndEvent",
+    "Hook",
+    "HookName",
+    "Middleware",
+    "OutputEvent",
+    "PromptChange",
+    "PromptEvent",
+    "ToolCallEvent",
+    "ToolDecision",
+    "ToolResultEvent",
+    "TurnContext",
+]
