@@ -71,6 +71,8 @@ class Agent:
             send(id=message["id"], error={"code": -32601, "message": "Method not found"})
 
     def on_initialize(self, params):
+        if "greeting" in TRAITS:
+            return TRAITS["greeting"]
         info = {"name": "scripted", "version": TRAITS.get("version", "1.2.3")}
         return {
             "protocolVersion": TRAITS.get("protocol", 1),
@@ -115,7 +117,9 @@ class Agent:
         if TRAITS.get("models") == "legacy":
             listed = [{"modelId": name, "name": name} for name in ("m1", "m2")]
             return {"models": {"currentModelId": "m1", "availableModels": listed}}
-        return {"configOptions": self.options()} if TRAITS.get("models") else {}
+        return (
+            {"configOptions": self.options()} if TRAITS.get("models") else TRAITS.get("setup", {})
+        )
 
     def options(self):
         def values(*names):
@@ -149,10 +153,11 @@ class Agent:
         send(id=self.prompt_id, **body)
 
     def request(self, method, params):
-        send(id=next(self.ids), method=method, params={"sessionId": self.session, **params})
+        id = f"ask-{next(self.ids)}" if TRAITS.get("stringIds") else next(self.ids)
+        send(id=id, method=method, params={"sessionId": self.session, **params})
         while TRAITS.get("serial") and self.answers.empty():
             self.read()
-        self.answers.get()
+        assert self.answers.get()["id"] == id
 
     def call_mcp(self, method, params):
         message = {"jsonrpc": "2.0", "id": next(self.ids), "method": method, "params": params}

@@ -6,24 +6,36 @@ from harness_host import errors
 
 pytestmark = pytest.mark.anyio
 
-IMPATIENT = {"probeSeconds": 0.1, "requestTimeoutSeconds": 1}
+IMPATIENT = {"probeSeconds": 0.1, "requestTimeoutSeconds": 2}
 
 
-@pytest.mark.parametrize("trait", ["threaded", "serial", "ignoresUnknown"])
-async def test_a_silent_but_healthy_agent_is_left_to_finish(home, trait):
-    agent = Scripted(home, [["sleep", 1.5], says("done")], **{trait: True})
-    async with agent.host(harness=IMPATIENT) as host:
+@pytest.mark.parametrize(
+    ("trait", "limit"), [("threaded", 2), ("ignoresUnknown", 2), ("serial", 60)]
+)
+async def test_a_silent_but_healthy_agent_is_left_to_finish(home, trait, limit):
+    agent = Scripted(home, [["sleep", 2.5], says("done")], **{trait: True})
+    async with agent.host(harness={"probeSeconds": 0.1, "requestTimeoutSeconds": limit}) as host:
         assert (await host.run("hi")).text == "done"
 
 
-async def test_an_agent_that_stops_answering_is_stalled_and_replaced(home):
-    agent = Scripted(home, [["sleep", 0.4], says("Half"), ["freeze"]], can=RESUMES)
+@pytest.mark.parametrize("serial", [False, True])
+async def test_an_agent_that_stops_answering_is_stalled_and_replaced(home, serial):
+    steps = [begins("c", "make", kind="execute"), says("Half"), ["freeze"]]
+    agent = Scripted(home, steps, can=RESUMES, serial=serial)
     async with agent.host(harness=IMPATIENT) as host:
-        with pytest.raises(errors.StalledError, match="within 1 s") as caught:
+        with pytest.raises(errors.StalledError, match="within 2 s") as caught:
             await host.session("s").run("hi")
         assert (caught.value.result.text, caught.value.result.replay_safe) == ("Half", False)
         await wait_gone(agent.pids[0])
         assert (await host.session("s").run("next")).text == "ok"
+
+
+async def test_an_agent_that_never_answers_probes_is_stalled_too(home, monkeypatch):
+    monkeypatch.setattr("harness_acp._pulse._PATIENCE_IF_IGNORED", 1.5)
+    agent = Scripted(home, [says("Half"), ["freeze"]], ignoresUnknown=True)
+    async with agent.host(harness=IMPATIENT) as host:
+        with pytest.raises(errors.StalledError, match="within 3 s"):
+            await host.run("hi")
 
 
 async def test_a_crash_is_an_error_at_once_and_leaves_the_tool_unknown(home):

@@ -1,6 +1,6 @@
 import pytest
 
-from acp_agents.support import RESUMES, Scripted, only, watch
+from acp_agents.support import RESUMES, Scripted, only, says, stops, watch
 from harness_host import errors
 
 pytestmark = pytest.mark.anyio
@@ -30,6 +30,16 @@ async def test_an_agent_with_no_version_and_no_choice_of_models_just_runs(home):
     async with Scripted(home, version=None).host() as host:
         result = await host.run("hi", model="acme/anything")
     assert (result.text, result.runtime_version) == ("ok", None)
+
+
+async def test_nulls_for_optional_fields_and_usage_of_another_shape_fail_no_turn(home):
+    can = dict.fromkeys(["loadSession", "promptCapabilities", "sessionCapabilities"])
+    greeting = {"protocolVersion": 1, "agentCapabilities": can, "authMethods": None}
+    setup = {"models": {"availableModels": None}, "configOptions": [{"id": "x", "options": None}]}
+    steps = [says("ok"), stops(usage={"inputTokens": {"text": 5}})]
+    async with Scripted(home, steps, greeting=greeting, setup=setup).host() as host:
+        result = await host.run("hi")
+    assert (result.text, result.usage.input_tokens) == ("ok", None)
 
 
 async def test_what_cannot_be_enforced_or_started_is_refused_before_anything_runs(home):

@@ -63,6 +63,14 @@ async def test_permission_is_given_once_and_only_by_a_person(home):
     assert edit.diff.endswith("-a\n+b\n")
 
 
+@pytest.mark.parametrize(("harness", "outcome"), [(ASKS_FIRST, "allow_once"), ({}, "reject_once")])
+async def test_full_access_needs_no_approval_if_a_lower_level_could_be_had(home, harness, outcome):
+    agent = Scripted(home, [asks("1", title="ls", kind="execute")], stringIds=True)
+    async with agent.host(harness=harness, access="full") as host:
+        await host.run("with nobody to ask")
+    assert agent.outcomes == [outcome]
+
+
 async def test_a_deny_rule_beats_a_person_and_an_agent_that_skips_asking_is_named(home):
     steps = [
         asks("1", title="ls", kind="execute"),

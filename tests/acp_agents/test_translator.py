@@ -83,5 +83,7 @@ def test_messages_in_any_order_and_number_end_the_turn_exactly_once(before, reas
             assert deltas.pop(event.item_id) == event.text
     if result.status == "completed":
         assert not "".join(deltas.values()).strip()
+        if before and before[-1] in STEPS[:3]:
+            assert [e.type for e in seen if e.type in ("message", "tool_started")][-1] == "message"
     if any(step[-1] in (STEPS[7][1], STEPS[9][1]) for step in before):
         assert not result.replay_safe

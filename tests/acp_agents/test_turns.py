@@ -48,6 +48,26 @@ async def test_a_turn_streams_reasoning_plan_tools_and_the_answer(home):
     assert (result.usage, result.replay_safe) == (TokenUsage(100, 20, 30, 5, 120), False)
 
 
+async def test_a_call_that_is_only_ever_announced_does_not_cost_the_answer(home):
+    async with Scripted(home, [begins("c", "ls", kind="execute"), says("done")]).host() as host:
+        seen = await watch(host)
+    assert [event.status for event in only(seen, "tool_finished")] == ["unknown"]
+    assert (seen[-1].result.text, seen[-1].result.outcome) == ("done", None)
+
+
+async def test_a_malformed_update_or_request_is_shown_and_the_turn_goes_on(home):
+    steps = [
+        ["noise", '{"jsonrpc": "2.0", "method": "session/update", "params": {"x": 1}}'],
+        ["request", "session/request_permission", {"toolCall": {"toolCallId": "1"}}],
+        says("done"),
+    ]
+    async with Scripted(home, steps).host() as host:
+        seen = await watch(host)
+    assert [event.params for event in only(seen, "native")] == [{"x": 1}]
+    assert ["`options`" in event.message for event in only(seen, "notice")] == [True]
+    assert seen[-1].result.text == "done"
+
+
 async def test_what_we_do_not_know_is_shown_and_the_turn_goes_on(home):
     steps = [
         ["noise", "Welcome!"],

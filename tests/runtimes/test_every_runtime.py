@@ -97,11 +97,8 @@ async def test_a_denied_approval_stops_the_command_but_not_the_turn(open_host, m
 async def test_a_deny_rule_stops_a_command_under_full_access(
     open_host, model, workspace, deny, runs
 ):
-    async def approve(request):
-        return True
-
     model.script(shell("touch made"), say("Done"))
-    async with open_host({"tools": {"deny": deny}}, access="full", approve=approve) as host:
+    async with open_host({"tools": {"deny": deny}}, access="full") as host:
         result = await host.run("Make a file")
     assert (result.text, (workspace / "made").exists()) == ("Done", runs)
 

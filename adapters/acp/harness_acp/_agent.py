@@ -22,7 +22,7 @@ from harness_protocol import (
     __version__,
     events,
 )
-from harness_protocol.errors import HandshakeError
+from harness_protocol.errors import HandshakeError, ProtocolError
 from harness_protocol.transport import (
     METHOD_NOT_FOUND,
     Connection,
@@ -85,7 +85,7 @@ class Agent(Connection):
         return self._greeting.agent_capabilities
 
     async def handshake(self) -> None:
-        self._greeting = greeting = await self.request("initialize", _HELLO, wire.Greeting)
+        self._greeting = greeting = await self._ask("initialize", _HELLO, wire.Greeting)
         if greeting.protocol_version != wire.PROTOCOL_VERSION:
             raise HandshakeError(
                 f"{self.name} speaks ACP version {greeting.protocol_version}; use a release that "
@@ -96,10 +96,11 @@ class Agent(Connection):
             require_version(version, self.settings.min_version, program=self.name)
         images = self.can.prompt_capabilities.image
         self._owner.contract = replace(self._owner.contract, images=images)
+        self.tasks.spawn(self.pulse.ping)  # While it is idle, to learn whether it answers at all.
 
     async def new_session(self, params: dict[str, Any]) -> None:
         try:
-            setup = await self._open("session/new", params, wire.NewSession)
+            setup = await self._ask("session/new", params, wire.NewSession)
         except RpcError as error:
             raise self.explain(error) from None
         self._adopt(setup.session_id, setup)
@@ -111,12 +112,12 @@ class Agent(Connection):
             return False
         method = "session/resume" if resumes else "session/load"
         try:
-            setup = await self._open(method, {**params, "sessionId": id}, Raw)
+            setup = await self._ask(method, {**params, "sessionId": id}, wire.Setup)
         except RpcError as error:
             if error.code == wire.AUTH_REQUIRED:
                 raise self.explain(error) from None
             return False  # Agents use no one code for a session that is gone.
-        self._adopt(id, self._read_setup(setup, method))
+        self._adopt(id, setup)
         if not resumes:
             self.spoke_at = anyio.current_time()  # The replay can outlast the reply.
         return True
@@ -128,10 +129,10 @@ class Agent(Connection):
         else:
             method = "session/set_config_option"
             params = {"configId": choice.option, "value": value}
-        reply = await self.request(method, {"sessionId": self.session_id, **params}, Raw)
+        setup = await self._ask(method, {"sessionId": self.session_id, **params}, wire.Setup)
         if choice is self.models:
             self.models = replace(choice, current=value)
-        self._read_options(self._read_setup(reply, method).config_options)
+        self._read_options(setup.config_options)
 
     async def settle(self, quiet: float) -> None:
         """Wait, within a bound, until the session has had no update for `quiet` seconds."""
@@ -167,14 +168,16 @@ class Agent(Connection):
             self.listener.emit(events.Native(method, decode(params, object, what=method)))
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
-        self.pulse.job = None  # While it waits for us, even an agent with one thread reads.
         if method == "session/request_permission":
-            request = decode(params, wire.PermissionRequest, what=method)
+            try:
+                request = decode(params, wire.PermissionRequest, what=method)
+            except ProtocolError as error:
+                self._warn(f"refused a request: {error}")
+                raise
             if self.listener is None or request.session_id != self.session_id:
                 return CANCELLED
             return await self.listener.on_permission(request)
-        if self.listener is not None:
-            self.listener.emit(events.Notice(f"the agent asked for {method}, which is not offered"))
+        self._warn(f"the agent asked for {method}, which is not offered")
         raise RpcError(METHOD_NOT_FOUND, f"this client does not offer {method}")
 
     def on_noise(self, line: bytes) -> None:
@@ -185,19 +188,13 @@ class Agent(Connection):
         if self.tool_server is not None:
             self.tool_server.close()
 
-    async def _open(self, method: str, params: dict[str, Any], result: type[T]) -> T:
-        """Opening a session takes a while, which shows whether the agent reads while it works."""
-        self.pulse.job = object()
-        self.tasks.spawn(self.pulse.ping)
-        try:
-            return await self.request(method, params, result, lane="urgent")
-        finally:
-            self.pulse.job = None
+    def _warn(self, message: str) -> None:
+        if self.listener is not None:
+            self.listener.emit(events.Notice(message))
 
-    def _read_setup(self, reply: Raw, method: str) -> wire.Setup:
-        if bytes(reply) == b"null":
-            return wire.Setup()
-        return decode(reply, wire.Setup, what=f"the reply of {self.name} to {method}")
+    async def _ask(self, method: str, params: object, result: type[T]) -> T:
+        reply = await self.request(method, params, object)
+        return wire.read_reply(reply, result, what=f"the reply of {self.name} to {method}")
 
     def _adopt(self, session_id: str, setup: wire.Setup) -> None:
         self.session_id, self.models = session_id, from_models(setup.models)

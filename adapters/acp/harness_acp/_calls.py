@@ -29,10 +29,6 @@ class Calls:
         self._unexplained = False
 
     @property
-    def running(self) -> bool:
-        return any(not call.finished for call in self._all)
-
-    @property
     def may_have_acted(self) -> bool:
         return self._unexplained or any(call.started and not call.denied for call in self._all)
 

@@ -1,8 +1,4 @@
-"""Whether an agent is alive. ACP has no ping, so we call a method that no agent has.
-
-An agent should answer that with an error. Yet a healthy one may ignore it, or read nothing while
-it works, so what its silence means depends on what it has shown that it can do.
-"""
+"""Whether an agent is alive. ACP has no ping, so we call a method that no agent has."""
 
 from contextlib import suppress
 
@@ -12,42 +8,35 @@ from harness_protocol import HostError
 from harness_protocol.errors import StalledError
 from harness_protocol.transport import Connection, RpcError
 
-PING = "_harness_host/ping"
-# How many request timeouts we wait for an agent that has only ever answered between jobs.
-SERIAL_PATIENCE = 10
-_OVERLAP_SECONDS = 0.05
+_PING = "_harness_host/ping"
+# An agent should refuse an unknown method. One that ignores it gets this many request timeouts.
+_PATIENCE_IF_IGNORED = 10
+_LAST_LOOK_SECONDS = 0.05
 
 
 class Pulse:
-    """`job` stands for what the agent is working on. Replace it whenever that changes."""
+    """`answers` says that the agent has answered a ping."""
 
     def __init__(self, agent: Connection) -> None:
         self._agent = agent
-        self.job: object = None
         self.answers = False
-        self._answers_at_work = False
 
     async def ping(self) -> None:
         """Return when the agent answers or is gone, which may be never."""
-        job = self.job
         with suppress(HostError):
             with suppress(RpcError):
-                await self._agent.request(PING, {}, object, lane="waiting")
+                await self._agent.request(_PING, {}, object, lane="waiting")
             self.answers = True
-            if job is not None:
-                await anyio.sleep(_OVERLAP_SECONDS)  # The job's reply may have come with this one.
-                self._answers_at_work |= self.job is job
 
-    async def probe(self, *, tool_running: bool) -> None:
-        """Ping, and fail the connection if silence cannot be explained."""
+    async def probe(self) -> None:
+        """Ping, and fail the connection if nothing at all comes back."""
         agent, sent_at = self._agent, anyio.current_time()
-        patience = agent.request_timeout * (1 if self._answers_at_work else SERIAL_PATIENCE)
+        patience = agent.request_timeout * (1 if self.answers else _PATIENCE_IF_IGNORED)
         with anyio.move_on_after(patience):
             await self.ping()
             return
-        await anyio.sleep(_OVERLAP_SECONDS)  # Our own loop may have been the one that stalled.
-        should_answer = self._answers_at_work or (self.answers and not tool_running)
-        if should_answer and agent.read_at <= sent_at:
+        await anyio.sleep(_LAST_LOOK_SECONDS)  # Our own loop may have been the one that stalled.
+        if agent.read_at <= sent_at:
             agent.fail(
                 StalledError(
                     f"{agent.name} did not answer a probe within {patience:g} s; if it is only "

@@ -91,13 +91,14 @@ class Translator:
 
     def complete(self, reply: wire.PromptReply) -> AttemptResult:
         """End with the agent's reply."""
-        if reply.usage is not None:
-            self.emit(_usage(reply.usage))
+        with suppress(msgspec.ValidationError):
+            self.emit(_usage(msgspec.convert(reply.usage, wire.Tokens)))
         if reply.stop_reason == "cancelled":
             self.abandon()
             return AttemptResult(status="interrupted", replay_safe=self.replay_safe)
         if reply.stop_reason in _FAILED:
             return self.fail(ModelError(_FAILED[reply.stop_reason]))
+        self.calls.end()  # A call that started after the answer would make it commentary.
         self.end_message()
         if reply.stop_reason != "end_turn":
             unknown = f"the agent stopped for an unknown reason: {reply.stop_reason}"

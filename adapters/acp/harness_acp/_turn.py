@@ -129,6 +129,9 @@ class Turn:
             verdict = await self._host.check_tool(ToolCall(call.id, call.name, call.arguments))
             if not verdict.allowed:
                 return verdict.reason or "the host's policy forbids it"
+        # Without `asksFirst`, `full` is the only level on offer, so choosing it waives nothing.
+        if self._attempt.access == "full" and self._agent.settings.asks_first:
+            return None
         return None if await self._host.approve(call.approval()) else "it was not approved"
 
     def _withdraw(self) -> None:
@@ -147,7 +150,7 @@ class Turn:
         except HostError as error:
             self._reply = error
         finally:
-            agent.pulse.job, agent.spoke_at = None, anyio.current_time()
+            agent.spoke_at = anyio.current_time()
             self._replied.set()
 
     async def _wait_reply(self) -> None:
@@ -168,8 +171,7 @@ class Turn:
     async def _probe(self) -> None:
         # An agent that waits for us owes no sign of life, and could take a ping for our answer.
         if not self._waits:
-            self._agent.pulse.job = self
-            await self._agent.pulse.probe(tool_running=self.translator.calls.running)
+            await self._agent.pulse.probe()
 
     async def _cancel(self) -> None:
         """Ask the agent to stop, and kill it if it does not."""

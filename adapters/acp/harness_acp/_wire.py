@@ -1,11 +1,13 @@
 """What an agent sends in ACP 1, as far as we read it. Enums stay open, since ACP keeps growing."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from harness_protocol import Record
 from harness_protocol.transport import decode
+
+T = TypeVar("T")
 
 PROTOCOL_VERSION = 1
 AUTH_REQUIRED = -32000
@@ -89,8 +91,10 @@ class Tokens(Record, frozen=True):
 
 
 class PromptReply(Record, frozen=True):
+    """`usage` is not yet part of the stable protocol, so it may not fit `Tokens`."""
+
     stop_reason: str
-    usage: Tokens | None = None
+    usage: Any = None
 
 
 class Resource(Record, frozen=True):
@@ -258,11 +262,6 @@ class _Notification(Record, frozen=True):
     update: Known
 
 
-class _AnyNotification(Record, frozen=True):
-    session_id: str
-    update: dict[str, Any]
-
-
 _decode = msgspec.json.Decoder(_Notification).decode
 
 
@@ -271,8 +270,21 @@ def read_update(params: msgspec.Raw | bytes, session_id: str | None) -> Update |
     try:
         known = _decode(params)
     except ValueError:
-        other = decode(params, _AnyNotification, what="session/update")
-        if other.session_id != session_id or other.update.get("sessionUpdate") in _FOR_EDITORS:
-            return None
-        return Unknown(other.to_dict())
+        match other := decode(params, object, what="session/update"):
+            case {"sessionId": id} if id != session_id:
+                return None
+            case {"update": {"sessionUpdate": kind}} if kind in _FOR_EDITORS:
+                return None
+        return Unknown(other)
     return known.update if known.session_id == session_id else None
+
+
+def read_reply(reply: object, type: type[T], *, what: str) -> T:
+    """Decode a reply. The schema reads a null in an optional field as that field's default."""
+    return decode(msgspec.json.encode(_without_nulls(reply or {})), type, what=what)
+
+
+def _without_nulls(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
