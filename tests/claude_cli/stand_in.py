@@ -89,7 +89,8 @@ def noisy(prompt):
 
 def novel(prompt):
     send("weather", sky="blue")
-    send("system", subtype="tide", level=3)
+    send("system", subtype="tide", attempt="third", status={})
+    send("assistant", message={"content": [{"type": "oracle_result", "content": {"code": 1}}]})
     finish(prompt, ask("teleport")["subtype"], colour="new")
 
 
@@ -103,6 +104,14 @@ def foreign(prompt):
 def twice(prompt):
     stream("once", times=2)
     finish(prompt, "once", times=2, usage={"input_tokens": 5, "output_tokens": 1})
+
+
+def compact_tersely(prompt):
+    for _ in range(2):
+        send("system", subtype="status", status="compacting")
+    send("system", subtype="compact_boundary")
+    send("system", subtype="compact_boundary")
+    lose_result(prompt)
 
 
 def abort(prompt):
@@ -128,7 +137,7 @@ def too_big(prompt):
 
 PLAYS = (
     *(crash_in_tool, crash_after_host_tool, freeze, stubborn, lose_result, noisy, novel),
-    *(foreign, twice, abort, spent, malformed, big, too_big),
+    *(foreign, twice, compact_tersely, abort, spent, malformed, big, too_big),
 )
 
 
@@ -148,6 +157,8 @@ def main():
         print(f"{VERSION} (Claude Code)")
         return
     log(pid=os.getpid(), env=dict(os.environ))
+    if "banner" in OPTIONS:
+        print(OPTIONS["banner"], flush=True)
     if "refuse" in OPTIONS:
         sys.exit(OPTIONS["refuse"])
     for line in sys.stdin:

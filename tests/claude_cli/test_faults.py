@@ -130,10 +130,23 @@ async def test_noise_is_skipped_with_one_notice():
     assert (result.text, len(only(events.Notice, seen))) == ("done", 1)
 
 
+async def test_a_banner_before_the_handshake_is_reported_in_the_first_turn():
+    async with StandIn("login=1", "banner=Welcome!").host() as host:
+        turns = [(await watch(host.session("s"), "hello"))[0] for _ in range(2)]
+    assert [len(only(events.Notice, seen)) for seen in turns] == [1, 0]
+
+
+async def test_each_compaction_starts_and_finishes_once_however_it_is_announced():
+    async with StandIn("login=1", probeSeconds=0.1).host() as host:
+        seen, _ = await watch(host, "compact_tersely")
+    assert [event.phase for event in only(events.Compaction, seen)] == ["started", "finished"] * 2
+
+
 async def test_unknown_frames_are_native_events_and_unknown_requests_are_refused():
     async with StandIn("login=1").host() as host:
         seen, result = await watch(host, "novel")
-    assert [event.method for event in only(events.Native, seen)] == ["weather", "system/tide"]
+    methods = [event.method for event in only(events.Native, seen)]
+    assert methods == ["weather", "system/tide", "assistant/oracle_result"]
     assert "teleport" in only(events.Notice, seen)[0].message
     assert result.text == "error"
 

@@ -87,14 +87,15 @@ async def test_a_damaged_thread_is_rebuilt_once(model, workspace, home, damage):
     assert (said.count("re alpha"), said.count("re bravo")) == (1, 1)
 
 
-async def test_compaction_reveals_its_summary_and_survives_a_restart(model, workspace):
+@pytest.mark.parametrize(("form", "tries"), [("<summary>{}</summary>", 1), ("{}", 2)])
+async def test_compaction_reveals_its_summary_and_survives_a_restart(model, workspace, form, tries):
     seen = []
     async with real_host(model, workspace) as host:
         session = host.session("s")
         await session.run("alpha")
         await session.run("bravo")
-        model.script(say("<summary>Two greetings.</summary>"))
-        assert (await session.compact(on_event=seen.append)).usage.input_tokens == 100
+        model.script(default=say(form.format("Two greetings.")))
+        assert (await session.compact(on_event=seen.append)).usage.input_tokens == 100 * tries
     async with real_host(model, workspace) as host:
         assert (await host.session("s").run("delta")).thread == "resumed"
     started, finished = only(events.Compaction, seen)
@@ -120,8 +121,11 @@ async def test_a_failed_compaction_is_an_error(model, workspace):
         await host.session("s").run("alpha")
         await host.session("s").run("bravo")
         model.script(default=fail(400))
+        seen = []
         with pytest.raises(errors.ModelError, match="compaction failed"):
-            await host.session("s").compact()
+            await host.session("s").compact(on_event=seen.append)
+    assert [event.phase for event in only(events.Compaction, seen)] == ["started"]
+    assert "did not compact" in only(events.Notice, seen)[-1].message
 
 
 async def test_an_overflow_is_compacted_within_the_turn(model, workspace):

@@ -4,9 +4,9 @@ import json
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from msgspec import Raw
 
 from harness_claude._translate import Translator
+from harness_claude._wire import ControlDialect
 from harness_protocol import events
 
 
@@ -52,7 +52,8 @@ def test_a_turn_ends_exactly_once_whatever_arrives(frames):
 
     def feed(frames):
         for frame in frames:
-            translator.feed(frame["type"], Raw(json.dumps(frame).encode()))
+            message = ControlDialect().parse(json.dumps(frame).encode())
+            translator.feed(message.method, message.params)
 
     feed(frames)
     assert (translator.result is not None) == (TURN[-1] in frames)
@@ -65,5 +66,7 @@ def test_a_turn_ends_exactly_once_whatever_arrives(frames):
 
     tools = [e.type for e in seen if isinstance(e, events.ToolStarted | events.ToolFinished)]
     assert tools == ["tool_started", "tool_finished"][: len(tools)]
+    phases = [event.phase for event in seen if isinstance(event, events.Compaction)]
+    assert phases == ["started", "finished", "started"][: len(phases)]
     assert sum(isinstance(event, events.Message) for event in seen) <= 1
     assert (result.status, result.replay_safe) == ("completed", not tools)

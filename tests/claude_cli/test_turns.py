@@ -114,7 +114,7 @@ async def test_the_model_is_told_the_output_schema(workspace):
         async with real_host(model, workspace) as host:
             result = await host.run("go", output={"type": "array", "title": "Primes"})
     assert result.output == [1, 2]
-    assert '"title":"Primes"' in model.requests[0].instructions
+    assert '"title":"Primes"' in model.requests[0].prompt
 
 
 async def test_usage_is_that_of_the_turn_alone(workspace):

@@ -72,7 +72,7 @@ class Cli(Connection):
         self.revision = ""
         self.thread_is_lost = False
         self.turn: Turn | None = None
-        self._greeted = False
+        self._greeted = self._noise_is_unreported = False
         self._mcp = McpTools(
             launch.tools, self._call_tool, tool_meta=_TOOL_META, call_id_key="claudecode/toolUseId"
         )
@@ -91,6 +91,11 @@ class Cli(Connection):
                 f"{self.name} is version {version}, which would run a tool whose check failed;"
                 " upgrade it with `claude update`"
             )
+
+    def begin(self, turn: Turn) -> None:
+        self.turn, self.revision = turn, turn.attempt.id
+        if self._noise_is_unreported:
+            self.on_noise(b"")
 
     def prompt(self, text: str, images: Sequence[Media] = ()) -> None:
         """Send a user message, in which the CLI expands no `/command` and no `@file`."""
@@ -145,6 +150,7 @@ class Cli(Connection):
         return await super().on_request(method, params, id)
 
     def on_noise(self, line: bytes) -> None:
+        self._noise_is_unreported = self.turn is None
         if self.turn is not None:
             self.turn.warn_once("skipped output of the Claude CLI that is not a message")
 

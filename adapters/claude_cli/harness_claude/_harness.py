@@ -37,7 +37,6 @@ class ClaudeHarness(Harness):
         questions=True,
         steering=True,
         images=True,
-        output_schema=True,
         compaction="summary",
         unsupported=("request params", "subagents", "background commands", "skills"),
     )

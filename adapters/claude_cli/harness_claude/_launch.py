@@ -1,6 +1,5 @@
 """What a child is started with. A turn that needs anything else gets a new child."""
 
-import msgspec
 from msgspec import Struct
 
 from harness_claude._account import Account
@@ -78,18 +77,6 @@ def launch_for(attempt: Attempt, account: Account) -> Launch:
         account=account,
         workspace=attempt.workspace,
         flags=flags,
-        instructions=_instructions(attempt),
+        instructions=attempt.instructions,
         tools=attempt.tools,
     )
-
-
-def _instructions(attempt: Attempt) -> str:
-    if attempt.output_schema is None:
-        return attempt.instructions
-    # The CLI's own --json-schema makes the answer a tool's input, which must be an object.
-    schema = msgspec.json.encode(attempt.output_schema).decode()
-    demand = (
-        "Your final message must be one JSON value, with no other text and no code fence."
-        f" It must match this JSON Schema:\n{schema}"
-    )
-    return f"{attempt.instructions}\n\n{demand}".lstrip()

@@ -134,7 +134,7 @@ class Runtime:
             return error.as_result(replay_safe=True)
         await host.bind(Binding(thread))
         cli.check()
-        cli.turn, cli.revision = turn, attempt.id
+        cli.begin(turn)
         try:
             if turn.compacts:
                 cli.compact(prompt_with_history("", missed))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw
@@ -17,11 +17,18 @@ from harness_protocol.transport import decode
 
 LONGEST_RETRY_WAIT_SECONDS = 10
 
-_QUIET_FRAMES = frozenset({"command_lifecycle", "keep_alive", "tool_progress"})
-_QUIET_SUBTYPES = frozenset({"init", "session_state_changed", "status", "thinking_tokens"})
+_QUIET_FRAMES = frozenset(
+    {"command_lifecycle", "keep_alive", "tool_progress"}
+    | {"system/init", "system/session_state_changed", "system/thinking_tokens"}
+)
+_KNOWN_BLOCKS = frozenset({"text", "thinking", "redacted_thinking", "tool_use"})
 _EXIT_CODE = re.compile(r"Exit code (\d{1,3})\b")
 # The CLI wraps the summary in advice to its model, which names a file of its own.
-_SUMMARY = re.compile(r"\nSummary:\n(.*)\n\nIf you need specific details", re.DOTALL)
+_SUMMARY = re.compile(
+    r"\n\n(?:<system-reminder>.*?</system-reminder>\n)?(?:Summary:\n)?"
+    r"(.*)\n\nIf you need specific details",
+    re.DOTALL,
+)
 _CUT_SHORT = {
     "max_tokens": "the answer was cut off at the model's output limit",
     "refusal": "the model refused to go on",
@@ -55,7 +62,7 @@ class Translator:
         self._finished: set[str] = set()
         self._denied: set[str] = set()
         self._codes: set[str | None] = set()
-        self._compacted = False
+        self._compaction: Literal["running", "awaiting its summary"] | None = None
 
     def feed(self, kind: str, frame: Raw) -> None:
         """Take one frame. Raises `ProtocolError` if a frame of a known kind is malformed."""
@@ -66,11 +73,7 @@ class Translator:
             return
         shape, handle = _HANDLERS[kind]
         decoded = decode(frame, shape, what=f"the frame {kind!r}")
-        if decoded.parent_tool_use_id is not None or self._is_repeat(decoded):
-            return
-        if isinstance(decoded, wire.System) and not _is_known(decoded):
-            self._emit(events.Native(f"system/{decoded.subtype}", decode(frame, object, what=kind)))
-        else:
+        if decoded.parent_tool_use_id is None and not self._is_repeat(decoded):
             handle(self, decoded)
 
     def decided(self, tool_use_id: str, *, allowed: bool) -> None:
@@ -94,6 +97,7 @@ class Translator:
         return repeat
 
     def _end(self, error: HostError | None = None) -> None:
+        self._finish_compaction()
         self.result = AttemptResult(
             status="failed" if error else "completed",
             error=error.info if error else None,
@@ -112,6 +116,7 @@ class Translator:
                 self._streamed_thought = True
                 self._emit(events.ReasoningDelta(item_id, event.delta.thinking))
         elif event.type == "message_start" and event.message:
+            self._finish_compaction()
             self._discard_open_text()
             self._message_id, self._streamed_thought, self.tip = event.message.id, False, None
             self._meter.count(self._message_id, event.message.usage or wire.Tokens())
@@ -164,6 +169,8 @@ class Translator:
                 self._emit(events.PlanUpdated(tuple(PlanStep(t.content, t.status) for t in todos)))
         elif block.type == "tool_use" and is_native(block.name):
             self._start_tool(block)
+        elif block.type not in _KNOWN_BLOCKS:
+            self._emit(events.Native(f"assistant/{block.type}", msgspec.to_builtins(block)))
 
     def _start_tool(self, block: wire.Block) -> None:
         if block.id in self._open_tools or block.id in self._finished:
@@ -175,9 +182,8 @@ class Translator:
 
     def _on_user(self, frame: wire.User) -> None:
         self.tip = None
-        if self._compacted and frame.is_synthetic:
-            text = wire.text_of(frame.message.content)
-            self._finish_compaction(found[1] if (found := _SUMMARY.search(text)) else text)
+        if frame.is_synthetic:
+            self._finish_compaction(wire.text_of(frame.message.content))
         for block in wire.blocks(frame.message.content):
             if block.tool_use_id in self._open_tools:
                 self._finish_tool(block, frame.tool_use_result)
@@ -192,19 +198,30 @@ class Translator:
         exit_code = _exit_code(status, output, details) if name == "exec" else None
         self._emit(events.ToolFinished(id, status, output, exit_code))
 
-    def _on_system(self, frame: wire.System) -> None:
-        if frame.subtype == "api_retry":
-            self._on_retry(frame)
-        elif frame.subtype == "compact_boundary":
-            self._compacted, self.tip = True, None
-        elif frame.status == "compacting":
+    def _on_status(self, frame: wire.Status) -> None:
+        if frame.status == "compacting":
+            self._start_compaction()
+        elif frame.compact_error is not None:
+            self._compaction = None
+            self._emit(events.Notice(f"the Claude CLI did not compact: {frame.compact_error}"))
+
+    def _on_compact_boundary(self, frame: wire.Frame) -> None:
+        self._start_compaction()
+        self._compaction, self.tip = "awaiting its summary", None
+
+    def _start_compaction(self) -> None:
+        self._finish_compaction()
+        if self._compaction is None:
+            self._compaction = "running"
             self._emit(events.Compaction("started"))
 
-    def _finish_compaction(self, summary: str) -> None:
-        self._compacted = False
-        self._emit(events.Compaction("finished", summary))
+    def _finish_compaction(self, message: str = "") -> None:
+        if self._compaction == "awaiting its summary":
+            self._compaction = None
+            found = _SUMMARY.search(message)
+            self._emit(events.Compaction("finished", found[1] if found else message))
 
-    def _on_retry(self, frame: wire.System) -> None:
+    def _on_retry(self, frame: wire.Retry) -> None:
         self._discard_open_text()
         delay, status = frame.retry_delay_ms / 1000, frame.error_status
         cause = (
@@ -226,8 +243,6 @@ class Translator:
         if not answered and (frame.user_message_uuids or frame.origin):
             return
         self.prompts -= answered or set(self.prompts)
-        if self._compacted:
-            self._finish_compaction("")
         self._meter.settle(frame)
         self._emit(self._meter.reading())
         if frame.is_error:
@@ -247,15 +262,13 @@ def _exit_code(status: ToolStatus, output: str, details: object) -> int | None:
     return None if isinstance(details, dict) and "returnCodeInterpretation" in details else 0
 
 
-def _is_known(frame: wire.System) -> bool:
-    return frame.subtype in _QUIET_SUBTYPES or frame.subtype in ("api_retry", "compact_boundary")
-
-
 _HANDLERS: dict[str, tuple[type[wire.Frame], Callable[[Translator, Any], None]]] = {
     "stream_event": (wire.StreamEvent, Translator._on_stream_event),
     "assistant": (wire.Assistant, Translator._on_assistant),
     "user": (wire.User, Translator._on_user),
-    "system": (wire.System, Translator._on_system),
+    "system/status": (wire.Status, Translator._on_status),
+    "system/compact_boundary": (wire.Frame, Translator._on_compact_boundary),
+    "system/api_retry": (wire.Retry, Translator._on_retry),
     "rate_limit_event": (wire.RateLimitEvent, Translator._on_rate_limit),
     "result": (wire.Result, Translator._on_result),
 }

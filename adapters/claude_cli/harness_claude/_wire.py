@@ -19,6 +19,7 @@ class _Reply(Struct):
 
 class _Head(Struct, gc=False):
     type: str
+    subtype: Any = None
     request_id: str | None = None
     request: Raw = Raw(b"{}")
     response: Raw = Raw(b"{}")
@@ -40,11 +41,12 @@ def _parse(line: bytes) -> Envelope:
         reply = msgspec.json.decode(head.response, type=_Reply)
         fault = None if reply.subtype == "success" else Fault(INTERNAL_ERROR, reply.error)
         return Envelope(id=int(reply.request_id), result=reply.response, error=fault)
-    return Envelope(head.type, params=Raw(line))
+    kind = f"system/{head.subtype}" if head.type == "system" else head.type
+    return Envelope(kind, params=Raw(line))
 
 
 class ControlDialect(Dialect):
-    """Control requests are requests. Any other frame is a notification, named by its `type`."""
+    """Control requests are requests. Other frames are notifications: `user`, `system/init`..."""
 
     def __init__(self) -> None:
         self.parse = _parse  # type: ignore[assignment]
@@ -137,8 +139,8 @@ class ModelTokens(Tokens, rename="camel"):
     thinking_tokens: int | None = None
 
 
-class Block(Struct):
-    """A content block of any type."""
+class Block(Struct, omit_defaults=True):
+    """A content block of any type. A tool that the provider runs has an object as `content`."""
 
     type: str
     text: str = ""
@@ -147,7 +149,7 @@ class Block(Struct):
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: "str | list[Block] | None" = None
+    content: "str | list[Block] | Json | None" = None
     is_error: bool | None = None
 
 
@@ -158,11 +160,13 @@ class ApiMessage(Struct):
     usage: Tokens | None = None
 
 
-def blocks(content: str | list[Block] | None) -> list[Block]:
-    return [Block("text", content)] if isinstance(content, str) else content or []
+def blocks(content: str | list[Block] | Json | None) -> list[Block]:
+    if isinstance(content, str):
+        return [Block("text", content)]
+    return content if isinstance(content, list) else []
 
 
-def text_of(content: str | list[Block] | None) -> str:
+def text_of(content: str | list[Block] | Json | None) -> str:
     return "\n".join(block.text for block in blocks(content) if block.text)
 
 
@@ -207,9 +211,12 @@ class User(Frame):
     tool_use_result: Any = None
 
 
-class System(Frame):
-    subtype: str
-    status: Any = None
+class Status(Frame):
+    status: str | None = None
+    compact_error: str | None = None
+
+
+class Retry(Frame):
     attempt: int = 0
     max_retries: int = 0
     retry_delay_ms: float = 0
