@@ -1,5 +1,7 @@
 """What goes wrong with a CLI, staged by a stand-in."""
 
+import sys
+
 import psutil
 import pytest
 
@@ -65,7 +67,7 @@ async def test_a_login_comes_before_the_key_in_the_environment(monkeypatch, opti
 async def test_without_a_credential_the_error_says_how_to_log_in():
     cli = StandIn()
     async with cli.host() as host:
-        with pytest.raises(errors.AuthError, match="claude auth login") as failure:
+        with pytest.raises(errors.AuthError, match=f"{sys.executable} auth login") as failure:
             await host.run("hello")
     assert failure.value.result.replay_safe
     assert cli.logged("prompt") == []

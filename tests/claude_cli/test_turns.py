@@ -231,13 +231,16 @@ async def test_secrets_reach_the_model_but_no_command_line_and_no_shell(workspac
     assert list(home.glob(".claude*")) == []
 
 
-async def test_a_key_in_the_harnesss_env_stays_out_of_the_shell_too(workspace):
+@pytest.mark.parametrize(
+    "name", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"]
+)
+async def test_a_key_in_the_harnesss_env_stays_out_of_the_shell_too(workspace, name):
     with ScriptedModel(shell("env"), say("ok")) as model:
-        env = {"ANTHROPIC_API_KEY": model.api_key, "ANTHROPIC_BASE_URL": model.url}
+        env = {name: model.api_key, "ANTHROPIC_BASE_URL": model.url}
         config = {"harnesses": {"claude-cli": {"command": programs.claude(), "env": env}}}
         async with Host(config, workspace=workspace, access="full", runtime="claude-cli") as host:
             await host.run("go", model="anthropic/claude-sonnet-4-5")
-    assert model.requests[0].headers["x-api-key"] == model.api_key
+    assert model.api_key in str(model.requests[0].headers)
     assert "PATH=" in model.requests[-1].tool_results[0]
     assert model.api_key not in model.requests[-1].tool_results[0]
 

@@ -1,6 +1,7 @@
 """Whose credentials a child runs on."""
 
 import os
+import shlex
 from pathlib import Path
 
 from msgspec import Struct
@@ -8,7 +9,7 @@ from msgspec import Struct
 from harness_protocol import Route
 
 KEY_VARIABLE = "ANTHROPIC_API_KEY"
-HOW_TO_LOG_IN = f"run `claude auth login`, set {KEY_VARIABLE}, or give the provider an apiKey"
+TOKEN_VARIABLE = "ANTHROPIC_AUTH_TOKEN"
 # The CLI sends nothing without a key, even to a server that wants none.
 _NO_KEY = "none"
 
@@ -23,6 +24,11 @@ class Account(Struct, frozen=True):
         return f"Account({self.source!r})"
 
 
+def how_to_log_in(program: str = "claude") -> str:
+    login = shlex.join([program, "auth", "login"])
+    return f"run `{login}`, set {KEY_VARIABLE}, or give the provider an apiKey"
+
+
 def users_login() -> Account:
     passed = ("CLAUDE_CONFIG_DIR", "CLAUDE_CODE_OAUTH_TOKEN")
     env = {name: os.environ[name] for name in passed if name in os.environ}
@@ -33,10 +39,12 @@ def needs_own_home(route: Route) -> bool:
     return bool(route.base_url or route.api_key or route.headers)
 
 
-def keyed_account(route: Route, home: Path) -> Account:
+def keyed_account(route: Route, home: Path, *, has_token: bool) -> Account:
     """An account in a private home, where no login can be found and sent to another server."""
     if route.api_key:
         source, key = "the provider's apiKey", route.api_key
+    elif has_token:
+        source, key = TOKEN_VARIABLE, ""
     elif route.provider == "anthropic" and os.environ.get(KEY_VARIABLE):
         source, key = KEY_VARIABLE, os.environ[KEY_VARIABLE]
     else:

@@ -1,6 +1,6 @@
 """The CLI's error codes, as our errors."""
 
-from harness_claude._account import HOW_TO_LOG_IN
+from harness_claude._account import how_to_log_in
 from harness_protocol import errors
 
 # In order of precedence: a spent quota comes as a 429, and an interrupt as any error.
@@ -28,5 +28,5 @@ def failure(
     # A `rate_limit_event` says so of a spent subscription, even while paid usage carries on.
     if kind is errors.RateLimitError and "rejected" in codes:
         kind = errors.UsageLimitError
-    remedy = f" ({HOW_TO_LOG_IN})" if kind is errors.AuthError else ""
+    remedy = f" ({how_to_log_in()})" if kind is errors.AuthError else ""
     return kind(f"claude-cli: {message}{remedy}", retry_after_seconds=retry_after)

@@ -11,9 +11,10 @@ import anyio.to_thread
 from msgspec.structs import replace
 
 from harness_claude._account import (
-    HOW_TO_LOG_IN,
     KEY_VARIABLE,
+    TOKEN_VARIABLE,
     Account,
+    how_to_log_in,
     keyed_account,
     needs_own_home,
     users_login,
@@ -69,9 +70,10 @@ class Runtime:
     async def inspect(self, route: Route | None) -> Report:
         account = await self._account(route or _DEFAULT_ROUTE)
         greeting = await self._greet(account)
-        missing = AuthState("missing", HOW_TO_LOG_IN)
+        program = self._command()[0]
+        missing = AuthState("missing", how_to_log_in(program))
         return Report(
-            program=self._command()[0],
+            program=program,
             auth=missing if greeting.account.is_missing else AuthState("ready", account.source),
             models=tuple(dict.fromkeys(m.resolved_model or m.value for m in greeting.models)),
         )
@@ -130,7 +132,7 @@ class Runtime:
         attempt, host = turn.attempt, turn.host
         if cli.greeting.account.is_missing:
             self._pool.retire(cli)
-            error = AuthError(f"the Claude CLI is not logged in; {HOW_TO_LOG_IN}")
+            error = AuthError(f"the Claude CLI is not logged in; {how_to_log_in(cli.command[0])}")
             return error.as_result(replay_safe=True)
         await host.bind(Binding(thread))
         cli.check()
@@ -183,7 +185,8 @@ class Runtime:
     async def _account(self, route: Route) -> Account:
         """The route's own key, else the user's login, else the key in the environment."""
         route = replace(route, api_key=self._settings.env.get(KEY_VARIABLE) or route.api_key)
-        if not needs_own_home(route):
+        has_token = TOKEN_VARIABLE in self._settings.env
+        if not (has_token or needs_own_home(route)):
             if not os.environ.get(KEY_VARIABLE):
                 return users_login()
             if self._has_login is None:
@@ -194,7 +197,7 @@ class Runtime:
             self._home.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise StorageError(f"cannot create {self._home}: {error.strerror}") from None
-        return keyed_account(route, self._home)
+        return keyed_account(route, self._home, has_token=has_token)
 
     def _command(self) -> tuple[str, ...]:
         if (command := find_command(self._settings)) is None:
