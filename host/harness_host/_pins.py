@@ -1,6 +1,7 @@
 """Which runtime a turn asks for, and where it says so."""
 
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Literal, NamedTuple
 
@@ -82,7 +83,15 @@ def ignored_keys(*, session_rule: bool) -> tuple[str, ...]:
 
 
 def ignored_pins(agent: Agent, *, session_rule: bool) -> Iterator[str]:
-    """A warning for each whole-agent pin that is set but does not steer selection."""
+    """A warning for each pin that is set but does not steer selection."""
+    for scope in agent.scopes:
+        for key, spelt in scope.keys.items():
+            is_glob = "*" in key and not re.fullmatch(r"[^*/]+/\*", key)
+            if is_glob and scope.settings.models[spelt].agent_runtime:
+                yield (
+                    f"{spell((*scope.place, 'models', spelt))} pins no model; "
+                    "name one model, or all of a provider's as provider/*"
+                )
     for pin in _whole_agent_pins(agent, ignored_keys(session_rule=session_rule)):
         yield (
             f"{spell(pin.place)} does not choose the runtime; "

@@ -92,6 +92,8 @@ class Selector:
         route = self._routes.resolve(model, agent)
         older = pins.whole_agent_pin(agent, ["embeddedHarness"])
         pin = self._pin(route, agent, runtime, recorded, older)
+        if "${" in pin.policy.runtime:  # Its unset variable is the cause, not an unknown runtime.
+            self._config.require("models", "providers", route.provider)
         poll = _Poll(self._config, self._registry, route)
         try:
             harness, reason = poll.decide(pin, older)

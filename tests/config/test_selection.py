@@ -317,3 +317,18 @@ async def test_a_broken_route_fails_only_its_own_turns(provider, problem):
             await host.run("hi", model="acme/m1")
         await host.run("hi", model="other/m1", runtime="a")
     assert [route.provider for route in probe.routes] == ["other"]
+
+
+@pytest.mark.parametrize("key", ["acme/m*", "*", "*/m1"])
+def test_a_pin_on_a_glob_that_matches_nothing_is_not_dropped_in_silence(key, caplog):
+    models = {ref: {"agentRuntime": {"id": "codex"}} for ref in (key, "other/*")}
+    assert host_with(defaults(models=models)).select("acme/m1").runtime == "embedded"
+    (warning,) = caplog.messages
+    assert warning.startswith(f'agents.defaults.models["{key}"] pins no model')
+
+
+def test_a_pin_from_an_unset_variable_names_the_variable():
+    host = host_with(acme(agentRuntime={"id": "${UNSET}", "fallback": "embedded"}))
+    with pytest.raises(ConfigError, match=r"agentRuntime\.id: the variable UNSET is unset"):
+        host.select("acme/m1")
+    assert host.select().runtime == "codex"

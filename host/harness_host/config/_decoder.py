@@ -14,6 +14,7 @@ from msgspec import inspect
 from harness_host.config._keys import refuse_mistaken_key, refuse_restrictions
 from harness_host.config._paths import split_command
 from harness_host.config._places import Place, mistake, suggest
+from harness_host.config._shape import RuntimePin
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ class Decoder:
             case inspect.VarTupleType(item_type=item):
                 return tuple(self._value(v, item, (*place, i)) for i, v in enumerate(value))
             case inspect.LiteralType(values=words):
-                return _word(self._expand(value, place), words, place)
+                return self._word(value, words, place)
             case inspect.Metadata():
                 return self._expand(value, place).strip().lower()
             case inspect.StrType():
@@ -99,6 +100,12 @@ class Decoder:
             found[key] = self._value(value, mapping.value_type, (*place, key))
         return found
 
+    def _word(self, written: str, words: tuple[Any, ...], place: Place) -> str:
+        if (word := self._expand(written, place).strip().lower()) not in words:
+            unset = self.unresolved.get(place)
+            raise mistake(place, unset or f"unknown value; {suggest(word, words)}")
+        return word
+
     def _anything(self, value: Any, place: Place) -> Any:
         if isinstance(value, dict):
             return {key: self._anything(item, (*place, key)) for key, item in value.items()}
@@ -134,14 +141,9 @@ def _fitting(value: Any, options: tuple[inspect.Type, ...], place: Place) -> ins
             types, noun = _NOUNS[type(bare)]
             if isinstance(value, types) and isinstance(value, bool) == (bool in types):
                 return option
-            nouns.append(noun)
+            is_pin = isinstance(bare, inspect.StructType) and bare.cls is RuntimePin
+            nouns.append(f'{noun}, as in {{ id: "codex" }}' if is_pin else noun)
     raise mistake(place, f"expected {' or '.join(nouns)}")
-
-
-def _word(written: str, words: tuple[Any, ...], place: Place) -> str:
-    if (word := written.strip().lower()) not in words:
-        raise mistake(place, f"unknown value; {suggest(word, words)}")
-    return word
 
 
 def _number(value: float, number: inspect.IntType | inspect.FloatType, place: Place) -> float:

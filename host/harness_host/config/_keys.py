@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 from harness_host.config import _shape as shape
 from harness_host.config._places import Place, mistake, suggest
@@ -13,11 +13,12 @@ _CLOSED = (HarnessSettings, shape.RuntimePin, shape.EmbeddedHarness)
 
 # How people who guess begin the name of a key, and the key that they mean.
 _GUESSES = {
-    "deny": ("den", "block", "disallow", "disable", "exclude", "forbid"),
+    "deny": ("den", "block", "disallow", "disable", "exclude", "forbid", "blacklist"),
     "allow": ("allow", "whitelist"),
-    "agentRuntime": ("runtime", "harness"),
+    "agentRuntime": ("runtime", "harness", "agentharness"),
     "enabled": ("disable",),
     "fallbacks": ("fallback",),
+    "thinkingDefault": ("thinking",),
 }
 
 _PIN = "agents.defaults.models.<ref>.agentRuntime or models.providers.<id>.agentRuntime"
@@ -26,12 +27,21 @@ _HOMES = {
     "embeddedHarness": _PIN,
     "deny": "tools.deny or plugins.deny",
     "allow": "tools.allow or plugins.allow",
+    "permissions": "tools.allow or tools.deny",
     "access": "agents.defaults.access",
+    "defaults": "agents.defaults",
+    "fallbacks": "agents.defaults.model.fallbacks",
     "tools": "the top level, or an agent",
     "providers": "models.providers",
     "mcpServers": "mcp.servers",
     "harnesses": "the top level",
     "runtimeSelection": "the top level",
+}
+
+# Sections whose entries belong one level further down: what an entry holds, and where it goes.
+_PARENTS: dict[type, tuple[type[shape.Section], str]] = {
+    shape.Agents: (shape.AgentSettings, "agents.defaults or agents.entries.<id>"),
+    shape.Models: (shape.ProviderEntry, "models.providers.<id>"),
 }
 
 _USE_RULES = "use tools.allow and tools.deny"
@@ -49,8 +59,9 @@ _RESTRICTIONS: dict[type, tuple[tuple[str, tuple[object, ...], str], ...]] = {
         ("exec.applyPatch.enabled", (True,), "add apply_patch to tools.deny"),
         ("fs.workspaceOnly", (False,), _USE_ACCESS),
         ("web.search.enabled", (True,), "add web_search to tools.deny"),
+        ("web.fetch.enabled", (True,), "add web_search to tools.deny"),
     ),
-    shape.AgentSettings: (("sandbox.mode", ("off",), _USE_ACCESS),),
+    shape.AgentSettings: (("sandbox.mode", ("off", False), _USE_ACCESS),),
     shape.Plugins: (("enabled", (True,), "name the plugins in plugins.allow or plugins.deny"),),
     shape.McpServer: (("toolFilter", (), _USE_RULES),),
 }
@@ -60,12 +71,12 @@ def refuse_restrictions(section: type, written: dict[str, Any], place: Place) ->
     """Raise if the section holds one of OpenClaw's restrictions that nothing here enforces."""
     for base in section.__mro__:
         for path, harmless, remedy in _RESTRICTIONS.get(base, ()):
-            value: Any = written
+            here, value = place, cast(Any, written)
             for key in path.split("."):
-                value = value.get(key) if isinstance(value, dict) else None
+                if isinstance(value, dict):  # Else it is a short form, as in sandbox: "all".
+                    here, value = (*here, key), value.get(key)
             if value not in (None, {}, *harmless):
-                problem = f"this restriction cannot be enforced; remove it and {remedy}"
-                raise mistake((*place, *path.split(".")), problem)
+                raise mistake(here, f"this restriction cannot be enforced; remove it and {remedy}")
 
 
 def refuse_mistaken_key(section: type, ours: Collection[str], place: Place, value: Any) -> None:
@@ -73,14 +84,38 @@ def refuse_mistaken_key(section: type, ours: Collection[str], place: Place, valu
     key = str(place[-1])
     if section is shape.AgentEntry and key == "runtime" and _is_openclaw_runtime(value):
         return
+    if "." in key and (outer := key.split(".")[0]) in ours:
+        raise mistake(place, f"a key is not a path; nest it, as in {outer}: {{ ... }}")
     letters = re.sub(r"[-_\s]", "", key).lower()
     guessed = (name for name in ours if letters.startswith(_GUESSES.get(name, ())))
     if near := _nearest(letters, ours) or next(guessed, None):
         raise mistake(place, f"unknown key; did you mean {near!r}?")
-    if home := next((home for name, home in _HOMES.items() if name.lower() == letters), None):
+    if home := _home(section, letters, value):
         raise mistake(place, f"it has no effect here; move it to {home}")
     if section in _CLOSED:
         raise mistake(place, f"unknown key; {suggest(key, ours)}")
+    _refuse_buried_pin(value, place)
+
+
+def _home(section: type, letters: str, value: Any) -> str | None:
+    """Where a key of ours belongs, if this is one."""
+    if home := next((home for name, home in _HOMES.items() if name.lower() == letters), None):
+        return home
+    if section in _PARENTS:
+        entry, home = _PARENTS[section]
+        names = {name.lower() for name in entry.__struct_encode_fields__}
+        if names & {letters, *map(str.lower, value if isinstance(value, dict) else ())}:
+            return home
+    return None
+
+
+def _refuse_buried_pin(value: Any, place: Place) -> None:
+    """A pin anywhere in a value that is skipped would be skipped with it."""
+    if place[-1] in ("agentRuntime", "embeddedHarness"):
+        raise mistake(place, f"it has no effect here; move it to {_PIN}")
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            _refuse_buried_pin(item, (*place, key))
 
 
 def _is_openclaw_runtime(value: Any) -> bool:
