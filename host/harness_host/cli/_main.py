@@ -1,5 +1,7 @@
 """The top-level command. It imports a subcommand only to run it."""
 
+import atexit
+import gc
 import importlib
 from itertools import takewhile
 from typing import Any
@@ -10,7 +12,7 @@ from harness_host.cli._exit import INTERRUPTED, exit_code, print_failure
 from harness_host.cli._logs import show_logs
 from harness_host.cli._options import add_shared_options, examples
 from harness_host.cli._print import print_error
-from harness_host.cli._streams import reopen_closed_streams
+from harness_host.cli._streams import prepare_streams
 from harness_protocol import __version__
 from harness_protocol.errors import HostError, InputError
 
@@ -26,9 +28,17 @@ _COMMANDS = {
     "conformance": "Test a harness against the protocol.",
     "serve": "Serve the host in JSON-RPC on stdin and stdout.",
 }
+_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 class _Main(click.Group):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run as the whole process."""
+        # Collecting among the modules, as they load and at exit, takes a fifth of a quick command.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
+        return super().__call__(*args, **kwargs)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -55,7 +65,7 @@ class _Main(click.Group):
         """Run the subcommand, and turn whatever stops it into a message and an exit code."""
         # Read from the words themselves, since a usage error leaves no parsed options.
         flags = set(takewhile("--".__ne__, ctx.args))
-        reopen_closed_streams()
+        prepare_streams()
         show_logs()
         try:
             return super().invoke(ctx)

@@ -4,14 +4,20 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from io import TextIOWrapper
 from typing import TextIO
 
 
-def reopen_closed_streams() -> None:
-    """Treat a stream that the caller closed, as with `2>&-`, as /dev/null."""
+def prepare_streams() -> None:
+    """Treat a stream that the caller closed, as with `2>&-`, as /dev/null.
+
+    What stdout's encoding lacks is escaped, as on stderr.
+    """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def private_stdout() -> TextIO:
