@@ -182,7 +182,7 @@ def test_the_flags_reach_the_runtime(fake_codex, workspace):
 
 
 def test_an_output_schema_is_enforced(fake_codex, home):
-    (home / "schema.json").write_text('{"type": "object", "required": ["n"]}')
+    (home / "schema.json").write_text('{"type": "object", "required": ["n"]}', "utf-8-sig")
     fake_codex.script(say('{"n": 1}'), say("{}"))
     words = ("run", "--output-schema", home / "schema.json", "hi")
     assert json.loads(cli(*words).stdout) == {"n": 1}
@@ -193,6 +193,12 @@ def test_an_output_schema_is_enforced(fake_codex, home):
 def test_a_dash_reads_stdin(fake_codex, words, prompt):
     assert cli("run", *words, input="é\n").stderr == ""
     assert fake_codex.turns[0].prompt == prompt
+
+
+@pytest.mark.parametrize("words", [["run", "-"], ["chat"]])
+def test_a_byte_order_mark_is_no_part_of_the_prompt(fake_codex, words):
+    cli(*words, input="\ufeffhi\n")
+    assert fake_codex.turns[0].prompt == "hi"
 
 
 def test_stdin_that_is_not_text_is_refused(fake_codex):

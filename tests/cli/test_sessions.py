@@ -69,3 +69,9 @@ def test_what_is_stored_is_never_interpreted(fake_codex):
         with Terminal("sessions", *words) as terminal:
             assert terminal.wait() == 0
         assert_inert(terminal.text)
+
+
+def test_wide_characters_keep_the_columns_in_line(fake_codex):
+    cli("run", "--session", "会話", "hi")
+    header, row = cli("sessions", "list").stdout.splitlines()
+    assert (header[:11], row[:5]) == ("KEY   TURNS", "会話  1")

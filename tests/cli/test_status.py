@@ -1,8 +1,13 @@
 """`status` and `harnesses`."""
 
 import json
+import os
+import subprocess
 
-from cli.support import cli, configure
+import click
+
+import programs
+from cli.support import Terminal, cli, configure
 from harness_codex.testing import FakeCodex
 from harness_host.testing import ScriptedModel
 
@@ -58,3 +63,26 @@ def test_harnesses_lists_version_auth_models_and_contract():
         assert fact in shown
     assert "✗ codex" in refused
     assert "0.125.0" in refused
+
+
+def test_harnesses_marks_a_missing_login_and_wraps_to_the_terminal():
+    with FakeCodex(logged_in=False) as fake:
+        config = configure({**fake.config(), "plugins": {"deny": ["claude-cli"]}})
+        narrow = 'stty cols 60; exec "$@"'
+        with Terminal("harnesses", "--config", config, shell=narrow) as terminal:
+            assert terminal.wait() == 0
+    lines = click.unstyle(terminal.text).splitlines()
+    assert lines[0].startswith("! codex")
+    assert all(len(line) <= 60 for line in lines if "/" not in line)
+    assert any(line.startswith("    ") for line in lines)
+
+
+def test_what_the_encoding_lacks_is_escaped(fake_codex):
+    done = cli("status", "--model", "openai/模", env={**os.environ, "PYTHONIOENCODING": "latin-1"})
+    assert fields(done.stdout)["Model"] == r"openai/\u6a21"
+
+
+def test_a_full_disk_is_an_error_and_no_crash(fake_codex):
+    line = ["sh", "-c", '"$0" status > /dev/full', programs.HARNESS_HOST]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert (done.returncode, done.stderr.rpartition(":")[0]) == (1, "error: cannot write to stdout")

@@ -36,6 +36,18 @@ async def block() -> str:
     time.sleep(600)
 '''
 
+TALKING_TOOL = '''
+import logging
+from harness_host import tool
+
+@tool
+async def talk() -> str:
+    """Write to stderr."""
+    logging.getLogger("harness_host").debug("\\x1b[31mred\\x1b[0m " + "word " * 100)
+    print("[/nope] :smile:", end="", flush=True)
+    return "said"
+'''
+
 # A harness with the questions that Codex cannot be scripted to ask.
 ASKER = """
 from harness_protocol import *
@@ -246,3 +258,24 @@ def test_a_second_signal_leaves_even_a_blocked_loop(fake_codex, home):
     assert '"status": "interrupted"' in terminal.text
     assert terminal.text.rindex("\x1b[?25h") > terminal.text.rindex("\x1b[?25l")  # The cursor.
     child.wait(10)
+
+
+@pytest.mark.parametrize(
+    ("flag", "start"), [("--verbose", "harness_host: red "), ("--log-json", r"red\u001b[0m ")]
+)
+def test_logs_and_prints_pass_the_spinner_unchanged(fake_codex, home, flag, start):
+    (home / "tools.py").write_text(TALKING_TOOL)
+    fake_codex.script(wait(gate := Gate()), call("talk"), say("done"))
+    with Terminal("run", flag, "--tools", home / "tools.py", "hi") as terminal:
+        terminal.expect("Working")
+        gate.open()
+        assert terminal.wait() == 0
+    assert start + "word " * 99 in terminal.text
+    assert "[/nope] :smile:" in terminal.text
+
+
+def test_windows_line_ends_are_line_ends(fake_codex):
+    fake_codex.script(say("one\r\ntwo", deltas=1))
+    with Terminal("run", "hi") as terminal:
+        assert terminal.wait() == 0
+    assert "one\r\ntwo" in terminal.text

@@ -56,7 +56,7 @@ def test_a_sound_set_up_passes_although_an_unused_runtime_is_absent(doctor, code
     result = doctor(on(codex), "--json")
     assert (result.exit_code, found(result, "error"), found(result, "warning")) == (0, {}, {})
     assert "login ready" in found(result, "ok")["codex for openai"]
-    assert found(result, "note")["claude-cli"].startswith("unavailable")
+    assert found(result, "note")["claude-cli"].startswith("not in use")
     assert codex.params("initialize")
     assert not codex.params("turn/start")
 

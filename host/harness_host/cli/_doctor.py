@@ -4,7 +4,14 @@ import click
 
 from harness_host import Host
 from harness_host.cli._options import config_path, examples, json_option
-from harness_host.cli._print import paint, print_json, print_line, print_warning, safe
+from harness_host.cli._print import (
+    paint,
+    print_hanging,
+    print_json,
+    print_line,
+    print_warning,
+    safe,
+)
 from harness_host.cli._query import query
 from harness_host.doctor import Finding, Fix, examine, fix_config
 
@@ -59,9 +66,5 @@ def _print_fix(fixed: Fix | None) -> None:
 
 def _print_finding(finding: Finding) -> None:
     mark, colour = _MARKS[finding.status]
-    print_line(
-        paint(f"{mark} ", fg=colour),
-        paint(f"{finding.check:<10}", dim=True),
-        paint(f"{finding.subject}: ", bold=True),
-        safe(finding.message),
-    )
+    head = paint(f"{mark} ", fg=colour) + paint(f"{finding.check:<10}", dim=True)
+    print_hanging(head + paint(f"{finding.subject}: ", bold=True), finding.message, indent=12)

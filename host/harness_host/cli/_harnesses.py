@@ -40,10 +40,16 @@ def command(as_json: bool) -> None:
     for number, harness in enumerate(harnesses):
         if number:
             print_line()
-        mark = paint("✗ ", fg="red") if harness.error else paint("✓ ", fg="green")
-        print_line(mark, paint(harness.id, bold=True), paint(f"  {harness.label}", dim=True))
+        name, label = paint(harness.id, bold=True), paint(harness.label, dim=True)
+        print_line(f"{_mark(harness)} {name}  {label}")
         fields = (*_state(harness), *_contract(harness.contract))
         print_fields(((label, value) for label, value in fields if value), indent="  ")
+
+
+def _mark(harness: HarnessInfo) -> str:
+    if harness.error:
+        return paint("✗", fg="red")
+    return paint("!", fg="yellow") if harness.auth.state == "missing" else paint("✓", fg="green")
 
 
 def _state(harness: HarnessInfo) -> Iterator[tuple[str, str | None]]:

@@ -15,7 +15,7 @@ class PipedLines:
         """The next line. Raises `EOFError` after the last."""
         if not (line := sys.stdin.buffer.readline()):
             raise EOFError
-        return line.decode(errors="surrogateescape")  # The host refuses it, and says why.
+        return line.decode("utf-8-sig", "surrogateescape")  # The host refuses bad bytes.
 
 
 class LineEditor:

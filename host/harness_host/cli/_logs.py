@@ -6,6 +6,8 @@ from collections import deque
 from datetime import UTC, datetime
 from typing import Any
 
+import click
+
 from harness_host.cli._print import safe, to_json
 
 # Only ours: at DEBUG, HTTP clients log whole requests.
@@ -40,7 +42,8 @@ class _Handler(logging.Handler):
     def _text(self, record: logging.LogRecord) -> str:
         fields = "".join(f" {key}={to_json(value)}" for key, value in _extra(record).items())
         source = f"{record.name}: " if record.levelno < logging.WARNING else ""
-        return safe(f"{record.levelname.lower()}: {source}{self.format(record)}{fields}")
+        message = click.unstyle(self.format(record))  # Some programs colour even a pipe.
+        return safe(f"{record.levelname.lower()}: {source}{message}{fields}")
 
 
 _handler = _Handler()

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 import click
@@ -20,7 +22,7 @@ _UNSAFE = re.compile(
 
 def safe(text: str) -> str:
     r"""The text with whatever could move the cursor or reorder it spelt out, as in `\x1b`."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
@@ -34,7 +36,25 @@ def paint(text: str, **style: Any) -> str:
 
 def print_line(*parts: str, err: bool = False) -> None:
     """Print parts that are each `safe` or `paint`ed. Styles are dropped off a terminal."""
-    click.echo("".join(parts), err=err)
+    if err:
+        click.echo("".join(parts), err=True)
+    else:
+        with _writing(sys.stdout):
+            click.echo("".join(parts))
+
+
+def print_hanging(head: str, text: str, *, indent: int) -> None:
+    """Print text after a `paint`ed head. Its later lines are indented, and wrap on a terminal."""
+    columns = os.get_terminal_size(1).columns if os.isatty(1) else 0
+    wrapper = textwrap.TextWrapper(
+        columns or sys.maxsize, subsequent_indent=" " * indent, break_on_hyphens=False
+    )
+    wrapper.break_long_words = False  # A path stays whole, to be copied.
+    taken = len(click.unstyle(head))
+    first, *rest = safe(text).split("\n")
+    lines = wrapper.wrap("." * taken + first)
+    lines += (line for more in rest for line in wrapper.wrap(" " * indent + more))
+    print_line(head, "\n".join(lines)[taken:])
 
 
 def print_error(message: str) -> None:
@@ -52,7 +72,7 @@ def print_warning(message: str) -> None:
 def print_fields(fields: Iterable[tuple[str, str]], *, indent: str = "") -> None:
     """Print `Label: value` lines."""
     for label, value in fields:
-        print_line(indent, paint(f"{label}: ", dim=True), safe(value))
+        print_hanging(indent + paint(f"{label}: ", dim=True), value, indent=len(indent) + 2)
 
 
 def print_data(text: str, out: TextIO | None = None) -> None:
@@ -73,9 +93,15 @@ def to_json(value: object) -> str:
 
 
 def _write(line: str, out: TextIO) -> None:
-    try:
+    with _writing(out):
         out.buffer.write(f"{line}\n".encode(errors="replace"))
         out.buffer.flush()
+
+
+@contextmanager
+def _writing(out: TextIO) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # Or each flush would fail again.
         if isinstance(error, BrokenPipeError):

@@ -85,6 +85,6 @@ def run_turn(
 
 def _read_schema(path: Path) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
+        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} must hold a JSON Schema object: {error}") from None

@@ -33,6 +33,11 @@ class Screen(Progress):
             file=sys.stderr,
             force_terminal=sys.stderr.isatty(),
             color_system=None if os.environ.get("NO_COLOR") or not sys.stderr.isatty() else "auto",
+            # While the foot shows, log lines and what tools print pass through here.
+            soft_wrap=True,
+            markup=False,
+            emoji=False,
+            highlight=False,
         )
         self._spinner = Spinner("dots", style="cyan")
         self._live: Live | None = None
@@ -163,7 +168,7 @@ class Screen(Progress):
 
     def _print(self, block: str, renderable: RenderableType) -> None:
         self._open(block)
-        self._console.print(renderable)
+        self._console.print(renderable, soft_wrap=False)
 
     def _open(self, block: str) -> None:
         self._settle()

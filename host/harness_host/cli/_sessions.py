@@ -159,7 +159,9 @@ def _cell(value: object) -> str:
 
 
 def _print_table(rows: list[tuple[str, ...]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    from rich.cells import cell_len, set_cell_size  # rich is slow to import.
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for number, row in enumerate(rows):
-        line = "  ".join(map(str.ljust, row, widths)).rstrip()
+        line = "  ".join(map(set_cell_size, row, widths)).rstrip()
         print_line(line if number else paint(line, dim=True))

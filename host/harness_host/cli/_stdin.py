@@ -45,7 +45,7 @@ def _read() -> str:
     if len(data) > _MAX_BYTES:
         raise InputError("stdin holds over 64 MiB; put it in a file, and name that in the prompt")
     try:
-        return data.decode().removesuffix("\n")
+        return data.decode("utf-8-sig").removesuffix("\n")
     except UnicodeDecodeError as error:
         raise InputError(
             f"stdin is not UTF-8 text (byte {error.start}); convert it, or use --image for an image"

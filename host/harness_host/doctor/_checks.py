@@ -81,4 +81,4 @@ async def _check_store(services: Services) -> Finding:
         sessions = await store.sessions()
     except HostError as error:
         return Finding("store", str(store.path), "error", error.message)
-    return Finding("store", str(store.path), "ok", f"sessions: {len(sessions)}")
+    return Finding("store", str(store.path), "ok", f"writable, {len(sessions)} stored")

@@ -138,11 +138,10 @@ def _used_runtime(info: HarnessInfo, route: Route) -> Finding:
 
 def _idle_runtime(info: HarnessInfo, *, pinned: bool) -> Finding:
     """No agent runs on it by default, so it fails only if a pin relies on it."""
-    if info.error is None:
-        return Finding("runtime", info.id, "ok" if pinned else "note", _describe(info))
+    message = info.error.message if info.error else _describe(info)
     if pinned:
-        return Finding("runtime", info.id, "error", info.error.message)
-    return Finding("runtime", info.id, "note", f"unavailable: {info.error.message}")
+        return Finding("runtime", info.id, "error" if info.error else "ok", message)
+    return Finding("runtime", info.id, "note", f"not in use; {message}")
 
 
 def _describe(info: HarnessInfo) -> str:
