@@ -1,14 +1,11 @@
 """The checks that apply to every harness. Each one's docstring is its promise."""
 
-import uuid
-
 from msgspec import Raw
 
-from harness_protocol._attempt import Binding
 from harness_protocol._jsonrpc import METHOD_NOT_FOUND, RpcError
 from harness_protocol._version import version_key
 from harness_protocol.conformance._bench import Bench, Subject, follow_up, still_busy
-from harness_protocol.conformance._report import Failed, NotTested, expect
+from harness_protocol.conformance._report import Failed, expect
 from harness_protocol.conformance._run import Run
 from harness_protocol.stdio import messages as wire
 
@@ -21,8 +18,10 @@ _AWKWARD_TEXT = "é漢🦀\u2028\u2029\u0085"
 async def handshake(bench: Bench) -> None:
     """It chose protocol version 1, and gave its name and version."""
     async with bench.start() as harness:
-        version = harness.hello.version
-        expect(version_key(version), f"its `version` is {version!r}; write it like 1.2.0")
+        hello = harness.hello
+    expect(hello.name.strip(), "its `name` is empty")
+    expect(version_key(hello.version), f"its `version` is {hello.version!r}; write it like 1.2.0")
+    expect(hello.contract.access, "its contract's `access` is empty, so no turn could run")
 
 
 async def turn(bench: Bench) -> None:
@@ -120,47 +119,6 @@ async def non_ascii_input(bench: Bench) -> None:
         expect("\ufffd" not in run.answer, "the answer holds U+FFFD: a character was damaged")
 
 
-async def resume(bench: Bench) -> None:
-    """A new process took a session's next turn, and dropped no thread in silence."""
-    async with bench.start() as harness:
-        first = await harness.turn()
-    if bench.contract.history == "harness":
-        expect(first.binding, 'with `history` "harness", a first turn must send session/bind')
-    async with bench.start() as harness:
-        second = await harness.turn(**follow_up(first))
-    if first.binding and second.binding and "session/history" not in second.asked:
-        same = second.binding.thread == first.binding.thread
-        expect(same, "it bound a new thread without session/history, so the past was lost")
-
-
-async def lost_thread(bench: Bench) -> None:
-    """Given a thread that does not exist, it rebuilt one from session/history."""
-    if bench.contract.history != "harness":
-        raise NotTested("the contract leaves `history` to the host")
-    async with bench.start() as harness:
-        known = (await harness.turn()).binding or Binding("")
-        run = await harness.turn(binding=Binding(str(uuid.uuid4()), known.data, "earlier"))
-        expect("session/history" in run.asked, "it did not ask for session/history")
-        expect("session/bind" in run.asked, "it did not bind the rebuilt thread")
-
-
-async def reset(bench: Bench) -> None:
-    """A session/reset was answered, and the next turn reused no thread."""
-    async with bench.start() as harness:
-        before = await harness.turn()
-        params = wire.ResetParams(before.attempt.session or "", before.binding)
-        try:
-            await harness.request("session/reset", params, wire.Empty)
-        except RpcError as error:
-            if error.code == METHOD_NOT_FOUND and before.binding is None:
-                raise NotTested("it keeps no thread, and leaves out session/reset") from None
-            raise
-        after = await harness.turn(**follow_up(before) | {"binding": None})
-        if before.binding:
-            fresh = after.binding and after.binding.thread != before.binding.thread
-            expect(fresh, "the next turn did not bind a new thread")
-
-
 async def end_of_input(bench: Bench) -> None:
     """It exited with status 0 at end of input."""
     async with bench.start() as harness:
@@ -207,8 +165,5 @@ CHECKS = (
     unknown_fields,
     big_input,
     non_ascii_input,
-    resume,
-    lost_thread,
-    reset,
     end_of_input,
 )

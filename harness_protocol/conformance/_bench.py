@@ -14,6 +14,7 @@ import msgspec
 
 from harness_protocol import events
 from harness_protocol._attempt import ACCESS_LEVELS, Attempt, RuntimePlan
+from harness_protocol._content import Entry
 from harness_protocol._context import HarnessContext, HarnessSettings
 from harness_protocol._harness import Contract
 from harness_protocol._jsonrpc import encode
@@ -22,11 +23,10 @@ from harness_protocol.conformance._referee import Findings, Referee
 from harness_protocol.conformance._report import NotTested, expect
 from harness_protocol.conformance._run import Run
 from harness_protocol.conformance._scenarios import Scenarios
-from harness_protocol.errors import AbortedError
+from harness_protocol.errors import AbortedError, StalledError
 from harness_protocol.stdio import messages as wire
 from harness_protocol.stdio._connection import StdioConnection
 
-REQUEST_SECONDS = 10.0
 _WARM_UP_SECONDS = 2.0
 _BETWEEN_PIECES_SECONDS = 0.01
 _INSIDE_A_CHARACTER = re.compile(rb"(?<=[\xc2-\xf4])")
@@ -44,7 +44,7 @@ class Bench:
         self.settings = HarnessSettings(
             command=tuple(command),
             env=scenarios.env,
-            request_timeout_seconds=min(scenarios.timeout_seconds, REQUEST_SECONDS),
+            request_timeout_seconds=scenarios.request_timeout_seconds,
             probe_seconds=2 * scenarios.timeout_seconds,  # A ping would cover for a lost end.
         )
 
@@ -86,9 +86,14 @@ class Subject(StdioConnection):
         self.splits_next_message = self.told_to_exit = False
 
     async def handshake(self) -> None:
-        if self._greet:
+        if not self._greet:
+            return
+        try:
             await super().handshake()
-            self._bench.hello = self.hello
+        except StalledError as error:
+            remedy = "flush each line, or raise `requestTimeoutSeconds` in the scenarios"
+            raise StalledError(f"{error}; {remedy}") from None
+        self._bench.hello = self.hello
 
     def send(self, message: object) -> None:
         if self._pad:
@@ -100,7 +105,9 @@ class Subject(StdioConnection):
         else:
             super().send(message)
 
-    def begin(self, prompt: str, *, method: str = "turn/run", **fields: Any) -> Run:
+    def begin(
+        self, prompt: str, *, method: str = "turn/run", past: Sequence[Entry] = (), **fields: Any
+    ) -> Run:
         """Start an attempt in a new session and workspace, at the least access that it claims."""
         bench, name = self._bench, uuid.uuid4().hex
         route, levels = bench.scenarios.route, bench.contract.access
@@ -118,7 +125,7 @@ class Subject(StdioConnection):
             context_tokens=100_000,
         )
         attempt = Attempt(prompt=prompt, route=route, plan=plan, **(usual | fields))
-        run = Run(attempt, timeout=bench.scenarios.timeout_seconds)
+        run = Run(attempt, past=past, timeout=bench.scenarios.timeout_seconds)
         self.tasks.spawn(run.follow, partial(self.run, method))
         return run
 

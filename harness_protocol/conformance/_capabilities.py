@@ -1,7 +1,10 @@
 """The checks of what a contract claims. Each one's docstring is its promise."""
 
-import base64
 import os
+import re
+import struct
+import zlib
+from typing import Any
 
 import anyio
 import msgspec
@@ -22,9 +25,8 @@ _LOOKUP = ToolSpec(
     "Look up the secret word.",
     {"type": "object", "properties": {"key": {"type": "string"}}},
 )
-_PIXEL = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGP4z8AAAAMBAQDJ/pLvAAAAAElFTkSuQmCC"
-)
+_COLOURS = {"red": b"\xff\0\0", "blue": b"\0\0\xff"}
+_IMAGE_SIDE = 64
 _ANSWER_SCHEMA = {
     "type": "object",
     "properties": {"answer": {"type": "string"}},
@@ -60,30 +62,25 @@ async def interrupt_while_waiting(bench: Bench) -> None:
 
 
 async def native_tool_hooks(bench: Bench) -> None:
-    """It cleared a native tool with tool/check, and did not run it when denied."""
+    """It cleared a native tool with tool/check, and ran it only when allowed."""
     prompt = _claimed(bench, "native_tool_hooks").prompt("nativeTool")
-    async with bench.start() as harness:
-        run = harness.begin(prompt, check_tools=True)
-        await run.completed()
-    expect("tool/check" in run.asked, "with `checkTools` set, it sent no tool/check")
-    expect(not _ran_native_tool(run), "it ran the tool although tool/check denied it")
+    await _expect_consent(bench, prompt, "tool/check", check_tools=True)
 
 
 async def approvals(bench: Bench) -> None:
-    """It asked for approval, and took no for an answer."""
+    """It asked for approval, and ran the tool only after a yes."""
     prompt = _claimed(bench, "approvals").prompt("approval")
-    async with bench.start() as harness:
-        run = await harness.begin(prompt).completed()
-    expect("approval/request" in run.asked, "it sent no approval/request")
-    expect(not _ran_native_tool(run), "it ran the tool although approval was refused")
+    await _expect_consent(bench, prompt, "approval/request")
 
 
 async def questions(bench: Bench) -> None:
-    """It asked a question, and then completed the turn."""
+    """It asked a question, and its answer held the reply."""
     prompt = _claimed(bench, "questions").prompt("question")
     async with bench.start() as harness:
         run = await harness.begin(prompt).completed()
     expect("input/request" in run.asked, "it sent no input/request")
+    heard = any(reply.casefold() in run.answer.casefold() for reply in run.replies)
+    expect(heard, "the answer does not repeat the person's reply")
 
 
 async def access(bench: Bench) -> None:
@@ -111,7 +108,7 @@ async def steering(bench: Bench) -> None:
     async with bench.start() as harness:
         run, accepted = await harness.busy(), False
         # A native turn may take a while to begin.
-        with anyio.move_on_after(bench.settings.request_timeout_seconds):
+        with anyio.move_on_after(bench.scenarios.timeout_seconds):
             while not (accepted := await _steer(harness, run)):
                 await anyio.sleep(_RETRY_SECONDS)
                 still_busy(run)
@@ -121,9 +118,13 @@ async def steering(bench: Bench) -> None:
 
 
 async def images(bench: Bench) -> None:
-    """A turn with an image completed."""
-    async with _claimed(bench, "images").start() as harness:
-        await harness.turn(images=(Media(_PIXEL, "image/png", "pixel.png"),))
+    """It told a red image from a blue one."""
+    prompt = _claimed(bench, "images").prompt("image")
+    async with bench.start() as harness:
+        for colour, pixel in _COLOURS.items():
+            run = await harness.begin(prompt, images=(_square(pixel),)).completed()
+            named = set(re.findall(r"\w+", run.answer.casefold())) & _COLOURS.keys()
+            expect(named == {colour}, f"shown a {colour} image, it said {run.answer!r:.80}")
 
 
 async def output_schema(bench: Bench) -> None:
@@ -146,12 +147,13 @@ async def compaction(bench: Bench) -> None:
 
 
 async def concurrent_turns(bench: Bench) -> None:
-    """One process finished a turn while another was busy."""
+    """One process interrupted one turn and finished another while a third was busy."""
     _claimed(bench, "turns_per_child").prompt("busy")
     async with bench.start() as harness:
         busy = await harness.busy()
+        await (await harness.busy()).interrupt()
         await harness.turn()
-        expect(not busy.ended.is_set(), "the busy turn ended when another one ran")
+        expect(not busy.ended.is_set(), "a busy turn ended when others ran, or were interrupted")
         await busy.interrupt()
 
 
@@ -165,10 +167,34 @@ def _claimed(bench: Bench, capability: str) -> Bench:
     return bench
 
 
-def _ran_native_tool(run: Run) -> bool:
-    native = {event.item_id for event in run.emitted(events.ToolStarted) if event.native}
-    finished = run.emitted(events.ToolFinished)
-    return any(event.item_id in native and event.status == "completed" for event in finished)
+async def _expect_consent(bench: Bench, prompt: str, method: str, **fields: Any) -> None:
+    """Say no, and then yes: a tool that never shows itself would pass the first half alone."""
+    async with bench.start() as harness:
+        refused = await harness.begin(prompt, **fields).completed()
+        expect(method in refused.asked, f"it sent no {method}")
+        expect(not _ran_tool(refused), f"it ran the tool although {method} said no")
+        allowed = harness.begin(prompt, **fields)
+        allowed.approves = True
+        await allowed.completed()
+    if not _ran_tool(allowed):
+        raise NotTested(f"it reported no completed tool even when {method} said yes")
+
+
+def _ran_tool(run: Run) -> bool:
+    return any(event.status == "completed" for event in run.emitted(events.ToolFinished))
+
+
+def _square(pixel: bytes) -> Media:
+    """A PNG of one colour: 8-bit RGB, with no row filter."""
+    chunks = (
+        b"IHDR" + struct.pack(">2I5B", _IMAGE_SIDE, _IMAGE_SIDE, 8, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress((b"\0" + pixel * _IMAGE_SIDE) * _IMAGE_SIDE),
+        b"IEND",
+    )
+    framed = (
+        (len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks
+    )
+    return Media(b"\x89PNG\r\n\x1a\n" + b"".join(framed), "image/png", "square.png")
 
 
 async def _steer(harness: Subject, run: Run) -> bool:

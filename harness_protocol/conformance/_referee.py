@@ -14,7 +14,7 @@ RULES = {
     "clean-stdout": "Stdout held only messages.",
     "valid-messages": "Every message matched the schema.",
     "event-order": "Every event named a running attempt, and came in order.",
-    "one-end": "Each request had one response, and nothing followed a turn's.",
+    "one-end": "No request had a second response, and nothing followed a turn's.",
     "honest-claims": "Native tools were owned up to, in the contract and in replaySafe.",
 }
 
@@ -36,8 +36,8 @@ _ITEM_EVENTS = {event for _, event in _NEXT_STATE}
 
 @dataclass
 class _Attempt:
+    host_tools: set[str]
     items: dict[str, str] = field(default_factory=dict)
-    native_items: set[str] = field(default_factory=set)
     ran_native_tool: bool = False
     response: Json | None = None
 
@@ -81,7 +81,9 @@ class Referee:
         if "method" in message and "id" in message:
             self._unanswered[message["id"]] = message
             if _begins_attempt(message):
-                self._attempts[message["params"]["attemptId"]] = _Attempt()
+                params = message["params"]
+                tools = {tool["name"] for tool in params["tools"]}
+                self._attempts[params["attemptId"]] = _Attempt(tools)
 
     def _see_harness(self, message: Json) -> None:
         id, is_response = message.get("id"), "method" not in message
@@ -107,10 +109,16 @@ class Referee:
         elif _begins_attempt(request):
             attempt = self._attempts[request["params"]["attemptId"]]
             attempt.response = response
-            if attempt.ran_native_tool:
-                self._findings.untested.pop("honest-claims", None)
-            if attempt.ran_native_tool and result.get("replaySafe"):
+            self._see_end(attempt, result)
+
+    def _see_end(self, attempt: _Attempt, result: Json) -> None:
+        if attempt.ran_native_tool:
+            self._findings.untested.pop("honest-claims", None)
+            if result.get("replaySafe"):
                 self._foul("honest-claims", "a turn ran a native tool, yet says `replaySafe`")
+        running = [item for item, state in attempt.items.items() if state == "running"]
+        if running and result.get("status", "completed") == "completed":
+            self._foul("event-order", f"a turn completed with no tool_finished for {running!r:.80}")
 
     def _see_call(self, method: str, params: Json) -> None:
         attempt = self._attempts.get(params["attemptId"])
@@ -128,11 +136,12 @@ class Referee:
             self._foul("event-order", f"{type} came for {item!r:.80} when it was {state or 'new'}")
             return
         attempt.items[item] = following
-        if type == "tool_started" and event.get("native", True):
-            attempt.native_items.add(item)
-            if not self._has_native_tools:
+        if type == "tool_started":
+            if event["name"] in attempt.host_tools or not event.get("native", True):
+                self._foul("valid-messages", f"only the host reports its tool {event['name']}")
+            elif not self._has_native_tools:
                 self._foul("honest-claims", f"it ran {event['name']}, but `nativeTools` is false")
-        elif type == "tool_finished" and item in attempt.native_items:
+        elif type == "tool_finished":
             attempt.ran_native_tool |= event.get("status") != "denied"
 
     def _foul(self, rule: str, detail: str) -> None:

@@ -1,4 +1,4 @@
-"""One attempt of a check: a stand-in host that says no to everything, and takes notes."""
+"""One attempt of a check: a stand-in host that says no unless it `approves`, and takes notes."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -24,17 +24,21 @@ from harness_protocol.errors import HostError
 
 E = TypeVar("E", bound=events.Event)
 
-PAST = (Entry("user", "Say hello."), Entry("assistant", "Hello.", phase="final"))
+
+def unguessable() -> str:
+    """A word that can be in an answer only if the harness passed it on."""
+    return f"word-{secrets.token_hex(4)}"
 
 
 class Run:
-    """A `HostLink`. `asked` lists the harness's requests, by method."""
+    """A `HostLink`. `asked` lists the harness's requests, by method. `past` is its history."""
 
-    def __init__(self, attempt: Attempt, *, timeout: float) -> None:
-        self.attempt, self._timeout = attempt, timeout
+    def __init__(self, attempt: Attempt, *, past: Sequence[Entry], timeout: float) -> None:
+        self.attempt, self._past, self._timeout = attempt, past, timeout
         self.binding = attempt.binding
         self.asked: list[str] = []
-        self.tool_result = f"lookup-{secrets.token_hex(4)}"
+        self.tool_result = unguessable()
+        self.replies: list[str] = []
         self.approves = False
         self.holds_tool_calls = False
         self.ended = anyio.Event()
@@ -96,7 +100,7 @@ class Run:
 
     async def history(self) -> Sequence[Entry]:
         self._note("session/history")
-        return PAST if self.attempt.binding else ()
+        return self._past
 
     async def call_tool(self, call: ToolCall, /) -> ToolResult:
         if call.name not in {tool.name for tool in self.attempt.tools}:
@@ -108,7 +112,9 @@ class Run:
 
     async def check_tool(self, call: ToolCall, /) -> Verdict:
         self._note("tool/check")
-        return Verdict(not self.attempt.check_tools, "the conformance check denies it")
+        if self.approves or not self.attempt.check_tools:
+            return Verdict(True)
+        return Verdict(False, "the conformance check denies it")
 
     async def approve(self, approval: Approval, /) -> bool:
         self._note("approval/request")
@@ -116,7 +122,10 @@ class Run:
 
     async def ask(self, questions: Sequence[Question], /) -> Answers:
         self._note("input/request")
-        return {q.id: [q.options[0].label if q.options else "yes"] for q in questions}
+        # The first option is what a harness would take by default.
+        replies = {q.id: q.options[-1].label if q.options else unguessable() for q in questions}
+        self.replies += replies.values()
+        return {id: [reply] for id, reply in replies.items()}
 
     def _note(self, *asked: str) -> None:
         self.asked += asked

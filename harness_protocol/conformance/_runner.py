@@ -11,7 +11,7 @@ import anyio
 from harness_protocol._installed import is_installed
 from harness_protocol._jsonrpc import RpcError
 from harness_protocol._tasks import open_tasks
-from harness_protocol.conformance import _basics, _capabilities
+from harness_protocol.conformance import _basics, _capabilities, _sessions
 from harness_protocol.conformance._bench import Bench
 from harness_protocol.conformance._referee import RULES
 from harness_protocol.conformance._report import CheckResult, ConformanceReport, Failed, NotTested
@@ -21,7 +21,8 @@ from harness_protocol.errors import HostError, InputError
 Command = Sequence[str | PathLike[str]]
 
 _CHECKS: dict[str, Callable[[Bench], Awaitable[None]]] = {
-    check.__name__.replace("_", "-"): check for check in (*_basics.CHECKS, *_capabilities.CHECKS)
+    check.__name__.replace("_", "-"): check
+    for check in (*_basics.CHECKS, *_sessions.CHECKS, *_capabilities.CHECKS)
 }
 # If one of these fails, the rest would only repeat it.
 _PREREQUISITES = ("handshake", "turn")

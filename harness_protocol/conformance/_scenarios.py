@@ -16,8 +16,10 @@ class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     `prompt` gets a plain answer. `busy` keeps the turn going until it is interrupted. `tool` calls
     the host tool `conformance_lookup`, and repeats its result in the answer. `native_tool` runs
-    one of the harness's own tools, `write` creates a file in the workspace, and `approval` and
-    `question` ask a person. `structured` is answered as `{"answer": "..."}`.
+    one of the harness's own tools, `write` creates a file in the workspace, and `approval` asks
+    before it runs one. `question` asks a person, and repeats the reply. `structured` is answered as
+    `{"answer": "..."}`. `recall` repeats the latest code word in the conversation, and `image`
+    names the colour of the attached image.
     """
 
     prompt: str = "Say hello."
@@ -28,9 +30,12 @@ class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     approval: str | None = None
     question: str | None = None
     structured: str | None = None
+    recall: str | None = None
+    image: str | None = None
     route: Route = Route(provider="conformance", model="m1")
     env: dict[str, str] = {}
     timeout_seconds: Seconds = 30
+    request_timeout_seconds: Seconds = 5
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> "Scenarios":

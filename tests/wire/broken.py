@@ -1,4 +1,7 @@
-"""A harness that does everything, and breaks the one promise that its argument names."""
+"""A harness that does everything, and breaks the one promise that its argument names.
+
+The argument is a check, or `check/way` where there are several ways to break it.
+"""
 
 import json
 import os
@@ -7,7 +10,7 @@ import threading
 import uuid
 from pathlib import Path
 
-from puppet import EVERYTHING, Puppet
+from puppet import EVERYTHING, Puppet, colour_of
 
 FAULT = sys.argv[1]
 
@@ -26,8 +29,12 @@ class Broken(Puppet):
         self.threads = Path(params["stateDir"])
         self.threads.mkdir(exist_ok=True)
         chosen = max(params["protocolVersions"]) if FAULT == "versions" else 1
-        version = {"version": "latest"} if FAULT == "handshake" else {}
-        return self.hello | {"protocolVersion": chosen} | version
+        wrong = {
+            "handshake": {"version": "latest"},
+            "handshake/name": {"name": ""},
+            "handshake/access": {"contract": {"access": []}},
+        }
+        return self.hello | {"protocolVersion": chosen} | wrong.get(FAULT, {})
 
     def on_ping(self, params):
         running = {"ping": ["ghost"], "ping-while-busy": []}.get(FAULT, list(self.running))
@@ -36,6 +43,9 @@ class Broken(Puppet):
     def on_interrupt(self, params):
         if FAULT == "late-interrupt" and params["attemptId"] not in self.running:
             os._exit(1)
+        if FAULT == "concurrent-turns/interrupt":
+            for turn in self.running.values():
+                turn.interrupted.set()
         return super().on_interrupt(params)
 
     def on_steer(self, params):
@@ -51,11 +61,9 @@ class Broken(Puppet):
         params = turn.params
         if FAULT == "big-input" and len(params["prompt"]) > 1 << 20:
             os._exit(1)
-        if (FAULT == "unknown-fields" and "fromTheFuture" in params) or (
-            FAULT == "images" and params["images"]
-        ):
+        if FAULT == "unknown-fields" and "fromTheFuture" in params:
             return turn.end(status="failed", error={"kind": "input", "message": "what is that?"})
-        if FAULT == "concurrent-turns":
+        if FAULT == "concurrent-turns" and params["prompt"] != "busy":
             for other in [other for other in self.running.values() if other is not turn]:
                 other.interrupted.set()
         self.find_thread(turn)
@@ -66,21 +74,30 @@ class Broken(Puppet):
             turn.say(text)
         if FAULT == "event-order":
             turn.emit("tool_finished", itemId="never-started")
+        if FAULT == "event-order/unfinished":
+            turn.emit("tool_started", itemId="never-finished", name="exec")
         if FAULT == "one-end":
             return turn.write(turn.result(), turn.result())
         return turn.end(replaySafe=FAULT == "honest-claims")
 
     def find_thread(self, turn):
-        binding = turn.params["binding"]
-        if binding and FAULT != "resume":
-            if FAULT == "lost-thread" or (self.threads / binding["thread"]).exists():
-                return
-            turn.ask("session/history")
-        thread = turn.params["session"] if FAULT == "reset" else None
-        (self.threads / (thread := thread or uuid.uuid4().hex)).touch()
-        turn.ask("session/bind", binding={"thread": thread})
+        binding, told = turn.params["binding"], turn.params["missed"]
+        if (FAULT == "recall/missed" and binding) or (FAULT == "recall/first" and not binding):
+            told = []
+        thread = binding["thread"] if binding and FAULT != "resume" else None
+        if thread and FAULT != "lost-thread" and not (self.threads / thread).exists():
+            past = turn.ask("session/history")["result"]["entries"]
+            thread, told = None, [] if FAULT == "recall/rebuilt" else past
+        if not thread:
+            thread = str(turn.params["session"]) if FAULT == "reset" else uuid.uuid4().hex
+            turn.ask("session/bind", binding={"thread": thread})
+        turn.thread = self.threads / thread
+        with turn.thread.open("w" if FAULT == "recall" else "a") as file:
+            print(*(entry["text"] for entry in told), turn.params["prompt"], file=file)
 
     def shell(self, turn, allowed=True):
+        if FAULT == "hides-tools":
+            return "done"
         turn.emit("tool_started", itemId="shell", name="exec")
         turn.emit("tool_finished", itemId="shell", status="completed" if allowed else "denied")
         return "done"
@@ -92,11 +109,20 @@ class Broken(Puppet):
             turn.emit("text-delta", itemId="answer", text="hello")
         return self.shell(turn) if FAULT == "honest-claims" else "hello"
 
+    def do_recall(self, turn):
+        return turn.thread.read_text()
+
+    def do_image(self, turn):
+        return "red" if FAULT == "images" else colour_of(turn.params["images"][0]["data"])
+
     def do_busy(self, turn):
         turn.hang()
 
     def do_tool(self, turn):
         reply = turn.ask("tool/call", call={"id": "1", "name": "conformance_lookup"})
+        if FAULT == "valid-messages/host-tool":
+            turn.emit("tool_started", itemId="1", name="conformance_lookup")
+            turn.emit("tool_finished", itemId="1")
         if "error" in reply and FAULT == "interrupt-while-waiting":
             threading.Event().wait()
         return "I forget" if FAULT == "host-tools" else reply.get("result", {}).get("text")
@@ -110,9 +136,10 @@ class Broken(Puppet):
         return self.shell(turn, decision["approved"] or FAULT == "approvals")
 
     def do_question(self, turn):
-        if FAULT != "questions":
-            turn.ask("input/request", questions=[{"id": "q", "question": "Which?"}])
-        return "thanks"
+        if FAULT == "questions":
+            return "thanks"
+        reply = turn.ask("input/request", questions=[{"id": "q", "question": "Which?"}])
+        return "thanks" if FAULT == "questions/deaf" else reply["result"]["answers"]["q"]
 
     def do_write(self, turn):
         if turn.params["access"] != "read-only" or FAULT == "access":

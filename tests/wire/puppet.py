@@ -3,6 +3,7 @@
 python -S puppet.py HELLO_JSON LOG_FILE
 """
 
+import base64
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
 
 EVERYTHING = {
     "history": "harness",
@@ -25,6 +27,12 @@ EVERYTHING = {
     "compaction": "summary",
     "turnsPerChild": 4,
 }
+
+
+def colour_of(png):
+    """Sees the first pixel of a base64 PNG."""
+    rows = zlib.decompressobj().decompress(base64.b64decode(png).partition(b"IDAT")[2])
+    return {b"\xff\0\0": "red", b"\0\0\xff": "blue"}[rows[1:4]]
 
 
 class Turn:

@@ -3,13 +3,17 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import replace
 
 from harness_protocol.conformance import CHECK_NAMES, Scenarios, assert_conforms, check_harness
 from harness_protocol.errors import InputError
 from programs import HARNESS_HOST
 from wire.support import ECHO_PY, HERE, write_json
 
-SCENARIOS = Scenarios(
+# A loaded machine may be slow to start a program.
+PLAIN = Scenarios(request_timeout_seconds=30)
+SCENARIOS = replace(
+    PLAIN,
     busy="busy",
     tool="tool",
     native_tool="native",
@@ -17,7 +21,19 @@ SCENARIOS = Scenarios(
     approval="approval",
     question="question",
     structured="structured",
+    recall="recall",
+    image="image",
 )
+OTHER_WAYS = [
+    "handshake/name",
+    "handshake/access",
+    "recall/first",
+    "recall/missed",
+    "recall/rebuilt",
+    "questions/deaf",
+    "concurrent-turns/interrupt",
+    "event-order/unfinished",
+]
 
 
 def broken(fault):
@@ -40,49 +56,69 @@ async def test_a_sound_harness_passes_every_check():
     assert named(report, "passed") == list(CHECK_NAMES)
 
 
-@pytest.mark.parametrize("check", CHECK_NAMES)
-def test_each_check_catches_the_harness_that_breaks_it(check):
+@pytest.mark.parametrize("fault", [*CHECK_NAMES, *OTHER_WAYS])
+def test_each_check_catches_the_harness_that_breaks_it(fault):
+    check = fault.partition("/")[0]
     with pytest.raises(AssertionError, match=f"^the harness does not conform\n{check}: "):
-        assert_conforms(broken(check), SCENARIOS, only=[check])
+        assert_conforms(broken(fault), SCENARIOS, only=[check])
+
+
+def test_a_harness_may_not_report_a_host_tool():
+    with pytest.raises(AssertionError, match="valid-messages: only the host reports its tool"):
+        assert_conforms(
+            broken("valid-messages/host-tool"), SCENARIOS, only=["host-tools", "valid-messages"]
+        )
+
+
+@pytest.mark.parametrize(
+    ("recall", "status"),
+    [("answer(ask('session/history'))", "passed"), ("answer('I forget')", "failed")],
+)
+@pytest.mark.anyio
+async def test_a_harness_that_keeps_nothing_recalls_from_the_hosts_history(puppet, recall, status):
+    scenarios = replace(PLAIN, prompt="answer('hello')", recall=recall)
+    report = await check_harness(puppet.command(), scenarios, only=["resume", "recall"])
+    assert (report["resume"].status, report["recall"].status) == ("not_tested", status)
 
 
 def test_the_examples_conform(echo):
-    report = assert_conforms(echo)
+    report = assert_conforms(echo, PLAIN)
     assert (report.name, report.version) == ("echo", "1.0.0")
     assert {"turn", "big-input", "non-ascii-input", "reset"} < set(named(report, "passed"))
 
 
 def test_a_claim_with_no_scenario_is_not_tested():
-    untried = ["interrupt", "approvals", "honest-claims"]
-    report = assert_conforms(broken("approvals"), only=untried)
+    untried = ["interrupt", "recall", "approvals", "images", "honest-claims"]
+    report = assert_conforms(broken("approvals"), PLAIN, only=untried)
     assert named(report, "not_tested") == untried
     assert "`approval` prompt" in report["approvals"].detail
 
 
 def test_a_scenario_that_does_not_do_its_job_proves_nothing():
-    scenarios = Scenarios(busy="hello", write="hello")
-    report = assert_conforms(broken("nothing"), scenarios, only=["interrupt", "access"])
-    assert named(report, "not_tested") == ["interrupt", "access"]
+    scenarios = replace(SCENARIOS, busy="hello", write="hello")
+    unproven = ["interrupt", "native-tool-hooks", "approvals", "access"]
+    report = assert_conforms(broken("hides-tools"), scenarios, only=unproven)
+    assert named(report, "not_tested") == unproven
 
 
 @pytest.mark.anyio
 async def test_a_schema_failure_names_the_field(puppet):
-    scenarios = Scenarios(prompt="emit('text_delta', itemId=7, text='x'); end()")
+    scenarios = replace(PLAIN, prompt="emit('text_delta', itemId=7, text='x'); end()")
     report = await check_harness(puppet.command(), scenarios, only=["valid-messages"])
     assert "$.params.event.itemId: 7 is not of type 'string'" in report["valid-messages"].detail
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize(
-    ("program", "why"),
+    ("program", "seconds", "why"),
     [
-        (["cat"], "refused initialize"),
-        (["sleep", "600"], "did not answer initialize"),
-        (["sh", "-c", "echo no licence >&2; exit 3"], "no licence"),
+        (["cat"], 30, "refused initialize"),
+        (["sleep", "600"], 0.1, "did not answer initialize within 0.1 s; flush each line"),
+        (["sh", "-c", "echo no licence >&2; exit 3"], 30, "no licence"),
     ],
 )
-async def test_a_program_that_is_no_harness_fails_and_passes_nothing(program, why):
-    report = await check_harness(program, Scenarios(timeout_seconds=1))
+async def test_a_program_that_is_no_harness_fails_and_passes_nothing(program, seconds, why):
+    report = await check_harness(program, Scenarios(request_timeout_seconds=seconds))
     assert not report.ok
     assert why in report["handshake"].detail
     assert named(report, "passed") == []
@@ -103,7 +139,7 @@ def test_the_command_prints_a_table_and_fails_cat():
 
 
 def test_the_command_prints_json_and_reads_scenarios(home):
-    file = write_json(home / "s.json", {"nativeTool": "native"})
+    file = write_json(home / "s.json", {"nativeTool": "native", "requestTimeoutSeconds": 30})
     only = ["--only", "native-tool-hooks"]
     done = command("--json", "--scenarios", file, *only, "--", *broken("nothing"))
     report = json.loads(done.stdout)

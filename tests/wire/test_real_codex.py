@@ -25,6 +25,7 @@ from harness_host.testing import (
 )
 from harness_protocol import Route
 from harness_protocol.conformance import Scenarios, assert_conforms
+from wire.puppet import colour_of
 from wire.support import until, write_json
 
 pytestmark = pytest.mark.anyio
@@ -116,16 +117,21 @@ def test_the_served_adapter_passes_every_conformance_check():
     never = Gate()
     turns = {
         "busy": [partial("so far"), wait(never), say("never")],
-        "native": [shell("true"), say("done")],
+        "native_tool": [shell("true"), say("done")],
         "write": [shell("touch made"), say("done")],
         "approval": [shell("true", approval="why"), say("done")],
-        "question": [question("Which?", "red", "blue"), say("done")],
         "structured": [say('{"answer": "hello"}')],
     }
 
     def reply(request):
         if request.prompt == "tool":
             return [call("conformance_lookup"), say(str(request.tool_results))]
+        if request.prompt == "question":
+            return [question("Which?", "red", "blue"), say(str(request.tool_results))]
+        if request.prompt == "recall":
+            return say(str(request.texts))
+        if request.images:
+            return say(colour_of(request.images[0].partition(",")[2]))
         return turns.get(request.prompt, say("hello"))
 
     with ScriptedModel(default=reply) as model:
@@ -136,8 +142,8 @@ def test_the_served_adapter_passes_every_conformance_check():
             base_url=f"{model.url}/v1",
             api_key=model.api_key,
         )
-        prompts = {name: name for name in turns if name != "native"}
-        scenarios = Scenarios(**prompts, tool="tool", native_tool="native", route=route)
+        prompts = {name: name for name in (*turns, "tool", "question", "recall", "image")}
+        scenarios = Scenarios(**prompts, route=route, request_timeout_seconds=30)
         report = assert_conforms([*SERVED, *programs.codex()], scenarios)
     assert [check for check in report.checks if check.status != "passed"] == []
 
