@@ -121,6 +121,8 @@ class StdioConnection(Endpoint, Connection):
 
     def _admit(self, method: str, params: Raw) -> wire.AttemptParams:
         try:
+            if method == "turn/event":
+                raise ProtocolError(f"{self.name} sent {method} with an `id`, but it has no reply")
             request: wire.AttemptParams = self.parse(method, params)
         except ProtocolError as error:
             if not (isinstance(error, RpcError) and error.code == METHOD_NOT_FOUND):

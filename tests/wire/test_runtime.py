@@ -286,7 +286,7 @@ async def test_a_lost_end_is_recovered_only_after_an_answer(puppet):
 
 
 async def test_a_child_that_stops_answering_is_stalled_and_replaced(puppet):
-    async with Host(puppet.config(requestTimeoutSeconds=1.5, **QUICK)) as host:
+    async with Host(puppet.config(requestTimeoutSeconds=4, **QUICK)) as host:
         with pytest.raises(errors.StalledError) as stall:
             await host.run("puppet.deaf = True; hang()")
         assert stall.value.result.text == "so far"
@@ -316,6 +316,7 @@ async def test_nothing_after_the_response_counts(puppet, charge):
         ("write({'method': 'turn/event', 'params': {'event': {}}})", "`attemptId`"),
         ("ask('tool/call', call={'id': 'c'})", "`name`"),
         ("write({'method': 'session/history', 'params': {'attemptId': attempt}})", "no `id`"),
+        ("ask('turn/event', event={'type': 'notice', 'message': ''})", "with an `id`"),
         ("end(status='done')", r"\$\.status"),
         ("end(status='failed')", "`error`"),
         ("end(status='failed', error={'kind': 'oops', 'message': ''})", r"\$\.error\.kind"),
