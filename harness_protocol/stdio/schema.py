@@ -1,5 +1,6 @@
 """JSON Schema of a table of methods, and the generated files that ship with the package."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,7 @@ def _call(name: str, method: Method, params: object) -> Schema:
 
 
 def _summarised(schema: Schema) -> Schema:
-    """Keep a docstring's first sentence: the rest speaks of Python names."""
+    """Keep a docstring's first sentence, with its fields spelt as on the wire."""
     summary = " ".join(schema.get("description", "").split()).partition(". ")[0].rstrip(".")
+    summary = re.sub(r"(?<=[a-z])_([a-z])(?=\w*`)", lambda match: match[1].upper(), summary)
     return schema | {"description": f"{summary}."} if summary else schema

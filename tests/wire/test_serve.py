@@ -60,6 +60,7 @@ def test_bad_input_is_answered_and_the_server_goes_on(client):
     assert client.response("bare")["result"] == {"running": []}
     assert client.refusal("tool/call")["code"] == -32601
     assert "runtme" in client.refusal("turn/run", prompt="x", runtme="mine")["message"]
+    assert "sesion" in client.refusal("session/search", words="x", sesion="a")["message"]
     assert "$.access" in client.refusal("turn/run", prompt="x", access="all")["message"]
     assert client.refusal("turn/run", prompt="x", session=" ")["data"]["kind"] == "input"
     assert client.refusal("model/select", runtime="ghost")["data"]["kind"] == "selection"
@@ -204,9 +205,21 @@ def test_a_client_that_goes_away_in_mid_flood_leaves_nothing(client, puppet, hom
     assert not any(map(psutil.pid_exists, puppet.pids()))
 
 
-def test_a_line_over_the_limit_ends_the_server_with_a_reason(client):
-    _, said = client.process.communicate(b"x" * (65 << 20), timeout=60)
-    assert (client.process.returncode, b"64 MiB" in said) == (9, True)
+def test_a_client_that_vanishes_is_noticed_though_its_input_stays_open(client, puppet):
+    client.initialize(approvals=True)
+    client.post("turn/run", prompt="ask('approval/request', approval={'tool': 'exec'}); " + HANG)
+    client.request("approval/request")
+    client.process.stdout.close()
+    assert (client.process.wait(30), client.process.stderr.read()) == (0, b"")
+    assert not any(map(psutil.pid_exists, puppet.pids()))
+
+
+@pytest.mark.parametrize(
+    ("filler", "size", "why"), [(b"x", 65 << 20, b"64 MiB"), (b"[", 1 << 20, b"nested")]
+)
+def test_a_line_over_a_limit_ends_the_server_with_a_reason(client, filler, size, why):
+    _, said = client.process.communicate(b'{"params": ' + filler * size, timeout=60)
+    assert (client.process.returncode, why in said) == (9, True)
 
 
 def test_requests_before_end_of_input_are_answered():

@@ -1,4 +1,4 @@
-"""A server's start, and its three ways to end: end of input, a signal, or a broken wire."""
+"""A server's start, and its ways to end: end of input, a closed output, a signal, a broken wire."""
 
 import signal
 from collections.abc import AsyncIterator
@@ -10,6 +10,8 @@ from harness_host import Host
 from harness_host.server._server import Server
 from harness_protocol import open_tasks
 from harness_protocol.stdio.endpoint import claim_stdio
+
+_LOOK_SECONDS = 1.0
 
 
 def serve_stdio(config: str | None = None, *, record: str | None = None) -> int | None:
@@ -28,6 +30,7 @@ async def _serve(host: Host, source: IO[bytes], sink: IO[bytes]) -> int | None:
             received: list[int] = []
             server.attach(source, sink)
             tasks.spawn(_stop_on_signal, signals, received, reading)
+            tasks.spawn(_stop_when_deserted, server, reading)
             with reading:
                 await server.read()
             broken = server.failure
@@ -41,4 +44,11 @@ async def _stop_on_signal(
     signals: AsyncIterator[int], received: list[int], reading: anyio.CancelScope
 ) -> None:
     received.append(await anext(signals))
+    reading.cancel()
+
+
+async def _stop_when_deserted(server: Server, reading: anyio.CancelScope) -> None:
+    """A dead client's input stays open if another process has inherited it."""
+    while not server.pipe.is_deserted:  # No event loop waits for a hang-up alone.
+        await anyio.sleep(_LOOK_SECONDS)
     reading.cancel()

@@ -1,6 +1,7 @@
 """The messages of `harness-host serve`, and the table of its methods.
 
-The options of a turn and of a tool refuse unknown fields, so that a typo cannot drop a pin.
+The options of a turn, a tool and a search refuse unknown fields, so that a typo cannot drop a pin
+or a restriction.
 """
 
 from typing import Annotated, Any
@@ -158,7 +159,7 @@ class TranscriptParams(SessionParams, frozen=True):
     archived: bool = False
 
 
-class SearchParams(Record, frozen=True):
+class SearchParams(Record, frozen=True, forbid_unknown_fields=True):
     """Words that an entry must all hold."""
 
     words: str
