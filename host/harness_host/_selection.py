@@ -119,6 +119,11 @@ class Selector:
             )
         return Choice(harness, route, selection, tuple(warnings))
 
+    def declines(self, runtime: str, model: str, agent: Agent) -> bool:
+        """Whether the runtime is registered, and would not take the model even if pinned."""
+        route = self._routes.resolve(model, agent)
+        return _Poll(self._config, self._registry, route).declines(runtime)
+
     def _pin(
         self,
         route: Route,
@@ -156,6 +161,10 @@ class _Poll:
             return claimant, "claimed"
         self._require_allowed(None, pin)
         return self._embedded(), "unclaimed"
+
+    def declines(self, name: str) -> bool:
+        harness = self._find(name)
+        return harness is not None and not self._ask(harness, pinned=True).supported
 
     def _pinned(self, pin: Pin) -> tuple[Harness, Reason]:
         name = pin.policy.runtime

@@ -89,6 +89,12 @@ def test_every_agent_fallback_and_pin_is_checked(doctor, codex):
     assert errors == {}
 
 
+def test_a_missing_workspace_holds_up_no_other_check(doctor, codex):
+    result = doctor(on(codex, workspace="gone"), "--json")
+    assert list(found(result, "error")) == ["agents.defaults"]
+    assert "codex for openai" in found(result, "ok")
+
+
 def test_what_a_contract_cannot_enforce_is_an_error(doctor, codex, home):
     (home / "mine.py").write_text(UNCONFINED)
     config = on(codex, model="acme/m1")

@@ -104,6 +104,14 @@ def test_a_pin_moves_with_its_fallback_and_a_providers_pin_still_wins(path):
     assert fixed == providers | {"agents": {"defaults": chain | models}}
 
 
+def test_a_pin_does_not_spread_to_another_agents_model_that_it_cannot_run(path):
+    own = {"model": "anthropic/m"}
+    catalog = {"models": {"anthropic/other": {}, "openai/gpt-5.4": {}}}
+    config = {"agents": {"defaults": catalog, "entries": {"a": own | pin("claude-cli")}}}
+    models = {"anthropic/m": pin("claude-cli"), "anthropic/other": pin("claude-cli")}
+    assert fix(path, config)["agents"]["entries"]["a"] == own | {"models": models}
+
+
 def test_the_session_rule_keeps_its_embedded_harness(path):
     config = {"runtimeSelection": "session", "agents": {"defaults": older("pi")}}
     assert fix(path, config) == config

@@ -81,4 +81,5 @@ async def _check_store(services: Services) -> Finding:
         sessions = await store.sessions()
     except HostError as error:
         return Finding("store", str(store.path), "error", error.message)
-    return Finding("store", str(store.path), "ok", f"writable, {len(sessions)} stored")
+    held = "1 session" if len(sessions) == 1 else f"{len(sessions)} sessions"
+    return Finding("store", str(store.path), "ok", f"writable, with {held}")

@@ -31,7 +31,7 @@ class Fix(Record, frozen=True, kw_only=True):
 def fix_config(host: Host) -> Fix | None:
     """Repair the host's config file, or return None if it needs no repair. Raises `ConfigError`."""
     config = host.config
-    written = repair(config, host._registry.providers)
+    written = repair(config, host._registry.providers, host._selector)
     if config.path is None or _dump(written) == _dump(config.written):
         return None
     target = config.path.resolve()  # A link into someone's dotfiles stays a link.

@@ -7,6 +7,7 @@ from typing import Any
 from harness_host import _pins as pins
 from harness_host._pins import AUTO, Pin
 from harness_host._routes import Routes, named_models
+from harness_host._selection import Selector
 from harness_host.config import Agent, Config, model_key
 from harness_host.config._places import Place
 from harness_protocol import Provider
@@ -14,7 +15,7 @@ from harness_protocol import Provider
 Written = dict[str, Any]
 
 
-def repair(config: Config, providers: Mapping[str, Provider]) -> Written:
+def repair(config: Config, providers: Mapping[str, Provider], selector: Selector) -> Written:
     """Rename legacy refs, and move the pins that are ignored to the models that they covered."""
     before = _Meaning(config, providers)
     for name in config.agents:
@@ -28,7 +29,10 @@ def repair(config: Config, providers: Mapping[str, Provider]) -> Written:
                 section.pop(key, None)
     for name, agent in config.agents.items():  # The defaults come first, so agents inherit.
         after = _Meaning(Config(written, config.path), providers)
+        runs = {renamed.get(ref, ref) for ref in before.chain(agent)}
         for ref, pin in _wanted_pins(before, agent, renamed, providers).items():
+            if ref not in runs and _could_only_fail(pin, ref, agent, selector):
+                continue
             if not _alike(pin, after.pin(ref, after.config.agents[name])):
                 _write_pin(written, after.config.agents[name], ref, pin)
     return written
@@ -41,6 +45,9 @@ class _Meaning:
         self.config = config
         self.routes = Routes(config, providers)
         self.session_rule = config.runtime_selection == "session"
+
+    def chain(self, agent: Agent) -> list[str]:
+        return [self.routes.resolve(ref, agent).ref for ref in (agent.model, *agent.fallbacks)]
 
     def refs(self, agent: Agent) -> list[str]:
         """The agent's models, and those of the defaults, whose pins it inherits."""
@@ -62,6 +69,13 @@ class _Meaning:
 def _alike(one: Pin, other: Pin) -> bool:
     first, second = one.policy, other.policy
     return (first.runtime, first.fallback) == (second.runtime, second.fallback)
+
+
+def _could_only_fail(pin: Pin, ref: str, agent: Agent, selector: Selector) -> bool:
+    """A whole-agent pin to the Claude CLI, say, was never meant for another agent's GPT model."""
+    policy = pin.policy
+    fails_closed = policy.source == "agent" and policy.fallback == "none"
+    return fails_closed and selector.declines(policy.runtime, ref, agent)
 
 
 def _halves(ref: str) -> tuple[str, str]:

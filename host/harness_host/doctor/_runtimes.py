@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import anyio
 
+from harness_host._options import TurnOptions
 from harness_host._selection import Choice
 from harness_host._services import Services
 from harness_host._survey import HarnessInfo, inspect_harness
@@ -50,13 +51,7 @@ class RuntimeChecks:
 
     async def _select_for(self, agent: Agent) -> None:
         config = self._services.config
-        try:
-            request = await resolve_request(
-                config, "Hello.", {"agent": agent.id} if agent.id else {}
-            )
-        except HostError as error:
-            subject = f"agent {agent.id}" if agent.id else "agents.defaults"
-            self._findings.append(Finding("selection", subject, "error", error.message))
+        if (request := await self._request(agent)) is None:
             return
         chain = (agent.model, *agent.fallbacks)
         for ref in dict.fromkeys((*chain, *_pinned_refs(config, agent))):
@@ -70,6 +65,18 @@ class RuntimeChecks:
             if ref in chain:
                 self._uses.append(_Use(subject, request, choice))
                 self._findings.append(_selected(subject, choice))
+
+    async def _request(self, agent: Agent) -> Request | None:
+        """A turn's request. A missing workspace is reported, but holds up no other check."""
+        options: TurnOptions = {"agent": agent.id} if agent.id else {}
+        subject = f"agent {agent.id}" if agent.id else "agents.defaults"
+        for _ in range(2):
+            try:
+                return await resolve_request(self._services.config, "Hello.", options)
+            except HostError as error:
+                self._findings.append(Finding("selection", subject, "error", error.message))
+                options["workspace"] = "/"
+        return None
 
     async def _greet(self, harness: Harness) -> None:
         """Greet it once for each provider that it serves, since the login goes with the route."""
