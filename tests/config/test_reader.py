@@ -225,6 +225,11 @@ def test_openclaws_own_keys_are_not_taken_for_slips(place, keys):
     assert config.unused == tuple(".".join((*place, key)) for key in keys.split())
 
 
+def test_an_mcp_entry_from_another_host_may_keep_its_timeout():
+    config = load_config({"mcp": {"servers": {"a": {"command": "x", "timeout": 5}}}})
+    assert config.unused == ("mcp.servers.a.timeout",)
+
+
 @pytest.mark.parametrize(
     ("path", "meant"),
     [
@@ -251,6 +256,8 @@ def test_openclaws_own_keys_are_not_taken_for_slips(place, keys):
         ("tools.blacklist", "deny"),
         ("models.providers.p.agentHarness", "agentRuntime"),
         ("agents.defaults.thinking", "thinkingDefault"),
+        ("agents.defaults.timeout", "timeoutSeconds"),
+        ("plugins.entries.codex.config.app_server", "appServer"),
         ("tools.allowedTools", "allow"),
         ("plugins.entries.a.disabled", "enabled"),
     ],

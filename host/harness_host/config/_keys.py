@@ -19,6 +19,7 @@ _GUESSES = {
     "enabled": ("disable",),
     "fallbacks": ("fallback",),
     "thinkingDefault": ("thinking",),
+    "timeoutSeconds": ("timeout",),
 }
 
 _PIN = "agents.defaults.models.<ref>.agentRuntime or models.providers.<id>.agentRuntime"
@@ -82,7 +83,7 @@ def refuse_restrictions(section: type, written: dict[str, Any], place: Place) ->
 def refuse_mistaken_key(section: type, ours: Collection[str], place: Place, value: Any) -> None:
     """Raise if the unknown key at `place` is a misspelt or a misplaced one of ours."""
     key = str(place[-1])
-    if section is shape.AgentEntry and key == "runtime" and _is_openclaw_runtime(value):
+    if _only_looks_like_ours(section, key, value):
         return
     if "." in key and (outer := key.split(".")[0]) in ours:
         raise mistake(place, f"a key is not a path; nest it, as in {outer}: {{ ... }}")
@@ -118,9 +119,10 @@ def _refuse_buried_pin(value: Any, place: Place) -> None:
             _refuse_buried_pin(item, (*place, key))
 
 
-def _is_openclaw_runtime(value: Any) -> bool:
-    """An agent's `runtime: {type}` says how OpenClaw's gateway hosts it, and is no pin."""
-    return isinstance(value, dict) and "type" in value
+def _only_looks_like_ours(section: type, key: str, value: Any) -> bool:
+    if section is shape.AgentEntry and key == "runtime":
+        return isinstance(value, dict) and "type" in value  # How OpenClaw hosts it, and no pin.
+    return section is shape.McpServer and key in ("timeout", "timeoutMs")  # Other hosts' keys.
 
 
 def _nearest(letters: str, names: Collection[str]) -> str | None:

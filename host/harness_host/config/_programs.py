@@ -1,5 +1,6 @@
 """The programs that a config names: harnesses and MCP servers."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,12 @@ def build_harnesses(
     harnesses = dict(file.harnesses)
     for spelt, entry in written["plugins"]["entries"].items() if file.plugins.entries else ():
         name = spelt.strip().lower()
-        if (section := (entry.get("config") or {}).get("appServer")) is not None:
+        settings = entry.get("config") or {}
+        for key in settings:
+            if key != "appServer" and re.fullmatch("(?i)app[-_]?server", key):
+                place = (*app_server_place(name)[:-1], key)
+                raise mistake(place, "unknown key; did you mean 'appServer'?")
+        if (section := settings.get("appServer")) is not None:
             place = app_server_place(name)
             server = decoder.decode(section, shape.AppServer, place)
             _refuse_wider_access(server, agents, place)
