@@ -1,4 +1,6 @@
+import errno
 import os
+from pathlib import Path
 
 import psutil
 import pytest
@@ -77,6 +79,52 @@ async def test_files_stay_in_the_workspace(use, workspace, home, access):
     finished, _ = await use(together(*calls), access=access)
     assert statuses(finished) == ["denied"] * 8
     assert [(path.name, path.read_text()) for path in outside.iterdir()] == [("note", "private")]
+
+
+async def test_a_symlink_loop_does_not_hide_a_link_out_of_the_workspace(use, workspace, home):
+    (outside := home / "next-door").mkdir()
+    (outside / "note").write_text("private")
+    (workspace / "link").symlink_to(outside)
+    (workspace / "loop").symlink_to("loop")
+    steps = [call("read", path="loop/../link/note"), patch("loop/../link/new", "x")]
+    finished, request = await use(*steps)
+    assert "completed" not in statuses(finished)
+    assert "private" not in request.tool_results
+    assert os.listdir(outside) == ["note"]
+
+
+async def test_a_write_keeps_the_mode_and_inner_links_but_spares_a_hard_link(use, workspace, home):
+    (outside := home / "note").write_text("old")
+    outside.chmod(0o750)
+    (workspace / "hard").hardlink_to(outside)
+    (workspace / "soft").symlink_to("hard")
+    await use(patch("soft", "new"))
+    assert (outside.read_text(), (workspace / "hard").read_text()) == ("old", "new")
+    assert (workspace / "hard").stat().st_mode == outside.stat().st_mode
+    assert sorted((p.name, p.is_symlink()) for p in workspace.iterdir()) == [
+        ("hard", False),
+        ("soft", True),
+    ]
+
+
+async def test_a_full_disk_leaves_the_file_as_it_was(use, workspace, monkeypatch):
+    def run_out(path, data):
+        path.write_text("")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (workspace / "f").write_text("old")
+    monkeypatch.setattr(Path, "write_bytes", run_out)
+    [finished], _ = await use(call("edit", path="f", old_text="old", new_text="new"))
+    assert "No space left" in finished.output
+    assert [(path.name, path.read_text()) for path in workspace.iterdir()] == [("f", "old")]
+
+
+async def test_an_image_is_known_by_its_content(use, workspace):
+    (workspace / "pointer.png").write_text("stored elsewhere")
+    (workspace / "misnamed.jpg").write_bytes(PNG)
+    _, request = await use(call("read", path="pointer.png"), call("read", path="misnamed.jpg"))
+    assert request.tool_results[0] == "stored elsewhere"
+    assert str(request.body).count("data:image/") == str(request.body).count("data:image/png") == 1
 
 
 async def test_git_is_writable_only_with_full_access(use):

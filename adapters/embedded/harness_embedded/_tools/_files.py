@@ -1,7 +1,10 @@
 """`read`, `write` and `edit`, which never leave the workspace."""
 
-import mimetypes
 import os
+import re
+import shutil
+import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +22,10 @@ from harness_protocol import Media
 
 MAX_FILE_BYTES = 32 << 20
 MAX_IMAGE_BYTES = 3 << 20  # In base64 it must stay under Anthropic's 5 MB.
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
+# By content: a provider refuses the whole request over an image that is not what it is called.
+_IMAGE = re.compile(
+    rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
+)
 
 
 class _FileTool(NativeTool):
@@ -37,6 +43,9 @@ class _FileTool(NativeTool):
         path = Path(os.path.realpath(root / self.path))
         if not path.is_relative_to(root):
             raise Refused(f"{self.path} is outside the workspace.")
+        # At a loop, `realpath` gives up, and leaves the links after it unresolved.
+        if any(part.is_symlink() for part in (path, *path.parents)):
+            raise ValueError(f"{self.path} has a symbolic link that cannot be resolved.")
         # Git runs what its hooks and config name, which would be a way to run code unasked.
         in_git = ".git" in (part.lower() for part in path.relative_to(root).parts)
         if in_git and self.needs_write_access and site.access != "full":
@@ -48,10 +57,26 @@ class _FileTool(NativeTool):
     def _apply(self, path: Path) -> Done:
         raise NotImplementedError
 
-    def _bytes(self, path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
-        if path.stat().st_size > limit:
-            raise ValueError(f"{self.path} is over the limit of {limit >> 20} MiB.")
+    def _bytes(self, path: Path) -> bytes:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise ValueError(f"{self.path} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
         return path.read_bytes()
+
+    def _replace(self, path: Path, data: bytes) -> None:
+        """A full disk leaves the old content, and a hard link elsewhere keeps it."""
+        if (exists := path.exists()) and not (path.is_file() and os.access(path, os.W_OK)):
+            raise ValueError(f"{self.path} is not a writable file.")
+        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            draft.touch(0o600 if exists else 0o666)
+            draft.write_bytes(data)
+            if exists:
+                shutil.copymode(path, draft)
+                with suppress(PermissionError):
+                    os.chown(draft, path.stat().st_uid, path.stat().st_gid)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 class Read(_FileTool):
@@ -65,17 +90,18 @@ class Read(_FileTool):
     def _apply(self, path: Path) -> Done:
         if path.is_dir():
             return self._page(sorted(f"{p.name}{'/' * p.is_dir()}\n" for p in path.iterdir()))
-        if path.suffix.lower() in _IMAGE_SUFFIXES:
-            mime_type = mimetypes.guess_type(path.name)[0] or "image/webp"
-            return Done(
-                self.path, (Media(self._bytes(path, MAX_IMAGE_BYTES), mime_type, path.name),)
-            )
         data = self._bytes(path)
+        if image := _IMAGE.match(data):
+            if len(data) > MAX_IMAGE_BYTES:
+                raise ValueError(f"{self.path} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB.")
+            return Done(self.path, (Media(data, f"image/{image.lastgroup}", path.name),))
         if b"\0" in data:
             raise ValueError(f"{self.path} is not a text file.")
         return self._page([line.decode(errors="replace") for line in data.splitlines(True)])
 
     def _page(self, lines: list[str]) -> Done:
+        if self.offset > max(len(lines), 1):
+            raise ValueError(f"{self.path} has only {len(lines)} lines.")
         text, following = "", self.offset
         for line in lines[self.offset - 1 :][: self.limit]:
             if text and len(text) + len(line) > MAX_OUTPUT_CHARS:
@@ -99,7 +125,7 @@ class Write(_FileTool):
     def _apply(self, path: Path) -> Done:
         data = self.content.encode()
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+        self._replace(path, data)
         return Done(f"Wrote {len(data)} bytes to {self.path}.")
 
 
@@ -121,5 +147,5 @@ class Edit(_FileTool):
             old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
         if (count := data.count(old)) != 1:
             raise ValueError(f"old_text occurs {count} times in {self.path}; it must occur once.")
-        path.write_bytes(data.replace(old, new))
+        self._replace(path, data.replace(old, new))
         return Done(f"Edited {self.path}.")
