@@ -107,6 +107,31 @@ async def test_a_vendor_needs_only_its_variables(ref, path, monkeypatch):
     assert request.headers["authorization"] == "Bearer made-up-key"
 
 
+@pytest.mark.parametrize("vendor", ["openai", "anthropic"])
+@pytest.mark.parametrize("own_url", ["", "/own"])
+async def test_a_vendors_variables_do_not_follow_its_provider_to_another_url(
+    vendor, own_url, monkeypatch
+):
+    for name in ("API_KEY", "AUTH_TOKEN", "ORG_ID"):
+        monkeypatch.setenv(f"{vendor.upper()}_{name}", "vendor-only")
+    monkeypatch.setenv(f"{vendor.upper()}_CUSTOM_HEADERS", "x-gateway: vendor-only")
+    with ScriptedModel(fail(401)) as model:
+        if own_url:
+            monkeypatch.setenv(f"{vendor.upper()}_BASE_URL", model.url + own_url)
+        config = {"models": {"providers": {vendor: {"baseUrl": f"{model.url}/v1"}}}}
+        with pytest.raises(AuthError, match=r"apiKey \(none is set for 127"):
+            await run_once(config, model=f"{vendor}/m1")
+    assert "vendor-only" not in str(model.requests[0].headers)
+
+
+async def test_a_vendors_own_url_may_be_repeated_in_the_config(monkeypatch):
+    with ScriptedModel(say("ok")) as model:
+        monkeypatch.setenv("OPENAI_BASE_URL", f"{model.url}/v1")
+        monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
+        await run_once({"models": {"providers": {"openai": {"baseUrl": f"{model.url}/v1/"}}}})
+    assert model.requests[0].headers["authorization"] == "Bearer made-up-key"
+
+
 async def test_a_missing_key_says_which_to_set():
     with pytest.raises(AuthError, match="ANTHROPIC_API_KEY"):
         await run_once({}, model="anthropic/claude-opus-4-8")

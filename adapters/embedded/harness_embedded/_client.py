@@ -16,10 +16,12 @@ from harness_embedded._apis import Json, Reader
 from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import http_failure
 from harness_protocol.errors import (
+    AuthError,
     ConfigError,
     HostError,
     ModelError,
     OverloadedError,
+    ProtocolError,
     StalledError,
 )
 
@@ -36,10 +38,13 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         self._sdk = importlib.import_module(endpoint.api.sdk)
+        # An SDK would put the path after a query, such as Azure's `?api-version=`.
+        base_url, mark, query = endpoint.base_url.partition("?")
+        self._path = f"{endpoint.api.path}{mark}{query}"
         self._client = getattr(self._sdk, _CLASSES[endpoint.api.sdk])(
             # Given no key, an SDK would look for the user's own.
             api_key=endpoint.key or "unused",
-            base_url=endpoint.api.root(endpoint.base_url),
+            base_url=endpoint.api.root(base_url),
             max_retries=0,
             http_client=self._sdk.DefaultAsyncHttpxClient(follow_redirects=False),
         )
@@ -62,7 +67,10 @@ class Client:
                     await response.aclose()
         except self._sdk.APIStatusError as error:
             refusal = error.response
-            raise http_failure(refusal.status_code, refusal.content, refusal.headers) from None
+            failure = http_failure(refusal.status_code, refusal.content, refusal.headers)
+            if isinstance(failure, AuthError) and self._endpoint.key is None:
+                failure = AuthError(f"{failure.message} (none is set for {self._endpoint.host})")
+            raise failure from None
         except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
             cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error
             raise self._transport_failure(cause or error, stall_seconds) from None
@@ -72,7 +80,7 @@ class Client:
     ) -> httpx2.Response:
         given = {name.title(): value.strip() for name, value in headers.items()}
         response: httpx2.Response = await self._client.post(
-            self._endpoint.api.path,
+            self._path,
             cast_to=httpx2.Response,
             content=json.dumps(body, ensure_ascii=False).encode(errors="replace"),
             stream=True,
@@ -105,6 +113,10 @@ class Client:
         if isinstance(cause, httpx2.LocalProtocolError):
             return ConfigError(f"the provider's headers cannot be sent: {cause}")
         if isinstance(cause, httpx2.SSEError):
+            if str(MAX_EVENT_BYTES) in str(cause):  # It has no class of its own.
+                return ProtocolError(
+                    f"{host} sent an event over the limit of {MAX_EVENT_BYTES >> 20} MiB"
+                )
             return ModelError(f"{host} sent no usable stream; check baseUrl and api ({cause})")
         return OverloadedError(
             f"the connection to {host} failed ({str(cause) or type(cause).__name__}); "

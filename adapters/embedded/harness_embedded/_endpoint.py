@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from harness_embedded._apis import APIS, Api
 from harness_embedded._providers import PROVIDERS
-from harness_protocol import Route
+from harness_protocol import Provider, Route
 from harness_protocol.errors import AuthError, ConfigError
 
 _OFFICIAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
@@ -14,7 +14,7 @@ _OFFICIAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://a
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`is_vendor` says that the provider is the maker of the API's SDK."""
+    """`is_vendor` says that this is the URL which the SDK's environment variables are meant for."""
 
     api: Api
     base_url: str = field(repr=False)
@@ -29,14 +29,16 @@ class Endpoint:
         api = APIS.get(route.api or "openai-completions")
         if api is None:
             raise ConfigError(f"{place}.api is {route.api}; embedded speaks {', '.join(APIS)}")
-        is_vendor = route.provider == api.sdk
-        if route.base_url is None and not is_vendor:
+        vendor = PROVIDERS[api.sdk] if route.provider == api.sdk else None
+        if route.base_url is None and vendor is None:
             raise ConfigError(f"nothing says where {route.ref} is served; set {place}.baseUrl")
         base_url = route.base_url or _OFFICIAL_URLS[api.sdk]
         if not _is_url(base_url):
             raise ConfigError(f"{place}.baseUrl has no valid host and port")
-        key, source = _key(route, place)
-        return cls(api, base_url, key, source, is_vendor)
+        if vendor and api.root(base_url) != api.root(_own_url(vendor)):
+            vendor = None
+        key, source = _key(route, vendor.key_env if vendor else None, place)
+        return cls(api, base_url, key, source, vendor is not None)
 
     @property
     def host(self) -> str:
@@ -44,17 +46,20 @@ class Endpoint:
         return urlsplit(self.base_url).netloc.rpartition("@")[2]
 
 
-def _key(route: Route, place: str) -> tuple[str | None, str]:
+def _own_url(vendor: Provider) -> str:
+    return os.environ.get(vendor.base_url_env or "") or _OFFICIAL_URLS[vendor.id]
+
+
+def _key(route: Route, variable: str | None, place: str) -> tuple[str | None, str]:
     if route.api_key:
         return route.api_key, f"{place}.apiKey"
-    provider = PROVIDERS.get(route.provider)
-    if provider and provider.key_env:
-        if key := os.environ.get(provider.key_env, "").strip():
+    if variable:
+        if key := os.environ.get(variable, "").strip():
             if not (key.isascii() and key.isprintable()):
-                raise AuthError(f"{provider.key_env} is not one line of ASCII; set it again")
-            return key, provider.key_env
+                raise AuthError(f"{variable} is not one line of ASCII; set it again")
+            return key, variable
         if route.base_url is None and not route.headers:
-            raise AuthError(f"no key for {route.ref}; set {provider.key_env} or {place}.apiKey")
+            raise AuthError(f"no key for {route.ref}; set {variable} or {place}.apiKey")
     return None, "no key is sent"
 
 
