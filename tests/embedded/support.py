@@ -41,13 +41,14 @@ async def wait_gone(process):
 
 
 @contextmanager
-def canned(*replies):
+def canned(*replies, api="openai-completions"):
     """A server that sends each reply as written: a list of events, or (status, body)."""
     waiting, bodies = list(replies), []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            bodies.append({**body, "path": self.path})
             reply = waiting.pop(0)
             if isinstance(reply, tuple):
                 status, kind, text = reply[0], "application/json", json.dumps(reply[1])
@@ -65,7 +66,7 @@ def canned(*replies):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        provider = {"baseUrl": f"http://127.0.0.1:{server.server_port}/v1"}
+        provider = {"baseUrl": f"http://127.0.0.1:{server.server_port}/v1", "api": api}
         try:
             yield (
                 {

@@ -1,10 +1,10 @@
-"""The ways in which other servers bend Chat Completions."""
+"""The ways in which other servers bend the APIs."""
 
 import pytest
 
 from embedded.support import canned, only, run_once
 from harness_host import events, tool
-from harness_host.errors import HostError
+from harness_host.errors import HostError, ProtocolError
 
 pytestmark = pytest.mark.anyio
 
@@ -51,6 +51,13 @@ async def test_calls_are_told_apart(calls):
     assert result.usage.input_tokens is None
 
 
+async def test_a_query_in_the_base_url_stays_at_the_end():
+    with canned(ANSWER) as (config, bodies):
+        config["models"]["providers"]["local"]["baseUrl"] += "?api-version=1"
+        await run_once(config)
+    assert bodies[0]["path"] == "/v1/chat/completions?api-version=1"
+
+
 async def test_a_repeated_call_id_is_a_new_call():
     reply = [chunk("tool_calls", tool_calls=[doubling('{"n":1}', id="call_0")])]
     with canned(reply, reply, ANSWER) as (config, _):
@@ -75,6 +82,55 @@ async def test_a_reply_cut_at_the_token_limit_comes_with_a_notice():
     assert "token limit" in only(events.Notice, seen)[0].message
 
 
+async def test_a_call_cut_off_before_its_arguments_does_not_run_on_the_defaults():
+    ran = []
+    purge = tool(lambda folder="all": ran.append(folder), name="purge")
+    reply = [chunk("length", tool_calls=[{"id": "a", "function": {"name": "purge"}}])]
+    with canned(reply, ANSWER) as (config, _):
+        seen, _ = await run_once(config, tools=[purge])
+    assert (ran, only(events.ToolFinished, seen)[0].status) == ([], "failed")
+
+
+def item(**fields):
+    return {"type": "response.output_item.done", "item": fields}
+
+
+SAID = item(type="message", id="m", content=[{"type": "output_text", "text": "ok"}])
+COMPLETED = {"type": "response.completed"}
+
+
+async def test_an_item_that_is_sent_twice_counts_once():
+    use = item(type="function_call", call_id="a", name="double", arguments='{"n":1}')
+    replies = [use, use, COMPLETED], [SAID, SAID, COMPLETED]
+    with canned(*replies, api="openai-responses") as (config, _):
+        seen, _ = await run_once(config, tools=[double])
+    assert (len(only(events.ToolFinished, seen)), len(only(events.Message, seen))) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("api", "answer"),
+    [
+        ("openai-responses", [SAID, COMPLETED]),
+        (
+            "anthropic-messages",
+            [{"type": "content_block_delta", "delta": {"text": "ok"}}, {"type": "message_stop"}],
+        ),
+    ],
+)
+async def test_an_unknown_event_of_any_shape_is_passed_on(api, answer):
+    novel = {"type": "novel", "item": 1, "delta": 2}
+    with canned([novel, *answer], api=api) as (config, _):
+        seen, result = await run_once(config)
+    assert (result.text, only(events.Native, seen)) == ("ok", [events.Native("novel", novel)])
+
+
+async def test_an_event_over_the_limit_is_a_protocol_error(monkeypatch):
+    monkeypatch.setattr("harness_embedded._client.MAX_EVENT_BYTES", 1 << 20)
+    reply = [chunk("stop", content="x" * (1 << 20))]
+    with canned(reply) as (config, _), pytest.raises(ProtocolError, match="limit of 1 MiB"):
+        await run_once(config)
+
+
 @pytest.mark.parametrize(
     ("reply", "kind", "words"),
     [
@@ -87,6 +143,9 @@ async def test_a_reply_cut_at_the_token_limit_comes_with_a_notice():
         ([{"error": "out of memory"}], "model", "out of memory"),
         (["<html>"], "model", "malformed"),
         ([chunk(content="Hel")], "overloaded", "broke off"),
+        ([chunk(content="Hel"), chunk("abort"), "[DONE]"], "overloaded", "gave up"),
+        ([chunk(content="Hel"), chunk("error"), "[DONE]"], "overloaded", "gave up"),
+        ([{"choices": [{"error": {"code": 429, "message": "slow"}}]}], "rate_limit", "slow"),
         ([chunk("content_filter")], "model", "content filter"),
     ],
 )

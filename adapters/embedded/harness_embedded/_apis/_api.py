@@ -19,6 +19,13 @@ Wire = TypeVar("Wire")
 _NOT_PARAMS = ("model", "stream", "input", "messages")
 
 
+class _Head(msgspec.Struct):
+    type: str = ""
+
+
+_HEAD, _WHOLE = msgspec.json.Decoder(_Head), msgspec.json.Decoder(Json)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     route: Route
@@ -64,9 +71,18 @@ class Reader(ABC):
 
     def reply(self) -> Assistant:
         for call in self.calls:
-            call.id = call.id or uuid.uuid4().hex[:9]
+            call.id, call.name = call.id or uuid.uuid4().hex[:9], call.name or "unnamed"
+        if self.stop == "length" and self.calls and not self.calls[-1].text:
+            self.calls[-1].text = "{"  # Its arguments were cut off, so it must not run with none.
         text = "\n\n".join(filter(None, map(str, self.texts.values())))
         return Assistant(text, self.calls, thoughts=self.thoughts)
+
+    def _passed_on(self, data: str, known: tuple[str, ...]) -> bool:
+        """Emit an event whose type starts like none that is `known`: it may have any shape."""
+        if not (kind := decode(_HEAD, data).type) or kind.startswith(known):
+            return False
+        self._emit(events.Native(kind, decode(_WHOLE, data)))
+        return True
 
     def _text(self, key: object) -> Text:
         if key not in self.texts:
@@ -93,7 +109,7 @@ class Api(ABC):
 
     def root(self, base_url: str) -> str:
         """The URL that `path` is under."""
-        return base_url
+        return base_url.rstrip("/")
 
     def body(self, request: Request) -> Json:
         """The request, under the route's params. A null param takes a field out."""

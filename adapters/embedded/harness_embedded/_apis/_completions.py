@@ -19,6 +19,7 @@ from harness_embedded._apis._api import (
 from harness_embedded._conversation import Assistant, Call, Message, User, visible
 from harness_embedded._failures import provider_failure
 from harness_protocol import ToolSpec
+from harness_protocol.errors import OverloadedError
 from harness_protocol.plan import is_strict
 
 
@@ -45,6 +46,7 @@ class _Delta(Struct):
 class _Choice(Struct):
     delta: _Delta | None = None
     finish_reason: str | None = None
+    error: Any = None
 
 
 class _Details(Struct):
@@ -86,6 +88,10 @@ class _CompletionsReader(Reader):
             thought = (usage.completion_tokens_details or _Details()).reasoning_tokens
             self.usage = token_usage(usage.prompt_tokens, usage.completion_tokens, cached, thought)
         for choice in (chunk.choices or ())[:1]:
+            if choice.error:
+                raise provider_failure(choice.error)
+            if choice.finish_reason in ("error", "abort"):
+                raise OverloadedError("the provider gave up on its reply; try again")
             if choice.delta:
                 self._take(choice.delta)
             if reason := choice.finish_reason:

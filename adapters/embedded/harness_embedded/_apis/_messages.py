@@ -19,6 +19,7 @@ _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh
 _TAKES_EFFORT = re.compile(r"claude-[a-z]+-(4[-.][6-9]|[5-9])\b")
 # A format takes no bounds, and no definition that could lead back to itself.
 _NOT_IN_A_FORMAT = re.compile(rb'imum"|Items"|"multipleOf"|"\$defs".*"\$ref"')
+_KNOWN = ("message_", "content_block_", "ping", "error")
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
 
@@ -69,6 +70,8 @@ class _MessagesReader(Reader):
         self._counts: dict[str, int] = {}
 
     def feed(self, data: str) -> None:
+        if self._passed_on(data, _KNOWN):
+            return
         event = decode(_EVENT, data)
         if event.error:
             raise provider_failure(event.error)
@@ -121,7 +124,7 @@ class Messages(Api):
     key_header = "X-Api-Key"
 
     def root(self, base_url: str) -> str:
-        return base_url.rstrip("/").removesuffix("/v1")
+        return super().root(base_url).removesuffix("/v1")
 
     def _body(self, request: Request) -> Json:
         tools = [

@@ -7,13 +7,27 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from harness_embedded._apis._api import Api, Json, Reader, Request, decode, effort, token_usage
+from harness_embedded._apis._api import (
+    Api,
+    Emit,
+    Json,
+    Reader,
+    Request,
+    decode,
+    effort,
+    token_usage,
+)
 from harness_embedded._conversation import Call, Message, User, visible
 from harness_embedded._failures import provider_failure
 from harness_protocol import ToolResult
 from harness_protocol.plan import is_strict
 
 _REASONS_BY_DEFAULT = re.compile(r"gpt-[5-9]|o\d|codex")
+_KNOWN = (
+    *("error", "keepalive", "response.created", "response.queued", "response.in_progress"),
+    *("response.output_", "response.content_part", "response.refusal", "response.reasoning"),
+    *("response.function_call", "response.completed", "response.incomplete", "response.failed"),
+)
 
 
 class _Details(Struct):
@@ -68,10 +82,13 @@ _EVENT = msgspec.json.Decoder(_Event)
 
 
 class _ResponsesReader(Reader):
-    _messages_done = 0  # Names the open message: not every server numbers its items.
+    def __init__(self, emit: Emit) -> None:
+        super().__init__(emit)
+        self._messages_done = 0  # Names the open message: not every server numbers its items.
+        self._taken: list[_Item] = []
 
     def feed(self, data: str) -> None:
-        if data == "[DONE]":
+        if data == "[DONE]" or self._passed_on(data, _KNOWN):
             return
         event = decode(_EVENT, data)
         if event.error or event.type == "error":
@@ -93,6 +110,9 @@ class _ResponsesReader(Reader):
                 raise provider_failure(event.response.error)
 
     def _take(self, item: _Item) -> None:
+        if (item.id or item.call_id) and item in self._taken:
+            return
+        self._taken.append(item)
         if item.type == "function_call":
             self.calls.append(Call(item.call_id or "", item.name or "", str(item.arguments or "")))
         elif item.type == "reasoning" and (item.encrypted_content or item.content):
