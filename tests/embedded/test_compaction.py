@@ -2,7 +2,7 @@ import pytest
 
 from embedded.support import APIS, configured, only, run_once, streamed
 from harness_host import Host, events, tool
-from harness_host.errors import ModelError
+from harness_host.errors import ContextOverflowError, ModelError
 from harness_host.testing import ScriptedModel, call, empty, fail, say
 
 pytestmark = pytest.mark.anyio
@@ -69,3 +69,24 @@ async def test_a_long_turn_sheds_its_oldest_tool_results():
     old, new = model.requests[-1].tool_results
     assert ("cleared" in old, new) == (True, LONG)
     assert "no longer sees" in only(events.Notice, seen)[0].message
+
+
+@pytest.mark.parametrize(("budget", "refusals"), [(2000, []), (100_000, [OVERFLOW])])
+async def test_a_result_that_alone_is_too_big_is_cut(budget, refusals):
+    dump = tool(lambda: LONG * 10, name="dump")
+    with ScriptedModel(call("dump"), *refusals, say("ok")) as model:
+        seen, _ = await run_once(configured(model, agent={"contextTokens": budget}), tools=[dump])
+    [told] = model.requests[-1].tool_results
+    assert (told.startswith(LONG), len(told) < len(LONG) * 6) == (True, True)
+    assert "only the start" in only(events.Notice, seen)[0].message
+    assert only(events.ToolFinished, seen)[0].output == LONG * 10
+
+
+async def test_a_message_that_overflowed_does_not_fail_the_turns_after_it():
+    steps = [OVERFLOW, OVERFLOW, OVERFLOW, say("PART"), say("WHOLE"), say("Two.")]
+    with ScriptedModel(*steps) as model:
+        async with Host(configured(model)) as host:
+            with pytest.raises(ContextOverflowError):
+                await host.session("s").run(LONG)
+            assert (await host.session("s").run("Second")).text == "Two."
+    assert "lorem" not in " ".join(model.requests[-1].texts)

@@ -9,6 +9,8 @@ import msgspec
 from harness_protocol import Entry, Media, ToolResult, entry_text, estimate_tokens
 
 _VISIBLE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_CUT = "\n[The rest was cut to fit the context. Ask for less at a time.]"
+_NEVER_CUT_CHARS = 1000
 _CLEARED = ToolResult("This result was cleared to save room. Call the tool again if you need it.")
 
 
@@ -119,3 +121,16 @@ def clear_old_results(messages: Sequence[Message], excess: int) -> int:
                 reply.results[index] = _CLEARED
                 cleared += 1
     return cleared
+
+
+def cut_newest_results(messages: Sequence[Message], room: int) -> int:
+    """Shorten the last reply's results to about `room` tokens. Returns how many were cut."""
+    results = next((m.results for m in reversed(messages) if isinstance(m, Assistant)), [])
+    cut = 0
+    for index, result in enumerate(results):
+        share = room / len(results) / estimate_tokens([Entry("tool", result.text)])
+        text = result.text[: max(int(len(result.text) * share), _NEVER_CUT_CHARS)] + _CUT
+        if len(text) < len(result.text):
+            results[index] = msgspec.structs.replace(result, text=text)
+            cut += 1
+    return cut

@@ -6,7 +6,14 @@ import msgspec
 
 from harness_embedded._apis import Reader, Request
 from harness_embedded._clients import Clients
-from harness_embedded._conversation import Message, User, clear_old_results, from_history, tokens
+from harness_embedded._conversation import (
+    Message,
+    User,
+    clear_old_results,
+    cut_newest_results,
+    from_history,
+    tokens,
+)
 from harness_embedded._model import Model
 from harness_embedded._settings import Settings
 from harness_embedded._summary import summarize
@@ -69,12 +76,17 @@ class Loop:
         if self._excess() > 0:
             await self._compact()
             self._clear_results(self._excess())
+        if self._excess() > 0:
+            self._cut_results(self._attempt.plan.context_tokens // 2)
         while True:
             try:
                 return await self._model.ask(self._request())
             except ContextOverflowError:
                 # The model's window is smaller than the budget that we were given.
-                if not (await self._compact() or self._clear_results(tokens(self._turn) // 2)):
+                half = tokens(self._turn) // 2
+                if not (
+                    await self._compact() or self._clear_results(half) or self._cut_results(half)
+                ):
                     raise
 
     def _request(self) -> Request:
@@ -118,6 +130,12 @@ class Loop:
             message = f"to fit the context, the model no longer sees {cleared} older tool result(s)"
             self._host.emit(events.Notice(message))
         return bool(cleared)
+
+    def _cut_results(self, room: int) -> bool:
+        if cut := cut_newest_results(self._turn, room):
+            message = f"to fit the context, the model sees only the start of {cut} tool result(s)"
+            self._host.emit(events.Notice(message))
+        return bool(cut)
 
 
 def _instructions(attempt: Attempt) -> str:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from harness_embedded._apis import Request
 from harness_embedded._conversation import User
 from harness_embedded._model import Model
-from harness_protocol import Entry, Route, prompt_with_history
+from harness_protocol import Entry, Route, entry_text, prompt_with_history
 from harness_protocol.errors import ContextOverflowError, ModelError
 
+_SMALLEST_PIECE_CHARS = 1000
 _INSTRUCTIONS = "You write the summary that will replace the earlier part of a conversation."
 _REQUEST = (
     "Summarise the earlier messages so that the work can go on without them. Keep the user's "
@@ -24,10 +25,20 @@ async def summarize(model: Model, route: Route, entries: Sequence[Entry], so_far
         request = Request(route=route, instructions=_INSTRUCTIONS, messages=[prompt])
         summary = (await model.ask(request, quietly=True)).reply().text.strip()
     except ContextOverflowError:
-        if not (half := len(entries) // 2):
+        if (halves := _halves(entries)) is None:
             raise
-        so_far = await summarize(model, route, entries[:half], so_far)
-        return await summarize(model, route, entries[half:], so_far)
+        so_far = await summarize(model, route, halves[0], so_far)
+        return await summarize(model, route, halves[1], so_far)
     if not summary:
         raise ModelError("the model wrote no summary, so the history is unchanged; try again")
     return summary
+
+
+def _halves(entries: Sequence[Entry]) -> tuple[Sequence[Entry], Sequence[Entry]] | None:
+    if len(entries) > 1:
+        return entries[: len(entries) // 2], entries[len(entries) // 2 :]
+    # One message that no request can hold would otherwise fail every later turn of the session.
+    role, text = entries[0].role, entry_text(entries[0])
+    if (middle := len(text) // 2) < _SMALLEST_PIECE_CHARS:
+        return None
+    return [Entry(role, text[:middle])], [Entry(role, text[middle:])]
