@@ -16,6 +16,7 @@ from tools.support import open_bench
 pytestmark = pytest.mark.anyio
 
 SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+PLAIN = [sys.executable, str(Path(__file__).with_name("plain_mcp_server.py"))]
 
 
 def shop(**settings):
@@ -40,7 +41,7 @@ async def test_a_stdio_servers_tools_work_and_it_ends_with_the_host(monkeypatch)
 
 @pytest.mark.parametrize(("fault", "words"), [("crash", "disk on fire"), ("freeze", "no answer")])
 async def test_a_dead_or_hung_server_fails_the_call_and_is_restarted(fault, words):
-    async with shop(command=SERVER, timeoutSeconds=6) as bench:
+    async with shop(command=SERVER, timeoutSeconds=3) as bench:
         steps = [call("shop__whoami"), call(f"shop__{fault}"), call("shop__whoami")]
         before, failure, after = await bench.calls(*steps)
         assert words in failure
@@ -67,7 +68,6 @@ async def test_an_http_server_gets_its_headers_and_its_death_is_a_failed_call(tr
     [
         ({"command": ["no-such-program"]}, ConfigError, "no-such-program"),
         ({"command": ["sh", "-c", "echo bad flag >&2; exit 2"]}, HandshakeError, "2: bad flag"),
-        ({"command": ["sleep", "60"], "timeoutSeconds": 0.3}, HandshakeError, "no answer"),
         ({"command": ["sleep", "60"], "env": {"A": "${UNSET}"}}, ConfigError, "UNSET"),
     ],
 )
@@ -78,6 +78,32 @@ async def test_a_server_that_does_not_start_fails_the_turn(settings, error, word
                 await bench.calls()
         assert not bench.model.requests
     assert not psutil.Process().children()
+
+
+async def test_a_silent_server_fails_the_turn(monkeypatch):
+    monkeypatch.setattr("harness_host.tools._mcp_connection.START_SECONDS", 0.3)
+    async with shop(command=["sleep", "60"]) as bench:
+        with pytest.raises(HandshakeError, match="no answer"):
+            await bench.calls()
+    assert not psutil.Process().children()
+
+
+async def test_the_limit_of_a_call_does_not_hurry_the_start():
+    async with shop(command=SERVER, timeoutSeconds=0.01) as bench:
+        await bench.calls()
+    assert "shop__add" in bench.request.tools
+
+
+@pytest.mark.parametrize("habit", ["exits-on-the-unknown", "no-initialize"])
+async def test_servers_of_either_era_work_and_may_send_broken_text(habit):
+    async with shop(command=[*PLAIN, habit]) as bench:
+        assert await bench.calls(call("shop__snip")) == ["half an emoji: ?"]
+
+
+async def test_a_server_need_not_have_tools():
+    async with shop(command=[*PLAIN, "no-tools"]) as bench:
+        await bench.calls()
+    assert bench.result.text == "ok"
 
 
 async def test_an_unreachable_url_is_an_error():

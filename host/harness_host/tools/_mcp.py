@@ -62,6 +62,8 @@ class _Server:
     def __init__(self, name: str, settings: McpServer, tasks: Tasks, secrets: Secrets) -> None:
         self.name, self._settings, self._tasks, self._secrets = name, settings, tasks, secrets
         self._connection: McpConnection | None = None
+        # `initialize` comes first: the newer `server/discover` makes some servers hang or exit.
+        self._mode = "legacy"
         secrets.add_named(settings.env)
         secrets.add_named(settings.headers)
         secrets.add((settings.url or "").partition("?")[2])
@@ -73,13 +75,12 @@ class _Server:
             command = self._settings.command
             if command and not is_installed(command[0], self._settings.env):
                 raise ConfigError(f"mcp.servers.{self.name}.command: {command[0]} is not installed")
-            self._connection = McpConnection(self._settings)
+            self._connection = McpConnection(self._settings, self._mode)
             self._tasks.spawn(self._connection.hold)
         return self._connection
 
     async def tools(self) -> list[Tool]:
-        connection = self._connection or self.start()
-        await self._wait_ready(connection)
+        connection = await self._wait_ready(self._connection or self.start())
         return [
             Tool(
                 name=_tool_name(self.name, listed.name),
@@ -95,17 +96,21 @@ class _Server:
         if self._connection is not None:
             await self._connection.aclose()
 
-    async def _wait_ready(self, connection: "McpConnection") -> None:
+    async def _wait_ready(self, connection: "McpConnection") -> "McpConnection":
         await connection.settled.wait()
+        if connection.was_refused and connection.mode == "legacy":
+            self._mode = "auto"
+            return await self._wait_ready(self.start())
         if connection.is_over:
             problem = self._secrets.redact(connection.problem)
             raise HandshakeError(
                 f"MCP server {self.name} did not start: {problem}; check mcp.servers.{self.name}"
             )
+        return connection
 
     async def _call(self, name: str, arguments: dict[str, Any], _: TurnContext) -> ToolResult:
         await self.start().close_if_hung()
-        await self._wait_ready(connection := self.start())
+        connection = await self._wait_ready(self.start())
         try:
             return await connection.call(name, arguments)
         except ConnectionError as error:

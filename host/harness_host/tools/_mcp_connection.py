@@ -1,6 +1,7 @@
 """One connection to an MCP server, through the official SDK."""
 
 import base64
+import json
 import logging
 import math
 from collections.abc import AsyncIterator
@@ -10,11 +11,12 @@ from typing import Any
 import anyio
 import httpx2
 import mcp
+import pydantic
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.message import SessionMessage
 
 from harness_host.config import McpServer
@@ -31,14 +33,16 @@ log = logging.getLogger("harness_host")
 
 
 class McpConnection:
-    """One task must run `hold`. Once `settled`, it has either `tools` or a `problem`."""
+    """One task must run `hold`. Once `settled`, it has either `tools` or a `problem`.
 
-    def __init__(self, settings: McpServer) -> None:
-        self._settings = settings
-        self._start_seconds = min(settings.timeout_seconds, START_SECONDS)
-        self._life = anyio.CancelScope(deadline=anyio.current_time() + self._start_seconds)
+    `mode` is the SDK's way to begin. `was_refused` says that the server answered with an error.
+    """
+
+    def __init__(self, settings: McpServer, mode: str) -> None:
+        self._settings, self.mode = settings, mode
+        self._life = anyio.CancelScope(deadline=anyio.current_time() + START_SECONDS)
         self._closing, self._closed = anyio.Event(), anyio.Event()
-        self._is_suspect = False
+        self._is_suspect = self.was_refused = False
         self.settled = anyio.Event()
         self.tools: list[types.Tool] = []
         self.problem = ""
@@ -57,9 +61,10 @@ class McpConnection:
                     self.settled.set()
                     await self._closing.wait()
         except Exception as error:
+            self.was_refused = not self.is_over and isinstance(_cause(error), MCPError)
             self._end(_describe(error))
         finally:
-            self._end(f"it gave no answer within {self._start_seconds:g} s")
+            self._end(f"it gave no answer within {START_SECONDS:g} s")
             self.settled.set()
             self._closed.set()
 
@@ -96,9 +101,16 @@ class McpConnection:
 
     async def _connect(self, stack: AsyncExitStack) -> None:
         me = types.Implementation(name="harness-host", version=__version__)
-        client = mcp.Client(await self._transport(stack), client_info=me, cache=None)
+        client = mcp.Client(
+            await self._transport(stack), client_info=me, cache=None, mode=self.mode
+        )
         self._client = await stack.enter_async_context(client)
-        page = await self._client.list_tools()
+        try:
+            page = await self._client.list_tools()
+        except MCPError as error:
+            if error.code != types.METHOD_NOT_FOUND:
+                raise
+            return  # It has only resources or prompts.
         self.tools += page.tools
         while page.next_cursor:
             page = await self._client.list_tools(cursor=page.next_cursor)
@@ -133,8 +145,10 @@ class McpConnection:
         async with heard:
             async for line in program.lines:
                 try:
-                    message = types.jsonrpc_message_adapter.validate_json(line, by_name=False)
-                except ValueError:
+                    # Unlike pydantic's parser, this takes the half of an emoji that a cut leaves.
+                    data = json.loads(line.decode(errors="replace"))
+                    message = types.jsonrpc_message_adapter.validate_python(data, by_name=False)
+                except (ValueError, RecursionError):
                     log.debug("an MCP server wrote %d bytes that are no message", len(line))
                     continue
                 with suppress(anyio.BrokenResourceError):
@@ -148,12 +162,20 @@ async def _speak(program: Program, said: ObjectReceiveStream[SessionMessage]) ->
             program.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
 
 
-def _describe(error: BaseException) -> str:
+def _cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, ConnectionClosedError) and error.__cause__:
-        error = error.__cause__
-    return str(error) or type(error).__name__
+    return (error.__cause__ or error) if isinstance(error, ConnectionClosedError) else error
+
+
+def _describe(error: BaseException) -> str:
+    cause = _cause(error)
+    if isinstance(cause, pydantic.ValidationError):
+        first = cause.errors()[0]
+        return (
+            f"its {cause.title} is not valid at {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        )
+    return str(cause) or type(cause).__name__
 
 
 def _as_result(result: types.CallToolResult) -> ToolResult:
