@@ -53,6 +53,21 @@ def normalize_schema(schema: Schema, dialect: SchemaDialect) -> tuple[Schema, li
     return {"type": "object", "properties": {}, **schema}, []
 
 
+def fill_items(schema: Any) -> None:
+    """Give each array an `items`. For want of one, OpenAI and Gemini refuse the whole request."""
+    if not isinstance(schema, dict):
+        return
+    is_array = schema.get("type") == "array" or "array" in _listed(schema, "type")
+    if is_array and not isinstance(schema.get("items"), dict):
+        schema["items"] = {}
+    for keyword in ("properties", "$defs", "definitions"):
+        for member in _members(schema, keyword).values():
+            fill_items(member)
+    for keyword in ("anyOf", "oneOf", "allOf", "prefixItems", "items", "additionalProperties"):
+        for inner in _listed(schema, keyword) or [schema.get(keyword)]:
+            fill_items(inner)
+
+
 def is_strict(schema: Any) -> bool:
     """Whether OpenAI's strict mode takes this: closed objects, all required, few keywords."""
     if not isinstance(schema, dict) or not schema.keys() <= _STRICT_KEYWORDS:

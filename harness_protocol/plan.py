@@ -9,7 +9,7 @@ from harness_protocol._attempt import Route, RuntimePlan
 from harness_protocol._content import ToolSpec
 from harness_protocol._plugin import Tool
 from harness_protocol._repair import repair_history, repair_policy
-from harness_protocol._schemas import is_strict, normalize_schema, schema_dialect
+from harness_protocol._schemas import fill_items, is_strict, normalize_schema, schema_dialect
 
 __all__ = [
     "build_plan",
@@ -39,6 +39,8 @@ def build_plan(
             diagnostics.append(f"tool {tool.name} is not offered: {error}")
             continue
         diagnostics += (f"tool {tool.name}: {note}" for note in notes)
+        if dialect != "plain":
+            fill_items(schema)
         strict = dialect == "openai" and is_strict(schema)
         specs.append(ToolSpec(tool.name, tool.description, schema, strict))
     plan = RuntimePlan(

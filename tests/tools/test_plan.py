@@ -52,6 +52,13 @@ def test_only_a_closed_schema_without_options_is_strict():
     assert [spec.strict for spec in specs] == [True, False, True]
 
 
+@pytest.mark.parametrize("route", [OPENAI, GEMINI])
+def test_every_array_is_sent_with_items(route):
+    rows = {"type": "array", "items": {"type": "array"}}
+    _, [spec] = planned(route, {"properties": {"rows": rows}})
+    assert spec.input_schema["properties"]["rows"]["items"] == {"type": "array", "items": {}}
+
+
 def test_a_recursive_schema_is_inlined_once():
     node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
     schema, notes = normalize_schema({**node, "$defs": {"node": node}}, "gemini")
