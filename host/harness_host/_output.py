@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from harness_host.tools._schema import check_schema, validate
-from harness_host.tools._types import from_json, schema_of, subschemas
+from harness_host.tools._types import convertible, from_json, schema_of, subschemas
 from harness_protocol.errors import InputError, InvalidOutputError
 
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL | re.IGNORECASE)
@@ -17,13 +17,14 @@ class Output:
     """A type or a JSON Schema that a final answer must match. Raises `InputError` if neither."""
 
     def __init__(self, output: type | Mapping[str, Any]) -> None:
-        self._type = None if isinstance(output, Mapping) else output
+        self._type = None
         try:
             if isinstance(output, Mapping):
                 self.schema = dict(output)
                 check_schema(self.schema)
             else:
-                self.schema = _closed(schema_of(output))
+                self._type = convertible(output)
+                self.schema = _closed(schema_of(self._type))
         except (TypeError, NameError, ValueError, AttributeError) as error:
             raise InputError(f"output must be a type or a JSON Schema: {error}") from None
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -146,6 +147,7 @@ async def test_methods_partials_and_wrapped_functions_are_tools():
     [
         ("é", "é", 0),
         (type("Markup", (str,), {})("<b>"), "<b>", 0),
+        ({"keys": {"a": 1}.keys(), "half": Fraction(1, 2)}, '{"keys":["a"],"half":0.5}', 0),
         (None, "", 0),
         ({"seats": [Seat(1)], "by": Guest(name="A")}, '{"seats":[{"row":1}],"by":{"name":"A"}}', 0),
         (["a", "b"], '["a","b"]', 0),
@@ -162,7 +164,8 @@ async def test_what_a_function_returns_becomes_text_and_media(value, text, media
 
 
 @pytest.mark.parametrize(
-    ("value", "words"), [(object(), "no JSON form"), (Path("/"), "not a file")]
+    ("value", "words"),
+    [(object(), "no JSON form"), ({(1, 2): 3}, "key"), (Path("/"), "not a file")],
 )
 async def test_a_result_that_cannot_be_sent_is_a_failed_call(value, words):
     async with open_bench(tool(lambda: value, name="get")) as bench:
@@ -220,6 +223,7 @@ def spread(*names): ...
 def opaque(lock: threading.Thread): ...
 def unresolved(a: "Missing"): ...  # noqa: F821
 def fielded(a: int = pydantic.Field(1)): ...
+def mixed(a: msgspec.defstruct("Mixed", [("n", pydantic.PositiveInt)])): ...
 def generator():
     yield
 
@@ -231,6 +235,7 @@ def generator():
         (opaque, {}, "Thread has no JSON form"),
         (unresolved, {}, "Missing"),
         (fielded, {}, "Annotated"),
+        (mixed, {}, "Mixed.* has no JSON form"),
         (generator, {}, "generator"),
         (lambda: 1, {}, "name="),
         (lambda: 1, {"name": "two words"}, "name="),

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from threading import Thread
 from typing import TypedDict
 
 import msgspec
@@ -70,12 +71,29 @@ async def test_a_code_fence_and_a_list_are_fine():
     assert result.output == [Data(1)]
 
 
+async def test_a_union_of_classes_is_fine():
+    result, _ = await answered(Model | list[Data], say('[{"score": 1}]'))
+    assert result.output == [Data(1)]
+
+
+async def test_a_check_of_the_type_may_raise_anything():
+    @dataclass
+    class Picky:
+        score: int
+
+        def __post_init__(self):
+            assert self.score > 5, "too low"
+
+    with pytest.raises(InvalidOutputError, match="too low"):
+        await answered(Picky, say('{"score": 1}'))
+
+
 async def test_a_type_is_sent_as_a_strict_schema():
     result, request = await answered(Tree, say('{"children": [{"children": []}]}'))
     assert (result.output, request.body["text"]["format"]["strict"]) == (Tree([Tree()]), True)
 
 
-@pytest.mark.parametrize("output", [{"type": "whole"}, {"$ref": "#/$defs/none"}, object, "Data"])
+@pytest.mark.parametrize("output", [{"type": "whole"}, {"$ref": "#/$defs/none"}, Thread, "Data"])
 async def test_a_bad_schema_is_refused(output):
     with pytest.raises(InputError, match="output"):
         await answered(output)

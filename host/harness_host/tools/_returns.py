@@ -33,7 +33,7 @@ async def as_result(value: object) -> ToolResult:
 
 
 def _text(value: object) -> str:
-    # `str` would give the name of a member of a `(str, Enum)`, and a subclass cannot be stored.
+    # A subclass could not be stored, and `str` would give the name of a `(str, Enum)` member.
     return str.__str__(value) if isinstance(value, str) else to_json(value)
 
 

@@ -1,37 +1,45 @@
-"""A function's signature and docstring, read as a tool's schema."""
+"""A function's signature, read as a tool's schema."""
 
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, get_args, get_origin, get_type_hints
+from types import NoneType, UnionType
+from typing import Annotated, Any, Optional, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 
-from harness_host.tools._types import from_json, schema_of, to_json
+from harness_host.tools._docstring import read_docstring
+from harness_host.tools._types import Boxed, convertible, from_json, schema_of, to_json
 from harness_protocol.hooks import TurnContext
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-_BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern")
 
 
 class Signature:
     """Raises `TypeError` or `NameError` for a function that a model could not call."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        parameters = list(inspect.signature(function).parameters.values())
-        self.is_method = bool(parameters) and parameters[0].name in ("self", "cls")
-        self.description, notes = _read_docstring(inspect.getdoc(defining(function)) or "")
+        # What a partial has bound is the caller's: the model may neither see nor replace it.
+        bound = function.keywords if isinstance(function, partial) else {}
+        parameters = [
+            p for n, p in inspect.signature(function).parameters.items() if n not in bound
+        ]
+        self.is_method = _takes_self(function, parameters)
+        self.description, notes = read_docstring(inspect.getdoc(defining(function)) or "")
         self._context: list[str] = []
+        scope = _scope(function)
         fields: list[tuple[Any, ...]] = []
         for parameter in parameters[self.is_method :]:
-            hint = _hint(function, parameter)
-            if hint in (TurnContext, TurnContext | None):
+            hint = _hint(parameter, scope)
+            layers = _layers(hint)
+            if TurnContext in layers:
                 self._context.append(parameter.name)
-            elif parameter.default is parameter.empty:
-                fields.append((parameter.name, hint))
-            else:
-                fields.append((parameter.name, hint, msgspec.UNSET))
+                continue
+            if texts := [layer for layer in layers if isinstance(layer, str)]:
+                notes[parameter.name] = texts[0]
+            default = () if parameter.default is parameter.empty else (msgspec.UNSET,)
+            fields.append((parameter.name, convertible(hint), *default))
         self._arguments = msgspec.defstruct(
             "Arguments", fields, kw_only=True, forbid_unknown_fields=True
         )
@@ -42,16 +50,17 @@ class Signature:
             if (schema := self.schema["properties"].get(parameter.name)) is not None:
                 _document(schema, parameter, notes)
 
-    def check(self, arguments: dict[str, Any]) -> Any:
+    def check(self, arguments: dict[str, Any]) -> None:
         """Raises a `ValueError` that names the argument."""
-        return from_json(arguments, self._arguments)
+        from_json(arguments, self._arguments)
 
     def keywords(self, arguments: dict[str, Any], turn: TurnContext | None) -> dict[str, Any]:
         """The model's arguments as Python values, and the context. Raises `ValueError`."""
         converted = from_json(arguments, self._arguments)
-        keywords = dict.fromkeys(self._context, turn)
+        keywords: dict[str, Any] = dict.fromkeys(self._context, turn)
         for name in arguments:
-            keywords[name] = getattr(converted, name)
+            value = getattr(converted, name)
+            keywords[name] = value.value if isinstance(value, Boxed) else value
         return keywords
 
 
@@ -60,10 +69,30 @@ def defining(function: Callable[..., Any]) -> Callable[..., Any]:
     return function.func if isinstance(function, partial) else function
 
 
-def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+def _takes_self(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> bool:
+    if not (inspect.isfunction(function) and parameters):
+        return False
+    owner = function.__qualname__.rpartition(".")[0]
+    return parameters[0].name in ("self", "cls") and bool(owner) and not owner.endswith("<locals>")
+
+
+def _scope(function: Callable[..., Any]) -> dict[str, Any]:
+    """The names that a quoted annotation may use, with those of the blocks around the `def`."""
+    function = inspect.unwrap(defining(function))
+    if not inspect.isroutine(function):
+        function = type(function).__call__
+    code, frame = getattr(function, "__code__", None), inspect.currentframe()
+    names: dict[str, Any] = {}
+    while frame := frame and frame.f_back:
+        if code and any(constant is code for constant in frame.f_code.co_consts):
+            code, names = frame.f_code, {**frame.f_locals, **names}
+    return {**getattr(function, "__globals__", {}), **names}
+
+
+def _hint(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
     if parameter.kind not in _BY_NAME:
         raise TypeError(f"`{parameter}` cannot be passed by name; give each argument a parameter")
-    if _is_pydantic_field(parameter.default):
+    if type(parameter.default).__name__ == "FieldInfo":  # Importing pydantic to ask would be slow.
         raise TypeError(
             f"write `{parameter.name}: Annotated[TYPE, Field(...)]`, not `= Field(...)`"
         )
@@ -71,35 +100,23 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
         return Any
     # One at a time: the return annotation need not resolve.
     holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
-    scope = getattr(inspect.unwrap(defining(function)), "__globals__", {})
     hint = get_type_hints(holder, scope, include_extras=True)["hint"]
-    for note in get_args(hint)[1:] if get_origin(hint) is Annotated else ():
-        if isinstance(note, str):
-            hint = Annotated[hint, msgspec.Meta(description=note)]
-        elif _is_pydantic_field(note):
-            bounds = {n: getattr(r, n) for r in note.metadata for n in _BOUNDS if hasattr(r, n)}
-            hint = Annotated[hint, msgspec.Meta(description=note.description, **bounds)]
+    if parameter.default is None and not any(layer in (Any, NoneType) for layer in _layers(hint)):
+        return Optional[hint]  # noqa: UP045
     return hint
 
 
-def _is_pydantic_field(value: object) -> bool:
-    return type(value).__name__ == "FieldInfo"  # Importing pydantic to ask would be slow.
-
-
-def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
-    """The description, and that of each argument, in the Google, NumPy or Sphinx style."""
-    import docstring_parser
-
-    parsed = docstring_parser.parse(docstring)
-    if not parsed.params:
-        return docstring, {}
-    notes = {p.arg_name: " ".join(p.description.split()) for p in parsed.params if p.description}
-    return (parsed.description or "").strip(), notes
+def _layers(hint: Any) -> list[Any]:
+    """A hint's alternatives and annotations."""
+    if get_origin(hint) in (Annotated, Union, UnionType):
+        return [layer for inner in get_args(hint) for layer in _layers(inner)]
+    return [hint]
 
 
 def _document(schema: dict[str, Any], parameter: inspect.Parameter, notes: dict[str, str]) -> None:
     if parameter.name in notes:
         schema.setdefault("description", notes[parameter.name])
-    if parameter.default is not parameter.empty and parameter.default is not None:
+    if parameter.default is not parameter.empty:
         with suppress(TypeError):  # A sentinel object is no business of the model's.
-            schema["default"] = msgspec.json.decode(to_json(parameter.default))
+            if (default := msgspec.json.decode(to_json(parameter.default))) is not None:
+                schema["default"] = default

@@ -106,10 +106,10 @@ class Surface:
     async def run_code(self, code: str) -> ToolResult:
         """Run Python that calls tools. Gives what it prints, and its last expression.
 
-        Each tool is a plain function, not a coroutine; `call_tool(name, arguments)` works too. It
-        returns text, or a dict or list if the result is one in JSON, and raises RuntimeError on
-        failure. There are no files, no network and few modules (json, re, math, datetime), and
-        nothing is kept between runs.
+        Each tool is a plain function, not a coroutine. If its name is a builtin or no identifier,
+        use `call_tool(name, arguments)`. A tool returns text (a number too is text), or a dict or
+        list if the result is one in JSON, and raises RuntimeError on failure. There are no files,
+        no network and few modules (json, re, math, datetime), and nothing is kept between runs.
         """
         assert self._agent.code_mode is not None
         try:

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
@@ -64,7 +65,6 @@ def _serve(inbox: _Inbox) -> None:
         except RuntimeError:  # The caller's loop ended long ago.
             return
         except Empty:
-            try:
-                return _idle.remove(inbox)
-            except ValueError:
-                continue  # It has just been taken, so work is on its way.
+            with suppress(ValueError):  # It has just been taken, so work is on its way.
+                _idle.remove(inbox)
+                return
