@@ -2,6 +2,7 @@
 
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -30,10 +31,18 @@ class Child:
 
     It gets an allowlisted environment plus `env`. `stdin` and `stdout` are our ends of its pipes,
     and become the caller's to close. One task must run `watch` to its end.
+
+    Each short value of `piped` waits in a pipe, and its variable holds only the descriptor, since
+    the program's own children can read its environment.
     """
 
     def __init__(
-        self, command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str],
+        cwd: str | None = None,
+        piped: Mapping[str, str] | None = None,
     ) -> None:
         inherited = {
             name: value
@@ -41,7 +50,10 @@ class Child:
             if name in INHERITED or name.startswith(INHERITED_PREFIXES)
         }
         self._lifeline, far_end = socket.socketpair()
+        pipes: dict[str, int] = {}
         try:
+            for name, value in (piped or {}).items():
+                pipes[name] = _filled_pipe(value)
             self._guardian = subprocess.Popen(
                 [
                     sys.executable,
@@ -55,9 +67,9 @@ class Child:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,
-                env={**inherited, **env},
+                env={**inherited, **env, **{name: f"{end}" for name, end in pipes.items()}},
                 cwd=cwd,
-                pass_fds=[far_end.fileno()],
+                pass_fds=[far_end.fileno(), *pipes.values()],
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
@@ -65,6 +77,8 @@ class Child:
             raise CrashedError(f"cannot start {command[0]}: {error}") from None
         finally:
             far_end.close()
+            for end in pipes.values():
+                os.close(end)
         guardian = self._guardian
         assert guardian.stdin and guardian.stdout and guardian.stderr  # noqa: PT018
         self.stdin, self.stdout, self._stderr = guardian.stdin, guardian.stdout, guardian.stderr
@@ -135,3 +149,12 @@ class Child:
         if data and on_stderr:
             on_stderr(data)
         return bool(data)
+
+
+def _filled_pipe(value: str) -> int:
+    if len(data := value.encode()) > select.PIPE_BUF:  # More might block, with no reader yet.
+        raise ValueError(f"a key is over {select.PIPE_BUF} bytes long")
+    source, sink = os.pipe()
+    with open(sink, "wb") as file:
+        file.write(data)
+    return source

@@ -43,16 +43,19 @@ class Connection(Peer):
         settings: HarnessSettings,
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
+        piped: Mapping[str, str] | None = None,
     ) -> None:
         name = f"{harness} ({command[0]})"
         super().__init__(name, context.tasks, request_timeout=settings.request_timeout_seconds)
         self.harness, self.command = harness, command
         self.context, self.settings = context, settings
-        self._env, self._cwd = {**(env or {}), **settings.env}, cwd
+        self._env, self._cwd, self._piped = {**(env or {}), **settings.env}, cwd, piped or {}
         self._child: Child | None = None
         self._closing = False
         self._stderr_line = b""
         context.secrets.add_named(self._env)
+        for secret in self._piped.values():
+            context.secrets.add(secret)
         if tap := context.tap:
             number = next(_numbers)
             self.tap = lambda sent, line: tap(harness, number, "host" if sent else "harness", line)
@@ -63,7 +66,9 @@ class Connection(Peer):
     async def start(self) -> None:
         """Spawn and greet the program. If that fails, nothing is left running."""
         try:
-            self._child = child = Child(self.command, env=self._env, cwd=self._cwd)
+            self._child = child = Child(
+                self.command, env=self._env, cwd=self._cwd, piped=self._piped
+            )
             self.attach(child.stdout, child.stdin)
             self.tasks.spawn(self._run, child)
             await self.handshake()

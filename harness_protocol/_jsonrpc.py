@@ -35,15 +35,16 @@ class Fault(msgspec.Struct, omit_defaults=True):
 
 
 class Envelope(msgspec.Struct, gc=False):
-    """A request (`method` and `id`), a notification (`method`) or a response (`id`).
+    """A request (`method` and `id`), a notification (`method`) or a response.
 
-    The payload stays undecoded until its type is known.
+    A response has an `id`, and a `result` or an `error`. The payload stays undecoded until its
+    type is known.
     """
 
     method: str | None = None
     id: RequestId | None = None
     params: Raw = Raw(b"{}")
-    result: Raw = Raw(b"null")
+    result: Raw = Raw()
     error: Fault | None = None
 
 
@@ -82,5 +83,15 @@ def decode(payload: Raw | bytes, type: type[T], *, what: str) -> T:
 
 
 def mend(line: bytes) -> bytes:
-    """Replace half characters, which JavaScript programs emit when they cut a string."""
-    return json.dumps(json.loads(line), ensure_ascii=False).encode(errors="replace")
+    """Repair what a message can survive.
+
+    JavaScript programs emit half characters when they cut a string. A malformed `error` still
+    fails its request, which would otherwise wait for ever.
+    """
+    message = json.loads(line)
+    if isinstance(message, dict) and "id" in message and (error := message.get("error")):
+        try:
+            msgspec.convert(error, Fault)
+        except msgspec.ValidationError:
+            message["error"] = {"code": INTERNAL_ERROR, "message": f"{error!r:.1000}"}
+    return json.dumps(message, ensure_ascii=False).encode(errors="replace")

@@ -186,7 +186,7 @@ class Peer:
                 raise ProtocolError("a message is nested too deeply to decode") from None
             if message.id is None and message.method is not None:
                 on_notification(message.method, message.params)
-            elif message.id is not None:
+            elif message.id is not None and (message.method or message.result or message.error):
                 self._route(message.id, message)
             elif line.strip():
                 self.on_noise(line)

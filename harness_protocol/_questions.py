@@ -27,8 +27,8 @@ def parse_answers(questions: Sequence[Question], reply: Reply) -> Answers:
         reply = {questions[0].id: reply} if len(questions) == 1 else _by_line(questions, reply)
     answers = {}
     for question in questions:
-        given = reply.get(question.id) or ()
-        parts = given if isinstance(given, list | tuple) else [given]
+        given = reply.get(question.id)
+        parts = () if given is None else given if isinstance(given, list | tuple) else [given]
         found = [answer for part in parts for answer in _resolve(question, str(part))]
         answers[question.id] = list(dict.fromkeys(found))
     return answers
@@ -55,7 +55,9 @@ def _by_line(questions: Sequence[Question], reply: str) -> dict[str, str]:
     for field in ("question", "header", "id"):  # Later ones win a clash.
         keys |= {key.lower(): q.id for q in questions if (key := getattr(q, field))}
     names = "|".join(map(re.escape, sorted(keys, key=len, reverse=True)))
-    keyed = re.compile(rf"\s*({names})\s*(?:[:=]|-\s)(.*)", re.IGNORECASE)
+    # `2. text` repeats our own numbering, and `2:30` is a time.
+    separator = r"(?:(?<=\d)[.)]\s|(?!(?<=\d):\d\d)\s*(?:[:=]|-\s))"
+    keyed = re.compile(rf"\s*({names}){separator}(.*)", re.IGNORECASE)
     by_key, by_position = {}, {}
     for position, line in enumerate(filter(str.strip, reply.splitlines())):
         if (match := keyed.fullmatch(line)) and match[1].lower() in keys:

@@ -1,27 +1,35 @@
 """Known secrets, and their removal from whatever is logged, raised or stored."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 MASK = "[redacted]"
 # Local servers take keys such as "x" or "ollama". Masking those would only garble text.
 _SHORTEST_KEY = 8
-_SECRET_NAME = re.compile("key|token|secret|passw|credential|auth|cookie", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    "(key(?!board)|token(?!izer)|secret|passw|credential|auth(?!or(?!iz))|cookie)"
+    "(?!.*_(file|path|dir|sock)$)",
+    re.IGNORECASE,
+)
 
 
 class Secrets:
-    """Values that must not appear in text that leaves the host."""
+    """Values that must not appear in text that leaves the host.
 
-    def __init__(self) -> None:
-        self._uses: Counter[str] = Counter()
-        self._longest_first: list[str] = []
+    One with a `wider` masks the same keys, but of the held values only its own: one session's PIN
+    must not garble the words of another.
+    """
+
+    def __init__(self, wider: "Secrets | None" = None) -> None:
+        self._wider = wider
+        self._keys: list[str] = wider._keys if wider else []
+        self._held: list[str] = []
 
     def add(self, key: str | None) -> None:
-        if key and len(key) >= _SHORTEST_KEY and key not in self._uses:
-            self._change([key], +1)
+        if key and len(key) >= _SHORTEST_KEY and key not in self._keys:
+            _insert(self._keys, key)
 
     def add_named(self, values: Mapping[str, str]) -> None:
         """Add those variables or headers whose names sound secret."""
@@ -32,15 +40,15 @@ class Secrets:
     @contextmanager
     def holding(self, values: Iterable[str]) -> Iterator[None]:
         """Mask values of any length, such as a PIN, until the block ends."""
-        held = [value for value in values if value]
-        self._change(held, +1)
-        try:
+        with ExitStack() as stack:
+            for value in filter(None, values):
+                for holder in filter(None, (self, self._wider)):
+                    _insert(holder._held, value)
+                    stack.callback(holder._held.remove, value)
             yield
-        finally:
-            self._change(held, -1)
 
     def redact(self, text: str) -> str:
-        for secret in self._longest_first:
+        for secret in (*self._keys, *self._held):
             text = text.replace(secret, MASK)
         return text
 
@@ -54,8 +62,8 @@ class Secrets:
             return [self.redact_json(item) for item in value]
         return value
 
-    def _change(self, values: list[str], by: int) -> None:
-        for value in values:
-            self._uses[value] += by
-        self._uses = +self._uses
-        self._longest_first = sorted(self._uses, key=len, reverse=True)
+
+def _insert(secrets: list[str], secret: str) -> None:
+    """Keep the longest first, since one may contain another."""
+    secrets.append(secret)
+    secrets.sort(key=len, reverse=True)

@@ -54,8 +54,17 @@ async def open_tasks() -> AsyncIterator[Tasks]:
         finally:
             group.cancel_scope.cancel()
     finally:
-        # Told of no exception, the group has none to wrap.
-        await outer.__aexit__(None, None, None)
+        try:
+            # Told of no exception, the group has none to wrap.
+            await outer.__aexit__(None, None, None)
+        except BaseExceptionGroup as group_error:  # Ctrl-C on trio lands in whatever task runs.
+            raise _first_leaf(group_error) from None
+
+
+def _first_leaf(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
 
 
 async def _hold_shielded_group(*, task_status: TaskStatus[TaskGroup]) -> None:

@@ -36,6 +36,8 @@ for line in sys.stdin:
             sys.stdin.readline()
             sys.exit("a last word")
         signal.pause()
+    elif method == "read":
+        send(id=request["id"], result=os.read(params, 100).decode())
     elif method == "environment":
         send(id=request["id"], result=dict(os.environ))
     else:

@@ -15,11 +15,12 @@ from harness_protocol.transport import Connection, Pool
 pytestmark = pytest.mark.anyio
 
 SERVER = [sys.executable, "-IS", str(Path(__file__).with_name("server.py"))]
+KEY = "sk-piped-to-the-child"
 
 
 class Client(Connection):
     def __init__(self, context, settings, command=SERVER):
-        super().__init__("test", command, context=context, settings=settings)
+        super().__init__("test", command, context=context, settings=settings, piped={"KEY": KEY})
         self.noise, self.notes, self.noted = [], [], anyio.Event()
 
     async def handshake(self):
@@ -71,7 +72,26 @@ async def test_a_child_inherits_only_allowlisted_variables(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
     async with open_client(env={"EXTRA": "1"}) as client:
         env = await client.request("environment", 0, dict)
-    assert set(env) == {"EXTRA", "HOME", "LANG", "PATH"}
+    assert set(env) == {"EXTRA", "HOME", "KEY", "LANG", "PATH"}
+
+
+async def test_a_piped_key_reaches_the_child_outside_its_environment():
+    async with open_client() as client:
+        env = await client.request("environment", 0, dict)
+        assert await client.request("read", int(env["KEY"]), str) == KEY
+
+
+async def test_a_log_line_with_an_id_is_not_a_reply():
+    async with open_client() as client:
+        assert await client.request("write", '{"level":"info","id":2}\n', int) == 0
+        assert client.noise == [b'{"level":"info","id":2}']
+
+
+@pytest.mark.parametrize("error", ['"broken"', '{"message":"broken"}', '{"code":"broken"}'])
+async def test_a_malformed_error_still_fails_its_request(error):
+    async with open_client() as client:
+        with pytest.raises(errors.ProtocolError, match="broken"):
+            await client.request("write", f'{{"id":2,"error":{error}}}\n', int, lane="waiting")
 
 
 async def test_closing_a_stubborn_child_leaves_no_process_and_no_descriptor():
