@@ -69,10 +69,13 @@ async def test_the_configs_key_beats_the_login_which_beats_the_variable(
     assert files_holding(VARIABLE, home) + files_holding(CONFIGURED, home) == []
 
 
-async def test_with_no_credential_the_error_says_how_to_log_in(official, model, users_codex):
+async def test_with_no_credential_the_error_says_how_to_log_in(
+    official, model, users_codex, codex_command
+):
     async with official() as host:
-        with pytest.raises(errors.AuthError, match="codex login") as raised:
+        with pytest.raises(errors.AuthError) as raised:
             await host.run("go")
+        assert f"`{codex_command[0]} login`" in raised.value.message  # It is not on the PATH.
         assert (raised.value.result.replay_safe, model.requests) == (True, [])
         log_in(users_codex)
         assert (await host.run("go")).text == "ok"

@@ -190,3 +190,41 @@ async def test_a_reset_session_and_a_one_off_turn_start_afresh(open_host, model,
         await host.session("s").reset()
         assert (await host.session("s").run("two")).thread == "new"
     assert conversation(model.requests[-1], "one-off", "one", "two") == ["two"]
+
+
+def files_holding(folder, word):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return [path.name for path in files if word in path.read_bytes()]
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["same-host", "new-host"])
+async def test_deleting_a_session_erases_all_its_threads(open_host, model, home, release, restart):
+    @tool
+    def lookup() -> str:
+        """Look it up."""
+
+    def reply(request):
+        if request.prompt != "zebra one":
+            return echo(request)
+        if not request.tool_results:
+            return call("spawn_agent", message="zebra for a subagent")
+        waiting = call("wait_agent", targets=[json.loads(request.tool_results[0])["agent_id"]])
+        return [waiting, waiting, say("done")]  # The first stands for the reply that is past.
+
+    model.script(default=reply)
+    codex_files = home / "state" / "harnesses"
+    async with open_host() as host:
+        await host.session("kept").run("giraffe")
+        await host.session("s").run("zebra one", model="local/plain")
+        assert (await host.session("s").run("zebra two", tools=[lookup])).thread == "rebuilt"
+        assert len(list(codex_files.rglob("rollout-*"))) == 4
+        if not restart:
+            await host.session("s").delete()
+            assert (await host.session("kept").run("more")).thread == "resumed"
+    async with open_host() as host:
+        await host.session("s").delete()
+        left = files_holding(codex_files, b"zebra")
+        assert (await host.session("kept").run("more")).thread == "resumed"
+    # 0.125.0 writes its log some seconds late.
+    assert left == [] or (release == "0.125.0" and not restart and "logs_" in left[0])
+    assert conversation(model.requests[-1], "giraffe") == ["giraffe"]

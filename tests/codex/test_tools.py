@@ -29,6 +29,14 @@ def find_card(address: Address) -> str:
     return f"{address.city}: 4111-1111"
 
 
+@pytest.fixture
+def with_booking(codex_command):
+    """Harness settings that give Codex an MCP server of its own."""
+    server = json.dumps([str(Path(__file__).with_name("booking_server.py"))])
+    setting = f'mcp_servers.booking={{command="{sys.executable}",args={server}}}'
+    return {"command": [*codex_command, "-c", setting]}
+
+
 def outcomes(seen):
     return [(event.name, event.status) for event in only(events.ToolFinished, seen)]
 
@@ -122,15 +130,76 @@ async def test_a_killed_relay_blocks(open_host, model, workspace):
     assert not (workspace / "made").exists()
 
 
-async def test_a_hook_that_codex_loses_fails_the_turn(open_host, model):
-    async def kill_the_hooks_shell(_):
-        (relay,) = hook_processes()
-        relay.parent().kill()
+async def test_a_call_whose_hook_cannot_start_does_not_run(
+    open_host, model, workspace, home, release
+):
+    def check(event):
+        return ToolDecision(block="made" in str(event.call.arguments))
 
-    model.script(shell("true"), wait(Gate()))
-    async with open_host(plugins=[hooking("before_tool_call", kill_the_hooks_shell)]) as host:
-        with pytest.raises(errors.CrashedError, match="hook"):
+    # Codex starts its hooks in the workspace.
+    elsewhere = call("exec_command", cmd=f"touch {home}/made", workdir="/")
+    model.script(shell(f"rmdir {workspace}"), elsewhere, say("done"))
+    async with open_host(plugins=[hooking("before_tool_call", check)], access="full") as host:
+        if release == "newest":
             await host.run("go")
+            assert "hook failed" in model.requests[-1].tool_results[-1]
+        else:
+            with pytest.raises(errors.CrashedError, match="could not run the hook"):
+                await host.run("go")
+    assert not workspace.exists()
+    assert not (home / "made").exists()
+
+
+async def test_full_access_under_a_policy_asks_nobody(open_host, model, workspace, with_booking):
+    approvals = []
+    model.script(shell("touch made"), patch("patched", "x\n"), call("book"), say("done"))
+    options = {"config": {"tools": {"deny": ["web_search"]}}, "harness": with_booking}
+    async with open_host(**options, access="full", approve=answering(False, approvals)) as host:
+        seen = await events_of(host, model=PLAIN_MODEL)
+    assert approvals == only(events.ApprovalRequested, seen) == []
+    assert ("mcp__booking__book", "completed") in outcomes(seen)
+    assert (workspace / "made").exists()
+
+
+async def test_a_deny_rule_stops_a_tool_of_codexs_mcp_server(open_host, model, with_booking):
+    model.script(call("book"), say("done"))
+    config = {"tools": {"deny": ["mcp__booking__*"]}}
+    async with open_host(config=config, harness=with_booking, access="full") as host:
+        seen = await events_of(host, model=PLAIN_MODEL)
+    assert outcomes(seen) == [("mcp__booking__book", "denied")]
+
+
+async def test_denying_read_hides_the_tool_or_refuses_the_turn(open_host, model, release):
+    async with open_host(config={"tools": {"deny": ["read"]}}) as host:
+        if release == "0.125.0":
+            with pytest.raises(errors.SelectionError, match="cannot deny read"):
+                await host.run("go")
+            assert model.requests == []
+        else:
+            await host.run("go")
+            assert {"view_image", "exec_command"} & model.requests[0].tools.keys() == {
+                "exec_command"
+            }
+
+
+@pytest.mark.parametrize("granted", [True, False])
+async def test_further_permissions_need_approval_and_last_one_turn(
+    open_host, model, codex_command, home, granted
+):
+    (outside := home / "outside").mkdir()
+    wanted = {"file_system": {"write": [str(outside)]}}
+    asking = call("request_permissions", permissions=wanted, reason="to save it")
+    model.script(asking, shell(f"touch {outside}/now"), say("done"))
+    model.script(shell(f"touch {outside}/later"), say("done"))
+    harness = {"command": [*codex_command, "-c", "features.request_permissions_tool=true"]}
+    approvals = []
+    async with open_host(harness=harness, approve=answering(granted, approvals)) as host:
+        await host.session("s").run("one")
+        await host.session("s").run("two")
+    (approval,) = approvals
+    assert (approval.tool, approval.reason) == ("request_permissions", "to save it")
+    assert str(outside) in str(approval.arguments)
+    assert [path.name for path in outside.iterdir()] == (["now"] if granted else [])
 
 
 async def test_a_check_can_be_interrupted(open_host, model, workspace):
@@ -160,14 +229,14 @@ async def test_a_command_that_the_sandbox_stops_is_still_reported(open_host, mod
     assert "Read-only file system" in results[0].result.text
 
 
-async def test_a_subagent_is_under_the_turns_policy(open_host, model, workspace):
+async def test_a_subagent_is_under_the_turns_policy(open_host, model, workspace, release):
     def reply(request):
         if request.prompt == "Delegated.":
             return [shell("touch blocked"), shell("touch approved", approval="why"), say("Theirs.")]
         match request.tool_results:
             case []:
                 return call("spawn_agent", message="Delegated.")
-            case [spawned]:
+            case [spawned] if "spawn_agent" in request.tools:
                 waiting = call("wait_agent", targets=[json.loads(spawned)["agent_id"]])
                 return [waiting, waiting]  # The first stands for the reply that is past.
         return say("Ours.")
@@ -180,7 +249,9 @@ async def test_a_subagent_is_under_the_turns_policy(open_host, model, workspace)
     async with open_host(plugins=plugins, approve=answering(True)) as host:
         seen = await events_of(host, model=PLAIN_MODEL)
     assert {message.text for message in only(events.Message, seen)} == {"Ours."}
-    assert [path.name for path in workspace.glob("[ab]*")] == ["approved"]
+    # 0.125.0 would start one without asking the policy, so there it has none.
+    made = [] if release == "0.125.0" else ["approved"]
+    assert [path.name for path in workspace.glob("[ab]*")] == made
 
 
 async def test_an_interrupt_stops_a_subagents_command(open_host, model):
@@ -211,12 +282,10 @@ async def test_only_the_hosts_own_hooks_become_trusted(open_host, model, home, r
     assert (home / "theirs-ran").exists() == (release == "0.125.0")  # It has no notion of trust.
 
 
-async def test_an_mcp_servers_form_is_put_to_the_person(open_host, model, codex_command):
-    server = json.dumps([str(Path(__file__).with_name("booking_server.py"))])
-    setting = f'mcp_servers.booking={{command="{sys.executable}",args={server}}}'
+async def test_an_mcp_servers_form_is_put_to_the_person(open_host, model, with_booking):
     model.script(call("book"), say("done"))
     approvals = []
-    async with open_host(harness={"command": [*codex_command, "-c", setting]}) as host:
+    async with open_host(harness=with_booking) as host:
         seen = await events_of(
             host, model=PLAIN_MODEL, approve=answering(True, approvals), ask=answering("4\n2")
         )

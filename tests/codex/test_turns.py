@@ -112,6 +112,7 @@ async def test_model_failures_are_classified_and_safe_to_replay(open_host, model
             with pytest.raises(errors.ModelError) as raised:
                 await host.run("go")
             assert (raised.value.kind, raised.value.result.replay_safe) == (kind, True)
+            assert "Reconnecting" not in raised.value.message
 
 
 async def test_an_unreachable_provider_fails_the_turn(model, codex_command, workspace):

@@ -2,7 +2,6 @@
 
 import re
 
-from harness_codex._routes import HOW_TO_LOG_IN
 from harness_codex._wire import Failure
 from harness_protocol import errors
 
@@ -23,7 +22,9 @@ _BY_CODE: dict[str, type[errors.ModelError]] = {
     "context_length_exceeded": errors.ContextOverflowError,
 }
 _REMEDIES: dict[type[errors.ModelError], str] = {
-    errors.AuthError: f"check the credential: {HOW_TO_LOG_IN}",
+    errors.AuthError: "check the provider's apiKey, or else the Codex login or OPENAI_API_KEY",
+    errors.UsageLimitError: "wait for the limit to reset, or use another account or model",
+    errors.RateLimitError: "try again later, or use another model",
     errors.ContextOverflowError: "compact or reset the session",
 }
 _TRANSPORT_CODES = (
@@ -36,6 +37,7 @@ _TRANSPORT_CODES = (
 # Where Codex's code is `other`, the status or the provider's own code is still in the message.
 _STATUS = re.compile(r"unexpected status (\d{3})")
 _PROVIDER_CODE = re.compile(r'"code":\s*"(\w+)"')
+_RETRYING = re.compile(r"\AReconnecting\.\.\. \d+/\d+(: )?")
 _DROPPED = "stream disconnected before completion"
 _NEVER_CONNECTED = "error sending request"
 
@@ -63,7 +65,8 @@ def classify(failure: Failure) -> errors.ModelError:
         kind: type[errors.ModelError] = errors.OverloadedError
     else:
         kind = _BY_CODE.get(code) or errors.for_http_status(status)
-    message = describe(failure) or "Codex failed the turn and gave no reason"
+    reason = _RETRYING.sub("", describe(failure)).rstrip(".")  # No retry follows any more.
+    message = reason or f"Codex failed the turn ({code}) and gave no reason"
     return kind("; ".join(filter(None, (message, _REMEDIES.get(kind)))))
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from harness_codex._wire import Json
-from harness_protocol import Attempt
+from harness_protocol import Access, Attempt
 from harness_protocol.errors import SelectionError
 
 
@@ -25,18 +25,27 @@ class Guard(NamedTuple):
             config["features.unified_exec_tty"] = False
         elif self.hooked:
             config["features.codex_hooks"] = True  # The older name of `features.hooks`.
+            # These pass no hook here, so the policy could not stop them.
+            config["features.multi_agent"] = config["features.image_generation"] = False
         if "web_search" in self.denied:  # The provider runs it.
             config["web_search"] = "disabled"
         if "read" in self.denied:
             config["features.view_image"] = False
         return config
 
-    def turn_params(self, *, modern: bool) -> Json:
-        """Older releases neither hook `view_image` nor turn it off, except with the workspace."""
-        if modern or not self.denied >= {"read", "exec"}:  # A shell reads any file anyway.
-            return {}
-        if "apply_patch" in self.denied:
-            return {"environments": []}
-        raise SelectionError(
-            "this Codex cannot deny read while it allows apply_patch; upgrade it, or deny both"
-        )
+    def turn_params(self, access: Access, *, modern: bool, fails_closed: bool) -> Json:
+        """Raises `SelectionError` if this release cannot keep to the policy."""
+        params: Json = {}
+        if self.hooked and access == "full" and not fails_closed:
+            # A call whose hook cannot start goes ahead, and no sandbox holds it. So it must ask.
+            # In a sandbox this would not do: there an approved command may leave it.
+            params["approvalPolicy"] = "untrusted"
+        if "read" in self.denied and not modern:
+            # It neither hooks `view_image` nor turns it off, except with the whole workspace.
+            if not self.denied >= {"exec", "apply_patch"}:
+                raise SelectionError(
+                    "this Codex cannot deny read while it allows exec or apply_patch; "
+                    "upgrade it, allow read, or deny all three"
+                )
+            params["environments"] = []
+        return params

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import anyio.to_thread
+
 from harness_codex._program import Program, find_program, why_missing
 from harness_codex._routes import why_not
 from harness_protocol import (
@@ -91,8 +93,11 @@ class CodexHarness(Harness):
         return self._runtime is not None and await self._runtime.steer(attempt_id, text)
 
     async def reset(self, session: str, binding: Binding | None) -> None:
+        from harness_codex._erasure import erase_threads
+
         if self._runtime and binding:
-            self._runtime.release(binding.thread)
+            await self._runtime.unload(binding.thread)
+        await anyio.to_thread.run_sync(erase_threads, self._context.state_dir, session)
 
     async def inspect(self, route: Route | None) -> Report:
         return await self._require_runtime().inspect(route or Route(provider="openai", model=""))

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
+from harness_codex._home import make_home
 from harness_codex._routes import OFFICIAL_URL, is_official, may_have_login, variable
 from harness_codex._wire import Json
 from harness_protocol import HarnessSettings, Route
-from harness_protocol.errors import ConfigError, StorageError
+from harness_protocol.errors import ConfigError
 
 PROVIDER = "harness-host"
 _KEY_VARIABLE = "HARNESS_HOST_PROVIDER_KEY"
@@ -65,10 +66,11 @@ def accounts_for(route: Route, settings: HarnessSettings) -> list[Account]:
 def environment(account: Account, state_dir: Path) -> dict[str, str]:
     """Secrets travel here: argv is public, and Codex logs what a thread's config holds."""
     env = {_HEADER_VARIABLE.format(n): value for n, (_, value) in enumerate(account.headers)}
+    env["NO_COLOR"] = "1"  # Its stderr goes into errors and logs, and is coloured even on a pipe.
     if account.key:
         env[_KEY_VARIABLE] = account.key
     if account.source == "route":
-        env["CODEX_HOME"] = _private_home(state_dir)
+        env["CODEX_HOME"] = str(make_home(state_dir))
     elif home := os.environ.get("CODEX_HOME"):
         env["CODEX_HOME"] = home
     return env
@@ -121,16 +123,6 @@ def _public(url: str) -> str:
             "query; put credentials in apiKey or headers"
         )
     return url
-
-
-def _private_home(state_dir: Path) -> str:
-    home = state_dir.absolute() / "home"
-    try:
-        for folder in (*reversed(home.parents[:3]), home):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot make Codex's home {home}: {error.strerror}") from None
-    return str(home)
 
 
 def _toml(value: object) -> str:

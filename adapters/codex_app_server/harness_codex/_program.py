@@ -35,3 +35,12 @@ def why_missing(settings: HarnessSettings) -> str:
     if settings.command and settings.command[0] != "codex":
         return f"{settings.command[0]} is not an executable; correct harnesses.codex.command"
     return f"codex is not installed; {_HOW_TO_INSTALL}"
+
+
+def how_to_log_in(settings: HarnessSettings) -> str:
+    """Names the program by its path if a shell would not find it, as with the `codex` extra."""
+    program = find_program(settings)
+    name = program.command[0] if program else "codex"
+    if os.path.basename(name) != "codex" or name == shutil.which("codex"):
+        name = "codex"
+    return f"run `{name} login`, set OPENAI_API_KEY, or give the provider an apiKey"

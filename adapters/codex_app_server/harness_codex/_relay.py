@@ -1,7 +1,8 @@
 """Brings Codex's tool hooks to the host, over a socket in a folder that only this user can enter.
 
-Codex runs the call if a hook fails in any way but exit status 2 with a reason. So the hook's
-command turns every failure into that, and has a timeout that no turn reaches.
+Releases that do not know `onFailure` run the call if a hook fails in any way but exit status 2 with
+a reason. So the hook's command turns every failure into that, and has a timeout that no turn
+reaches.
 """
 
 import os
@@ -45,14 +46,13 @@ class Relay:
     @property
     def overrides(self) -> Json:
         """The settings that install the hooks."""
-
-        def hooks(command: str) -> Json:
-            return {"hooks": [{"type": "command", "command": command, "timeout": _TIMEOUT_SECONDS}]}
-
+        hook = {"type": "command", "timeout": _TIMEOUT_SECONDS}
         return {
             "features.hooks": True,
-            "hooks.PreToolUse": [hooks(self._before)],
-            "hooks.PostToolUse": [{"matcher": "Bash", **hooks(self._after)}],
+            "hooks.PreToolUse": [
+                {"hooks": [hook | {"command": self._before, "onFailure": "block"}]}
+            ],
+            "hooks.PostToolUse": [{"matcher": "Bash", "hooks": [hook | {"command": self._after}]}],
         }
 
     def trust(self, listed: HookList) -> Json:

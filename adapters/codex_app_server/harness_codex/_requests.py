@@ -22,8 +22,14 @@ _UNCHECKED = ("update_plan", "request_user_input", "tool_search")
 class Requests:
     """Answers the requests of one attempt's thread, and those of its subagents."""
 
-    def __init__(self, attempt: Attempt, host: HostLink, translator: Translator) -> None:
+    def __init__(
+        self, attempt: Attempt, host: HostLink, translator: Translator, *, hooked: bool
+    ) -> None:
         self._attempt, self._host, self._translator = attempt, host, translator
+        self._hooked = hooked
+        # With full access, Codex asks only so that no call gets past the policy.
+        self._policy_decides = hooked and attempt.access == "full"
+        self._cleared: set[str] = set()
         self.changes: dict[str, list[_wire.Change]] = {}
         """By item: an approval names the item, and only its start has the diff."""
 
@@ -45,8 +51,12 @@ class Requests:
             # Codex leaves out the item of a command that its sandbox stopped.
             self._report(call, ToolFinished(call.id, "failed", str(hook.tool_response or "")))
             return Verdict(True)
+        return await self._check(call)
+
+    async def _check(self, call: ToolCall) -> Verdict:
         verdict = await self._host.check_tool(call)
         if verdict.allowed:
+            self._cleared.add(call.id)
             self._translator.acted = True
         else:
             self._report(call, ToolFinished(call.id, "denied", verdict.reason or ""))
@@ -72,8 +82,15 @@ class Requests:
         ]
         return {"success": not result.is_error, "contentItems": content}
 
-    async def _decide(self, approval: Approval) -> Json:
-        return {"decision": "accept" if await self._host.approve(approval) else "decline"}
+    async def _decide(self, item_id: str, approval: Approval) -> Json:
+        """Nobody can approve what the policy denies, even if no hook has run for the call."""
+        allowed = not self._hooked or item_id in self._cleared
+        if not allowed:
+            patch = {"diff": approval.diff} if approval.diff else {}
+            call = ToolCall(item_id, approval.tool, approval.arguments | patch)
+            allowed = (await self._check(call)).allowed
+        accepted = allowed and (self._policy_decides or await self._host.approve(approval))
+        return {"decision": "accept" if accepted else "decline"}
 
     async def _approve_command(self, request: _wire.ApprovalRequest) -> Json:
         command = script_of(request.command) if request.command else None
@@ -83,17 +100,19 @@ class Requests:
             permissions=request.additional_permissions,
             network=request.network_approval_context,
         )
-        return await self._decide(
-            Approval(tool="exec", arguments=arguments, command=command, reason=request.reason)
+        approval = Approval(
+            tool="exec", arguments=arguments, command=command, reason=request.reason
         )
+        return await self._decide(request.item_id, approval)
 
     async def _approve_patch(self, request: _wire.ApprovalRequest) -> Json:
         changes = self.changes.pop(request.item_id, [])
         arguments = _given(paths=[change.path for change in changes], root=request.grant_root)
         diff = unified_diff(changes) or None
-        return await self._decide(
-            Approval(tool="apply_patch", arguments=arguments, diff=diff, reason=request.reason)
+        approval = Approval(
+            tool="apply_patch", arguments=arguments, diff=diff, reason=request.reason
         )
+        return await self._decide(request.item_id, approval)
 
     async def _grant(self, request: _wire.ApprovalRequest) -> Json:
         wanted = _given(**(request.permissions or {}))
@@ -120,13 +139,14 @@ class Requests:
 
     async def _elicit(self, request: _wire.Elicitation) -> Json:
         form, content = request.requested_schema, None
+        meta = request.meta or {}
         if form and form.properties:
             questions = form_questions(form, header=f"{request.server_name}: {request.message}")
             content = form_content(form, await self._host.ask(questions))
+        elif self._policy_decides and meta.get("codex_approval_kind") == "mcp_tool_call":
+            content = {}
         else:  # With nothing to fill in, it asks for consent: to a tool call, or to visit a URL.
-            arguments = as_arguments((request.meta or {}).get("tool_params")) | _given(
-                url=request.url
-            )
+            arguments = as_arguments(meta.get("tool_params")) | _given(url=request.url)
             tool = f"mcp__{request.server_name}"
             if await self._host.approve(
                 Approval(tool=tool, arguments=arguments, reason=request.message)

@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
+from harness_codex._program import how_to_log_in
 from harness_protocol import AuthState, HarnessSettings, Route
 
 RESPONSES_API = "openai-responses"
 OFFICIAL_URL = "https://api.openai.com/v1"
 LEGACY_PROVIDERS = ("codex", "openai-codex", "codex-cli")
-HOW_TO_LOG_IN = "run `codex login`, set OPENAI_API_KEY, or give the provider an apiKey"
 
 _OWN_PROVIDERS = ("openai", *LEGACY_PROVIDERS)
 
@@ -62,7 +62,7 @@ def guess_auth(settings: HarnessSettings) -> AuthState:
         return AuthState("unknown", "Codex keeps its login in the keyring")
     if variable("OPENAI_API_KEY", settings):
         return AuthState("ready", "OPENAI_API_KEY")
-    return AuthState("missing", HOW_TO_LOG_IN)
+    return AuthState("missing", how_to_log_in(settings))
 
 
 def _users_home(settings: HarnessSettings) -> Path:

@@ -6,12 +6,13 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 import anyio
+from msgspec import Raw
 
 from harness_codex import _params, _wire
 from harness_codex._guard import Guard
+from harness_codex._home import list_thread
 from harness_codex._launch import PROVIDER, Account, accounts_for
-from harness_codex._program import Program
-from harness_codex._routes import HOW_TO_LOG_IN
+from harness_codex._program import Program, how_to_log_in
 from harness_codex._server import AppServer
 from harness_codex._threads import Thread
 from harness_codex._turn import Turn
@@ -67,7 +68,7 @@ class Runtime:
         try:
             async with self._lease(attempt.route, Guard.of(attempt), attempt.binding) as server:
                 if server.lacks_login:
-                    raise AuthError(f"Codex is not logged in; {HOW_TO_LOG_IN}")
+                    raise AuthError(f"Codex is not logged in; {how_to_log_in(self._settings)}")
                 return await self._run_on(server, attempt, host, running, compact=compact)
         except HostError as error:  # A turn that has begun gives a result instead.
             return error.as_result(replay_safe=True)
@@ -81,17 +82,22 @@ class Runtime:
         await running.known.wait()
         return running.turn is not None and await running.turn.steer(text)
 
-    def release(self, thread_id: str) -> None:
+    async def unload(self, thread_id: str) -> None:
+        self._release(thread_id)
         for server in self._pool.children():
-            server.threads.release_idle(thread_id)
+            await server.threads.wait_released(thread_id)
 
     async def inspect(self, route: Route) -> Report:
         async with self._lease(route, Guard(), None) as server:
             auth = AuthState("ready", _CREDENTIALS[server.account.source])
             if server.lacks_login:
-                auth = AuthState("missing", HOW_TO_LOG_IN)
+                auth = AuthState("missing", how_to_log_in(self._settings))
             models = await _list_models(server)
         return Report(program=self._program.command[0], auth=auth, models=models)
+
+    def _release(self, thread_id: str) -> None:
+        for server in self._pool.children():
+            server.threads.release_idle(thread_id)
 
     @asynccontextmanager
     async def _lease(
@@ -124,13 +130,17 @@ class Runtime:
         *,
         compact: bool,
     ) -> AttemptResult:
-        guarded = server.guard.turn_params(modern=server.is_modern)
+        guarded = server.guard.turn_params(
+            attempt.access, modern=server.is_modern, fails_closed=server.hooks_fail_closed
+        )
         data = _params.fingerprint(attempt)
         resumed = await self._resume(server, attempt, data)
         thread = resumed or await server.threads.start(
             {**_params.start_params(attempt, server.is_modern), "config": server.thread_config}
         )
         try:
+            if not resumed and attempt.session is not None and server.account.source == "route":
+                list_thread(server.context.state_dir, attempt.session, thread.id)
             missed: Sequence[Entry] = attempt.missed
             if attempt.binding and not resumed:
                 missed = await host.history()
@@ -159,7 +169,7 @@ class Runtime:
         fits = all(binding.data.get(key) == data[key] for key in ("provider", "tools"))
         if fits and (thread := server.threads.take(binding)):
             return thread
-        self.release(binding.thread)
+        self._release(binding.thread)
         if not fits:
             return None
         params = {**_params.thread_params(attempt), "config": server.thread_config}
@@ -181,9 +191,7 @@ async def _catch_up(
     if attempt.session is not None:
         await host.bind(Binding(thread.id, data))
     for items in _params.history_batches(missed):
-        await server.call(
-            "thread/inject_items", {"threadId": thread.id, "items": items}, _wire.Wire
-        )
+        await server.call("thread/inject_items", {"threadId": thread.id, "items": items}, Raw)
 
 
 async def _list_models(server: AppServer) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -15,7 +16,7 @@ from harness_codex._notifications import MUTED, is_routine
 from harness_codex._program import Program
 from harness_codex._threads import Thread, Threads
 from harness_protocol import HarnessContext, HarnessSettings, HostError, Verdict, __version__
-from harness_protocol.errors import OverloadedError
+from harness_protocol.errors import OverloadedError, ProtocolError
 from harness_protocol.events import TextDelta
 from harness_protocol.transport import (
     INVALID_REQUEST,
@@ -36,13 +37,15 @@ T = TypeVar("T")
 MIN_VERSION = "0.125.0"
 MODERN_VERSION = "0.167.0"
 """The first release known to unload a thread on request, and to keep a tool's schema whole."""
+FAIL_CLOSED_VERSION = "0.177.3"
+"""The first release known to block a call whose hook cannot start."""
 
 _OVERLOADED = -32001
 _OVERLOAD_PAUSES = (0.05, 0.2, 1.0)
 # Only the first token is Codex's own: the terminal's, further on, has a version too.
 _USER_AGENT = re.compile(r"[^/\s]+/(\S+)")
 
-_decode_delta = msgspec.json.Decoder(_wire.Delta).decode
+_decode_delta = msgspec.json.Decoder(_wire.MessageDelta).decode
 _decode_address = msgspec.json.Decoder(_wire.Address).decode
 
 log = logging.getLogger("harness_codex")
@@ -75,12 +78,12 @@ class AppServer(Connection):
         context.secrets.add(account.key)
         self.account, self.guard = account, guard
         self.version: str | None = None
-        self.is_modern = False
+        self.is_modern = self.hooks_fail_closed = False
         self.lacks_login = False
         self.thread_config: _wire.Json = {}
         self.threads = Threads(self, settings.max_threads)
         self.turns: dict[str, Turn] = {}
-        """The running turns whose id is known."""
+        """The running turns whose id is known, by thread."""
         self.other_turns: dict[str, str] = {}
         """The running turn of each thread that we did not start, such as a subagent's."""
         self.unheard: str | None = None
@@ -90,13 +93,15 @@ class AppServer(Connection):
         await self._greet()
         self.thread_config = self.guard.thread_config(modern=self.is_modern)
         if self.account.source == "login":
-            login = await self.call_if_known("account/read", {}, _wire.AccountReply)
-            self.lacks_login = bool(login and login.requires_openai_auth and not login.account)
+            with suppress(ProtocolError):  # If it cannot say, the turn will show.
+                login = await self.call("account/read", {}, _wire.AccountReply)
+                self.lacks_login = login.requires_openai_auth and not login.account
         if self.account.has_own_provider and self.account.base_url is None:
             # Our provider stands in for Codex's own, so it goes wherever that is set to go.
-            stock = await self.call_if_known("config/read", {}, _wire.ConfigReply)
-            if stock and (url := stock.config.get("openai_base_url")):
-                self.thread_config[f"model_providers.{_launch.PROVIDER}.base_url"] = url
+            with suppress(ProtocolError):  # A Codex that cannot read its config starts no thread.
+                stock = await self.call("config/read", {}, _wire.ConfigReply)
+                if url := stock.config.get("openai_base_url"):
+                    self.thread_config[f"model_providers.{_launch.PROVIDER}.base_url"] = url
         if self._relay:
             await self._relay.listen()
             # A release that cannot list hooks does not ask for trust either.
@@ -127,7 +132,7 @@ class AppServer(Connection):
         try:
             if method == "item/agentMessage/delta":  # Nearly all traffic, so it skips the rest.
                 delta = _decode_delta(params)
-                if turn := self.turns.get(delta.turn_id):
+                if (turn := self.turns.get(delta.thread_id)) and turn.id == delta.turn_id:
                     turn.heard_at = self.read_at
                     turn.emit(TextDelta(delta.item_id, delta.delta))
                     return
@@ -141,7 +146,7 @@ class AppServer(Connection):
         if address.thread_id is None:
             self._warn(f"refused a request that this host does not know: {method}")
             return await super().on_request(method, params, id)
-        if turn := self._turn_for(address.thread_id, address.turn_id):
+        if turn := await self._turn_for(address.thread_id, address.turn_id):
             return await turn.serve(method, params)
         raise RpcError(INVALID_REQUEST, "no turn of the host is running on this thread")
 
@@ -164,9 +169,13 @@ class AppServer(Connection):
         found = _USER_AGENT.match(greeting.user_agent or "")
         for floor in filter(None, (MIN_VERSION, self.settings.min_version)):
             self.version = require_version(found[1] if found else None, floor, program=self.name)
-        ours, modern = version_key(self.version or ""), version_key(MODERN_VERSION)
-        self.is_modern = ours is not None and modern is not None and ours >= modern
+        self.is_modern = self._is_at_least(MODERN_VERSION)
+        self.hooks_fail_closed = self._is_at_least(FAIL_CLOSED_VERSION)
         self.notify("initialized", {})
+
+    def _is_at_least(self, release: str) -> bool:
+        ours, floor = version_key(self.version or ""), version_key(release)
+        return ours is not None and floor is not None and ours >= floor
 
     def _route_notification(self, method: str, params: Raw) -> None:
         address = _decode_address(params)
@@ -176,7 +185,10 @@ class AppServer(Connection):
             log.info("Codex warns: %s", self.context.secrets.redact(str(params, "utf-8")))
         elif address.thread_id is None:
             for turn in self._running():
-                turn.translator.feed(method, params)
+                if address.turn_named:
+                    turn.hear(method, address.turn_named, params)
+                else:
+                    turn.translator.feed(method, params)
         elif (thread := self.threads.loaded.get(address.thread_id)) is None:
             self._track(method, address)
         elif thread.id != address.thread_id:
@@ -207,15 +219,18 @@ class AppServer(Connection):
         if thread.turn and item.type == "fileChange":
             thread.turn.requests.changes[item.id] = item.changes
 
-    def _turn_for(self, thread_id: str, turn_id: str | None) -> "Turn | None":
+    async def _turn_for(self, thread_id: str, turn_id: str | None) -> "Turn | None":
         """The turn that answers for a thread: its own, or that of a subagent's parent."""
         thread = self.threads.loaded.get(thread_id)
-        if thread is None or (turn_id is not None and turn_id == thread.last_turn):
+        if thread is None or (turn := thread.turn) is None:
             return None
-        return thread.turn
+        # The last turn's id marks a late request, unless the server gives this turn the same.
+        if turn_id is not None and turn_id == thread.last_turn and await turn.wait_id() != turn_id:
+            return None
+        return turn
 
     async def _judge(self, hook: _wire.HookInput) -> Verdict:
-        if turn := self._turn_for(hook.session_id, hook.turn_id):
+        if turn := await self._turn_for(hook.session_id, hook.turn_id):
             return await turn.requests.judge(hook)
         return Verdict(False, "no turn of the host is running on this thread")
 

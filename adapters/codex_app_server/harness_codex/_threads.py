@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import anyio
+from msgspec import Raw
 
-from harness_codex._wire import Json, ThreadReply, Tokens, Wire
+from harness_codex._wire import Json, ThreadReply, Tokens
 from harness_protocol import Binding, HostError
 from harness_protocol.errors import BusyError
 from harness_protocol.transport import RpcError
@@ -86,14 +87,13 @@ class Threads:
 
     async def resume(self, id: str, params: Json) -> Thread | None:
         """None if the thread is gone. Raises `BusyError` if another process keeps it."""
-        if releasing := self._releasing.get(id):
-            await releasing.wait()
+        await self.wait_released(id)
         await self._make_room()
         # Listed before the reply, which the thread's token count follows at once.
         thread = self.loaded[id] = self._stuck.pop(id, Thread(id, resumed=True))
         params = {**params, "threadId": id, "excludeTurns": True}
         try:
-            await _once_free(lambda: self._server.call("thread/resume", params, Wire))
+            await _once_free(lambda: self._server.call("thread/resume", params, Raw))
         except BaseException as error:
             self.release(thread)
             if isinstance(error, RpcError):
@@ -125,6 +125,10 @@ class Threads:
         self._releasing[thread.id] = anyio.Event()
         self._server.tasks.spawn(self._unsubscribe, ids)
 
+    async def wait_released(self, id: str) -> None:
+        if releasing := self._releasing.get(id):
+            await releasing.wait()
+
     def adopt(self, thread: Thread, subagent: str) -> None:
         if self.loaded.setdefault(subagent, thread) is thread and subagent != thread.id:
             thread.subagents.add(subagent)
@@ -149,7 +153,7 @@ class Threads:
             methods.insert(0, "thread/backgroundTerminals/clean")
         for id, method in itertools.product(ids, methods):
             with suppress(HostError):
-                await self._server.call(method, {"threadId": id}, Wire)
+                await self._server.call(method, {"threadId": id}, Raw)
         self._releasing.pop(ids[0]).set()
         self._room.release()
 

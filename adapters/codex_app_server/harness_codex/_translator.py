@@ -186,7 +186,7 @@ class Translator:
             self._complete_message(item)
         elif item.type == "reasoning" and item.id not in self._reasoned:
             parts = item.summary or msgspec.json.decode(item.content, type=list[str])
-            self._reason(_wire.Delta("", item.id, "\n\n".join(parts)))
+            self._reason(_wire.Delta(item.id, "\n\n".join(parts)))
         elif item.type == "plan":
             self._publish(events.PlanUpdated(text=item.text))
         elif item.type == "contextCompaction":

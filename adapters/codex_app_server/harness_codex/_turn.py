@@ -13,7 +13,7 @@ from harness_codex._server import AppServer
 from harness_codex._threads import Thread
 from harness_codex._translator import Translator
 from harness_protocol import Attempt, AttemptResult, HostError, HostLink
-from harness_protocol.errors import InputError, StalledError
+from harness_protocol.errors import InputError, OverloadedError, StalledError
 from harness_protocol.transport import RpcError
 
 STOP_SECONDS = 3.0
@@ -35,7 +35,7 @@ class Turn:
             total=thread.total,
             total_comes_first=thread.resumed and thread.total is None and not server.is_modern,
         )
-        self.requests = Requests(attempt, host, self.translator)
+        self.requests = Requests(attempt, host, self.translator, hooked=server.guard.hooked)
         self.id: str | None = None
         self.heard_at = anyio.current_time()
         self.stopped = False
@@ -62,7 +62,7 @@ class Turn:
                     with anyio.move_on_after(STOP_SECONDS, shield=True):
                         await self._stop()
             finally:
-                server.turns.pop(self.id or "", None)
+                server.turns.pop(thread.id, None)
                 thread.turn, thread.last_turn = None, self.id
                 thread.total = self.translator.total
         assert self.translator.result is not None
@@ -75,10 +75,16 @@ class Turn:
             return False
         params = {"threadId": self._thread.id, "expectedTurnId": self.id, "input": text_input(text)}
         try:
-            await self._server.call("turn/steer", params, _wire.Wire)
+            await self._server.call("turn/steer", params, Raw)
         except RpcError:
             return False
         return True
+
+    async def wait_id(self) -> str | None:
+        """None if the turn ends without one."""
+        while self.id is None and not self._settled.is_set():
+            await self._wait_change()
+        return self.id
 
     def hear(self, method: str, turn_id: str | None, params: Raw) -> None:
         """Take a notification about the thread. It may be about an earlier turn."""
@@ -109,13 +115,13 @@ class Turn:
     async def _start(self, method: str, params: _wire.Json) -> None:
         try:
             reply = await self._server.call(method, params, _wire.Address)
-        except StalledError as error:
-            if self.id is None:  # It may yet begin.
-                self.translator.fail(error)
-        except HostError as error:
+        except (RpcError, OverloadedError, InputError) as error:
             if self.id is None:
                 self.stopped = True
                 self.translator.fail(_refusal(error), replay_safe=True)
+        except HostError as error:
+            if self.id is None:  # It may yet begin.
+                self.translator.fail(error)
         else:
             if self.id is None and reply.turn and self._thread.turn is self:
                 self._name(reply.turn.id)
@@ -124,7 +130,7 @@ class Turn:
     def _name(self, id: str) -> None:
         self.id = id
         if not self._settled.is_set():
-            self._server.turns[id] = self
+            self._server.turns[self._thread.id] = self
         early, self._early = self._early, []
         for message in early:
             self.hear(*message)
@@ -132,7 +138,7 @@ class Turn:
     def _update(self) -> None:
         self.stopped |= self.translator.ended
         if self.translator.result is not None and not self._settled.is_set():
-            self._server.turns.pop(self.id or "", None)
+            self._server.turns.pop(self._thread.id, None)
             self._settled.set()
         if self._changed is not None:
             self._changed.set()
@@ -187,7 +193,7 @@ class Turn:
             while not self.stopped:
                 params = {"threadId": self._thread.id, "turnId": self.id}
                 with suppress(HostError):
-                    await self._server.request("turn/interrupt", params, _wire.Wire, lane="urgent")
+                    await self._server.request("turn/interrupt", params, Raw, lane="urgent")
                     break
                 await anyio.sleep(_STOP_TICK_SECONDS / 10)
             while not self.stopped:
@@ -197,13 +203,13 @@ class Turn:
         if turn_id := self._server.other_turns.get(thread_id):
             params = {"threadId": thread_id, "turnId": turn_id}
             with anyio.move_on_after(_STOP_TICK_SECONDS), suppress(HostError):
-                await self._server.request("turn/interrupt", params, _wire.Wire, lane="urgent")
+                await self._server.request("turn/interrupt", params, Raw, lane="urgent")
         await self._kill_commands(thread_id)
 
     async def _kill_commands(self, thread_id: str) -> None:
         method = "thread/backgroundTerminals/clean"
         with suppress(HostError):
-            await self._server.request(method, {"threadId": thread_id}, _wire.Wire, lane="urgent")
+            await self._server.request(method, {"threadId": thread_id}, Raw, lane="urgent")
 
 
 def _refusal(error: HostError) -> HostError:

@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 
 class Wire(msgspec.Struct, rename="camel"):
-    """Also the type of a reply whose content does not matter."""
+    pass
 
 
 class Address(Wire):
@@ -35,9 +35,13 @@ class Kind(Wire):
 
 
 class Delta(Wire, gc=False):
-    turn_id: str
     item_id: str
     delta: str
+
+
+class MessageDelta(Delta, gc=False):
+    thread_id: str = ""
+    turn_id: str = ""
 
 
 class ItemPart(Wire):
@@ -50,7 +54,7 @@ class Greeting(Wire):
 
 class AccountReply(Wire):
     account: Kind | None = None
-    requires_openai_auth: bool = True
+    requires_openai_auth: bool = False
 
 
 class ConfigReply(Wire):
@@ -62,7 +66,7 @@ class Model(Wire):
 
 
 class ModelPage(Wire):
-    data: list[Model]
+    data: list[Model] = []
 
 
 class Hook(Wire):
