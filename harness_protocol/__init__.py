@@ -46,6 +46,7 @@ from harness_protocol._result import (
     AttemptResult,
     AttemptSummary,
     ErrorInfo,
+    ThreadState,
     TokenUsage,
     TurnResult,
 )
@@ -99,6 +100,7 @@ __all__ = [
     "Support",
     "Tasks",
     "Thinking",
+    "ThreadState",
     "TokenUsage",
     "Tool",
     "ToolCall",

@@ -29,8 +29,8 @@ class TurnContext(Record, frozen=True, kw_only=True):
     agent: str | None
     workspace: str
     access: Access
-    model: str | None
-    runtime: str | None
+    model: str
+    runtime: str
 
 
 class PromptEvent(Record, frozen=True):

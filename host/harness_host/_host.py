@@ -1,27 +1,33 @@
 """The host: the one object that a program holds."""
 
+from __future__ import annotations
+
 import logging
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from harness_host._options import Options, TurnOptions, check_text, check_values, narrow
 from harness_host._selection import Selection, Selector
-from harness_host._services import Services
-from harness_host._session import Session
-from harness_host._survey import HarnessInfo, ModelInfo, list_harnesses, list_models
-from harness_host._turn import Turn, open_turn
 from harness_host.config import load_config
-from harness_host.plugins._capture import research_capture
 from harness_host.plugins._registry import Handler, Registry
-from harness_host.store import SearchHit, SessionInfo
-from harness_host.turns._runner import Runner
 from harness_protocol import Plugin, Secrets, TurnResult, open_tasks
 from harness_protocol.errors import InputError
 
+# Selecting needs none of these, and `harness-host status` should start quickly.
+if TYPE_CHECKING:
+    from harness_host._services import Services
+    from harness_host._session import Session
+    from harness_host._survey import HarnessInfo, ModelInfo
+    from harness_host._turn import Turn
+    from harness_host.store import SearchHit, SessionInfo
+
 StrPath = str | os.PathLike[str]
+
+MAX_SEARCH_CHARACTERS = 1024
 
 log = logging.getLogger("harness_host")
 
@@ -53,12 +59,16 @@ class Host:
         for entry in self.config.providers.values():
             self._secrets.add(entry.api_key)
         if path := self.config.research_capture:
+            from harness_host.plugins._capture import research_capture
+
             capture = research_capture(path, self._secrets)
             self._registry.add_hook("agent_end", Handler("researchCapture", capture))
         self._record = record
         self._services: Services | None = None
 
     async def __aenter__(self) -> Self:
+        from harness_host._services import Services
+
         if self._services is not None:
             raise RuntimeError("a Host can be opened only once; make a new one")
         async with AsyncExitStack() as stack:
@@ -81,7 +91,8 @@ class Host:
     async def aclose(self) -> None:
         """Interrupt every turn, let hooks finish, and stop every child.
 
-        Bounded, repeatable, and safe from any task, even a cancelled one.
+        Bounded, repeatable, and safe from any task, even a cancelled one. In a tool or a hook,
+        which the closing waits for, it returns at once.
         """
         if self._services is not None:
             await self._services.aclose()
@@ -91,17 +102,19 @@ class Host:
 
         Cancelling interrupts the turn.
         """
-        async with open_turn(lambda: self._start(prompt, options, stream=False)) as turn:
+        async with self._open_turn(prompt, options, stream=False) as turn:
             return await turn.wait()
 
     def stream(
         self, prompt: str, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[Turn]:
         """Run a one-off turn and iterate over its events. Leaving early interrupts it."""
-        return open_turn(lambda: self._start(prompt, options, stream=True))
+        return self._open_turn(prompt, options, stream=True)
 
     def session(self, key: str, **options: Unpack[Options]) -> Session:
         """The conversation with this key. It is stored from its first turn on."""
+        from harness_host._session import Session
+
         return Session(self, key, options)
 
     def select(self, model: str | None = None, **options: Any) -> Selection:
@@ -113,8 +126,11 @@ class Host:
     ) -> list[SearchHit]:
         """Stored entries that hold all the words, newest first. The words are text, not syntax."""
         check_text(words, "the search")
-        if limit < 1:
-            raise InputError(f"limit is {limit}; it must be at least 1")
+        check_text(session or "", "session")
+        if len(words) > MAX_SEARCH_CHARACTERS:
+            raise InputError(f"the search is over the limit of {MAX_SEARCH_CHARACTERS} characters")
+        if not 1 <= limit <= sys.maxsize:
+            raise InputError(f"limit is {limit}; it must be from 1 to {sys.maxsize}")
         return await self._open_services().store.search(words, session=session, limit=limit)
 
     async def sessions(self) -> list[SessionInfo]:
@@ -123,16 +139,25 @@ class Host:
 
     async def models(self) -> list[ModelInfo]:
         """Every model that the config or a provider names, with its runtime."""
+        from harness_host._survey import list_models
+
         return list_models(self._open_services())
 
     async def harnesses(self) -> list[HarnessInfo]:
         """Every runtime. This starts each program, for its version, login and models."""
+        from harness_host._survey import list_harnesses
+
         return await list_harnesses(self._open_services())
 
-    def _start(self, prompt: str, options: TurnOptions, *, stream: bool) -> Runner:
+    def _open_turn(
+        self, prompt: str, options: TurnOptions, *, stream: bool
+    ) -> AbstractAsyncContextManager[Turn]:
+        from harness_host._turn import open_turn
+        from harness_host.turns._runner import Runner
+
         merged = narrow(self._options, options, turn=True)
         prompt = "" if prompt is None else prompt  # None would mean a compaction.
-        return Runner(self._open_services(), None, prompt, merged, stream=stream)
+        return open_turn(lambda: Runner(self._open_services(), None, prompt, merged, stream=stream))
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection:
         check_values(options)
@@ -152,7 +177,7 @@ class Host:
     def _open_services(self) -> Services:
         if self._services is None:
             raise RuntimeError("the Host is not open; use it as `async with Host(...) as host:`")
-        if self._services.closing:
+        if not self._services.is_open:
             raise RuntimeError("the Host is closed")
         return self._services
 

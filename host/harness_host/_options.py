@@ -90,6 +90,9 @@ def check_values(options: Mapping[str, Any]) -> None:
     for name in _TEXTS:
         if name in options:
             check_text(options[name], name)
+    for name in ("model", "runtime", "workspace"):
+        if options.get(name) == "":  # As from an unset shell variable. A default would be a guess.
+            raise InputError(f"{name} is empty; give one, or leave it out")
     timeout = options.get("timeout", 0)
     if not (isinstance(timeout, int | float) and timeout >= 0):
         raise InputError(f"timeout is {timeout!r}; give a number of seconds, or 0 for none")

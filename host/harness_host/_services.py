@@ -3,12 +3,14 @@
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
 
+from harness_host._background import Background
 from harness_host._options import by_name
 from harness_host._recorder import Recorder
 from harness_host._selection import Selector
@@ -28,8 +30,13 @@ STOP_SECONDS = 15
 
 log = logging.getLogger("harness_host")
 
+serving: "ContextVar[Services | None]" = ContextVar("serving", default=None)
+"""Set for a turn, and so for its tools, handlers and hooks."""
+
 
 class Services:
+    """While the host closes, it takes no turns, but stays open for the last hooks."""
+
     def __init__(
         self,
         config: Config,
@@ -44,11 +51,11 @@ class Services:
         self.config, self.registry, self.selector = config, registry, selector
         self.secrets, self.tasks, self.state_dir = secrets, tasks, state_dir
         self.hooks = Hooks(registry, secrets)
-        self.engine = Engine(registry.engine, secrets)
+        self.engine = Engine(registry.engine)
         self.lanes = Lanes()
         self.runners: set[Runner] = set()
-        self.background: set[anyio.Event] = set()
-        self.closing = False
+        self.background = Background(tasks)
+        self.takes_turns = self.is_open = True
         self._closed = anyio.Event()
         self._recorder = None if record is None else Recorder(record, secrets)
         self._opening = {id: anyio.Lock() for id in registry.harnesses}
@@ -91,11 +98,15 @@ class Services:
 
     async def aclose(self) -> None:
         """Bounded, repeatable, and safe from any task, since the work has a task of its own."""
-        if not self.closing:
-            self.closing = True
-            self.tasks.spawn(self._close)
         with anyio.CancelScope(shield=True):
-            await self._closed.wait()
+            if self.takes_turns:
+                self.takes_turns = False
+                try:
+                    self.tasks.spawn(self._close_shielded)
+                except RuntimeError:  # As it exits, asyncio cancels every task, and so our group.
+                    await self._close()
+            if serving.get() is not self:  # A tool or a hook would be waiting for itself.
+                await self._closed.wait()
 
     def _context(self, harness: Harness) -> HarnessContext:
         return HarnessContext(
@@ -105,6 +116,10 @@ class Services:
             tap=self._recorder.tap if self._recorder else None,
         )
 
+    async def _close_shielded(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._close()
+
     async def _close(self) -> None:
         try:
             for runner in self.runners:
@@ -113,8 +128,8 @@ class Services:
                 while self.runners:
                     await next(iter(self.runners)).done.wait()
             with anyio.move_on_after(OBSERVE_SECONDS):
-                while self.background:
-                    await next(iter(self.background)).wait()
+                await self.background.drain()
+            self.is_open = False
             closers = {id: harness.aclose for id, harness in self._opened.items()}
             closers |= {n: vars(self)[n].aclose for n in ("store", "_mcp") if n in vars(self)}
             async with anyio.create_task_group() as group:

@@ -1,13 +1,12 @@
 """A conversation that the host owns."""
 
+import inspect
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import TYPE_CHECKING, Unpack
 
-import anyio
 from msgspec.structs import asdict
 
-from harness_host._calls import call
 from harness_host._options import Options, TurnOptions, check_text, narrow
 from harness_host._selection import Selection
 from harness_host._services import Services
@@ -65,7 +64,7 @@ class Session:
         runner = self._start(prompt, options)
         await runner.admitted.wait()
         turn = Turn(runner)
-        if runner.result is not None and runner.result.runtime is None:
+        if runner.result is not None and not runner.is_stored:
             await turn.wait()
         return turn
 
@@ -73,8 +72,8 @@ class Session:
         """Have the runtime shorten its history. The transcript keeps everything."""
         async with open_turn(lambda: self._launch(None, {}, stream=True)) as turn:
             async for event in turn:
-                if on_event is not None:
-                    await call(on_event, event)
+                if on_event is not None and inspect.isawaitable(handling := on_event(event)):
+                    await handling
         return turn.result
 
     async def interrupt(self) -> bool:
@@ -144,7 +143,7 @@ class Session:
         )
 
     async def _clear(self, clear: Callable[[str], Awaitable[dict[str, Binding] | None]]) -> bool:
-        services, done = self._services, anyio.Event()
+        services = self._services
         ending: list[bool | Exception] = []
         for runner in services.lanes.runners(self.key):
             runner.stopper.stop()
@@ -160,13 +159,9 @@ class Session:
                 ending.append(error)
             finally:
                 ticket.leave()
-                services.background.remove(done)
-                done.set()
 
         # A task of its own: the caller may be a tool of the very turn that this interrupts.
-        services.background.add(done)
-        services.tasks.spawn(work)
-        await done.wait()
+        await services.background.spawn(work).wait()
         if isinstance(ending[0], Exception):
             raise ending[0]
         return ending[0]

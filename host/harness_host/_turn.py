@@ -48,6 +48,10 @@ class Turn:
         check_prompt(text)
         return await self._runner.steer(text)
 
+    def _hide_messages(self) -> None:
+        """For the command, when it shows only the result: a retry then repeats no message."""
+        self._runner.outlet.shows_messages = False
+
     def __aiter__(self) -> Self:
         return self
 

@@ -404,3 +404,9 @@ def test_the_manual_names_every_key_and_its_example_loads(load):
     assert keys - set(re.findall(r"\w+", manual)) == set()
     [example] = re.findall(r"```json5\n(.*?)```", manual, re.DOTALL)
     assert load(example).unused == ()
+
+
+def test_a_denied_group_must_be_a_known_one():
+    load_config({"tools": {"deny": ["Group:FS", "group:automation"]}})
+    message = refusal(load_config, {"agents": {"defaults": {"tools": {"deny": ["group:runtim"]}}}})
+    assert message.startswith("agents.defaults.tools.deny[0]: there is no group:runtim; did you")

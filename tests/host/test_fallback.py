@@ -91,3 +91,12 @@ async def test_the_next_model_on_the_same_runtime_sees_the_message_once():
     assert a.attempts[2].binding is None
     assert [entry.text for entry in a.attempts[2].missed] == ["one", "re: one"]
     assert a.attempts[3].binding.revision == a.attempts[2].id
+
+
+async def test_a_whole_answer_of_a_model_that_then_fails_is_taken_back():
+    a = Puppet(emitting(events.Message("x", "First"), result=LIMITED), id="a")
+    async with host_of(a, Puppet(id="b"), defaults=CHAIN) as host:
+        seen = await events_of(host.session("s").stream("hi"))
+        entries = await host.session("s").transcript()
+    assert of_type(seen, events.MessageDiscarded) == [events.MessageDiscarded("x")]
+    assert [entry.text for entry in entries if entry.phase == "final"] == ["re: hi"]

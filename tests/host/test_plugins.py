@@ -202,3 +202,34 @@ async def test_an_engine_that_fails_is_set_aside_with_a_notice():
     assert seen[-1].result.text == "re: hi"
     assert "context engine failed" in of_type(seen, events.Notice)[0].message
     assert engine.calls == ["assemble"]
+
+
+async def register_later(api):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("guard", "cause"),
+    [
+        (plugin(register_later), "is async"),
+        (plugin(lambda api: api.register_middleware(print), middleware_runtimes="codex"), "string"),
+    ],
+)
+def test_a_plugin_that_would_guard_nothing_is_refused(guard, cause):
+    with pytest.raises(errors.ConfigError, match=cause):
+        Host({}, plugins=[guard])
+
+
+def test_a_given_plugin_that_plugins_allow_leaves_out_is_named(caplog):
+    Host({"plugins": {"allow": ["codex"]}}, plugins=[plugin(print)])
+    assert "plugin mine was passed to Host, but is off" in caplog.text
+
+
+async def test_a_hook_that_returns_a_malformed_record_is_skipped_and_named(caplog):
+    def hook(event):
+        return hooks.PromptChange(prepend_context=["a"])
+
+    mine = plugin(lambda api: api.register_hook("before_prompt_build", hook))
+    async with host_of(Puppet(), plugins=[mine]) as host:
+        assert (await host.run("hi")).text == "re: hi"
+    assert "plugin mine failed" in caplog.text

@@ -279,3 +279,23 @@ async def test_fifty_sessions_with_awkward_keys_stay_apart():
                 group.start_soon(host.session(key).run, str(n))
         for n, key in enumerate(keys):
             assert texts(await host.session(key).transcript()) == [str(n), f"re: {n}"]
+
+
+async def test_a_steer_queues_behind_a_turn_that_waits_for_another_process():
+    async with host_of(Puppet(hold := Hold())) as elsewhere, host_of(Puppet()) as host:
+        await elsewhere.session("s").start("hold")
+        await host.session("s").start("two")
+        steer = await host.session("s").start("three", if_busy="steer")
+        hold.release.set()
+        assert (await steer.wait()).text == "re: three"
+
+
+@pytest.mark.parametrize(
+    "options", [{"workspace": 123}, {"workspace": ""}, {"images": 5}, {"images": ["a\0"]}]
+)
+async def test_a_value_of_the_wrong_kind_is_bad_input(options):
+    async with host_of(Puppet()) as host:
+        with pytest.raises(errors.InputError):
+            await host.session("s").run("hi", **options)
+        await host.session("s").set_model(None)
+        assert await host.sessions() == []

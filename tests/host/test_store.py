@@ -1,14 +1,17 @@
 import resource
+import shutil
 import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
+import anyio
 import pytest
 
 from harness_host import errors, events
-from harness_host.store import _format, _store
+from harness_host.store import _database, _format, _sql
 from programs import ROOT
 from puppet import Hold, Puppet, emitting, host_of
 
@@ -24,6 +27,8 @@ MESSAGES = [
     "don\u2019t panic, NEAR the end OR not",
     "Привет, мир",
     "order-42 is late 🚚",
+    "Søren went to Łódź, qué pasa",
+    "שָׁלוֹם",
 ]
 
 
@@ -60,6 +65,8 @@ async def test_what_is_typed_is_searched_for_as_text():
         "order-42?": [8],
         "42": [8],
         "🚚": [8],
+        "soren LODZ ¿pasa?": [9],
+        "שלום": [10],
         "words:late": [],
         "\x00": [],
         " ": [],
@@ -80,7 +87,7 @@ async def test_the_state_is_private_and_durable(database):
     async with host_of(Puppet()) as host:
         await host.session("s").run("hi")
         modes = {path.name: path.stat().st_mode & 0o777 for path in database.parent.iterdir()}
-        assert host._services.store._db.execute("PRAGMA synchronous").fetchone() == (2,)
+        assert host._services.store._turns._db.execute("PRAGMA synchronous").fetchone() == (2,)
     assert modes == {
         "locks": 0o700,
         "sessions.db": 0o600,
@@ -155,11 +162,14 @@ async def test_a_corrupt_database_is_reported_untouched_and_one_off_turns_go_on(
 async def test_a_locked_database_fails_the_turn_before_it_runs(database, monkeypatch):
     await one_turn()
     monkeypatch.setattr(_format, "LOCK_SECONDS", 0)
-    monkeypatch.setattr(_store, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(_database, "LOCK_SECONDS", 0)
     with closing(sqlite3.connect(database)) as db:
         db.execute("BEGIN EXCLUSIVE")
         with pytest.raises(errors.StorageError, match="write lock") as caught:
             await one_turn()
+        async with host_of(Puppet()) as host:
+            with pytest.raises(errors.StorageError):
+                await host.session("s").start("nobody waits for this one")
     assert caught.value.result.replay_safe
     assert (await one_turn()).thread == "resumed"
 
@@ -263,3 +273,64 @@ async def test_a_message_that_waits_through_a_reset_elsewhere_begins_the_new_con
         ("two", False),
         ("re: two", False),
     ]
+
+
+async def test_every_line_of_a_tools_arguments_is_found():
+    call = events.ToolStarted("t", "apply_patch", {"files": [{"text": "first\nzebra"}]})
+    async with host_of(Puppet(emitting(call))) as host:
+        await host.session("s").run("hi")
+        assert [hit.role for hit in await host.search("zebra")] == ["tool"]
+
+
+@pytest.mark.parametrize(
+    "search", [{"words": "a " * 600}, {"limit": 0}, {"limit": 10**30}, {"session": "\ud800"}]
+)
+async def test_a_search_that_cannot_be_made_is_refused(search):
+    async with host_of(Puppet()) as host:
+        with pytest.raises(errors.InputError):
+            await host.search(**{"words": "a", **search})
+
+
+async def test_a_slow_search_holds_up_no_turn(monkeypatch):
+    began, release = anyio.Event(), threading.Event()
+
+    def search(*_):
+        anyio.from_thread.run_sync(began.set)
+        release.wait()
+
+    monkeypatch.setattr(_sql, "search", search)
+    async with host_of(Puppet()) as host, anyio.create_task_group() as group:
+        group.start_soon(host.search, "slow")
+        await began.wait()
+        try:
+            assert (await host.session("s").run("hi")).text == "re: hi"
+        finally:
+            release.set()
+
+
+async def test_a_database_that_is_removed_under_the_host_is_not_written_in_vain(database):
+    async with host_of(Puppet()) as host:
+        await host.session("s").run("one")
+        shutil.rmtree(database.parent)
+        with pytest.raises(errors.StorageError, match="removed or replaced"):
+            await host.session("s").run("two")
+
+
+async def test_a_reset_elsewhere_just_before_a_turn_begins_is_not_undone(database, monkeypatch):
+    def begin_turn(db, key, *more, begin=_sql.begin_turn):
+        _sql.reset(db, key)
+        return begin(db, key, *more)
+
+    await one_turn()
+    monkeypatch.setattr(_sql, "begin_turn", begin_turn)
+    assert (await one_turn()).thread == "new"
+
+
+async def test_one_huge_tool_call_does_not_crowd_out_the_conversation():
+    patch = events.ToolStarted("t", "apply_patch", {"path": "a.py", "patch": "line\n" * 9000})
+    first, second = Puppet(emitting(patch), id="first"), Puppet(id="second")
+    async with host_of(first, second, defaults={"contextTokens": 8000}) as host:
+        await host.session("s").run("My name is Ada")
+        await host.session("s").run("Who am I?", model="second/m")
+    user, tool = second.attempts[0].missed
+    assert (user.text, tool.call.arguments["path"]) == ("My name is Ada", "a.py")

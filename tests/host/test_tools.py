@@ -11,9 +11,17 @@ from msgspec.structs import replace
 
 from harness_codex.testing import FakeCodex, call, say
 from harness_host import Host, Media, ToolResult, TurnContext, errors, events, hooks, tool
-from harness_protocol import Approval, Option, Question, ToolCall, format_questions, parse_answers
+from harness_protocol import (
+    Approval,
+    Option,
+    Question,
+    Secrets,
+    ToolCall,
+    format_questions,
+    parse_answers,
+)
 from programs import ROOT
-from puppet import ABLE, Puppet, events_of, host_of, of_type, plugin
+from puppet import ABLE, Hold, Puppet, events_of, host_of, of_type, plugin
 
 pytestmark = pytest.mark.anyio
 
@@ -339,3 +347,49 @@ async def test_a_tool_sees_the_context_variables_of_its_own_turns_caller():
                 tenant.reset(token)
             await host.run("hi")
     assert seen == ["first", "second", None]
+
+
+@pytest.mark.parametrize(
+    ("reply", "answers"),
+    [
+        ("2) 0042\n1. Blue", {"c": ["Blue"], "pin": ["0042"]}),
+        ("1\n1:30", {"c": ["Red"], "pin": ["1:30"]}),
+        ({"pin": 0}, {"c": [], "pin": ["0"]}),
+    ],
+)
+def test_a_reply_may_repeat_our_numbering_or_look_like_it(reply, answers):
+    assert parse_answers([COLOUR, PIN], reply) == answers
+
+
+async def test_a_secret_answer_garbles_no_other_session():
+    async def ask(request):
+        return "e"
+
+    async def play(attempt, host):
+        if attempt.prompt == "hold":
+            await host.ask([PIN])
+        await hold(attempt, host)
+
+    hold = Hold()
+    async with host_of(Puppet(play), ask=ask) as host:
+        secretive = await host.session("a").start("hold")
+        await hold.reached.wait()
+        await host.session("b").run("Where?")
+        hold.release.set()
+        await secretive.wait()
+        stored = [[e.text for e in await host.session(key).transcript()] for key in "ab"]
+    assert stored == [["hold", "r[redacted]: hold"], ["Where?", "re: Where?"]]
+
+
+def test_only_variables_that_hold_secrets_are_masked():
+    names = ["GIT_AUTHOR_NAME", "SSH_AUTH_SOCK", "TLS_KEY_FILE", "API_KEY", "Authorization"]
+    (secrets := Secrets()).add_named({name: f"<{name}>" for name in names})
+    assert [name for name in names if secrets.redact(f"<{name}>") == "[redacted]"] == names[-2:]
+
+
+async def test_a_failing_approve_handler_is_logged_when_no_stream_reports_it(caplog):
+    caller = Caller(Approval(tool="exec"), method="approve")
+    async with host_of(Puppet(caller), approve=broken) as host:
+        await host.run("hi")
+    assert caller.results == [False]
+    assert "the approve handler failed" in caplog.text

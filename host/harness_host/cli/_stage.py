@@ -59,6 +59,8 @@ class Stage:
         self._reported = False
         try:
             async with stream as turn, open_tasks() as tasks:
+                if self._form == "json" or (self._form == "text" and not self._out.isatty()):
+                    turn._hide_messages()
                 tasks.spawn(self._progress.animate)
                 tasks.spawn(self._interrupt, turn, interrupts)
                 async for event in turn:

@@ -8,7 +8,8 @@ from msgspec import Struct
 
 from harness_host.config import _shape as shape
 from harness_host.config._paths import resolve_path
-from harness_host.config._places import Place, mistake
+from harness_host.config._places import Place, mistake, suggest
+from harness_host.tools._policy import GROUPS
 from harness_protocol import Access, Thinking
 
 T = TypeVar("T")
@@ -54,6 +55,7 @@ def model_key(ref: str) -> str:
 
 def build_agents(file: shape.ConfigFile, folder: Path) -> tuple[dict[str | None, Agent], Agent]:
     """Every agent by its id, the bare defaults first; and the one for a turn that names none."""
+    _check_groups((), file.tools)
     defaults = _scope(("agents", "defaults"), file.agents.defaults)
     agents: dict[str | None, Agent] = {None: _merge(None, (defaults,), file.tools, folder)}
     marked = None
@@ -77,11 +79,20 @@ def _entries(agents: shape.Agents) -> Iterable[tuple[Place, str, shape.AgentEntr
 
 
 def _scope(place: Place, settings: shape.AgentSettings) -> Scope:
+    _check_groups(place, settings.tools)
     keys: dict[str, str] = {}
     for spelt in settings.models:
         if (first := keys.setdefault(model_key(spelt), spelt)) != spelt:
             raise mistake((*place, "models", spelt), f"duplicate of {first!r}; merge the two")
     return Scope(place, settings, keys)
+
+
+def _check_groups(place: Place, rules: shape.ToolRules) -> None:
+    """A group that we do not know would deny nothing."""
+    for index, written in enumerate(rules.deny):
+        if (name := written.strip().lower()).startswith("group:") and name not in GROUPS:
+            problem = f"there is no {name}; {suggest(name, GROUPS)}"
+            raise mistake((*place, "tools", "deny", index), problem)
 
 
 def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, folder: Path) -> Agent:

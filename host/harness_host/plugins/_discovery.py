@@ -1,5 +1,6 @@
 """Which plugins run. One that is installed but not enabled is never imported."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from importlib.metadata import EntryPoint, entry_points
 
@@ -10,11 +11,13 @@ from harness_protocol.errors import ConfigError
 GROUP = "harness_host.plugins"
 COMMAND = "harness-host"
 
+log = logging.getLogger("harness_host.plugins")
+
 
 def discover(config: Config, given: Sequence[Plugin]) -> Iterator[tuple[str, Plugin | str]]:
     """Each plugin's id, with the plugin or the reason that it is off.
 
-    Passing a plugin to `Host` enables it, and replaces an installed one of the same id.
+    A plugin that is passed to `Host` needs no entry, and replaces an installed one of the same id.
     """
     seen: set[str] = set()
     for plugin in given:
@@ -23,7 +26,9 @@ def discover(config: Config, given: Sequence[Plugin]) -> Iterator[tuple[str, Plu
         if (id := plugin.id.lower()) in seen:
             raise ConfigError(f"two plugins have the id {id}; rename one")
         seen.add(id)
-        yield id, switched_off(config, id) or _left_out(config, id) or plugin
+        if left_out := not switched_off(config, id) and _left_out(config, id):
+            log.warning("plugin %s was passed to Host, but is off: %s", id, left_out)
+        yield id, switched_off(config, id) or left_out or plugin
     installed = entry_points()
     # Known by our command, since asking a distribution for its name parses all its metadata.
     ours = {point.dist for point in installed.select(group="console_scripts", name=COMMAND)}

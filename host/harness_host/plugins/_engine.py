@@ -4,20 +4,23 @@ from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
 
-from harness_host.plugins._hooks import OBSERVE_SECONDS, log
-from harness_protocol import Assembled, ContextEngine, Entry, Secrets, TurnResult
+from harness_host._calls import call
+from harness_host.plugins._hooks import OBSERVE_SECONDS
+from harness_protocol import Assembled, ContextEngine, Entry, TurnResult
 from harness_protocol.hooks import TurnContext
 
 
 class Engine:
-    def __init__(self, chosen: ContextEngine | None, secrets: Secrets) -> None:
+    def __init__(self, chosen: ContextEngine | None) -> None:
         self.is_custom = chosen is not None
-        self._engine, self._secrets = chosen or ContextEngine(), secrets
+        self._engine = chosen or ContextEngine()
 
     async def assemble(
         self, turn: TurnContext, history: Sequence[Entry], tokens: int, warn: Callable[[str], None]
     ) -> Assembled:
         assembled = Assembled(history)
+        if not self.is_custom:
+            return assembled
 
         async def ask(engine: ContextEngine) -> None:
             nonlocal assembled
@@ -51,9 +54,7 @@ class Engine:
     ) -> None:
         try:
             with anyio.fail_after(OBSERVE_SECONDS):
-                await use(self._engine)
+                await call(use, self._engine)
         except Exception as error:
             self._engine, self.is_custom = ContextEngine(), False
-            message = f"the context engine failed, so the default one takes over: {error!r}"
-            log.error("%s", self._secrets.redact(message))
-            warn(message)
+            warn(f"the context engine failed, so the default one takes over: {error!r}")

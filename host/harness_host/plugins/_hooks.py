@@ -4,11 +4,12 @@ import logging
 from typing import Any, TypeVar
 
 import anyio
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import astuple, replace
 
 from harness_host._calls import call
 from harness_host.plugins._registry import EVERY_RUNTIME, Handler, Registry
-from harness_protocol import Secrets, ToolResult
+from harness_protocol import Record, Secrets, ToolResult
 from harness_protocol.hooks import (
     HookName,
     PromptChange,
@@ -18,7 +19,7 @@ from harness_protocol.hooks import (
     ToolResultEvent,
 )
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Record)
 
 DECIDE_SECONDS = 15
 OBSERVE_SECONDS = 30
@@ -40,7 +41,7 @@ class Hooks:
     async def observe(self, name: HookName, event: object) -> None:
         for handler in self._registry.hooks[name]:
             try:
-                await self._call(handler, name, event, object, OBSERVE_SECONDS)
+                await self._call(handler, name, event, None, OBSERVE_SECONDS)
             except _HandlerFailed:
                 continue
 
@@ -77,7 +78,8 @@ class Hooks:
     async def middleware(self, event: ToolResultEvent) -> ToolResult:
         """The result after each step. If one fails, the model never sees the raw result."""
         for handler in self._registry.middleware:
-            if EVERY_RUNTIME in handler.runtimes or event.turn.runtime in handler.runtimes:
+            harness = self._registry.harnesses[event.turn.runtime]
+            if not {EVERY_RUNTIME, harness.id, *harness.aliases}.isdisjoint(handler.runtimes):
                 try:
                     result = await self._call(handler, "middleware", event, ToolResult)
                 except _HandlerFailed as failure:
@@ -91,17 +93,25 @@ class Hooks:
         handler: Handler[Any],
         name: str,
         event: object,
-        returns: type[T],
+        returns: type[T] | None,
         seconds: float = DECIDE_SECONDS,
     ) -> T | None:
         try:
-            with anyio.fail_after(seconds):
+            with anyio.move_on_after(seconds) as limit:
                 result = await call(handler.function, event)
-            if result is None or isinstance(result, returns):
-                return result
-            raise TypeError(f"it must return None or a {returns.__name__}")
+            if limit.cancel_called:  # Even if the handler swallowed its cancellation.
+                raise TimeoutError(f"it took over {seconds} s")
+            return None if result is None or returns is None else _checked(result, returns)
         except Exception as error:
             # The cause goes to the log alone: it may quote what the handler was there to hide.
             failure = _HandlerFailed(f"the {name} of plugin {handler.plugin} failed")
             log.error("%s: %s", failure, self._secrets.redact(repr(error)))
             raise failure from None
+
+
+def _checked(result: object, kind: type[T]) -> T:
+    """Making a record checks none of its fields."""
+    if not isinstance(result, kind):
+        raise TypeError(f"it must return None or a {kind.__name__}")
+    fields = zip(result.__struct_encode_fields__, astuple(result), strict=True)
+    return msgspec.convert(dict(fields), kind)

@@ -1,5 +1,6 @@
 """Everything that plugins register, checked as it comes in."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar, get_args
@@ -52,6 +53,8 @@ class Registry:
 
     def _register(self, plugin: Plugin, config: Config) -> None:
         try:
+            if inspect.iscoroutinefunction(plugin.register):
+                raise ConfigError("its register function is async; make it a plain one")
             plugin.register(_Api(self, plugin, config))
         except Exception as error:
             cause = error if isinstance(error, ConfigError) else repr(error)
@@ -113,14 +116,20 @@ class _Api:
     def register_middleware(
         self, middleware: Middleware, *, runtimes: Sequence[str] | None = None
     ) -> None:
-        declared = self._plugin.manifest.middleware_runtimes
-        wanted = tuple(declared if runtimes is None else runtimes)
+        declared = _runtime_names(self._plugin.manifest.middleware_runtimes)
+        wanted = declared if runtimes is None else _runtime_names(runtimes)
         if not wanted or not (EVERY_RUNTIME in declared or set(wanted) <= set(declared)):
             raise ConfigError(
                 f"its middleware targets {', '.join(wanted) or 'no runtime'}; "
                 "list each runtime in the manifest's middleware_runtimes"
             )
         self._registry.middleware.append(Handler(self._plugin.id, middleware, runtimes=wanted))
+
+
+def _runtime_names(names: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(names, str):
+        raise ConfigError(f"its runtimes are the string {names!r}; write [{names!r}]")
+    return tuple(name.strip().lower() for name in names)
 
 
 def _require(value: object, kind: type) -> None:

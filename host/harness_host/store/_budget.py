@@ -8,6 +8,7 @@ from harness_host.store._records import History
 from harness_protocol import Entry, estimate_tokens
 
 _CUT_MARK = "\n[The rest was cut to fit.]"
+_SHORT_ARGUMENT = 200  # Characters. Paths and ids are worth keeping whole.
 
 
 def fit(
@@ -36,6 +37,8 @@ def fit(
             cost = estimate_tokens([entry])
         if cost > tokens and taken:
             cut = True
+            if entry.call:
+                continue
             break
         taken.append(entry)
         tokens -= cost
@@ -45,4 +48,11 @@ def fit(
 
 
 def _shorten(entry: Entry, share: float) -> Entry:
-    return replace(entry, text=entry.text[: int(len(entry.text) * share)] + _CUT_MARK, media=())
+    def cut(text: str) -> str:
+        return text[: int(len(text) * share)] + _CUT_MARK
+
+    if call := entry.call:
+        texts = ((name, str(value)) for name, value in call.arguments.items())
+        long = {name: cut(text) for name, text in texts if len(text) > _SHORT_ARGUMENT}
+        call = replace(call, arguments=call.arguments | long)
+    return replace(entry, text=cut(entry.text), media=(), call=call)

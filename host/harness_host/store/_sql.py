@@ -1,4 +1,4 @@
-"""Every query. Each function blocks, and runs inside one transaction that `Store` opens."""
+"""Every query. Each function blocks, and runs inside one transaction that `Database` opens."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -16,8 +16,6 @@ from harness_host.store._records import (
 )
 from harness_host.store._words import index_words, match_query
 from harness_protocol import Binding, Entry, TurnResult, entry_text
-
-_TOOL_INDEXED = 8192  # Characters of a tool call.
 
 _decode_entry = msgspec.json.Decoder(Entry).decode
 
@@ -44,7 +42,8 @@ def sessions(db: Connection) -> list[SessionInfo]:
 
 
 def set_model(db: Connection, key: str, model: str | None) -> None:
-    _touch(db, key)
+    if model is not None:
+        _touch(db, key)
     db.execute("UPDATE sessions SET chosen_model = ? WHERE key = ?", [model, key])
 
 
@@ -70,8 +69,9 @@ def begin_turn(
     model: str,
     runtime: str,
     entries: Mapping[int, Entry],
-) -> int:
+) -> tuple[int, SessionState]:
     """Make a turn its session's last. `number` is the one that `add_turn` gave it, or 0."""
+    state = session_state(db, key)  # Read again: another process may have reset the session.
     # Numbers follow the conversation's order, which another process may have changed since.
     in_order = """SELECT 1 FROM turns JOIN sessions ON key = session
                   WHERE number = ? AND number > last_turn AND turns.epoch = sessions.epoch"""
@@ -87,17 +87,14 @@ def begin_turn(
         "UPDATE sessions SET channel = ?, turns = turns + 1, last_turn = ? WHERE key = ?",
         [channel, number, key],
     )
-    return number
+    return number, state
 
 
 def put_entries(db: Connection, turn: int, entries: Mapping[int, Entry]) -> None:
     """Add or replace a turn's entries by position. Nothing happens if it has been deleted."""
     if not entries:
         return
-    rows = [
-        (at, _json(entry), index_words(entry_text(entry)[: _TOOL_INDEXED if entry.call else None]))
-        for at, entry in entries.items()
-    ]
+    rows = [(at, _json(entry), index_words(entry)) for at, entry in entries.items()]
     # One statement for all rows, since each step takes the GIL back from the event loop.
     values = {"turn": turn, "now": time.time(), "rows": _json(rows)}
     db.execute(
@@ -115,25 +112,22 @@ def put_entries(db: Connection, turn: int, entries: Mapping[int, Entry]) -> None
     )
 
 
-def put_bindings(db: Connection, turn: int, bindings: Mapping[str, StoredBinding | None]) -> None:
-    """Store or drop bindings by runtime, unless the session was reset since the turn began."""
+def put_bindings(db: Connection, turn: int, bindings: Mapping[str, StoredBinding]) -> None:
+    """Store bindings by runtime, unless the session was reset since the turn began."""
     for (key,) in db.execute(
         """SELECT key FROM turns JOIN sessions ON key = session AND turns.epoch = sessions.epoch
            WHERE number = ?""",
         [turn],
     ).fetchall():
         for runtime, binding in bindings.items():
-            if binding is None:
-                db.execute("DELETE FROM bindings WHERE session = ? AND runtime = ?", [key, runtime])
-            else:
-                db.execute("REPLACE INTO bindings VALUES (?, ?, ?)", [key, runtime, _json(binding)])
+            db.execute("REPLACE INTO bindings VALUES (?, ?, ?)", [key, runtime, _json(binding)])
 
 
 def end_turn(
     db: Connection,
     turn: int,
     entries: Mapping[int, Entry],
-    bindings: Mapping[str, StoredBinding | None],
+    bindings: Mapping[str, StoredBinding],
     result: TurnResult,
     heard: bool,
 ) -> None:

@@ -7,36 +7,70 @@ part of the store's format: changing them takes a migration that indexes everyth
 
 import re
 import unicodedata
+from collections.abc import Iterator
 
-_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
-_UNSPACED += "\U00020000-\U0003ffff"
-_TOKEN = rf"([^\W_{_UNSPACED}]+)|(\S)"
-_ASCII_TOKEN = r"([a-z0-9]+)|(\S)"  # The same on ASCII, without the other's 2 ms to compile.
-_ACCENTS = re.compile("[\u0300-\u036f\ufe0f]")
-_CURLY_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+from harness_protocol import Entry, entry_text
+
+_TOOL_INDEXED = 8192  # Characters of a tool call.
+
+_UNSPACED = (
+    range(0x0E00, 0x0F00),  # Thai and Lao
+    range(0x1000, 0x10A0),  # Myanmar
+    range(0x1780, 0x1800),  # Khmer
+    range(0x3040, 0x3100),  # Kana
+    range(0x3400, 0xA000),  # Han
+    range(0xAC00, 0xD7B0),  # Hangul
+    range(0x20000, 0x40000),  # More Han
+)
+# With Hebrew and Arabic vowel points, and the mark that asks for an emoji.
+_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\ufe0f]")
+# Curly quotes, and letters whose stroke Unicode does not count as an accent.
+_PLAINER = str.maketrans("\u2018\u2019\u201c\u201dłøđħ\u0131", "''\"\"lodhi")
 # Punctuation that belongs to the sentence around a word, not to the word.
-_EDGING = "\"'`.,;:!?()[]{}\u00ab\u00bb\u3001\u3002\u300c\u300d"
+_EDGING = "\"'`.,;:!?¡¿()[]{}\u00ab\u00bb\u3001\u3002\u300c\u300d"
 
 
-def index_words(text: str) -> str:
-    """The tokens of a text, with spaces between them."""
-    return _tokens(_fold(text))
+class _Spelling(dict[int, str]):
+    """For `str.translate`: letters and digits stay, and any other character becomes a token."""
+
+    def __missing__(self, code: int) -> str:
+        if (character := chr(code)).isspace():
+            self[code] = " "
+        elif character.isalnum() and not any(code in script for script in _UNSPACED):
+            self[code] = character
+        else:  # The section sign is never part of a word, so this cannot collide with one.
+            self[code] = f" §{code:x} "
+        return self[code]
+
+
+_SPELLING = _Spelling()
+
+
+def index_words(entry: Entry) -> str:
+    """The tokens of an entry, with spaces between them."""
+    if (call := entry.call) is None:
+        text = entry_text(entry)
+    else:  # Not as JSON, where a line's first word is glued to the escape before it.
+        text = " ".join([call.name, *_leaves(call.arguments), entry.text])[:_TOOL_INDEXED]
+    return _fold(text).translate(_SPELLING)
 
 
 def match_query(words: str) -> str:
     """An FTS5 query for entries that hold every word. Empty if there is no word."""
-    terms = (_tokens(word.strip(_EDGING) or word) for word in _fold(words).split())
-    return " ".join(f'"{term}"' for term in terms)
+    terms = dict.fromkeys(word.strip(_EDGING) or word for word in _fold(words).split())
+    return " ".join(f'"{term.translate(_SPELLING)}"' for term in terms)
+
+
+def _leaves(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield str(value)
 
 
 def _fold(text: str) -> str:
-    if not text.isascii():
-        bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
-        text = unicodedata.normalize("NFC", bare).translate(_CURLY_QUOTES)
-    return text.casefold()
-
-
-def _tokens(folded: str) -> str:
-    found = re.findall(_ASCII_TOKEN if folded.isascii() else _TOKEN, folded)
-    # The section sign is never part of a word, so a spelt-out symbol cannot collide with one.
-    return " ".join([word or f"§{ord(symbol):x}" for word, symbol in found])
+    if text.isascii():
+        return text.lower()
+    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    return unicodedata.normalize("NFC", bare).casefold().translate(_PLAINER)

@@ -17,7 +17,22 @@ _ALSO_MEANS = {
     "group:fs": ("read", "write", "edit", "apply_patch"),
     "group:runtime": ("exec", "process", "code_execution"),
     "group:web": ("web_search", "web_fetch"),
+    "group:openclaw": NATIVE_TOOLS,
+    **{
+        f"group:{name}": ()  # Their tools are OpenClaw's own.
+        for name in (
+            "agents",
+            "automation",
+            "media",
+            "memory",
+            "messaging",
+            "nodes",
+            "sessions",
+            "ui",
+        )
+    },
 }
+GROUPS = [name for name in _ALSO_MEANS if name.startswith("group:")]
 
 
 class Rules(Protocol):

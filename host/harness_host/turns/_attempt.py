@@ -7,6 +7,7 @@ import anyio
 import anyio.lowlevel
 from msgspec import Struct
 
+from harness_host._calls import call
 from harness_host._selection import Choice
 from harness_host._services import Services
 from harness_host._tracing import Span
@@ -82,21 +83,21 @@ class AttemptRun:
         if not self.began:
             return True
         native_ran = self.projection.native_calls > 0
-        streamed = self.projection.messages.delivered and self._shared.outlet.feed is not None
+        streamed = self.projection.messages.delivered and self._shared.outlet.shows_messages
         return self.result.replay_safe and not (native_ran or self._pipeline.acted or streamed)
 
     @property
     def summary(self) -> AttemptSummary:
         seen, route, outcome = self.projection, self.choice.route, None
         if self.result.status == "completed" and self._shared.request.prompt is not None:
-            text = seen.messages.answer.text if seen.messages.answer else ""
-            if not seen.media:
-                outcome = classify_outcome(text=text, reasoning=seen.reasoning, plan=seen.plan)
+            outcome = classify_outcome(
+                text=seen.messages.answer_text, reasoning=seen.reasoning, plan=seen.plan
+            )
         return AttemptSummary(
             model=f"{route.provider}/{self.result.model or route.model}",
             runtime=self.harness.id,
             status=self.result.status,
-            outcome=outcome,
+            outcome=None if seen.media else outcome,
             error=self.result.error,
         )
 
@@ -165,7 +166,7 @@ class AttemptRun:
         if not self.thread.is_native or attempt.binding is not None:
             self.underway.set()
         with self._span.current():
-            result = await work(attempt, link)
+            result = await call(work, attempt, link)
         if not isinstance(result, AttemptResult) or (
             result.status == "failed" and not result.error
         ):
@@ -198,8 +199,8 @@ class AttemptRun:
         self._span.set({"gen_ai.response.model": self.result.model})
         self._span.end(self.result.error.kind if self.result.error else None)
         if self.began and self._shared.request.prompt is not None:
-            text = seen.messages.answer.text if seen.messages.answer else ""
-            self._shared.backlog.add("llm_output", OutputEvent(self.turn, text, seen.usage))
+            output = OutputEvent(self.turn, seen.messages.answer_text, seen.usage)
+            self._shared.backlog.add("llm_output", output)
 
     async def _ready_route(self) -> Route:
         services = self._shared.services

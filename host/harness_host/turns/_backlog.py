@@ -2,32 +2,23 @@
 
 from collections import deque
 
-import anyio
-
+from harness_host._background import Background
 from harness_host.plugins._hooks import Hooks
-from harness_protocol import Tasks
 from harness_protocol.hooks import HookName
 
 
 class Backlog:
-    """While it has work, an event in `busy` lets the closing host wait for it."""
-
-    def __init__(self, hooks: Hooks, tasks: Tasks, busy: set[anyio.Event]) -> None:
-        self._hooks, self._tasks, self._busy = hooks, tasks, busy
+    def __init__(self, hooks: Hooks, background: Background) -> None:
+        self._hooks, self._background = hooks, background
         self._due: deque[tuple[HookName, object]] = deque()
 
     def add(self, name: HookName, event: object) -> None:
         if self._hooks.has(name):
             self._due.append((name, event))
             if len(self._due) == 1:
-                self._busy.add(done := anyio.Event())
-                self._tasks.spawn(self._work, done)
+                self._background.spawn(self._work)
 
-    async def _work(self, done: anyio.Event) -> None:
-        try:
-            while self._due:
-                await self._hooks.observe(*self._due[0])
-                self._due.popleft()
-        finally:
-            self._busy.remove(done)
-            done.set()
+    async def _work(self) -> None:
+        while self._due:
+            await self._hooks.observe(*self._due[0])
+            self._due.popleft()

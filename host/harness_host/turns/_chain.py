@@ -1,6 +1,5 @@
 """A turn's attempts: the first model, then each fallback while that is safe."""
 
-import logging
 from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
@@ -14,8 +13,6 @@ from harness_protocol.errors import AbortedError, HostError
 from harness_protocol.hooks import TurnContext
 
 MODEL_FAILURES = ("auth", "rate_limit", "usage_limit", "overloaded")
-
-log = logging.getLogger("harness_host")
 
 
 class Chain:
@@ -85,7 +82,6 @@ class Chain:
                 if begin is not None:
                     await begin(choice)
                 for warning in choice.warnings:
-                    log.warning("%s", warning)
                     shared.outlet.warn(warning)
                 await attempt.run(await attempt.prepare())
             except HostError as error:
@@ -124,7 +120,7 @@ class Chain:
 
     def _fall_back(self, choice: Choice, reason: str) -> None:
         last = self.attempts[-1]
-        last.projection.messages.discard_drafts()
+        last.projection.messages.take_back()
         if last.thread is not None:
             last.thread.abandon()
         message = f"{last.choice.route.ref} failed ({reason}); trying {choice.route.ref}"

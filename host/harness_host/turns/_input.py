@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import anyio.to_thread
@@ -34,17 +34,19 @@ def check_prompt(prompt: str, *, has_images: bool = False) -> None:
 
 
 def resolve_workspace(given: str | os.PathLike[str] | None) -> str:
+    if not isinstance(given, str | os.PathLike | None):
+        raise InputError(f"the workspace must be a path, not {type(given).__name__}")
     path = os.path.expanduser(given or os.curdir)
     if not os.path.isdir(path):
-        raise InputError(f"the workspace {path} is not a directory")
+        raise InputError(f"the workspace {path} is not a directory; create it, or give another")
     try:
         return os.path.abspath(path)
     except FileNotFoundError:
         raise InputError("the working directory no longer exists; give a workspace") from None
 
 
-async def load_images(given: Sequence[Media | str | os.PathLike[str]]) -> tuple[Media, ...]:
-    if isinstance(given, str | os.PathLike | Media):
+async def load_images(given: Iterable[Media | str | os.PathLike[str]]) -> tuple[Media, ...]:
+    if isinstance(given, str) or not isinstance(given, Iterable):
         raise InputError("images must be a list")
     images, room = [], MAX_IMAGE_BYTES
     for image in given:
@@ -67,6 +69,8 @@ def _read_image(given: object, room: int) -> Media:
             data = file.read(room + 1)
     except OSError as error:
         raise InputError(f"cannot read the image {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"cannot read the image {given!r}: {error}") from None
     for mime_type, signature in _SIGNATURES.items():
         if re.match(signature, data):
             return Media(data, mime_type, path.name.encode(errors="replace").decode())

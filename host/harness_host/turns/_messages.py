@@ -43,6 +43,10 @@ class Messages:
         self.delivered = False
 
     @property
+    def answer_text(self) -> str:
+        return self.answer.text if self.answer else ""
+
+    @property
     def spoke(self) -> bool:
         return bool(self._drafts or self._ended)
 
@@ -101,11 +105,14 @@ class Messages:
         if self.answer is None and self._drafts:
             item_id, draft = next(reversed(self._drafts.items()))
             self.message(Message(item_id, draft.text))
-        self.discard_drafts()
+        self._discard_drafts()
 
-    def discard_drafts(self) -> None:
-        for item_id in list(self._drafts):
-            self.discard(MessageDiscarded(item_id))
+    def take_back(self) -> None:
+        """Another attempt follows, and gives the answer."""
+        self._discard_drafts()
+        if (answer := self.answer) is not None and not is_silent(answer.text):
+            self._record(answer.item_id, Entry("assistant", answer.text, phase="commentary"))
+            self._put(MessageDiscarded(answer.item_id))
 
     def finish(self) -> str:
         """No attempt follows: deliver the answer. Returns it, or else the unfinished text."""
@@ -117,6 +124,10 @@ class Messages:
             return partial
         self._deliver(self.answer)
         return self.answer.text
+
+    def _discard_drafts(self) -> None:
+        for item_id in list(self._drafts):
+            self.discard(MessageDiscarded(item_id))
 
     def _release(self, draft: _Draft) -> None:
         held, draft.held = draft.held, None

@@ -1,18 +1,14 @@
 """One turn's part of the transcript, and its session's bindings, on their way to the store."""
 
 from contextlib import suppress
-from typing import TypeVar
 
 import anyio
-import msgspec
 from msgspec.structs import replace
 
 from harness_host._selection import Selection
 from harness_host.store import History, SessionState, Store, StoredBinding
-from harness_protocol import Entry, Record, Secrets, Tasks, TurnResult
+from harness_protocol import Entry, Secrets, Tasks, TurnResult
 from harness_protocol.errors import StorageError
-
-R = TypeVar("R", bound=Record)
 
 # An entry is written at once, but those that follow within this time share one commit.
 _COMMIT_GAP_SECONDS = 0.02
@@ -29,7 +25,7 @@ class Mirror:
         self._store: Store | None = None
         self._positions: dict[str, int] = {}
         self._unwritten: dict[int, Entry] = {}
-        self._bindings: dict[str, StoredBinding | None] = {}
+        self._bindings: dict[str, StoredBinding] = {}
         self._writing = False
 
     def record(self, key: str, entry: Entry) -> None:
@@ -52,7 +48,7 @@ class Mirror:
     async def begin(self, store: Store, key: str, turn_id: str, chosen: Selection) -> None:
         entries = self._for_store(self._unwritten)
         with anyio.CancelScope(shield=True):  # Even a turn that is stopped now keeps its message.
-            self.number = await store.begin_turn(
+            self.number, self.state = await store.begin_turn(
                 key, turn_id, self.number, chosen.channel, chosen.model, chosen.runtime, entries
             )
         self._store, self._unwritten = store, {}
@@ -67,7 +63,7 @@ class Mirror:
     def binding(self, runtime: str) -> StoredBinding | None:
         return self._bindings.get(runtime, self.state.bindings.get(runtime))
 
-    def set_binding(self, runtime: str, binding: StoredBinding | None) -> None:
+    def set_binding(self, runtime: str, binding: StoredBinding) -> None:
         """Change a binding with the next `store_bindings` or `end`."""
         self._bindings[runtime] = binding
 
@@ -80,12 +76,9 @@ class Mirror:
         if (store := self._store) is not None:
             self._store = None
             # The entries hold the content already.
-            bare = self.redacted(replace(result, text="", media=(), output=None))
+            bare = replace(result, text="", media=(), output=None)
             entries = self._for_store(self._unwritten)
             await store.end_turn(self.number, entries, self._bindings, bare, heard=heard)
-
-    def redacted(self, record: R) -> R:
-        return msgspec.convert(self._secrets.redact_json(record.to_dict()), type(record))
 
     def redacted_entries(self) -> tuple[Entry, ...]:
         return tuple(map(self._redacted_entry, self.entries))

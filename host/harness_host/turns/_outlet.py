@@ -1,5 +1,6 @@
 """Where a turn's events go: to its stream if it has one, and else nowhere."""
 
+import logging
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -7,10 +8,15 @@ from msgspec.structs import replace
 from harness_host.turns._feed import Delta, Feed
 from harness_protocol import Secrets, TurnResult, events
 
+log = logging.getLogger("harness_host")
+
 
 class Outlet:
+    """`shows_messages` says that a person may see a message once it is put."""
+
     def __init__(self, feed: Feed | None, secrets: Secrets) -> None:
         self.feed, self._secrets = feed, secrets
+        self.shows_messages = feed is not None
         self.put_delta: Callable[[Delta], None] = feed.put_delta if feed else lambda _: None
 
     def put(self, event: events.AnyEvent, /) -> None:
@@ -24,6 +30,8 @@ class Outlet:
         self.feed.put(event)
 
     def warn(self, message: str) -> None:
+        """Log it too, since most turns have no stream."""
+        log.warning("%s", self._secrets.redact(message))
         self.put(events.Notice(message))
 
     def end(self, result: TurnResult) -> None:

@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from harness_host._calls import call
 from harness_host._options import ApprovalRequest, InputRequest, Options
 from harness_host.turns._clock import Clock
+from harness_host.turns._outlet import Outlet
 from harness_protocol import Answers, Approval, Question, events, format_questions, parse_answers
 
 
@@ -18,13 +19,13 @@ class People(Struct, kw_only=True):
     session: str | None
     options: Options
     clock: Clock
-    put: Callable[[events.AnyEvent], None]
+    outlet: Outlet
     keep_secret: Callable[[list[str]], None]
     _requests: int = 0
 
     async def approve(self, approval: Approval) -> bool:
         id, facts = self._next_id(), asdict(approval)
-        self.put(events.ApprovalRequested(id=id, **facts))
+        self.outlet.put(events.ApprovalRequested(id=id, **facts))
         approved, reason = False, "the request ended before it was answered"
         try:
             if (approve := self.options.get("approve")) is None:
@@ -33,16 +34,18 @@ class People(Struct, kw_only=True):
             request = ApprovalRequest(id=id, session=self.session, turn_id=self.turn_id, **facts)
             with self.clock.paused():
                 answer = await call(approve, request)
-            # Not truthiness: the string "no" is true.
-            approved = answer is True
-            reason = "" if isinstance(answer, bool) else "approve must return True or False"
+            if not isinstance(answer, bool):  # Not truthiness: the string "no" is true.
+                raise TypeError("approve must return True or False")
+            approved, reason = answer, ""
         except Exception as error:
-            reason = f"the approve handler failed: {error!r}"
+            self.outlet.warn(reason := f"the approve handler failed: {error!r}")
         finally:
-            self.put(events.ApprovalDecided(id, approved, reason or None))
+            self.outlet.put(events.ApprovalDecided(id, approved, reason or None))
         return approved
 
     async def ask(self, questions: Sequence[Question]) -> Answers:
+        if not questions:
+            return {}
         request = InputRequest(
             id=self._next_id(),
             session=self.session,
@@ -50,7 +53,7 @@ class People(Struct, kw_only=True):
             questions=tuple(questions),
             prompt=format_questions(questions),
         )
-        self.put(events.InputRequested(request.id, request.questions))
+        self.outlet.put(events.InputRequested(request.id, request.questions))
         try:
             if (ask := self.options.get("ask")) is None:
                 return self._unanswered(questions, "no ask handler is set")
@@ -63,7 +66,7 @@ class People(Struct, kw_only=True):
         return answers
 
     def _unanswered(self, questions: Sequence[Question], why: str) -> Answers:
-        self.put(events.Notice(f"a question went unanswered: {why}"))
+        self.outlet.warn(f"a question went unanswered: {why}")
         return parse_answers(questions, {})
 
     def _next_id(self) -> str:

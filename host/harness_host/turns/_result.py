@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from harness_host.turns._attempt import AttemptRun
 from harness_host.turns._request import Request
-from harness_protocol import AttemptSummary, ErrorInfo, TokenUsage, TurnResult, is_silent
+from harness_protocol import AttemptSummary, ErrorInfo, Secrets, TokenUsage, TurnResult, is_silent
 from harness_protocol.errors import InvalidOutputError
 
 
@@ -34,14 +34,23 @@ def as_failed(result: TurnResult, error: ErrorInfo) -> TurnResult:
     return replace(result, status="failed", error=error, outcome=None, silent=False)
 
 
+def redacted(result: TurnResult, secrets: Secrets) -> TurnResult:
+    """The result with no secret in its errors, which is where keys turn up."""
+
+    def clean(error: ErrorInfo | None) -> ErrorInfo | None:
+        return error and replace(error, message=secrets.redact(error.message))
+
+    attempts = tuple(replace(attempt, error=clean(attempt.error)) for attempt in result.attempts)
+    return replace(result, error=clean(result.error), attempts=attempts)
+
+
 def _with_answer(result: TurnResult, last: AttemptRun) -> TurnResult:
     text, media = last.projection.messages.finish(), tuple(last.projection.media)
-    has_token = is_silent(text)
     return replace(
         result,
-        text="" if has_token else text,
+        text="" if is_silent(text) else text,
         media=media,
-        silent=has_token and not media and result.status == "completed",
+        silent=is_silent(text, has_media=bool(media)) and result.status == "completed",
         runtime_version=last.harness.version,
         thread=last.thread.state if last.thread and last.began else None,
         replay_safe=last.replay_safe,

@@ -4,11 +4,10 @@ import os
 from contextlib import ExitStack
 
 import anyio
-from msgspec.structs import replace
 
 from harness_host._options import TurnOptions
 from harness_host._selection import Choice
-from harness_host._services import Services
+from harness_host._services import Services, serving
 from harness_host._tracing import Span
 from harness_host.turns._attempt import NEVER_BEGAN, Shared
 from harness_host.turns._backlog import Backlog
@@ -19,9 +18,9 @@ from harness_host.turns._mirror import Mirror
 from harness_host.turns._outlet import Outlet
 from harness_host.turns._people import People
 from harness_host.turns._request import Request, resolve_request
-from harness_host.turns._result import as_failed
+from harness_host.turns._result import as_failed, redacted
 from harness_host.turns._stopper import Stopper
-from harness_protocol import Entry, TurnResult, events
+from harness_protocol import Entry, Secrets, TurnResult, events
 from harness_protocol.errors import BusyError, HostError, InputError
 from harness_protocol.hooks import EndEvent, TurnContext
 
@@ -46,15 +45,18 @@ class Runner:
         default_model: str | None = None,
         stream: bool = False,
     ) -> None:
+        if not services.takes_turns:
+            raise RuntimeError("the Host is closed")
         self.id = os.urandom(8).hex()
         self.result: TurnResult | None = None
         self.admitted, self.done, self._chosen = anyio.Event(), anyio.Event(), anyio.Event()
+        self._secrets = Secrets(services.secrets)
         self.stopper = Stopper()
-        self.outlet = Outlet(Feed(self.stopper.stop) if stream else None, services.secrets)
+        self.outlet = Outlet(Feed(self.stopper.stop) if stream else None, self._secrets)
         self._services, self._key, self._prompt = services, key, prompt
         self._options, self._default_model = options, default_model
-        self._mirror = Mirror(services.secrets, services.tasks)
-        self._backlog = Backlog(services.hooks, services.tasks, services.background)
+        self._mirror = Mirror(self._secrets, services.tasks)
+        self._backlog = Backlog(services.hooks, services.background)
         self._span, self._clock = Span.of_turn(self.id, key), Clock()
         self._began_at = anyio.current_time()
         self._chain: Chain | None = None
@@ -65,6 +67,10 @@ class Runner:
         services.runners.add(self)
         services.tasks.spawn(self._main)
 
+    @property
+    def is_stored(self) -> bool:
+        return self._mirror.number > 0
+
     async def steer(self, text: str) -> bool:
         await self._chosen.wait()
         return self._chain is not None and not self.done.is_set() and await self._chain.steer(text)
@@ -72,10 +78,16 @@ class Runner:
     async def _main(self) -> None:
         result = TurnResult(status="interrupted", replay_safe=False)
         try:
+            serving.set(self._services)
             with self._span.current(), self._held:
-                result = await self._run()
-                self._clock.stop()
-                result = await self._settle(result)
+                try:
+                    result = await self._run()
+                except Exception as error:
+                    result = self._failed(result, self.stopper.blame("the host", error))
+                finally:
+                    self._clock.stop()
+                    with anyio.CancelScope(shield=True):  # Even as the program exits.
+                        result = await self._settle(result)
         except Exception as error:
             result = self._failed(result, self.stopper.blame("the host", error))
         finally:
@@ -103,12 +115,14 @@ class Runner:
     async def _join_running_turn(self, request: Request) -> bool:
         if self._options.get("if_busy") != "steer" or self._ticket is None or request.images:
             return False
-        running = next(iter(self._ticket.ahead), None)
-        if running is None or running.runner is None or self._prompt is None:
+        running = next((ticket.runner for ticket in self._ticket.ahead), None)
+        if running is None or running._prompt is None or self._prompt is None:
             return False
-        theirs = running.runner._options
-        same = all(self._options.get(name) == theirs.get(name) for name in _TERMS)
-        return same and await running.runner.steer(self._prompt)
+        if any(self._options.get(name) != running._options.get(name) for name in _TERMS):
+            return False
+        await running.admitted.wait()
+        # With no chain yet, it is itself waiting for another process.
+        return running._chain is not None and await running.steer(self._prompt)
 
     async def _wait_for_session(self) -> None:
         """Wait until the session is ours, here and in every other process, and load it."""
@@ -133,14 +147,13 @@ class Runner:
         self.admitted.set()
 
     def _share(self, request: Request) -> Shared:
-        secrets = self._services.secrets
         people = People(
             turn_id=self.id,
             session=self._key,
             options=self._options,
             clock=self._clock,
-            put=self.outlet.put,
-            keep_secret=lambda answers: self._held.enter_context(secrets.holding(answers)),
+            outlet=self.outlet,
+            keep_secret=lambda answers: self._held.enter_context(self._secrets.holding(answers)),
         )
         return Shared(
             turn_id=self.id,
@@ -168,8 +181,7 @@ class Runner:
         heard = bool(self._chain and self._chain.attempts)
         if (error := result.error) is not None:
             heard &= not (result.replay_safe and error.kind in (*NEVER_BEGAN, "auth"))
-            attempts = tuple(map(self._mirror.redacted, result.attempts))
-            result = replace(result, error=self._mirror.redacted(error), attempts=attempts)
+        result = redacted(result, self._secrets)
         try:
             if self._key is not None and self._was_stopped_in_line(result):
                 await self._mirror.hold(self._services.store, self._key, self.id)
@@ -179,7 +191,7 @@ class Runner:
         if self._chain is not None and self._chain.attempts:
             await self._tell_plugins(self._chain.attempts[-1].turn, result)
         if self._prompt is not None:
-            self._span.set_content(self._prompt, result.text, self._services.secrets)
+            self._span.set_content(self._prompt, result.text, self._secrets)
         return result
 
     async def _tell_plugins(self, turn: TurnContext, result: TurnResult) -> None:
@@ -197,7 +209,7 @@ class Runner:
         return stopped and self._chain is None
 
     def _failed(self, result: TurnResult, error: HostError) -> TurnResult:
-        return as_failed(result, self._mirror.redacted(error.info))
+        return redacted(as_failed(result, error.info), self._secrets)
 
     def _announce(self, model: str | None, runtime: str | None) -> None:
         if not self._chosen.is_set():

@@ -8,8 +8,7 @@ from msgspec.structs import replace
 from harness_host.plugins._engine import Engine
 from harness_host.store import StoredBinding
 from harness_host.turns._mirror import Mirror
-from harness_protocol import Assembled, Binding, Entry, Harness, RuntimePlan
-from harness_protocol._result import ThreadState
+from harness_protocol import Assembled, Binding, Entry, Harness, RuntimePlan, ThreadState
 from harness_protocol.hooks import TurnContext
 from harness_protocol.plan import repair_history
 
