@@ -16,6 +16,8 @@ import uuid
 LOG = sys.argv[1]
 OPTIONS = dict(word.split("=", 1) for word in sys.argv[2:] if not word.startswith("-"))
 VERSION = OPTIONS.get("version", "2.1.358")
+KEY_PIPE = os.environ.get("CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR")
+KEY = KEY_PIPE and os.read(int(KEY_PIPE), 4096).decode()
 state = "idle"
 
 
@@ -142,7 +144,7 @@ PLAYS = (
 
 
 def greeting():
-    has_credential = "login" in OPTIONS or "ANTHROPIC_API_KEY" in os.environ
+    has_credential = "login" in OPTIONS or KEY
     return {
         "claude_code_version": VERSION or None,
         "hook_on_failure_supported": "fail_open" not in OPTIONS,
@@ -156,7 +158,7 @@ def main():
     if "--version" in sys.argv:
         print(f"{VERSION} (Claude Code)")
         return
-    log(pid=os.getpid(), env=dict(os.environ))
+    log(pid=os.getpid())
     if "banner" in OPTIONS:
         print(OPTIONS["banner"], flush=True)
     if "refuse" in OPTIONS:
@@ -165,7 +167,7 @@ def main():
         frame = json.loads(line)
         if frame["type"] == "user":
             state, text = "running", frame["message"]["content"]
-            log(prompt=text, key=os.environ.get("ANTHROPIC_API_KEY"))
+            log(prompt=text, key=KEY)
             play = next((play for play in PLAYS if play.__name__ == text), None)
             play(frame["uuid"]) if play else finish(frame["uuid"], text)
         elif "mute" not in OPTIONS:

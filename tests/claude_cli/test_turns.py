@@ -223,6 +223,7 @@ async def test_secrets_reach_the_model_but_no_command_line_and_no_shell(workspac
         async with Host(config, workspace=workspace, access="full") as host:
             await host.session("s").run("go", instructions="The password is swordfish.")
             [child] = real_children()
+            assert model.api_key not in str([child.environ(), child.parent().environ()])
             exposed = " ".join(child.cmdline()) + model.requests[-1].tool_results[0]
     assert "PATH=" in exposed
     assert [s for s in (model.api_key, "tenant-secret", "swordfish") if s in exposed] == []
@@ -235,7 +236,8 @@ async def test_secrets_reach_the_model_but_no_command_line_and_no_shell(workspac
     "name", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"]
 )
 async def test_a_key_in_the_harnesss_env_stays_out_of_the_shell_too(workspace, name):
-    with ScriptedModel(shell("env"), say("ok")) as model:
+    also = "" if name == "ANTHROPIC_AUTH_TOKEN" else "; tr '\\0' ' ' < /proc/$PPID/environ"
+    with ScriptedModel(shell(f"env{also}"), say("ok")) as model:
         env = {name: model.api_key, "ANTHROPIC_BASE_URL": model.url}
         config = {"harnesses": {"claude-cli": {"command": programs.claude(), "env": env}}}
         async with Host(config, workspace=workspace, access="full", runtime="claude-cli") as host:

@@ -10,6 +10,12 @@ from harness_protocol import Route
 
 KEY_VARIABLE = "ANTHROPIC_API_KEY"
 TOKEN_VARIABLE = "ANTHROPIC_AUTH_TOKEN"
+_OAUTH_VARIABLE = "CLAUDE_CODE_OAUTH_TOKEN"
+# A command can read its parent's environment, so the CLI is given these through a pipe instead.
+PIPED = {
+    KEY_VARIABLE: "CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR",
+    _OAUTH_VARIABLE: "CLAUDE_CODE_OAUTH_TOKEN_FILE_DESCRIPTOR",
+}
 # The CLI sends nothing without a key, even to a server that wants none.
 _NO_KEY = "none"
 
@@ -30,7 +36,7 @@ def how_to_log_in(program: str = "claude") -> str:
 
 
 def users_login() -> Account:
-    passed = ("CLAUDE_CONFIG_DIR", "CLAUDE_CODE_OAUTH_TOKEN")
+    passed = ("CLAUDE_CONFIG_DIR", _OAUTH_VARIABLE)
     env = {name: os.environ[name] for name in passed if name in os.environ}
     return Account("the Claude CLI's login", env)
 
@@ -51,7 +57,7 @@ def keyed_account(route: Route, home: Path, *, has_token: bool) -> Account:
         source, key = "no key", _NO_KEY if route.base_url else ""
     env = {
         "CLAUDE_CONFIG_DIR": str(home),
-        # This keeps the key and the headers out of the environment of shell commands.
+        # This keeps a token and the headers out of the environment of shell commands.
         "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
         KEY_VARIABLE: key,
         # The CLI adds /v1 itself.

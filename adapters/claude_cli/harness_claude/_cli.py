@@ -6,8 +6,10 @@ from contextlib import suppress
 
 import anyio
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness_claude import _wire as wire
+from harness_claude._account import PIPED
 from harness_claude._launch import Launch
 from harness_claude._turn import Turn
 from harness_protocol import (
@@ -59,12 +61,14 @@ class Cli(Connection):
         context: HarnessContext,
         settings: HarnessSettings,
     ) -> None:
+        env = launch.env | settings.env
+        piped = {pipe: env.pop(name) for name, pipe in PIPED.items() if env.get(name)}
         super().__init__(
             "claude-cli",
             [*command, *launch.arguments, *thread_flags],
             context=context,
-            settings=settings,
-            env=launch.env,
+            settings=replace(settings, env=env),
+            piped=piped,
             cwd=launch.workspace,
         )
         self.launch = launch
