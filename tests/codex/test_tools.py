@@ -42,7 +42,7 @@ def outcomes(seen):
 
 
 def hook_processes():
-    return descendants(lambda argv: len(argv) == 4 and argv[2].endswith("_hook.py"))
+    return descendants(lambda argv: len(argv) == 4 and argv[3].endswith("/hooks"))
 
 
 async def test_a_tools_result_reaches_the_model_after_middleware(open_host, model):

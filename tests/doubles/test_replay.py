@@ -9,6 +9,7 @@ import programs
 from doubles.support import Client, text
 from faults.support import WATCHFUL, open_host, streamed
 from harness_codex.testing import FakeCodex, fault
+from harness_host import Host
 from harness_host import testing as t
 
 TOOLS = '''
@@ -73,6 +74,23 @@ async def test_a_recorded_fault_replays_as_that_fault(name, kind, tmp_path):
     )
     assert await outline(FakeCodex(replay=recording)) == recorded
     assert recorded[-1] == kind
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("gone", [False, True], ids=["resumed", "rebuilt"])
+async def test_a_later_turn_of_a_session_replays_without_the_session(gone, tmp_path):
+    recording = tmp_path / "later.jsonl"
+    with FakeCodex(t.say("one"), t.say("two")) as fake:
+        async with Host(fake.config()) as host:
+            await host.session("s").run("first")
+        if gone:
+            fake.forget_threads()
+        async with Host(fake.config(), record=recording) as host:
+            recorded = await streamed(host.session("s"))
+    async with open_host(FakeCodex(replay=recording)) as host:
+        replayed = await streamed(host)
+    assert [event.type for event in replayed] == [event.type for event in recorded]
+    assert replayed[-1].result.text == "two"
 
 
 def write_recording(path, *exchange):

@@ -4,7 +4,18 @@ import pytest
 
 from doubles.support import survivors
 from faults.support import WATCHFUL, failure, open_host, processes, streamed, text_of
-from harness_codex.testing import FakeCodex, Gate, fault, partial, say, shell, usage, wait
+from harness_codex.testing import (
+    FakeCodex,
+    Gate,
+    empty,
+    fault,
+    notify,
+    partial,
+    say,
+    shell,
+    usage,
+    wait,
+)
 from harness_host import Host, events
 from puppet import of_type
 
@@ -50,6 +61,14 @@ async def test_a_retried_message_is_discarded():
     (discarded,) = of_type(seen, events.MessageDiscarded)
     assert discarded.item_id == of_type(seen, events.TextDelta)[0].item_id
     assert seen[-1].result.text == "Whole."
+
+
+async def test_an_answer_whose_item_does_not_complete_in_time_is_kept(version):
+    item = {"type": "agentMessage", "id": "m", "text": ""}
+    begun = notify("item/started", item=item)
+    words = notify("item/agentMessage/delta", itemId="m", delta="All of it.")
+    async with open_host(FakeCodex(begun, words, empty(), version=version)) as host:
+        assert (await host.run("hi")).text == "All of it."
 
 
 async def test_a_turn_that_arrives_before_its_name_is_delivered_in_order(version):

@@ -21,7 +21,19 @@ from harness_codex._wire import HookInput, HookList, Json
 from harness_protocol import Tasks, Verdict
 from harness_protocol.errors import SelectionError, StorageError
 
-_SCRIPT = os.path.join(os.path.dirname(__file__), "_hook.py")
+# It runs outside the sandbox, so it is no file: this package may be installed in the workspace.
+_SCRIPT = """
+import socket, sys
+call = sys.stdin.buffer.read()
+host = socket.socket(socket.AF_UNIX)
+host.connect(sys.argv[1])
+host.sendall(call)
+host.shutdown(socket.SHUT_WR)
+verdict = host.makefile("rb").read()
+if verdict != b"allow":
+    sys.stderr.buffer.write(verdict.removeprefix(b"deny:"))
+    sys.exit(2)
+"""
 _TIMEOUT_SECONDS = 365 * 24 * 3600
 _MAX_INPUT_BYTES = 64 << 20
 # Input that nobody read would be a failure of another kind, hence the `cat`.
@@ -39,7 +51,7 @@ class Relay:
         except OSError as error:
             raise StorageError(f"cannot make a folder for Codex's hooks: {error}") from None
         self._socket = os.path.join(self._folder, "hooks")
-        ask = [os.path.realpath(sys.executable), "-IS", _SCRIPT, self._socket]
+        ask = [os.path.realpath(sys.executable), "-ISc", _SCRIPT, self._socket]
         self._before = shlex.join(["exec", "/bin/sh", "-c", _FAIL_CLOSED, "sh", *ask])
         self._after = shlex.join(ask)
 

@@ -122,7 +122,6 @@ class Translator:
         if turn.status == "completed":
             if not self._answered and turn.items and turn.items[-1].type == "agentMessage":
                 self._complete_item(_wire.ItemReport(turn.items[-1]))
-            self._discard_streaming()
             safe = self._nothing_ran(completed=True)
             self.result = AttemptResult(replay_safe=safe, model=self._model)
         elif turn.status == "interrupted":

@@ -13,7 +13,7 @@ from harness_codex._server import AppServer
 from harness_codex._threads import Thread
 from harness_codex._translator import Translator
 from harness_protocol import Attempt, AttemptResult, HostError, HostLink
-from harness_protocol.errors import InputError, OverloadedError, StalledError
+from harness_protocol.errors import InputError, OverloadedError, ProtocolError, StalledError
 from harness_protocol.transport import RpcError
 
 STOP_SECONDS = 3.0
@@ -162,7 +162,7 @@ class Turn:
 
     async def _stored_state(self) -> _wire.TurnState | None:
         params = {"threadId": self._thread.id, "limit": 1}
-        with suppress(RpcError):  # An ephemeral thread stores none.
+        with suppress(ProtocolError):  # An ephemeral thread stores none.
             page = await self._server.call("thread/turns/list", params, _wire.TurnPage)
             for turn in page.data:
                 if turn.id == self.id and turn.status != "inProgress":

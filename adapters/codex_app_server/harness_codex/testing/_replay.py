@@ -22,6 +22,7 @@ _CUES = frozenset(
         "turn/interrupt",
     }
 )
+_OPENINGS = ("thread/start", "thread/resume")
 
 
 def _stops_short(entries: list[Json]) -> bool:
@@ -53,12 +54,19 @@ class Replay:
         for entry in entries:
             if entry["from"] == "harness" and (method := self._replied_to(entry)):
                 self._replies[method].append(entry["message"])
+        self._openings = deque(
+            (method, "error" in entry["message"])
+            for entry in entries
+            if entry["from"] == "harness" and (method := self._replied_to(entry)) in _OPENINGS
+        )
         threading.Thread(target=self._play, daemon=True).start()
 
     def handle(self, message: Json) -> None:
         method = message["method"]
         if method == "initialize":
             self._server.greet(message["params"])
+        if method in _OPENINGS:
+            method = self._as_recorded(method)
         if method in _CUES:
             self._left[method] -= 1
             if self._left[method] < 0:
@@ -71,6 +79,17 @@ class Replay:
             self._wire.write(encode({**reply, "id": message["id"]}))
         else:
             self._server.handle(message)
+
+    def _as_recorded(self, method: str) -> str:
+        """A replaying host lacks the recorded session, so it starts the thread that was resumed."""
+        while method == "thread/start" and self._openings:
+            recorded, refused = self._openings.popleft()
+            if recorded == method or not refused:
+                return recorded
+            self._cues[recorded].put({"id": None})
+        if self._openings and self._openings[0][0] == method:
+            self._openings.popleft()
+        return method
 
     def _replied_to(self, entry: Json) -> str | None:
         message = entry.get("message")
@@ -90,7 +109,9 @@ class Replay:
                     self._wire.write(f"{text}\n".encode())
                 case {"from": "harness", "message": message} if not self._replied_to(entry):
                     self._send(message)
-                case {"from": "harness", "message": {"id": number} as reply} if number in live_ids:
+                case {"from": "harness", "message": {"id": number} as reply} if (
+                    live_ids.get(number) is not None
+                ):
                     self._wire.write(encode({**reply, "id": live_ids[number]}))
         if _stops_short(self._entries):
             # A host gives up on a dead child at once, and on a silent one only after asking.
