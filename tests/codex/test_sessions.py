@@ -225,6 +225,7 @@ async def test_deleting_a_session_erases_all_its_threads(open_host, model, home,
         await host.session("s").delete()
         left = files_holding(codex_files, b"zebra")
         assert (await host.session("kept").run("more")).thread == "resumed"
-    # 0.125.0 writes its log some seconds late.
-    assert left == [] or (release == "0.125.0" and not restart and "logs_" in left[0])
+    if release == "0.125.0" and not restart:  # It writes its log some seconds late.
+        left = [name for name in left if not name.startswith("logs_")]
+    assert left == []
     assert conversation(model.requests[-1], "giraffe") == ["giraffe"]
