@@ -77,6 +77,19 @@ def test_asyncio_can_exit_with_the_host_open_in_another_task(clean_up):
     assert asyncio.run(stored()) == [("hold", "interrupted")]
 
 
+def test_a_turn_whose_task_asyncio_cancels_first_is_interrupted_not_crashed():
+    async def play(attempt, link):
+        asyncio.current_task().cancel()
+        await asyncio.Future()
+
+    async def main():
+        async with host_of(Puppet(play)) as host:
+            return await host.session("s").run("hi")
+
+    assert asyncio.run(main()).status == "interrupted"
+    assert asyncio.run(stored()) == [("hi", "interrupted")]
+
+
 def test_ctrl_c_that_lands_in_a_task_of_the_host_comes_out_plain():
     async def play(attempt, link):
         signal.raise_signal(signal.SIGINT)
