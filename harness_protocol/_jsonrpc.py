@@ -93,5 +93,6 @@ def mend(line: bytes) -> bytes:
         try:
             msgspec.convert(error, Fault)
         except msgspec.ValidationError:
-            message["error"] = {"code": INTERNAL_ERROR, "message": f"{error!r:.1000}"}
+            quoted = f"a malformed `error`: {error!r:.1000}"
+            message["error"] = {"code": INTERNAL_ERROR, "message": quoted}
     return json.dumps(message, ensure_ascii=False).encode(errors="replace")

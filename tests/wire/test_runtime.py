@@ -321,7 +321,7 @@ async def test_nothing_after_the_response_counts(puppet, charge):
         ("end(status='failed')", "`error`"),
         ("end(status='failed', error={'kind': 'oops', 'message': ''})", r"\$\.error\.kind"),
         ("forget(); write({'id': id, 'error': {'code': 1, 'message': 'no luck'}})", "no luck"),
-        ("write({'id': id, 'error': 'no luck'})", r"\$\.error"),
+        ("write({'id': id, 'error': 'no luck'})", r"malformed `error`.*no luck"),
     ],
 )
 async def test_a_broken_message_ends_the_turn_and_names_the_field(puppet, prompt, field):
