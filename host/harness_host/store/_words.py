@@ -11,7 +11,9 @@ from collections.abc import Iterator
 
 from harness_protocol import Entry, entry_text
 
-_TOOL_INDEXED = 8192  # Characters of a tool call.
+# In characters. Every session's writes wait while an entry is indexed.
+_MESSAGE_INDEXED = 1 << 20
+_TOOL_INDEXED = 8192
 
 _UNSPACED = (
     range(0x0E00, 0x0F00),  # Thai and Lao
@@ -49,7 +51,7 @@ _SPELLING = _Spelling()
 def index_words(entry: Entry) -> str:
     """The tokens of an entry, with spaces between them."""
     if (call := entry.call) is None:
-        text = entry_text(entry)
+        text = entry_text(entry)[:_MESSAGE_INDEXED]
     else:  # Not as JSON, where a line's first word is glued to the escape before it.
         text = " ".join([call.name, *_leaves(call.arguments), entry.text])[:_TOOL_INDEXED]
     return _fold(text).translate(_SPELLING)
