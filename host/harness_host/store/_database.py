@@ -1,12 +1,15 @@
-"""One connection to the database: async, one transaction per call, and clear errors."""
+"""One connection to the database: async, each call atomic, and clear errors."""
 
 import os
 import sqlite3
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar, TypeVarTuple
+from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
 import anyio.to_thread
@@ -29,10 +32,17 @@ _REMEDIES = {
 }
 
 
+class _Write(NamedTuple):
+    query: Callable[[sqlite3.Connection], Any]
+    asked: float
+    outcome: Future[Any]
+
+
 class Database:
     """Connects when first used. Every failure is a `StorageError`.
 
-    A call that has begun is finished even if its caller is cancelled.
+    A call that has begun is finished even if its caller is cancelled. Writes that wait together
+    share one commit, so that the disk's flush does not cap the turns per second.
     """
 
     def __init__(self, path: Path) -> None:
@@ -40,27 +50,65 @@ class Database:
         self._db: sqlite3.Connection | None = None
         self._inode = 0
         self._patience = LOCK_SECONDS
+        self._writes: deque[_Write] = deque()
+        self._committer = anyio.Lock(fast_acquire=True)
         # Our own limiter: users' blocking tools can exhaust the default one.
         self._one_at_a_time = anyio.CapacityLimiter(1)
+        # asyncio's own cancel() frees that limiter while the thread is still at work.
+        self._in_use = threading.Lock()
 
     async def read(self, query: Callable[[sqlite3.Connection, *Args], T], *args: *Args) -> T:
-        return await self._submit("BEGIN", lambda db: query(db, *args))
+        asked = time.monotonic()
+        return await self._in_thread(
+            lambda: self._transact("BEGIN", lambda db: query(db, *args), asked)
+        )
 
     async def write(self, query: Callable[[sqlite3.Connection, *Args], T], *args: *Args) -> T:
-        return await self._submit("BEGIN IMMEDIATE", lambda db: query(db, *args))
+        outcome = Future[T]()
+        self._writes.append(_Write(lambda db: query(db, *args), time.monotonic(), outcome))
+        try:
+            with anyio.CancelScope(shield=True):  # Another caller's commit may take it along.
+                async with self._committer:
+                    if not outcome.done():
+                        await self._in_thread(self._commit_waiting)
+        finally:
+            outcome.cancel()
+        return outcome.result()
 
     async def empty_log(self) -> None:
         """Empty the write-ahead log, unless someone is reading it."""
-        await anyio.to_thread.run_sync(self._checkpoint, limiter=self._one_at_a_time)
+        await self._in_thread(self._checkpoint)
 
     async def aclose(self) -> None:
         if self._db is not None:
-            await anyio.to_thread.run_sync(self._db.close, limiter=self._one_at_a_time)
+            await self._in_thread(self._db.close)
 
-    async def _submit(self, begin: str, query: Callable[[sqlite3.Connection], T]) -> T:
-        return await anyio.to_thread.run_sync(
-            self._transact, begin, query, time.monotonic(), limiter=self._one_at_a_time
-        )
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        def alone() -> T:
+            with self._in_use:
+                return work()
+
+        return await anyio.to_thread.run_sync(alone, limiter=self._one_at_a_time)
+
+    def _commit_waiting(self) -> None:
+        waiting = [self._writes.popleft() for _ in range(len(self._writes))]
+        if wanted := [write for write in waiting if write.outcome.set_running_or_notify_cancel()]:
+            self._commit(wanted)
+
+    def _commit(self, writes: list[_Write]) -> None:
+        try:
+            results = self._transact(
+                "BEGIN IMMEDIATE", lambda db: [write.query(db) for write in writes], writes[0].asked
+            )
+        except Exception as error:
+            if len(writes) == 1:
+                writes[0].outcome.set_exception(error)
+                return
+            for write in writes:  # All were rolled back, and one may be to blame.
+                self._commit([write])
+        else:
+            for write, result in zip(writes, results, strict=True):
+                write.outcome.set_result(result)
 
     def _transact(self, begin: str, query: Callable[[sqlite3.Connection], T], asked: float) -> T:
         path = self._path

@@ -23,7 +23,7 @@ Bindings = Mapping[str, StoredBinding]
 
 
 class Store:
-    """Each call is one transaction, which cancelling does not stop. It may raise `StorageError`."""
+    """Each call is atomic, and cancelling does not stop it. It may raise `StorageError`."""
 
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "sessions.db"

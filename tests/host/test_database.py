@@ -1,0 +1,100 @@
+import asyncio
+import threading
+
+import anyio
+import pytest
+
+from harness_host import errors
+from harness_host.store import _sql
+from harness_host.store._database import Database
+
+pytestmark = pytest.mark.anyio
+
+
+class Slow:
+    """A query that lasts until it is released."""
+
+    def __init__(self):
+        self.began, self.release = anyio.Event(), threading.Event()
+
+    def __call__(self, db):
+        anyio.from_thread.run_sync(self.began.set)
+        self.release.wait()
+
+
+@pytest.fixture
+async def database(home):
+    yield (database := Database(home / "sessions.db"))
+    await database.aclose()
+
+
+async def write_together(database, *queries):
+    """The outcome of each query, all of which are waiting when the database becomes free."""
+    outcomes = {}
+
+    async def write(query):
+        try:
+            outcomes[query] = await database.write(query)
+        except errors.StorageError as error:
+            outcomes[query] = error
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(database.read, slow := Slow())
+        await slow.began.wait()
+        for query in queries:
+            group.start_soon(write, query)
+        await anyio.wait_all_tasks_blocked()
+        slow.release.set()
+    return [outcomes[query] for query in queries]
+
+
+def adding(key):
+    return lambda db: _sql.set_model(db, key, "a/b") or key
+
+
+async def keys(database):
+    return sorted(session.key for session in await database.read(_sql.sessions))
+
+
+async def test_writes_that_wait_together_share_one_commit(database):
+    statements = []
+    await database.read(lambda db: db.set_trace_callback(statements.append))
+    assert await write_together(database, *map(adding, "abc")) == ["a", "b", "c"]
+    assert statements.count("BEGIN IMMEDIATE") == 1
+    assert await keys(database) == ["a", "b", "c"]
+
+
+async def test_a_write_that_fails_leaves_nothing_and_spares_the_rest_of_its_commit(database):
+    def broken(db):
+        adding("half")(db)
+        db.execute("SELECT * FROM nowhere")
+
+    first, failure, last = await write_together(database, adding("a"), broken, adding("b"))
+    assert (first, last) == ("a", "b")
+    assert "nowhere" in failure.message
+    assert await keys(database) == ["a", "b"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_callers_that_asyncio_cancels_harm_no_later_call(database, monkeypatch):
+    running = asyncio.create_task(database.write(slow := Slow()))
+    await slow.began.wait()
+    waiting = asyncio.create_task(database.write(adding("cancelled")))
+    await anyio.wait_all_tasks_blocked()
+    waiting.cancel()
+    running.cancel()
+    await asyncio.wait([waiting, running])
+
+    class Releasing:
+        """Ends the slow query only once the next call has reached the connection."""
+
+        def __enter__(self, lock=database._in_use):
+            slow.release.set()
+            lock.acquire()
+
+        def __exit__(self, *_, lock=database._in_use):
+            lock.release()
+
+    monkeypatch.setattr(database, "_in_use", Releasing())
+    assert await database.write(adding("later")) == "later"
+    assert await keys(database) == ["later"]
