@@ -135,7 +135,8 @@ async def expect_interruption(harness: Subject, run: Run) -> None:
     expect(not harness.unruly, f"the turn had no response within {seconds:g} s of turn/interrupt")
     harness.check()
     response = harness.referee.response_of(run.attempt.id) or {}
-    status = response.get("result", {}).get("status")
+    expect("result" in response, "the interrupted turn had no result")
+    status = response["result"].get("status", "completed")
     expect(status == "interrupted", f"the interrupted turn's `status` is {status!r}")
 
 

@@ -140,6 +140,8 @@ class Subject(StdioConnection):
         run = self.begin(self._bench.prompt("busy"))
         await run.wait_for(lambda: run.emitted(events.Event), seconds=_WARM_UP_SECONDS)
         await self.running()
+        if run.answer:  # Its end may be just behind, and would cross an interrupt.
+            await run.wait_for(lambda: False, seconds=_WARM_UP_SECONDS)
         still_busy(run)
         return run
 

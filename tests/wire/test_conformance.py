@@ -102,6 +102,15 @@ def test_a_scenario_that_does_not_do_its_job_proves_nothing():
 
 
 @pytest.mark.anyio
+async def test_a_busy_turn_that_has_answered_is_not_blamed_for_ending(puppet):
+    busy = "say('done'); interrupted.wait(0.2); end()"
+    scenarios = replace(PLAIN, prompt="answer('hello')", busy=busy)
+    report = await check_harness(puppet.command(), scenarios, only=["interrupt"])
+    assert report["interrupt"].status == "not_tested"
+    assert "ended by itself" in report["interrupt"].detail
+
+
+@pytest.mark.anyio
 async def test_a_schema_failure_names_the_field(puppet):
     scenarios = replace(PLAIN, prompt="emit('text_delta', itemId=7, text='x'); end()")
     report = await check_harness(puppet.command(), scenarios, only=["valid-messages"])
