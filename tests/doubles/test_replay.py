@@ -39,6 +39,12 @@ def run(folder, config, *options):
     return events
 
 
+def strands(events):
+    """Usage apart from the rest: it overtakes a request that arrived in the same read."""
+    usage = [event for event in events if event["type"] == "usage"]
+    return usage, [event for event in events if event["type"] != "usage"]
+
+
 def test_a_recorded_real_turn_replays_to_the_same_events(codex_command, workspace):
     steps = [t.think("Let me see."), t.plan("Look", "Write"), t.shell("echo hello")]
     steps += [t.call("order_status", order_id="7"), t.patch("a.txt", "a\n"), t.say("All done.")]
@@ -49,7 +55,7 @@ def test_a_recorded_real_turn_replays_to_the_same_events(codex_command, workspac
 
     with FakeCodex(replay=workspace / "turn.jsonl") as fake:
         replayed = run(workspace, config | {"harnesses": fake.config()["harnesses"]})
-    assert replayed == recorded
+    assert strands(replayed) == strands(recorded)
     kinds = {"reasoning_delta", "plan_updated", "tool_finished", "approval_decided", "usage"}
     assert kinds <= {event["type"] for event in replayed}
     assert replayed[-1]["result"]["text"] == "All done."
