@@ -2,7 +2,26 @@
 
 from harness_protocol import errors, events, hooks
 from harness_protocol._about import __version__
-from harness_protocol._attempt import (
+from harness_protocol._contract.context import HarnessContext, HarnessSettings
+from harness_protocol._contract.harness import (
+    AuthState,
+    Contract,
+    Harness,
+    HostLink,
+    Report,
+    Support,
+)
+from harness_protocol._contract.plugin import (
+    Assembled,
+    ContextEngine,
+    Manifest,
+    Plugin,
+    PluginApi,
+    Provider,
+    Tool,
+)
+from harness_protocol._contract.section import HarnessSection, SectionReader
+from harness_protocol._data.attempt import (
     ACCESS_LEVELS,
     NATIVE_TOOLS,
     Access,
@@ -13,7 +32,7 @@ from harness_protocol._attempt import (
     RuntimePlan,
     Thinking,
 )
-from harness_protocol._content import (
+from harness_protocol._data.content import (
     Answers,
     Approval,
     Entry,
@@ -27,37 +46,28 @@ from harness_protocol._content import (
     ToolStatus,
     Verdict,
 )
-from harness_protocol._context import HarnessContext, HarnessSettings
-from harness_protocol._harness import AuthState, Contract, Harness, HostLink, Report, Support
-from harness_protocol._history import entry_text, estimate_tokens, prompt_with_history
-from harness_protocol._outcome import classify_outcome, is_silent, may_become_silent
-from harness_protocol._plugin import (
-    Assembled,
-    ContextEngine,
-    Manifest,
-    Plugin,
-    PluginApi,
-    Provider,
-    Tool,
-)
-from harness_protocol._questions import format_questions, parse_answers
-from harness_protocol._record import Record
-from harness_protocol._result import (
+from harness_protocol._data.record import Record
+from harness_protocol._data.result import (
     AttemptResult,
     AttemptSummary,
     ErrorInfo,
     ThreadState,
     TokenUsage,
     TurnResult,
+    classify_outcome,
+    is_silent,
+    may_become_silent,
 )
-from harness_protocol._secrets import Secrets
-from harness_protocol._tasks import Tasks, open_tasks
+from harness_protocol._kit.history import entry_text, estimate_tokens, prompt_with_history
+from harness_protocol._kit.questions import format_questions, parse_answers
+from harness_protocol._kit.secrets import Secrets
+from harness_protocol._kit.tasks import Tasks, open_tasks
 from harness_protocol.errors import HostError
 
 
 def serve(harness: Harness) -> None:
     """Serve a harness on stdin and stdout in Harness Protocol 1, until end of input."""
-    from harness_protocol.stdio._kit import serve_harness  # A host never needs it.
+    from harness_protocol.stdio._server import serve_harness  # A host never needs it.
 
     serve_harness(harness)
 
@@ -80,6 +90,7 @@ __all__ = [
     "ErrorInfo",
     "Harness",
     "HarnessContext",
+    "HarnessSection",
     "HarnessSettings",
     "HostError",
     "HostLink",
@@ -97,6 +108,7 @@ __all__ = [
     "Route",
     "RuntimePlan",
     "Secrets",
+    "SectionReader",
     "Support",
     "Tasks",
     "Thinking",

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from harness_protocol._result import AttemptResult, ErrorInfo, ErrorKind, TurnResult
+from harness_protocol._data.result import AttemptResult, ErrorInfo, ErrorKind, TurnResult
 
 _BY_KIND: dict[ErrorKind, type["HostError"]] = {}
 
@@ -33,6 +33,11 @@ class HostError(Exception):
     @property
     def info(self) -> ErrorInfo:
         return ErrorInfo(self.kind, self.message, self.retryable, self.retry_after_seconds)
+
+    @property
+    def never_began(self) -> bool:
+        """Whether this kind of error comes before any prompt is sent, so that a retry is safe."""
+        return self.kind in ("config", "input", "selection", "handshake", "busy")
 
     def as_result(self, *, replay_safe: bool) -> AttemptResult:
         """A failed attempt, for a harness that knows whether a native tool may have run."""

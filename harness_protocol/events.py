@@ -3,9 +3,16 @@
 import re
 from typing import Any, Literal
 
-from harness_protocol._content import Approval, Media, Phase, PlanStep, Question, ToolStatus
-from harness_protocol._record import Record
-from harness_protocol._result import TokenUsage, TurnResult
+from harness_protocol._data.content import (
+    Approval,
+    Media,
+    Phase,
+    PlanStep,
+    Question,
+    ToolStatus,
+)
+from harness_protocol._data.record import Record
+from harness_protocol._data.result import TokenUsage, TurnResult
 
 
 def _snake_case(name: str) -> str:

@@ -3,10 +3,10 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
-from harness_protocol._attempt import Access
-from harness_protocol._content import Entry, ToolCall, ToolResult
-from harness_protocol._record import Record
-from harness_protocol._result import TokenUsage, TurnResult
+from harness_protocol._data.attempt import Access
+from harness_protocol._data.content import Entry, ToolCall, ToolResult
+from harness_protocol._data.record import Record
+from harness_protocol._data.result import TokenUsage, TurnResult
 
 HookName = Literal[
     "before_prompt_build",

@@ -8,8 +8,10 @@ import anyio
 import msgspec
 
 from harness_protocol._about import __version__
-from harness_protocol._content import Media, ToolCall, ToolResult, ToolSpec
-from harness_protocol._jsonrpc import (
+from harness_protocol._data.content import Media, ToolCall, ToolResult, ToolSpec
+from harness_protocol._data.record import Record
+from harness_protocol.errors import ProtocolError
+from harness_protocol.transport._jsonrpc import (
     INVALID_PARAMS,
     METHOD_NOT_FOUND,
     REQUEST_CANCELLED,
@@ -20,8 +22,6 @@ from harness_protocol._jsonrpc import (
     RpcError,
     decode,
 )
-from harness_protocol._record import Record
-from harness_protocol.errors import ProtocolError
 
 __all__ = ["SERVER_NAME", "McpTools"]
 

@@ -2,12 +2,12 @@
 
 from msgspec import Raw
 
-from harness_protocol._jsonrpc import METHOD_NOT_FOUND, RpcError
-from harness_protocol._version import version_key
 from harness_protocol.conformance._bench import Bench, Subject, follow_up, still_busy
 from harness_protocol.conformance._report import Failed, expect
 from harness_protocol.conformance._run import Run
 from harness_protocol.stdio import messages as wire
+from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, RpcError
+from harness_protocol.transport._programs import version_key
 
 BIG_PROMPT_BYTES = 4 << 20
 EXIT_SECONDS = 5.0
@@ -132,7 +132,10 @@ async def end_of_input(bench: Bench) -> None:
 async def expect_interruption(harness: Subject, run: Run) -> None:
     await run.interrupt()
     seconds = wire.INTERRUPT_GRACE_SECONDS
-    expect(not harness.unruly, f"the turn had no response within {seconds:g} s of turn/interrupt")
+    expect(
+        not harness.ignored_interrupt,
+        f"the turn had no response within {seconds:g} s of turn/interrupt",
+    )
     harness.check()
     response = harness.referee.response_of(run.attempt.id) or {}
     expect("result" in response, "the interrupted turn had no result")

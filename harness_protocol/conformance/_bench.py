@@ -13,12 +13,11 @@ import anyio
 import msgspec
 
 from harness_protocol import events
-from harness_protocol._attempt import ACCESS_LEVELS, Attempt, RuntimePlan
-from harness_protocol._content import Entry
-from harness_protocol._context import HarnessContext, HarnessSettings
-from harness_protocol._harness import Contract
-from harness_protocol._jsonrpc import encode
-from harness_protocol._tasks import Tasks
+from harness_protocol._contract.context import HarnessContext, HarnessSettings
+from harness_protocol._contract.harness import Contract
+from harness_protocol._data.attempt import ACCESS_LEVELS, Attempt, RuntimePlan
+from harness_protocol._data.content import Entry
+from harness_protocol._kit.tasks import Tasks
 from harness_protocol.conformance._referee import Findings, Referee
 from harness_protocol.conformance._report import NotTested, expect
 from harness_protocol.conformance._run import Run
@@ -26,6 +25,7 @@ from harness_protocol.conformance._scenarios import Scenarios
 from harness_protocol.errors import AbortedError, StalledError
 from harness_protocol.stdio import messages as wire
 from harness_protocol.stdio._connection import StdioConnection
+from harness_protocol.transport._jsonrpc import encode
 
 _WARM_UP_SECONDS = 2.0
 _BETWEEN_PIECES_SECONDS = 0.01

@@ -10,14 +10,14 @@ import anyio
 import msgspec
 
 from harness_protocol import events
-from harness_protocol._content import Media, ToolSpec
-from harness_protocol._harness import Contract
-from harness_protocol._jsonrpc import decode
+from harness_protocol._contract.harness import Contract
+from harness_protocol._data.content import Media, ToolSpec
 from harness_protocol.conformance._basics import expect_interruption
 from harness_protocol.conformance._bench import Bench, Subject, follow_up, still_busy
 from harness_protocol.conformance._report import NotTested, expect
 from harness_protocol.conformance._run import Run
 from harness_protocol.stdio import messages as wire
+from harness_protocol.transport._jsonrpc import decode
 
 _RETRY_SECONDS = 0.1
 _LOOKUP = ToolSpec(

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness_protocol._jsonrpc import RequestId
 from harness_protocol.conformance._validation import schema_problem
 from harness_protocol.stdio.messages import METHODS, RunParams
+from harness_protocol.transport._jsonrpc import RequestId
 
 Json = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from harness_protocol._record import Record
+from harness_protocol._data.record import Record
 
 
 class Failed(Exception):

@@ -7,8 +7,9 @@ from typing import TypeVar
 import anyio
 
 from harness_protocol import events
-from harness_protocol._attempt import Attempt, Binding
-from harness_protocol._content import (
+from harness_protocol._contract.harness import HostLink
+from harness_protocol._data.attempt import Attempt, Binding
+from harness_protocol._data.content import (
     Answers,
     Approval,
     Entry,
@@ -17,8 +18,7 @@ from harness_protocol._content import (
     ToolResult,
     Verdict,
 )
-from harness_protocol._harness import HostLink
-from harness_protocol._result import AttemptResult
+from harness_protocol._data.result import AttemptResult
 from harness_protocol.conformance._report import Failed, expect
 from harness_protocol.errors import HostError
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import anyio
 
-from harness_protocol._installed import is_installed
-from harness_protocol._jsonrpc import RpcError
-from harness_protocol._tasks import open_tasks
+from harness_protocol._kit.tasks import open_tasks
 from harness_protocol.conformance import _basics, _capabilities, _sessions
 from harness_protocol.conformance._bench import Bench
 from harness_protocol.conformance._referee import RULES
 from harness_protocol.conformance._report import CheckResult, ConformanceReport, Failed, NotTested
 from harness_protocol.conformance._scenarios import Scenarios
 from harness_protocol.errors import HostError, InputError
+from harness_protocol.transport._jsonrpc import RpcError
+from harness_protocol.transport._programs import is_installed
 
 Command = Sequence[str | PathLike[str]]
 

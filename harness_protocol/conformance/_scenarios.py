@@ -5,9 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from harness_protocol._attempt import Route
-from harness_protocol._context import Seconds
-from harness_protocol._record import Record
+from harness_protocol._contract.context import Seconds
+from harness_protocol._data.attempt import Route
+from harness_protocol._data.record import Record
 from harness_protocol.errors import InputError
 
 

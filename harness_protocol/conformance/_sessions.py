@@ -5,13 +5,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness_protocol._attempt import Binding
-from harness_protocol._content import Entry
-from harness_protocol._jsonrpc import METHOD_NOT_FOUND, RpcError
+from harness_protocol._data.attempt import Binding
+from harness_protocol._data.content import Entry
 from harness_protocol.conformance._bench import Bench, follow_up
 from harness_protocol.conformance._report import NotTested, expect
 from harness_protocol.conformance._run import Run, unguessable
 from harness_protocol.stdio import messages as wire
+from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, RpcError
 
 
 async def resume(bench: Bench) -> None:

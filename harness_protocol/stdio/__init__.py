@@ -1,6 +1,6 @@
 """Harness Protocol 1: the plugin that runs each configured harness of `kind: "stdio"`."""
 
-from harness_protocol._plugin import Manifest, Plugin, PluginApi
+from harness_protocol._contract.plugin import Manifest, Plugin, PluginApi
 
 
 def _register(api: PluginApi) -> None:

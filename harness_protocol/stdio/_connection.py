@@ -8,44 +8,52 @@ import msgspec
 from msgspec import Raw
 
 from harness_protocol import events
-from harness_protocol._attempt import Attempt
-from harness_protocol._connection import Connection
-from harness_protocol._context import HarnessContext, HarnessSettings
-from harness_protocol._harness import HostLink
-from harness_protocol._jsonrpc import METHOD_NOT_FOUND, Envelope, RequestId, RpcError, decode
-from harness_protocol._result import AttemptResult
-from harness_protocol.errors import HostError, ProtocolError, StalledError
+from harness_protocol._about import __version__
+from harness_protocol._contract.context import HarnessContext, HarnessSettings
+from harness_protocol._contract.harness import HostLink
+from harness_protocol._data.attempt import Attempt
+from harness_protocol._data.result import AttemptResult
+from harness_protocol.errors import HandshakeError, HostError, ProtocolError, StalledError
 from harness_protocol.stdio import messages as wire
-from harness_protocol.stdio._handshake import greet
-from harness_protocol.stdio._turn import Turn, attempt_id_of, read_event
+from harness_protocol.stdio._attempt import StdioAttempt, attempt_id_of, read_event
 from harness_protocol.stdio.endpoint import Endpoint
-
-_QUOTED_CHARACTERS = 200
+from harness_protocol.transport._connection import Connection
+from harness_protocol.transport._jsonrpc import (
+    METHOD_NOT_FOUND,
+    Envelope,
+    RequestId,
+    RpcError,
+    decode,
+)
+from harness_protocol.transport._notices import ChildWarnings
+from harness_protocol.transport._programs import require_version
 
 
 class StdioConnection(Endpoint, Connection):
-    """A harness's process. It is `unruly` once it has ignored an interrupt."""
+    """A harness's process. It is `ignored_interrupt` once it has ignored an interrupt."""
 
     other_side = "harness"
 
     def __init__(self, harness: str, context: HarnessContext, settings: HarnessSettings) -> None:
         super().__init__(harness, settings.command, context=context, settings=settings)
-        self.turns: dict[str, Turn] = {}
-        self.sessions: dict[str, float] = {}  # When it last began a turn of each.
-        self.unruly = False
+        self.turns: dict[str, StdioAttempt] = {}
+        self.sessions: dict[str, float] = {}  # When this child last began a turn of each.
+        self.ignored_interrupt = False
         self._attempt_ids: dict[RequestId, str] = {}
-        self._untold_noise: str | None = None
+        self._warnings = ChildWarnings(
+            self.name, context.secrets, lambda: [turn.notices for turn in self.turns.values()]
+        )
 
     async def handshake(self) -> None:
-        self.hello = await greet(self)
+        self.hello = await _greet(self)
 
     async def run(self, method: str, attempt: Attempt, host: HostLink) -> AttemptResult:
         """Follow an attempt to its end. If that is not the harness's response, interrupt it."""
         id = self.post(method, wire.RunParams(**msgspec.structs.asdict(attempt)))
-        turn = Turn(host, harness=self.name, method=method, heard_at=anyio.current_time())
+        turn = StdioAttempt(host, harness=self.name, method=method, heard_at=anyio.current_time())
         self.turns[attempt.id], self._attempt_ids[id] = turn, attempt.id
         try:
-            self._tell_noise()
+            self._warnings.deliver()
             await self.wait_alive(turn.done, partial(self._ping, attempt.id), lambda: turn.heard_at)
             return turn.result()
         finally:
@@ -54,9 +62,9 @@ class StdioConnection(Endpoint, Connection):
                     await self._interrupt(attempt.id, turn)
             finally:
                 del self._attempt_ids[id]
-                self.unruly |= not turn.released.is_set()
+                self.ignored_interrupt |= not turn.released.is_set()
                 self._release(attempt.id)
-                if self.unruly and not self.turns:
+                if self.ignored_interrupt and not self.turns:
                     self.fail(StalledError(f"{self.name} ignored an interrupt"))
 
     def remember(self, session: str) -> None:
@@ -104,10 +112,7 @@ class StdioConnection(Endpoint, Connection):
             except ProtocolError as error:
                 self.fail(error)
                 return
-        if self._untold_noise is None:
-            text = self.context.secrets.redact(line.decode(errors="replace"))
-            self._untold_noise = text[:_QUOTED_CHARACTERS]
-        self._tell_noise()
+        self._warnings.on_noise(line)
 
     def on_close(self, failure: HostError) -> None:
         for turn in self.turns.values():
@@ -128,11 +133,12 @@ class StdioConnection(Endpoint, Connection):
             if not (isinstance(error, RpcError) and error.code == METHOD_NOT_FOUND):
                 self._blame(params, error)
             elif turn := self._addressee(params):
-                turn.warn_once(method, f"refused a request of {self.name}: {error}")
+                refusal = events.Notice(f"refused a request of {self.name}: {error}")
+                turn.notices.give(refusal, topic=method)
             raise
         return request
 
-    def _addressee(self, params: Raw) -> Turn | None:
+    def _addressee(self, params: Raw) -> StdioAttempt | None:
         """The turn that a message names, or else the only one that it can be about."""
         if (attempt_id := attempt_id_of(params)) is not None:
             return self.turns.get(attempt_id)
@@ -145,35 +151,26 @@ class StdioConnection(Endpoint, Connection):
         elif turn := self.turns.get(attempt_id):
             turn.settle(error)
 
-    def _tell_noise(self) -> None:
-        if self._untold_noise is None or not self.turns:
-            return
-        # With several turns on the child, the line may be about another session.
-        quote = f": {self._untold_noise!r}" if len(self.turns) == 1 else ""
-        self._untold_noise = None
-        for turn in self.turns.values():
-            turn.warn_once("noise", f"skipped output of {self.name} that is not a message{quote}")
-
     async def _ping(self, attempt_id: str) -> None:
         reply = await self.request("ping", wire.Empty(), wire.PingResult, lane="urgent")
         if attempt_id not in reply.running and (turn := self._release(attempt_id)):
             turn.on_lost_end()
 
-    async def _interrupt(self, attempt_id: str, turn: Turn) -> None:
+    async def _interrupt(self, attempt_id: str, turn: StdioAttempt) -> None:
         turn.stopping = True
         with suppress(HostError), anyio.move_on_after(wire.INTERRUPT_GRACE_SECONDS, shield=True):
             self.post("turn/interrupt", wire.AttemptParams(attempt_id))
             self._cancel_requests(turn)
             await turn.released.wait()
 
-    def _release(self, attempt_id: str) -> Turn | None:
+    def _release(self, attempt_id: str) -> StdioAttempt | None:
         """From here on, whatever names the attempt is stale."""
         if turn := self.turns.pop(attempt_id, None):
             self._cancel_requests(turn)
             turn.released.set()
         return turn
 
-    def _cancel_requests(self, turn: Turn) -> None:
+    def _cancel_requests(self, turn: StdioAttempt) -> None:
         for id in turn.open_requests:
             self.cancel_request(id)
 
@@ -183,3 +180,37 @@ def _claims_to_be_message(line: bytes) -> bool:
         return "jsonrpc" in msgspec.json.decode(line, type=dict[str, Raw])
     except (ValueError, RecursionError):
         return False
+
+
+class _Versions(msgspec.Struct, rename="camel"):
+    """Read ahead of the rest, which another protocol version may spell differently."""
+
+    protocol_version: object = None
+    version: object = None
+
+
+async def _greet(child: Connection) -> wire.InitializeResult:
+    """Agree on the protocol version, and refuse a harness that is too old or has no version."""
+    host = f"harness-host {__version__} speaks protocol version {wire.PROTOCOL_VERSION}"
+    params = wire.InitializeParams(
+        protocol_versions=(wire.PROTOCOL_VERSION,),
+        host=wire.Program("harness-host", __version__),
+        state_dir=str(child.context.state_dir),
+    )
+    try:
+        reply = await child.request("initialize", params, Raw)
+    except RpcError as error:
+        raise HandshakeError(f"{child.name} refused initialize ({error}); {host}") from None
+    what = f"the response of {child.name} to initialize"
+    said = decode(reply, _Versions, what=what)
+    if said.protocol_version != wire.PROTOCOL_VERSION:
+        chose = "no" if said.protocol_version is None else f"{said.protocol_version!r:.40} as its"
+        raise HandshakeError(f"{child.name} gave {chose} `protocolVersion`, but {host}")
+    if floor := child.settings.min_version:
+        require_version(str(said.version) if said.version else None, floor, program=child.name)
+    elif not said.version:
+        raise HandshakeError(f"{child.name} reports no `version`; {host}, which requires one")
+    hello = decode(reply, wire.InitializeResult, what=what)
+    if hello.contract.turns_per_child < 1:
+        raise HandshakeError(f"{what} is malformed: `contract.turnsPerChild` must be at least 1")
+    return hello

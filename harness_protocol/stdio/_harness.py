@@ -6,16 +6,16 @@ from contextlib import asynccontextmanager
 
 from msgspec import Raw
 
-from harness_protocol._attempt import Attempt, Binding, Route
-from harness_protocol._context import HarnessContext, HarnessSettings
-from harness_protocol._harness import Harness, HostLink, Report, Support
-from harness_protocol._installed import configured_support
-from harness_protocol._jsonrpc import METHOD_NOT_FOUND, RpcError
-from harness_protocol._pool import Pool
-from harness_protocol._result import AttemptResult
+from harness_protocol._contract.context import HarnessContext, HarnessSettings
+from harness_protocol._contract.harness import Harness, HostLink, Report, Support
+from harness_protocol._data.attempt import Attempt, Binding, Route
+from harness_protocol._data.result import AttemptResult
 from harness_protocol.errors import ConfigError, HandshakeError, HostError
 from harness_protocol.stdio import messages as wire
 from harness_protocol.stdio._connection import StdioConnection
+from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, RpcError
+from harness_protocol.transport._pool import Pool
+from harness_protocol.transport._programs import configured_support
 
 
 class StdioHarness(Harness):
@@ -103,7 +103,7 @@ class StdioHarness(Harness):
             try:
                 yield child
             finally:
-                if child.unruly:
+                if child.ignored_interrupt:
                     self._pool.retire(child)
 
     def _require_same_contract(self, child: StdioConnection) -> None:

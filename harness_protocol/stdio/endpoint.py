@@ -8,10 +8,9 @@ from typing import IO, Any
 
 from msgspec import Raw
 
-from harness_protocol._jsonrpc import METHOD_NOT_FOUND, RequestId, RpcError, decode
-from harness_protocol._peer import Peer
 from harness_protocol.errors import HostError
 from harness_protocol.stdio.messages import METHODS, CancelParams, Method
+from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, Peer, RequestId, RpcError, decode
 
 _NULL = Raw(b"null")
 

@@ -6,8 +6,9 @@ from typing import Literal
 
 import msgspec
 
-from harness_protocol._attempt import Attempt, Binding, Route
-from harness_protocol._content import (
+from harness_protocol._contract.harness import Contract, Report
+from harness_protocol._data.attempt import Attempt, Binding, Route
+from harness_protocol._data.content import (
     Answers,
     Approval,
     Entry,
@@ -16,14 +17,14 @@ from harness_protocol._content import (
     ToolResult,
     Verdict,
 )
-from harness_protocol._harness import Contract, Report
-from harness_protocol._jsonrpc import INVALID_REQUEST, RequestId, RpcError
-from harness_protocol._record import Record
-from harness_protocol._result import AttemptResult
+from harness_protocol._data.record import Record
+from harness_protocol._data.result import AttemptResult
+from harness_protocol.deadlines import HARNESS_STOP_SECONDS
 from harness_protocol.events import HarnessEvent
+from harness_protocol.transport._jsonrpc import INVALID_REQUEST, RequestId, RpcError
 
 PROTOCOL_VERSION = 1
-INTERRUPT_GRACE_SECONDS = 4.0
+INTERRUPT_GRACE_SECONDS = HARNESS_STOP_SECONDS
 
 STALE_ATTEMPT = -32001
 UNSUPPORTED_VERSION = -32002

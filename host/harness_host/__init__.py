@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from harness_host import errors, events, hooks
-    from harness_host._host import Host
-    from harness_host._options import ApprovalRequest, InputRequest, Options, TurnOptions
-    from harness_host._selection import Selection
-    from harness_host._session import Session, SessionStatus
-    from harness_host._survey import HarnessInfo, ModelInfo
-    from harness_host._turn import Turn
+    from harness_host._api.host import Host
+    from harness_host._api.inventory import HarnessInfo, ModelInfo
+    from harness_host._api.session import Session, SessionStatus
+    from harness_host._api.turn import Turn
+    from harness_host._handlers import ApprovalRequest, InputRequest
+    from harness_host._spec import Options, TurnOptions
+    from harness_host.selection._selector import Selection
     from harness_host.store import SearchHit, SessionInfo, TranscriptEntry
-    from harness_host.tools._decorator import tool
+    from harness_host.tools.define._decorator import tool
     from harness_protocol import (
         HostError,
         Manifest,
@@ -25,16 +26,17 @@ if TYPE_CHECKING:
     )
     from harness_protocol.hooks import TurnContext
 
-# Imported when first used, since `harness-host --help` passes through here too.
+# Each name is imported when it is first used, so that `harness-host --help` starts quickly.
 _HOMES = {
-    "harness_host._host": ["Host"],
-    "harness_host._options": ["ApprovalRequest", "InputRequest", "Options", "TurnOptions"],
-    "harness_host._selection": ["Selection"],
-    "harness_host._session": ["Session", "SessionStatus"],
-    "harness_host._survey": ["HarnessInfo", "ModelInfo"],
-    "harness_host._turn": ["Turn"],
+    "harness_host._api.host": ["Host"],
+    "harness_host._handlers": ["ApprovalRequest", "InputRequest"],
+    "harness_host._spec": ["Options", "TurnOptions"],
+    "harness_host.selection._selector": ["Selection"],
+    "harness_host._api.session": ["Session", "SessionStatus"],
+    "harness_host._api.inventory": ["HarnessInfo", "ModelInfo"],
+    "harness_host._api.turn": ["Turn"],
     "harness_host.store": ["SearchHit", "SessionInfo", "TranscriptEntry"],
-    "harness_host.tools._decorator": ["tool"],
+    "harness_host.tools.define._decorator": ["tool"],
     "harness_protocol.hooks": ["TurnContext"],
 }
 

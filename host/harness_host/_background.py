@@ -1,13 +1,19 @@
-"""Work that no caller waits for, but a closing host does."""
+"""Work that runs apart from any caller, and whose failure has no caller to be raised to."""
 
+import logging
 from collections.abc import Awaitable, Callable
 
 import anyio
 
-from harness_protocol import Tasks
+from harness_protocol import Secrets, Tasks
+from harness_protocol.deadlines import HOST_STOP_SECONDS
+
+log = logging.getLogger("harness_host")
 
 
 class Background:
+    """Tasks that no caller waits for, but that a closing host lets finish."""
+
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self._running: set[anyio.TaskHandle[None]] = set()
@@ -23,5 +29,15 @@ class Background:
         return task
 
     async def drain(self) -> None:
+        """Wait until no task is left, including those that start in the meantime."""
         while self._running:
             await self._running.pop().wait()
+
+
+async def run_bounded(what: str, work: Callable[[], Awaitable[None]], secrets: Secrets) -> None:
+    """Run one step of a clean-up. If it fails or hangs, log that, so that the other steps go on."""
+    try:
+        with anyio.fail_after(HOST_STOP_SECONDS):
+            await work()
+    except Exception as error:
+        log.error("%s failed: %s", what, secrets.redact(repr(error)))

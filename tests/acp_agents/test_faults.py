@@ -31,7 +31,7 @@ async def test_an_agent_that_stops_answering_is_stalled_and_replaced(home, seria
 
 
 async def test_an_agent_that_never_answers_probes_is_stalled_too(home, monkeypatch):
-    monkeypatch.setattr("harness_acp._pulse._PATIENCE_IF_IGNORED", 1.5)
+    monkeypatch.setattr("harness_acp._connection._PATIENCE_IF_IGNORED", 1.5)
     agent = Scripted(home, [says("Half"), ["freeze"]], ignoresUnknown=True)
     async with agent.host(harness=IMPATIENT) as host:
         with pytest.raises(errors.StalledError, match="within 3 s"):

@@ -108,7 +108,7 @@ async def test_a_compaction_is_reported_with_its_summary(home):
 @pytest.mark.parametrize("serial", [False, True])
 async def test_a_chunk_after_the_reply_never_lands_in_the_next_turn(home, serial, monkeypatch):
     if not serial:  # A busy machine can stretch the agent's sleep past the usual quiet.
-        monkeypatch.setattr("harness_acp._turn.BETWEEN_TURNS_SECONDS", 1.5)
+        monkeypatch.setattr("harness_acp._attempt.BETWEEN_TURNS_SECONDS", 1.5)
     late = [says("one"), stops(), ["sleep", 0.6 if serial else 0.1], says(" LATE")]
     async with Scripted(home, late, [["sleep", 0.2], says("two")], serial=serial).host() as host:
         assert (await host.session("s").run("1")).text.startswith("one")

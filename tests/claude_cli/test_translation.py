@@ -5,7 +5,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness_claude._translate import Translator
+from harness_claude._translator import Translator
 from harness_claude._wire import ControlDialect
 from harness_protocol import events
 

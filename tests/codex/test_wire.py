@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from codex.support import answering
-from harness_codex._notifications import is_routine
+from harness_codex._connection import is_routine
 from harness_codex._translator import _HANDLERS
 from harness_codex.testing import FakeCodex, Gate, call, elicit, patch, question, say, shell, wait
 from harness_host import Host, tool

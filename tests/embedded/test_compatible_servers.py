@@ -125,7 +125,7 @@ async def test_an_unknown_event_of_any_shape_is_passed_on(api, answer):
 
 
 async def test_an_event_over_the_limit_is_a_protocol_error(monkeypatch):
-    monkeypatch.setattr("harness_embedded._client.MAX_EVENT_BYTES", 1 << 20)
+    monkeypatch.setattr("harness_embedded._connection.MAX_EVENT_BYTES", 1 << 20)
     reply = [chunk("stop", content="x" * (1 << 20))]
     with canned(reply) as (config, _), pytest.raises(ProtocolError, match="limit of 1 MiB"):
         await run_once(config)

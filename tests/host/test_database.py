@@ -5,7 +5,6 @@ import anyio
 import pytest
 
 from harness_host import errors
-from harness_host.store import _sql
 from harness_host.store._database import Database
 
 pytestmark = pytest.mark.anyio
@@ -49,11 +48,13 @@ async def write_together(database, *queries):
 
 
 def adding(key):
-    return lambda db: _sql.set_model(db, key, "a/b") or key
+    insert = "INSERT INTO sessions (key, created_at, updated_at) VALUES (?, 0, 0)"
+    return lambda db: db.execute(insert, [key]) and key
 
 
 async def keys(database):
-    return sorted(session.key for session in await database.read(_sql.sessions))
+    rows = await database.read(lambda db: db.execute("SELECT key FROM sessions").fetchall())
+    return sorted(key for (key,) in rows)
 
 
 async def test_writes_that_wait_together_share_one_commit(database):

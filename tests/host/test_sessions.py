@@ -39,7 +39,7 @@ async def test_the_message_and_the_binding_are_stored_before_the_prompt_is_sent(
         (entry,) = await onlooker.session("s").transcript()
         assert (entry.text, entry.turn_status) == ("hold", "running")
         assert (await onlooker.session("s").status()).busy
-        assert "puppet" in (await onlooker._services.store.session_state("s")).bindings
+        assert "puppet" in (await onlooker._store.session_state("s")).bindings
 
 
 async def test_a_runtime_is_given_only_what_it_missed():

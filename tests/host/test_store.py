@@ -11,7 +11,7 @@ import anyio
 import pytest
 
 from harness_host import errors, events
-from harness_host.store import _database, _format, _sql
+from harness_host.store import Store, _database, _format, _store
 from programs import ROOT
 from puppet import Hold, Puppet, emitting, host_of
 
@@ -87,7 +87,7 @@ async def test_the_state_is_private_and_durable(database):
     async with host_of(Puppet()) as host:
         await host.session("s").run("hi")
         modes = {path.name: path.stat().st_mode & 0o777 for path in database.parent.iterdir()}
-        assert host._services.store._turns._db.execute("PRAGMA synchronous").fetchone() == (2,)
+        assert host._store._turns._db.execute("PRAGMA synchronous").fetchone() == (2,)
     assert modes == {
         "locks": 0o700,
         "sessions.db": 0o600,
@@ -294,11 +294,11 @@ async def test_a_search_that_cannot_be_made_is_refused(search):
 async def test_a_slow_search_holds_up_no_turn(monkeypatch):
     began, release = anyio.Event(), threading.Event()
 
-    def search(*_):
+    def match_query(_):
         anyio.from_thread.run_sync(began.set)
         release.wait()
 
-    monkeypatch.setattr(_sql, "search", search)
+    monkeypatch.setattr(_store, "match_query", match_query)
     async with host_of(Puppet()) as host, anyio.create_task_group() as group:
         group.start_soon(host.search, "slow")
         await began.wait()
@@ -317,12 +317,12 @@ async def test_a_database_that_is_removed_under_the_host_is_not_written_in_vain(
 
 
 async def test_a_reset_elsewhere_just_before_a_turn_begins_is_not_undone(database, monkeypatch):
-    def begin_turn(db, key, *more, begin=_sql.begin_turn):
-        _sql.reset(db, key)
-        return begin(db, key, *more)
+    async def begin_turn(store, key, *more, begin=Store.begin_turn):
+        await store.reset(key)
+        return await begin(store, key, *more)
 
     await one_turn()
-    monkeypatch.setattr(_sql, "begin_turn", begin_turn)
+    monkeypatch.setattr(Store, "begin_turn", begin_turn)
     assert (await one_turn()).thread == "new"
 
 

@@ -187,7 +187,7 @@ async def test_a_waiting_approval_holds_up_nobody_and_ends_with_its_turn():
             ended.append(request.command)
 
     async def play(attempt, link):
-        host._services.tasks.spawn(link.approve, Approval(tool="exec", command="rm -r x"))
+        host._tasks.spawn(link.approve, Approval(tool="exec", command="rm -r x"))
         await anyio.sleep_forever()
 
     async with host_of(Puppet(play), Puppet(id="other"), approve=never) as host:

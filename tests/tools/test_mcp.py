@@ -81,7 +81,7 @@ async def test_a_server_that_does_not_start_fails_the_turn(settings, error, word
 
 
 async def test_a_silent_server_fails_the_turn(monkeypatch):
-    monkeypatch.setattr("harness_host.tools._mcp_connection.START_SECONDS", 0.3)
+    monkeypatch.setattr("harness_host.tools.mcp._connection.START_SECONDS", 0.3)
     async with shop(command=["sleep", "60"]) as bench:
         with pytest.raises(HandshakeError, match="no answer"):
             await bench.calls()

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from harness_protocol import HarnessContext, HarnessSettings, errors, open_tasks
-from harness_protocol._peer import MAX_IN_FLIGHT
 from harness_protocol.transport import Connection, Pool
+from harness_protocol.transport._jsonrpc import MAX_IN_FLIGHT
 
 pytestmark = pytest.mark.anyio
 

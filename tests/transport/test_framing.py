@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness_protocol._lines import LineSplitter
 from harness_protocol.errors import HandshakeError, ProtocolError
 from harness_protocol.transport import require_version, version_key
+from harness_protocol.transport._lines import LineSplitter
 
 seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
 LINES = st.lists(st.text("a\r\x0b\u2028\u2029\x85é😀", max_size=8).map(str.encode))

@@ -10,7 +10,10 @@ _MOST_LISTED = 20
 
 
 class Choice(Record, frozen=True):
-    """`option` is the config option's id, or None for `session/set_model`."""
+    """One setting that the agent offers, with its possible values and its current one.
+
+    `option` is the id of the config option, or None if it is set with `session/set_model`.
+    """
 
     option: str | None
     values: tuple[str, ...]

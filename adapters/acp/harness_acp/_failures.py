@@ -38,7 +38,7 @@ _BY_WORDING: dict[str, type[HostError]] = {
 _LONGEST_DETAIL = 1000
 
 
-def explain(error: RpcError, agent: str, logins: Sequence[AuthMethod]) -> HostError:
+def classify(error: RpcError, agent: str, logins: Sequence[AuthMethod]) -> HostError:
     """Classify by ACP's code, else by an HTTP status, and only then by wording."""
     said = error.message
     if error.data:

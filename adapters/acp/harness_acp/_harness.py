@@ -1,7 +1,9 @@
-"""One configured agent, as the host sees it."""
+"""The harness as the host sees it. The driver is imported only when it is first needed."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from harness_protocol import (
     ACCESS_LEVELS,
@@ -21,7 +23,8 @@ from harness_protocol.errors import SelectionError
 from harness_protocol.transport import configured_support
 
 if TYPE_CHECKING:
-    from harness_acp._runner import Runner
+    from harness_acp._driver import Driver
+    from harness_acp._wire import Greeting
 
 # Agents that ask before they act still read and search without asking.
 _NEVER_ASKED = ("read", "web_search")
@@ -62,21 +65,26 @@ class AcpHarness(Harness):
                 f"runtime {self.id} cannot enforce a rule against {' or '.join(unseen)}, since ACP "
                 "agents do that without asking; allow it here, and forbid it in the agent itself"
             )
-        return await self._runner.run(attempt, host)
+        return await self._driver.run(attempt, host)
 
     async def inspect(self, route: Route | None) -> Report:
-        return await self._runner.inspect()
+        return await self._driver.inspect()
 
     async def reset(self, session: str, binding: Binding | None) -> None:
-        if "_runner" in vars(self):
-            await self._runner.reset(session)
+        if "_driver" in vars(self):
+            await self._driver.reset(session)
 
     async def aclose(self) -> None:
-        if "_runner" in vars(self):
-            await self._runner.aclose()
+        if "_driver" in vars(self):
+            await self._driver.aclose()
 
     @cached_property
-    def _runner(self) -> "Runner":
-        from harness_acp._runner import Runner  # Every host imports this module; few need the rest.
+    def _driver(self) -> "Driver":
+        from harness_acp._driver import Driver
 
-        return Runner(self, self._context, self._settings)
+        return Driver(self.id, self._context, self._settings, self._on_greeting)
+
+    def _on_greeting(self, greeting: "Greeting") -> None:
+        """Only a running agent can tell us its version, and whether it takes images."""
+        images = greeting.agent_capabilities.prompt_capabilities.image
+        self.version, self.contract = greeting.version, replace(self.contract, images=images)

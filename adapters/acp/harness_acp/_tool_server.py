@@ -9,24 +9,25 @@ import os
 import secrets
 import socket
 import sys
-import tempfile
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from io import FileIO
 
-import anyio
 from msgspec import Raw
 
 from harness_protocol import HarnessContext, ToolCall, ToolResult, ToolSpec
-from harness_protocol.errors import AbortedError, ProtocolError, StorageError
+from harness_protocol.errors import AbortedError, ProtocolError
 from harness_protocol.mcp_tools import SERVER_NAME, McpTools
-from harness_protocol.transport import INVALID_REQUEST, Peer, RequestId, RpcError
+from harness_protocol.transport import INVALID_REQUEST, Peer, PrivateSocket, RequestId, RpcError
 
 _BRIDGE = os.path.join(os.path.dirname(__file__), "_bridge.py")
 
 
 class ToolServer:
-    """Listens from its creation until `close`. `entry` goes into ACP's `mcpServers`."""
+    """Serves the host's tools to one agent, from its creation until `close`.
+
+    `entry` goes into ACP's `mcpServers`. `reached` says that the agent has connected.
+    """
 
     def __init__(
         self,
@@ -37,50 +38,32 @@ class ToolServer:
         self.tasks, self.tools, self.call_tool = context.tasks, tools, call_tool
         self.token = secrets.token_hex(16)
         self.reached = False
-        self._life = anyio.CancelScope()
-        with ExitStack() as stack:
-            try:
-                # Not in the state directory: a socket's path has room for only about 100 bytes.
-                path = f"{stack.enter_context(tempfile.TemporaryDirectory(prefix='acp-'))}/mcp"
-                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-                listener.bind(path)
-                listener.listen()
-            except OSError as error:
-                raise StorageError(
-                    f"cannot make a socket for host tools ({error}); "
-                    "set TMPDIR to a short path that is writable"
-                ) from None
-            listener.setblocking(False)
-            stack.enter_context(context.secrets.holding([self.token]))
-            self.tasks.spawn(self._serve, listener, stack.pop_all())
+        private = PrivateSocket(prefix="acp-", purpose="host tools")
+        private.listen(context.tasks, lambda connection: _Client(self).serve(connection))
+        self._resources = ExitStack()
+        self._resources.callback(private.close)
+        self._resources.enter_context(context.secrets.holding([self.token]))
         self.entry = {
             "name": SERVER_NAME,
             "command": sys.executable,
-            "args": ["-IS", _BRIDGE, path],
+            "args": ["-IS", _BRIDGE, private.path],
             "env": [{"name": "HARNESS_HOST_TOOLS_TOKEN", "value": self.token}],
         }
 
     def close(self) -> None:
-        self._life.cancel()
-
-    async def _serve(self, listener: socket.socket, resources: ExitStack) -> None:
-        with resources, self._life:
-            async with anyio.create_task_group() as clients:
-                while True:
-                    await anyio.wait_readable(listener)
-                    with suppress(BlockingIOError, ConnectionAbortedError):
-                        clients.start_soon(_Client(self).serve, listener.accept()[0])
+        self._resources.close()
 
 
 class _Client(Peer):
+    """One connection from the bridge. It must show the token before it may use the tools."""
+
     def __init__(self, server: ToolServer) -> None:
         super().__init__("the agent's MCP client", server.tasks)
         self._server = server
         self._mcp: McpTools | None = None
 
     async def serve(self, link: socket.socket) -> None:
-        with link:
-            source, sink = os.dup(link.fileno()), os.dup(link.fileno())
+        source, sink = os.dup(link.fileno()), os.dup(link.fileno())
         self.attach(FileIO(source, "r"), FileIO(sink, "w"))
         try:
             await self.read()

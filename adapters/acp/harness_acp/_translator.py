@@ -8,8 +8,7 @@ from typing import Literal
 import msgspec
 
 from harness_acp import _wire as wire
-from harness_acp._call import ACTING, Call
-from harness_acp._calls import Calls
+from harness_acp._tools import ACTING, Call, CallTracker
 from harness_protocol import Attempt, AttemptResult, HostError, PlanStep, events
 from harness_protocol.errors import ModelError
 
@@ -36,7 +35,7 @@ class Translator:
 
     def __init__(self, attempt: Attempt, emit: Callable[[events.HarnessEvent], None]) -> None:
         self._attempt, self._sink = attempt, emit
-        self.calls = Calls(self.emit, [tool.name for tool in attempt.tools], self._on_ran)
+        self.calls = CallTracker(self.emit, [tool.name for tool in attempt.tools], self._on_ran)
         self.heard = self.compacted = False
         self._ended = self._in_doubt = False
         self._numbers = itertools.count(1)

@@ -12,6 +12,8 @@ T = TypeVar("T")
 PROTOCOL_VERSION = 1
 AUTH_REQUIRED = -32000
 RESOURCE_NOT_FOUND = -32002
+CANCELLED = {"outcome": {"outcome": "cancelled"}}
+"""Our answer to a request for permission that has become moot."""
 
 
 class AgentInfo(Record, frozen=True):
@@ -45,6 +47,10 @@ class Greeting(Record, frozen=True):
     agent_capabilities: Capabilities = Capabilities()
     agent_info: AgentInfo | None = None
     auth_methods: tuple[AuthMethod, ...] = ()
+
+    @property
+    def version(self) -> str | None:
+        return self.agent_info.version if self.agent_info else None
 
 
 class OptionValue(Record, frozen=True):

@@ -1,6 +1,6 @@
 """The CLI's error codes, as our errors."""
 
-from harness_claude._account import how_to_log_in
+from harness_claude._launch import how_to_log_in
 from harness_protocol import errors
 
 # In order of precedence: a spent quota comes as a 429, and an interrupt as any error.
@@ -19,7 +19,7 @@ _BY_CODE: dict[str, type[errors.HostError]] = {
 }
 
 
-def failure(
+def classify(
     message: str, codes: set[str | None], status: int | None, retry_after: float | None = None
 ) -> errors.HostError:
     """The error for the codes that the CLI gave, or else for the HTTP status."""

@@ -1,6 +1,4 @@
-"""The harness as selection sees it. What runs a turn is imported when it is opened."""
-
-from typing import TYPE_CHECKING
+"""The harness as the host sees it. The driver is imported only when the harness is opened."""
 
 from harness_claude._program import find_command, how_to_install
 from harness_protocol import (
@@ -17,9 +15,6 @@ from harness_protocol import (
     Route,
     Support,
 )
-
-if TYPE_CHECKING:
-    from harness_claude._runtime import Runtime
 
 
 class ClaudeHarness(Harness):
@@ -40,7 +35,6 @@ class ClaudeHarness(Harness):
         compaction="summary",
         unsupported=("request params", "subagents", "background commands", "skills"),
     )
-    _runtime: "Runtime"
 
     def __init__(self, settings: HarnessSettings) -> None:
         self._settings = settings
@@ -56,24 +50,27 @@ class ClaudeHarness(Harness):
         return Support(True, self._settings.priority, "an Anthropic Messages route", missing)
 
     async def open(self, context: HarnessContext) -> None:
-        from harness_claude._runtime import Runtime
+        from harness_claude._driver import Driver
 
-        self._runtime = Runtime(self, context, self._settings)
+        self._driver = Driver(context, self._settings, self._on_version)
 
     async def aclose(self) -> None:
-        await self._runtime.aclose()
+        await self._driver.aclose()
 
     async def inspect(self, route: Route | None) -> Report:
-        return await self._runtime.inspect(route)
+        return await self._driver.inspect(route)
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        return await self._runtime.run(attempt, host)
+        return await self._driver.run(attempt, host)
 
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        return await self._runtime.run(attempt, host, compact=True)
+        return await self._driver.run(attempt, host, compact=True)
 
     async def steer(self, attempt_id: str, text: str) -> bool:
-        return await self._runtime.steer(attempt_id, text)
+        return await self._driver.steer(attempt_id, text)
 
     async def reset(self, session: str, binding: Binding | None) -> None:
-        await self._runtime.reset(session, binding)
+        await self._driver.reset(session, binding)
+
+    def _on_version(self, version: str | None) -> None:
+        self.version = version

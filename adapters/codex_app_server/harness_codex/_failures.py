@@ -71,12 +71,15 @@ def classify(failure: Failure) -> errors.ModelError:
 
 
 def is_hopeless(failure: Failure) -> bool:
-    """Whether retrying only delays the same answer. A 403 may be a proxy refusing WebSockets."""
+    """Whether Codex's retries would only delay the same failure.
+
+    A 403 does not count, because it may come from a proxy that refuses only WebSockets.
+    """
     code, status = _code_and_status(failure)
     return status in (401, 402) or _BY_CODE.get(code) in (errors.UsageLimitError, errors.AuthError)
 
 
 def broke_a_reply(failure: Failure) -> bool:
-    """Whether the model may have begun to reply. Codex runs a tool call as soon as it is whole."""
+    """Whether the model may have begun to reply, in which case a tool call may have run."""
     dropped = _code_and_status(failure) == ("responseStreamDisconnected", None)
     return dropped and _NEVER_CONNECTED not in describe(failure)

@@ -1,4 +1,4 @@
-"""The harness as the host sees it. All that talks to Codex is imported when first used."""
+"""The harness as the host sees it. The driver is imported only when it is first needed."""
 
 from typing import TYPE_CHECKING
 
@@ -23,7 +23,7 @@ from harness_protocol import (
 from harness_protocol.errors import SelectionError
 
 if TYPE_CHECKING:
-    from harness_codex._runtime import Runtime
+    from harness_codex._driver import Driver
 
 # Codex accepts a host tool with one of these names, and then may run its own.
 _NATIVE_NAMES = (
@@ -45,7 +45,7 @@ class CodexHarness(Harness):
     def __init__(self, settings: HarnessSettings | None = None) -> None:
         self._settings = settings or HarnessSettings()
         self._program: Program | None = None
-        self._runtime: Runtime | None = None
+        self._driver: Driver | None = None
         self.contract = Contract(
             history="harness",
             access=ACCESS_LEVELS,
@@ -68,7 +68,7 @@ class CodexHarness(Harness):
 
     @property
     def version(self) -> str | None:  # type: ignore[override]
-        return self._runtime.version if self._runtime else None
+        return self._driver.version if self._driver else None
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
         if reason := why_not(route, pinned=pinned):
@@ -80,37 +80,37 @@ class CodexHarness(Harness):
         self._context = context
 
     async def aclose(self) -> None:
-        if self._runtime:
-            await self._runtime.aclose()
+        if self._driver:
+            await self._driver.aclose()
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        return await self._require_runtime().run(attempt, host, compact=False)
+        return await self._require_driver().run(attempt, host, compact=False)
 
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        return await self._require_runtime().run(attempt, host, compact=True)
+        return await self._require_driver().run(attempt, host, compact=True)
 
     async def steer(self, attempt_id: str, text: str) -> bool:
-        return self._runtime is not None and await self._runtime.steer(attempt_id, text)
+        return self._driver is not None and await self._driver.steer(attempt_id, text)
 
     async def reset(self, session: str, binding: Binding | None) -> None:
-        from harness_codex._erasure import erase_threads
+        from harness_codex._home import erase_threads
 
-        if self._runtime and binding:
-            await self._runtime.unload(binding.thread)
+        if self._driver and binding:
+            await self._driver.unload(binding.thread)
         await anyio.to_thread.run_sync(erase_threads, self._context.state_dir, session)
 
     async def inspect(self, route: Route | None) -> Report:
-        return await self._require_runtime().inspect(route or Route(provider="openai", model=""))
+        return await self._require_driver().inspect(route or Route(provider="openai", model=""))
 
     def _find_program(self) -> Program | None:
         self._program = self._program or find_program(self._settings)
         return self._program
 
-    def _require_runtime(self) -> "Runtime":
-        if self._runtime is None:
-            from harness_codex._runtime import Runtime
+    def _require_driver(self) -> "Driver":
+        if self._driver is None:
+            from harness_codex._driver import Driver
 
             if (program := self._find_program()) is None:
                 raise SelectionError(why_missing(self._settings))
-            self._runtime = Runtime(program, self._context, self._settings)
-        return self._runtime
+            self._driver = Driver(program, self._context, self._settings)
+        return self._driver

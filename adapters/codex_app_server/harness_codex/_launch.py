@@ -1,16 +1,14 @@
-"""Whose account a Codex child runs on, and the settings that it starts with."""
+"""The environment and the settings that a Codex child starts with."""
 
 import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from harness_codex._home import make_home
-from harness_codex._routes import OFFICIAL_URL, is_official, may_have_login, variable
+from harness_codex._routes import OFFICIAL_URL, Account
 from harness_codex._wire import Json
-from harness_protocol import HarnessSettings, Route
 from harness_protocol.errors import ConfigError
 
 PROVIDER = "harness-host"
@@ -33,38 +31,11 @@ _NO_SIDE_TRAFFIC: Json = {
 }
 
 
-class Account(NamedTuple):
-    """`source` is where the credential comes from. A `base_url` of None is OpenAI's own."""
-
-    source: Literal["route", "login", "environment"]
-    base_url: str | None = None
-    key: str | None = None
-    headers: tuple[tuple[str, str], ...] = ()
-
-    def __repr__(self) -> str:
-        return f"Account({self.source!r})"
-
-    @property
-    def has_own_provider(self) -> bool:
-        return self.source != "login" or bool(self.headers)
-
-
-def accounts_for(route: Route, settings: HarnessSettings) -> list[Account]:
-    """The accounts to try, in order. Only a started Codex knows whether its login holds."""
-    headers = tuple(route.headers.items())
-    if not is_official(route):
-        return [Account("route", route.base_url, route.api_key, headers)]
-    if route.api_key:
-        return [Account("route", None, route.api_key, headers)]
-    login = Account("login", headers=headers)
-    if not (key := variable("OPENAI_API_KEY", settings)):
-        return [login]
-    keyed = Account("environment", None, key, headers)
-    return [login, keyed] if may_have_login(settings) else [keyed]
-
-
 def environment(account: Account, state_dir: Path) -> dict[str, str]:
-    """Secrets travel here: argv is public, and Codex logs what a thread's config holds."""
+    """The child's variables, which carry its secrets.
+
+    Any user can read a command line, and Codex logs what a thread's config holds.
+    """
     env = {_HEADER_VARIABLE.format(n): value for n, (_, value) in enumerate(account.headers)}
     env["NO_COLOR"] = "1"  # Its stderr goes into errors and logs, and is coloured even on a pipe.
     if account.key:
@@ -86,7 +57,7 @@ def overrides(account: Account, env: Mapping[str, str]) -> Json:
     if account.has_own_provider:
         settings |= {"model_provider": PROVIDER, f"model_providers.{PROVIDER}": _provider(account)}
     hidden = [n for n in env if n.startswith("HARNESS_HOST_PROVIDER_") or n.endswith("_API_KEY")]
-    # Blanked one by one, since an `exclude` list would replace the user's own.
+    # We hide each key from the shell by blanking it. An `exclude` list would replace the user's.
     settings |= {f"shell_environment_policy.set.{name}": "" for name in hidden}
     if hidden or account.source == "route":
         settings["features.shell_snapshot"] = False  # It writes the environment to disk.
@@ -99,10 +70,10 @@ def as_arguments(settings: Json) -> list[str]:
 
 def _provider(account: Account) -> Json:
     provider: Json = {
-        "name": "OpenAI" if account.base_url is None else PROVIDER,  # Features hang on the name.
+        "name": "OpenAI" if account.base_url is None else PROVIDER,  # Codex goes by the name.
         "wire_api": "responses",
         "requires_openai_auth": account.source == "login",
-        "request_max_retries": 0,  # These are silent, and multiply the reported ones.
+        "request_max_retries": 0,  # Codex reports none of these, and makes them for each retry.
         "stream_max_retries": 4,
         "env_http_headers": {
             name: _HEADER_VARIABLE.format(n) for n, (name, _) in enumerate(account.headers)

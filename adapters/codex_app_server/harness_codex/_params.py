@@ -20,10 +20,11 @@ _BATCH_BYTES = 8 << 20
 
 
 def fingerprint(attempt: Attempt) -> Json:
-    """What a thread is started with, for its binding.
+    """What a thread was started with, to be kept in its binding.
 
-    It cannot change its `tools`, nor its `provider`, since encrypted reasoning does not travel.
-    Its `setup` can only be overridden, turn by turn.
+    A change of `tools` needs a new thread. So does a change of `provider`, since one provider
+    cannot read another's encrypted reasoning. A change of `setup` (the instructions, and whether
+    there is a thinking level) does not, but must then be sent with every turn.
     """
     route = attempt.route
     return {
@@ -70,7 +71,7 @@ def start_params(attempt: Attempt, modern: bool) -> Json:
 
 
 def _spelt_out(root: Json) -> object:
-    """The schema without `$ref` and `oneOf`, which older releases turn into plain strings."""
+    """The schema with no `$ref` or `oneOf`. Older releases turn those into plain strings."""
 
     def rewrite(part: object, inside: tuple[str, ...]) -> object:
         match part:
@@ -109,7 +110,8 @@ def turn_params(attempt: Attempt, *, override_setup: bool) -> Json:
     if attempt.output_schema is not None:
         params["outputSchema"] = attempt.output_schema
     if override_setup:
-        # Only a mode's settings take effect at once, outlast a compaction and can unset the effort.
+        # We send the setup as a collaboration mode. That is the only form which takes effect at
+        # once, survives a compaction, and can unset the effort.
         settings = {
             "model": attempt.route.model,
             "reasoning_effort": params.get("effort"),
@@ -141,7 +143,7 @@ def history_batches(entries: Sequence[Entry]) -> Iterator[list[Json]]:
 
 def _history_items(entry: Entry) -> list[Json]:
     if entry.call is not None:
-        call_id = f"call_{uuid.uuid4().hex}"  # The transcript's are unique only within a turn.
+        call_id = f"call_{uuid.uuid4().hex}"  # Our own ids are unique only within a turn.
         name = re.sub(r"[^\w-]", "_", entry.call.name, flags=re.ASCII)[:64]
         arguments = msgspec.json.encode(entry.call.arguments).decode()
         output = entry.text if entry.status == "completed" else f"({entry.status}) {entry.text}"

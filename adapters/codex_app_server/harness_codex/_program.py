@@ -11,7 +11,7 @@ _HOW_TO_INSTALL = "pip install 'harness-host[codex]', or npm install -g @openai/
 
 
 class Program(NamedTuple):
-    """`helpers` is a folder of programs that Codex expects on its PATH."""
+    """The command that starts Codex. `helpers` is a folder that Codex expects on its PATH."""
 
     command: tuple[str, ...]
     helpers: str | None = None
@@ -38,7 +38,7 @@ def why_missing(settings: HarnessSettings) -> str:
 
 
 def how_to_log_in(settings: HarnessSettings) -> str:
-    """Names the program by its path if a shell would not find it, as with the `codex` extra."""
+    """Advice on logging in. It gives the program's path if a shell would not find its name."""
     program = find_program(settings)
     name = program.command[0] if program else "codex"
     if os.path.basename(name) != "codex" or name == shutil.which("codex"):

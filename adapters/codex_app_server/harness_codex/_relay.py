@@ -7,21 +7,22 @@ reaches.
 
 import os
 import shlex
-import shutil
+import socket
 import sys
-import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
 import msgspec
-from anyio.abc import SocketListener, SocketStream
+from anyio.abc import UNIXSocketStream
 
 from harness_codex._wire import HookInput, HookList, Json
 from harness_protocol import Tasks, Verdict
-from harness_protocol.errors import SelectionError, StorageError
+from harness_protocol.errors import SelectionError
+from harness_protocol.transport import PrivateSocket
 
-# It runs outside the sandbox, so it is no file: this package may be installed in the workspace.
+# The hook runs outside the sandbox. It is passed as text and not as a file, because this package
+# may be installed in the workspace, where the agent could edit the file.
 _SCRIPT = """
 import socket, sys
 call = sys.stdin.buffer.read()
@@ -36,22 +37,17 @@ if verdict != b"allow":
 """
 _TIMEOUT_SECONDS = 365 * 24 * 3600
 _MAX_INPUT_BYTES = 64 << 20
-# Input that nobody read would be a failure of another kind, hence the `cat`.
+# `cat` drains the hook's input. Codex counts unread input as a failure that lets the call run.
 _FAIL_CLOSED = '"$@" || { cat >/dev/null; echo " (not allowed by the host)" >&2; exit 2; }'
 
 
 class Relay:
-    """`judge` is given each hook's input, on a task of its own."""
+    """Installs hooks in one Codex child, and passes the input of each hook to `judge`."""
 
-    def __init__(self, judge: Callable[[HookInput], Awaitable[Verdict]], tasks: Tasks) -> None:
-        self._judge, self._tasks = judge, tasks
-        self._life = anyio.CancelScope()
-        try:
-            self._folder = tempfile.mkdtemp(prefix="harness-host-")
-        except OSError as error:
-            raise StorageError(f"cannot make a folder for Codex's hooks: {error}") from None
-        self._socket = os.path.join(self._folder, "hooks")
-        ask = [os.path.realpath(sys.executable), "-ISc", _SCRIPT, self._socket]
+    def __init__(self, judge: Callable[[HookInput], Awaitable[Verdict]]) -> None:
+        self._judge = judge
+        self._socket = PrivateSocket(prefix="harness-host-", purpose="Codex's hooks")
+        ask = [os.path.realpath(sys.executable), "-ISc", _SCRIPT, self._socket.path]
         self._before = shlex.join(["exec", "/bin/sh", "-c", _FAIL_CLOSED, "sh", *ask])
         self._after = shlex.join(ask)
 
@@ -78,26 +74,15 @@ class Relay:
             )
         return {hook.key: {"enabled": True, "trusted_hash": hook.current_hash} for hook in ours}
 
-    async def listen(self) -> None:
-        try:
-            listener = await anyio.create_unix_listener(self._socket, mode=0o600)
-        except OSError as error:
-            raise StorageError(f"cannot listen on {self._socket}: {error}; check TMPDIR") from None
-        self._tasks.spawn(self._accept, listener)
+    def listen(self, tasks: Tasks) -> None:
+        self._socket.listen(tasks, self._answer)
 
     def close(self) -> None:
-        self._life.cancel()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._socket.close()
 
-    async def _accept(self, listener: SocketListener) -> None:
-        async with listener:
-            with self._life:
-                while True:
-                    self._tasks.spawn(self._answer, await listener.accept())
-
-    async def _answer(self, stream: SocketStream) -> None:
-        # The hook takes a closed connection for a no.
-        async with stream:
+    async def _answer(self, connection: socket.socket) -> None:
+        # If we close the connection without an answer, the hook takes that for a refusal.
+        async with await UNIXSocketStream.from_socket(connection) as stream:
             with suppress(anyio.BrokenResourceError, msgspec.DecodeError):
                 sent = bytearray()
                 async for data in stream:

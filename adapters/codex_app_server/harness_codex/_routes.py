@@ -1,7 +1,8 @@
-"""Which routes Codex can run, and what it would authenticate with."""
+"""Which routes Codex can run, and on whose account."""
 
 import os
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from harness_codex._program import how_to_log_in
 from harness_protocol import AuthState, HarnessSettings, Route
@@ -11,6 +12,26 @@ OFFICIAL_URL = "https://api.openai.com/v1"
 LEGACY_PROVIDERS = ("codex", "openai-codex", "codex-cli")
 
 _OWN_PROVIDERS = ("openai", *LEGACY_PROVIDERS)
+
+
+class Account(NamedTuple):
+    """The credential and the URL that a child runs on.
+
+    `source` is where the credential comes from. A `base_url` of None is OpenAI's own.
+    """
+
+    source: Literal["route", "login", "environment"]
+    base_url: str | None = None
+    key: str | None = None
+    headers: tuple[tuple[str, str], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Account({self.source!r})"
+
+    @property
+    def has_own_provider(self) -> bool:
+        """Whether we must define a provider for it, because Codex's built-in one would not do."""
+        return self.source != "login" or bool(self.headers)
 
 
 def is_official(route: Route) -> bool:
@@ -35,7 +56,21 @@ def why_not(route: Route, *, pinned: bool) -> str | None:
     return None
 
 
-def variable(name: str, settings: HarnessSettings) -> str | None:
+def accounts_for(route: Route, settings: HarnessSettings) -> list[Account]:
+    """The accounts to try, in order. Only a running Codex knows whether its login is valid."""
+    headers = tuple(route.headers.items())
+    if not is_official(route):
+        return [Account("route", route.base_url, route.api_key, headers)]
+    if route.api_key:
+        return [Account("route", None, route.api_key, headers)]
+    login = Account("login", headers=headers)
+    if not (key := _variable("OPENAI_API_KEY", settings)):
+        return [login]
+    keyed = Account("environment", None, key, headers)
+    return [login, keyed] if may_have_login(settings) else [keyed]
+
+
+def _variable(name: str, settings: HarnessSettings) -> str | None:
     """A variable of the harness's `env`, else of the host's environment."""
     return settings.env.get(name, os.environ.get(name)) or None
 
@@ -60,12 +95,12 @@ def guess_auth(settings: HarnessSettings) -> AuthState:
         return AuthState("ready", "the Codex login")
     if may_have_login(settings):
         return AuthState("unknown", "Codex keeps its login in the keyring")
-    if variable("OPENAI_API_KEY", settings):
+    if _variable("OPENAI_API_KEY", settings):
         return AuthState("ready", "OPENAI_API_KEY")
     return AuthState("missing", how_to_log_in(settings))
 
 
 def _users_home(settings: HarnessSettings) -> Path:
-    if home := variable("CODEX_HOME", settings):
+    if home := _variable("CODEX_HOME", settings):
         return Path(home)
-    return Path(variable("HOME", settings) or Path.home(), ".codex")
+    return Path(_variable("HOME", settings) or Path.home(), ".codex")

@@ -1,51 +1,66 @@
-"""The threads that one child has loaded.
+"""The threads that one Codex child has loaded.
 
-A loaded thread holds its file's writer lock. So it stays only for a moment after its turn: long
-enough for a quick next turn, and too short to keep another process from the session.
+A loaded thread holds the write lock on its file, which keeps every other process from that session.
+So it stays loaded only for a moment after its turn, in case the next turn follows quickly.
 """
 
 import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol, TypeVar
 
 import anyio
 from msgspec import Raw
 
 from harness_codex._wire import Json, ThreadReply, Tokens
-from harness_protocol import Binding, HostError
+from harness_protocol import Binding, HostError, Tasks
 from harness_protocol.errors import BusyError
 from harness_protocol.transport import RpcError
 
-if TYPE_CHECKING:
-    from harness_codex._server import AppServer
-    from harness_codex._turn import Turn
+T = TypeVar("T")
 
 LINGER_SECONDS = 1.0
 LOCK_PATIENCE_SECONDS = 4.0
 _LOCK_POLL_SECONDS = 0.05
-# Codex refuses a held thread and a lost one with the same code.
+# Codex gives the same error code for a thread that another process holds and for one that is lost,
+# so we tell them apart by these words.
 _HELD = ("active writer", "is closing")
+
+
+class Server(Protocol):
+    """What `Threads` uses of its child's connection."""
+
+    tasks: Tasks
+    failure: HostError | None
+    is_modern: bool
+
+    async def call(self, method: str, params: object, result: type[T]) -> T: ...
 
 
 @dataclass(eq=False)
 class Thread:
-    """`revision` is the last attempt that this child ran on it, and `total` its token count."""
+    """A thread that this child has loaded.
+
+    `revision` is the id of the last attempt that this child ran on it, and `last_turn` Codex's id
+    for that turn. `total` is the count of tokens that the thread has used.
+    """
 
     id: str
     resumed: bool = False
     revision: str = ""
     total: Tokens | None = None
-    turn: "Turn | None" = None
     last_turn: str | None = None
     subagents: set[str] = field(default_factory=set)
 
 
 class Threads:
-    """Loads at most `limit`. `start`, `resume` and `take` lend one until `give_back`."""
+    """Loads and unloads one child's threads, and holds at most `limit` at a time.
 
-    def __init__(self, server: "AppServer", limit: int) -> None:
+    `start`, `resume` and `take` each lend a thread, until `give_back` or `release`.
+    """
+
+    def __init__(self, server: Server, limit: int) -> None:
         self._server, self._limit = server, limit
         self._room = anyio.Semaphore(limit, fast_acquire=True)
         self._idle: dict[Thread, float] = {}
@@ -54,15 +69,15 @@ class Threads:
         self._stuck: dict[str, Thread] = {}
         self._abandoned = 0
         self.loaded: dict[str, Thread] = {}
-        """By id, and by the ids of their subagents."""
+        """The threads by id. A subagent's id leads to the thread of its parent."""
 
     @property
     def worn_out(self) -> bool:
-        """Whether the child holds too many threads that only its end can unload."""
+        """Whether the child has too many threads that cannot be unloaded, and must be replaced."""
         return len(self._stuck) + self._abandoned >= self._limit
 
     def is_behind(self, binding: Binding) -> bool:
-        """Whether the child's copy of the thread lacks a turn, so that writing would fork it."""
+        """Whether the child's copy of the thread lacks a turn. Writing to it would fork it."""
         thread = self.loaded.get(binding.thread) or self._stuck.get(binding.thread)
         return thread is not None and thread.revision != binding.revision
 
@@ -89,7 +104,7 @@ class Threads:
         """None if the thread is gone. Raises `BusyError` if another process keeps it."""
         await self.wait_released(id)
         await self._make_room()
-        # Listed before the reply, which the thread's token count follows at once.
+        # We list it before the reply comes, because its token count follows that reply at once.
         thread = self.loaded[id] = self._stuck.pop(id, Thread(id, resumed=True))
         params = {**params, "threadId": id, "excludeTurns": True}
         try:
@@ -102,6 +117,7 @@ class Threads:
         return thread
 
     def give_back(self, thread: Thread) -> None:
+        """Keep a thread loaded for a moment, unless another thread is waiting for its room."""
         if self._server.failure or self._room.statistics().tasks_waiting:
             self.release(thread)
             return
@@ -115,6 +131,7 @@ class Threads:
             self.release(thread)
 
     def release(self, thread: Thread) -> None:
+        """Unload a thread and its subagents, in the background."""
         ids = [thread.id, *thread.subagents]
         thread.subagents.clear()
         self._idle.pop(thread, None)
@@ -130,6 +147,7 @@ class Threads:
             await releasing.wait()
 
     def adopt(self, thread: Thread, subagent: str) -> None:
+        """Note that a thread has started a subagent, whose requests its attempt must answer."""
         if self.loaded.setdefault(subagent, thread) is thread and subagent != thread.id:
             thread.subagents.add(subagent)
 
@@ -149,7 +167,8 @@ class Threads:
 
     async def _unsubscribe(self, ids: list[str]) -> None:
         methods = ["thread/unsubscribe"]
-        if not self._server.is_modern:  # Unloading would end its background commands.
+        # Unloading a thread ends its background commands, but an older Codex cannot unload one.
+        if not self._server.is_modern:
             methods.insert(0, "thread/backgroundTerminals/clean")
         for id, method in itertools.product(ids, methods):
             with suppress(HostError):
@@ -159,6 +178,7 @@ class Threads:
 
 
 async def _once_free(resume: Callable[[], Awaitable[object]]) -> None:
+    """Resume a thread, trying again for a while if another process still holds it."""
     deadline = anyio.current_time() + LOCK_PATIENCE_SECONDS
     while True:
         try:

@@ -8,8 +8,9 @@ from msgspec import Raw
 from msgspec.json import Decoder
 
 from harness_codex import _failures, _wire
-from harness_codex._items import TOOL_ITEMS, tool_finished
+from harness_codex._tools import TOOL_ITEMS, tool_finished
 from harness_protocol import Access, AttemptResult, HostError, PlanStep, TokenUsage, errors, events
+from harness_protocol.transport import Notices
 
 _PLAN_STATUSES: dict[str, Any] = {"inProgress": "in_progress", "completed": "completed"}
 _ECHOES = ("userMessage", "hookPrompt", "functionCallOutput")
@@ -21,11 +22,14 @@ class _UnknownItem(Exception):
 
 
 class Translator:
-    """Feed it the notifications of one turn, in any order and any number of times.
+    """Translates one turn. It takes the notifications in any order, and any number of times.
 
     `result` is set once, and no event follows it. `ended` says that Codex has ended the turn too.
-    `total` is the thread's token count before the turn; with `total_comes_first`, Codex gives it
-    before the model's first word. `hooked` says that every command passes our hook first.
+    `acted` says that a native tool may have run.
+
+    `total` is the thread's token count before the turn. With `total_comes_first` we do not know
+    that count, and Codex will report it before the model's first word. `hooked` says that every
+    command passes our hook first.
     """
 
     def __init__(
@@ -46,7 +50,7 @@ class Translator:
         self._finished: set[str] = set()
         self._streaming: list[str] = []
         self._reasoned: set[str] = set()
-        self._notices: set[events.Notice] = set()
+        self.notices = Notices(self._emit_notice)
         self._plan: events.PlanUpdated | None = None
         self._answered = False
         self._failure: _wire.Failure | None = None
@@ -70,10 +74,7 @@ class Translator:
             self._pass_on(method, params)
 
     def notice(self, message: str, kind: Any = "warning") -> None:
-        notice = events.Notice(message, kind)
-        if self.result is None and notice not in self._notices:
-            self._notices.add(notice)
-            self._emit(notice)
+        self.notices.give(events.Notice(message, kind))
 
     def report_unlisted(self, started: events.ToolStarted, finished: events.ToolFinished) -> None:
         """Report a call that only a hook saw, unless Codex has an item for it."""
@@ -91,26 +92,36 @@ class Translator:
             )
 
     def recover(self, turn: _wire.TurnState | None) -> None:
-        """End a turn that Codex ended without a word, by its stored state if there is one."""
+        """End a turn whose end Codex never reported. `turn` is its stored state, if any."""
         self.notice("Codex never reported the end of the turn, but its thread is idle")
         if turn is None:
             status = "failed" if self._failure else "completed" if self._answered else "interrupted"
             turn = _wire.TurnState("", status)
-        self.acted = True  # Whatever lost the end may have lost more.
+        self.acted = True  # If the end was lost, reports of tools may have been lost too.
         self._end(_wire.TurnReport(turn))
+
+    def _emit_notice(self, notice: events.Notice) -> None:
+        if self.result is None:
+            self._emit(notice)
 
     def _pass_on(self, method: str, params: Raw) -> None:
         if self.result is None:
             self._emit(events.Native(method, msgspec.json.decode(params)))
 
     def _nothing_ran(self, *, completed: bool) -> bool:
-        """A command that the sandbox stops has no item. Only the next model call betrays it."""
+        """Whether we are certain that no native tool ran.
+
+        Codex sends no item for a command that its sandbox blocked, although part of that command
+        may have run. The only trace is one more model call than we can explain.
+        """
         if self.acted:
             return False
         if self._hooked or self._access == "full":
             return True
         unexplained = self._model_calls - completed
-        if self._access == "read-only":  # Here one that hid beside a host tool changed nothing.
+        # A host tool or a plan also explains a further model call. A blocked command may have been
+        # called together with it, but under `read-only` that command cannot have changed anything.
+        if self._access == "read-only":
             unexplained = max(unexplained - self._harmless_calls, 0)
         return unexplained == 0 and not self._broke_a_reply
 
@@ -151,7 +162,7 @@ class Translator:
     def _start_item(self, report: _wire.ItemReport) -> None:
         item = report.item
         if item.type == "webSearch" and not item.query and item.id not in self._finished:
-            self.acted = True  # The query comes only with the end.
+            self.acted = True  # We announce it at its end, which is when the query comes.
         elif item.id not in self._started:
             self._started.add(item.id)
             self._announce(item)

@@ -9,6 +9,63 @@ from harness_protocol import Option
 
 Json = dict[str, Any]
 
+MUTED = (
+    "account/rateLimits/updated",
+    "hook/started",
+    "item/fileChange/outputDelta",
+    "item/plan/delta",
+    "thread/settings/updated",
+    "thread/started",
+    "thread/status/changed",
+    "turn/diff/updated",
+)
+"""The frequent notifications that we have no use for. Codex is asked not to send them."""
+
+ROUTINE_PREFIXES = (
+    *MUTED,
+    "account/",
+    "app/",
+    "autoApprovalReview/",
+    "command/exec/",
+    "deprecationNotice",
+    "externalAgentConfig/",
+    "fs/",
+    "fuzzyFileSearch/",
+    "item/autoApprovalReview/",
+    "item/commandExecution/terminalInteraction",
+    "item/fileChange/patchUpdated",
+    "item/mcpToolCall/progress",
+    "mcpServer/",
+    "model/safetyBuffering/",
+    "model/verification",
+    "modelProvider/",
+    "process/",
+    "project/",
+    "remoteControl/",
+    "skills/",
+    "thread/archived",
+    "thread/attachment/",
+    "thread/closed",
+    "thread/compacted",
+    "thread/deleted",
+    "thread/environment/",
+    "thread/goal/",
+    "thread/name/",
+    "thread/prediction/",
+    "thread/project/",
+    "thread/queue/",
+    "thread/readState/",
+    "thread/realtime/",
+    "thread/reverted",
+    "thread/sample/",
+    "thread/search/",
+    "thread/section/",
+    "thread/unarchived",
+    "turn/moderationMetadata",
+    "windows",
+)
+"""How the notifications begin that we know, and that say nothing a caller needs."""
+
 
 class Wire(msgspec.Struct, rename="camel"):
     pass
@@ -20,10 +77,6 @@ class Address(Wire):
     thread_id: str | None = None
     turn_id: str | None = None
     turn: "Named | None" = None
-
-    @property
-    def turn_named(self) -> str | None:
-        return self.turn.id if self.turn else self.turn_id
 
 
 class Named(Wire):

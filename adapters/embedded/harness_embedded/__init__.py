@@ -1,5 +1,21 @@
 """Runtime `embedded`: the in-process loop for plain model APIs."""
 
-from harness_embedded._plugin import plugin
+from harness_embedded._harness import EmbeddedHarness
+from harness_embedded._providers import PROVIDERS
+from harness_embedded._settings import read_settings
+from harness_protocol import Manifest, Plugin, PluginApi
 
 __all__ = ["plugin"]
+
+
+def _register(api: PluginApi) -> None:
+    api.register_harness(EmbeddedHarness(read_settings(api.config)))
+    for provider in PROVIDERS.values():
+        api.register_provider(provider)
+
+
+plugin = Plugin(
+    "embedded",
+    Manifest(description="The in-process loop for plain model APIs.", essential=True),
+    _register,
+)

@@ -1,4 +1,4 @@
-"""A conversation in no API's words."""
+"""A conversation as messages, in a form that belongs to no one API."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -93,7 +93,7 @@ def _open_reply(messages: list[Message]) -> Assistant:
 
 
 def visible(content: User | ToolResult) -> tuple[str, list[Media]]:
-    """The text, which names what no model can look at, and the images that it can."""
+    """Split content into text and the images that a model takes. The text names other media."""
     images = [media for media in content.media if media.mime_type in _VISIBLE_TYPES]
     notes = (f"(attached: {m.name or m.mime_type})" for m in content.media if m not in images)
     text = "\n".join(filter(None, (content.text, *notes)))

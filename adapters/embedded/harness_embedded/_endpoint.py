@@ -14,7 +14,11 @@ _OFFICIAL_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://a
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`is_vendor` says that this is the URL which the SDK's environment variables are meant for."""
+    """The API, URL and key of a route. Routes with equal endpoints share a connection.
+
+    `is_vendor` says that the URL is the SDK vendor's own, which its environment variables are meant
+    for.
+    """
 
     api: Api
     base_url: str = field(repr=False)

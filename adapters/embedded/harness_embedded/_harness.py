@@ -1,8 +1,8 @@
-"""The harness. Every host imports it, so the loop and the SDKs wait for the first turn."""
+"""The harness as the host sees it. The loop and the SDKs are imported at the first turn."""
 
 from typing import TYPE_CHECKING
 
-from harness_embedded._clients import Clients
+from harness_embedded._pool import ConnectionPool
 from harness_embedded._settings import Settings
 from harness_protocol import (
     ACCESS_LEVELS,
@@ -21,10 +21,12 @@ from harness_protocol import (
 from harness_protocol.errors import HostError
 
 if TYPE_CHECKING:
-    from harness_embedded._loop import Loop
+    from harness_embedded._attempt import EmbeddedAttempt
 
 
 class EmbeddedHarness(Harness):
+    """Runs turns in this process, with a loop of our own on a plain model API."""
+
     id = "embedded"
     label = "Embedded"
     aliases = ("openclaw", "pi")
@@ -46,16 +48,16 @@ class EmbeddedHarness(Harness):
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._running: dict[str, Loop] = {}
+        self._running: dict[str, EmbeddedAttempt] = {}
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
         return Support(pinned, reason="" if pinned else "runs what no other runtime claims")
 
     async def open(self, context: HarnessContext) -> None:
-        self._clients = Clients(context.secrets)
+        self._pool = ConnectionPool(context.secrets)
 
     async def aclose(self) -> None:
-        await self._clients.aclose()
+        await self._pool.aclose()
 
     async def inspect(self, route: Route | None) -> Report:
         from harness_embedded._endpoint import Endpoint
@@ -68,21 +70,21 @@ class EmbeddedHarness(Harness):
             return Report(auth=AuthState("missing", error.message))
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        loop = self._running[attempt.id] = self._loop(attempt, host)
+        running = self._running[attempt.id] = self._new_attempt(attempt, host)
         try:
-            return await loop.run()
+            return await running.run()
         finally:
             del self._running[attempt.id]
 
     async def steer(self, attempt_id: str, text: str) -> bool:
-        if loop := self._running.get(attempt_id):
-            loop.steer(text)
-        return loop is not None
+        if running := self._running.get(attempt_id):
+            running.steer(text)
+        return running is not None
 
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        return await self._loop(attempt, host).compact()
+        return await self._new_attempt(attempt, host).compact()
 
-    def _loop(self, attempt: Attempt, host: HostLink) -> "Loop":
-        from harness_embedded._loop import Loop
+    def _new_attempt(self, attempt: Attempt, host: HostLink) -> "EmbeddedAttempt":
+        from harness_embedded._attempt import EmbeddedAttempt
 
-        return Loop(attempt, host, self._clients, self._settings)
+        return EmbeddedAttempt(attempt, host, self._pool, self._settings)

@@ -6,8 +6,8 @@ import anyio
 from msgspec.structs import astuple
 
 from harness_embedded._apis import Reader, Request
-from harness_embedded._clients import Clients
 from harness_embedded._endpoint import Endpoint
+from harness_embedded._pool import ConnectionPool
 from harness_embedded._settings import Settings
 from harness_protocol import HostLink, Route, TokenUsage, events
 from harness_protocol.errors import ModelError, OverloadedError
@@ -18,10 +18,15 @@ _LONGEST_DELAY_SECONDS = 5
 
 
 class Model:
-    """`answered_by` is set if the provider rerouted a request to another model."""
+    """Sends one attempt's requests, and retries those that may pass.
 
-    def __init__(self, route: Route, host: HostLink, clients: Clients, settings: Settings) -> None:
-        self._route, self._host, self._clients, self._settings = route, host, clients, settings
+    `answered_by` is set if the provider rerouted a request to another model.
+    """
+
+    def __init__(
+        self, route: Route, host: HostLink, pool: ConnectionPool, settings: Settings
+    ) -> None:
+        self._route, self._host, self._pool, self._settings = route, host, pool, settings
         self._endpoint = Endpoint.of(route)
         self._usage = TokenUsage()
         self.answered_by: str | None = None
@@ -47,10 +52,10 @@ class Model:
                 return reader
 
     async def _read(self, request: Request, reader: Reader) -> None:
-        client = await self._clients.get(self._endpoint)
+        connection = await self._pool.get(self._endpoint)
         body = self._endpoint.api.body(request)
         try:
-            await client.stream(body, self._route.headers, reader, self._settings.stall_seconds)
+            await connection.stream(body, self._route.headers, reader, self._settings.stall_seconds)
         finally:
             self._count(reader.usage)
         self._note_reroute(reader.answered_by)

@@ -10,8 +10,6 @@ import click
 
 from harness_host.cli._print import safe, to_json
 
-# Only ours: at DEBUG, HTTP clients log whole requests.
-_LOGGERS = ("host", "protocol", "codex", "claude", "acp", "embedded")
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
@@ -54,8 +52,12 @@ def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
     logging.getLogger().addHandler(_handler)
     _handler.as_json |= as_json
     if verbose:
-        for name in _LOGGERS:
-            logging.getLogger(f"harness_{name}").setLevel(logging.DEBUG)
+        from harness_host.config._plugins import installed_plugins  # `--help` does without it.
+
+        # Only our own packages' loggers: at DEBUG, HTTP clients log whole requests.
+        adapters = (point.module for point, bundled in installed_plugins() if bundled)
+        for module in ("harness_host", "harness_protocol", *adapters):
+            logging.getLogger(module.partition(".")[0]).setLevel(logging.DEBUG)
 
 
 def was_logged(message: str) -> bool:

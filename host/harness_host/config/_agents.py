@@ -9,7 +9,7 @@ from msgspec import Struct
 from harness_host.config import _shape as shape
 from harness_host.config._paths import resolve_path
 from harness_host.config._places import Place, mistake, suggest
-from harness_host.tools._policy import GROUPS
+from harness_host.config._tool_policy import GROUPS, ToolPolicy
 from harness_protocol import Access, Thinking
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Agent(Struct, frozen=True, kw_only=True):
     code_mode: shape.CodeMode | None
     local_model_lean: bool
     scopes: tuple[Scope, ...]
+    tool_policy: ToolPolicy = ToolPolicy()
 
 
 def model_key(ref: str) -> str:
@@ -100,6 +101,7 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
     tool_layers = [*(layer.tools for layer in layers), tools]
     chains = [_chain(layer.model) for layer in layers]
     workspace = _first(layer.workspace for layer in layers)
+    tool_rules = tuple(rules for rules in reversed(tool_layers) if rules.allow or rules.deny)
     return Agent(
         id=name,
         model=_first(chain.primary for chain in chains) or DEFAULT_MODEL,
@@ -110,7 +112,8 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
         thinking=_thinking(layers),
         context_tokens=_first(layer.context_tokens for layer in layers),
         timeout=_first(layer.timeout_seconds for layer in layers),
-        tool_rules=tuple(rules for rules in reversed(tool_layers) if rules.allow or rules.deny),
+        tool_rules=tool_rules,
+        tool_policy=ToolPolicy.of(tool_rules),
         tool_search=_tool_search(tool_layers),
         code_mode=_code_mode(tool_layers),
         local_model_lean=bool(_first(layer.experimental.local_model_lean for layer in layers)),

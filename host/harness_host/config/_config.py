@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,13 @@ from harness_host.config._decoder import Decoder
 from harness_host.config._document import find_config, parse, plain, read_text
 from harness_host.config._paths import resolve_path
 from harness_host.config._places import Place, mistake, spell, suggest
-from harness_host.config._programs import app_server_place, build_harnesses, build_mcp
+from harness_host.config._plugins import Installed, Reader, installed_plugins, read_sections
+from harness_host.config._programs import build_harness, build_mcp
+from harness_protocol import HarnessSettings
 from harness_protocol.errors import ConfigError
 
-# A value that cannot be had fails only its owner if it is under one of these, and else the load.
+# An unset variable under one of these fails only the turns that need that provider, agent, harness,
+# server or plugin. Anywhere else, it fails the whole config.
 _OWNED: tuple[Place, ...] = (
     ("models", "providers"),
     ("agents",),
@@ -25,10 +29,11 @@ _OWNED: tuple[Place, ...] = (
 
 
 class Config:
-    """What a config means: variables expanded, paths absolute, ids in lower case.
+    """A config, with its variables expanded, its paths absolute and its ids in lower case.
 
     `written` is the plain data, with nothing expanded. `unused` holds the places of the keys that
-    are skipped, and `unresolved` what is wrong with each value that cannot be had.
+    are skipped. `unresolved` says what is wrong with each value that cannot be had, such as an
+    unset variable.
     """
 
     def __init__(self, written: Any, path: Path | None = None) -> None:
@@ -39,7 +44,8 @@ class Config:
         self.written = written
         self.providers = file.models.providers
         self.agents, self.default_agent = build_agents(file, folder)
-        self.harnesses = build_harnesses(file, written, self.agents.values(), decoder)
+        self._section_places: list[tuple[str, Place]] = []
+        self.harnesses = self._build_harnesses(file, decoder)
         self.plugins = file.plugins
         self.mcp = build_mcp(file.mcp, folder)
         self.research_capture = file.research_capture and resolve_path(
@@ -63,14 +69,35 @@ class Config:
         return agent
 
     def require(self, *section: str | int) -> None:
-        """Raise `ConfigError` if a value in the section cannot be had, as an unset `${VAR}`."""
+        """Raise `ConfigError` if the section has an unresolved value, such as an unset `${VAR}`."""
         for place, problem in self.unresolved.items():
             if _is_under(place, section):
                 raise _in_file(self.path, mistake(place, problem))
 
     def require_harness(self, name: str) -> None:
+        """Raise `ConfigError` if a value that the harness needs cannot be had."""
         self.require("harnesses", name)
-        self.require(*app_server_place(name))
+        for harness, place in self._section_places:
+            if harness == name:
+                self.require(*place)
+
+    @cached_property
+    def installed_plugins(self) -> list[Installed]:
+        """Kept, since finding them reads the metadata of every installed package."""
+        return installed_plugins()
+
+    def _build_harnesses(
+        self, file: shape.ConfigFile, decoder: Decoder
+    ) -> dict[str, HarnessSettings]:
+        """The config's `harnesses`, completed by the sections that plugins define."""
+        harnesses = dict(file.harnesses)
+        if any(entry.config for entry in file.plugins.entries.values()):
+            levels = [agent.access for agent in self.agents.values()]
+            entries = self.written["plugins"]["entries"]
+            for name, place, section in read_sections(entries, self.installed_plugins, decoder):
+                self._section_places.append((name, place))
+                harnesses[name] = section.apply(harnesses.get(name), Reader(place, levels, decoder))
+        return {name: build_harness(name, each, decoder.folder) for name, each in harnesses.items()}
 
 
 def load_config(source: str | os.PathLike[str] | Mapping[str, Any] | None = None) -> Config:

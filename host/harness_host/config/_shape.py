@@ -153,18 +153,6 @@ class PluginEntry(Section, frozen=True, kw_only=True):
     config: dict[str, Any] = {}
 
 
-class AppServer(Section, frozen=True, kw_only=True):
-    """OpenClaw's place for a harness's program: `plugins.entries.<id>.config.appServer`."""
-
-    command: tuple[str, ...] = ()
-    args: str | tuple[str, ...] = ("app-server",)
-    transport: Id = "stdio"
-    request_timeout_ms: Count | None = None
-    sandbox: Literal["read-only", "workspace-write", "danger-full-access"] | None = None
-    mode: Id = "yolo"
-    approval_policy: Id = "never"
-
-
 class Slots(Section, frozen=True, kw_only=True):
     """Jobs that only one plugin can have."""
 

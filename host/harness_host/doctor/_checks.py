@@ -6,34 +6,39 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from harness_host._host import Host
-from harness_host._pins import ignored_pins
-from harness_host._services import Services
+from harness_host._api.host import Host
+from harness_host.config import Config
 from harness_host.config._places import spell
 from harness_host.doctor._finding import Finding
 from harness_host.doctor._repair import judge_legacy_refs
 from harness_host.doctor._runtimes import RuntimeChecks
 from harness_host.plugins._discovery import discover
+from harness_host.plugins._registry import Registry
+from harness_host.selection._pins import ignored_pins
+from harness_host.store import Store
+from harness_host.turns._prepare import Preparer
 from harness_protocol.errors import HostError
 
 
 async def examine(host: Host) -> list[Finding]:
     """Check an open host. This starts its programs, but runs no turn."""
-    services = host._open_services()
-    tools, tool_findings = await _check_tools(services)
+    # The checks use the host's own parts, so that they find what a turn would find.
+    inventory, store = host._open_inventory(), host._open_store()
+    config, registry, preparer = host.config, host._registry, host._preparer
+    tools, tool_findings = await _check_tools(preparer)
+    runtimes = RuntimeChecks(config, registry.harnesses, host._selector, inventory, preparer, tools)
     findings = [
-        *_check_config(services),
-        *_check_older_forms(services),
-        *await RuntimeChecks(services, tools).run(),
+        *_check_config(config, registry),
+        *_check_older_forms(config, registry),
+        *await runtimes.run(),
         *tool_findings,
-        await _check_store(services),
+        await _check_store(store),
     ]
-    redacted = (replace(each, message=services.secrets.redact(each.message)) for each in findings)
+    redacted = (replace(each, message=host._secrets.redact(each.message)) for each in findings)
     return list(dict.fromkeys(redacted))
 
 
-def _check_config(services: Services) -> Iterator[Finding]:
-    config, registry = services.config, services.registry
+def _check_config(config: Config, registry: Registry) -> Iterator[Finding]:
     if config.path:
         yield Finding("config", str(config.path), "ok", "loaded")
     else:
@@ -50,13 +55,12 @@ def _check_config(services: Services) -> Iterator[Finding]:
         yield Finding("config", spell(("harnesses", name)), "warning", problem)
 
 
-def _check_older_forms(services: Services) -> Iterator[Finding]:
-    config = services.config
+def _check_older_forms(config: Config, registry: Registry) -> Iterator[Finding]:
     for agent in config.agents.values():
         for warning in ignored_pins(agent, session_rule=config.runtime_selection == "session"):
             yield Finding("config", "ignored pin", "warning", warning)
     with suppress(HostError):  # A bad ref is reported with its agent's selection.
-        renamed, kept = judge_legacy_refs(config, services.registry.providers)
+        renamed, kept = judge_legacy_refs(config, registry.providers)
         for old, new in renamed.items():
             remedy = f"run `harness-host doctor --fix` to make it {new}"
             yield Finding("config", old, "warning", f"a legacy ref; {remedy}")
@@ -65,17 +69,16 @@ def _check_older_forms(services: Services) -> Iterator[Finding]:
             yield Finding("config", old, "warning", problem)
 
 
-async def _check_tools(services: Services) -> tuple[list[str], list[Finding]]:
+async def _check_tools(preparer: Preparer) -> tuple[list[str], list[Finding]]:
     """The names of the tools of plugins and MCP servers, and how fetching them went."""
     try:
-        names = list(await services.tools(()))
+        names = list(await preparer.tools())
     except HostError as error:
         return [], [Finding("tools", "host tools", "error", error.message)]
     return names, [Finding("tools", "host tools", "ok", ", ".join(names))] if names else []
 
 
-async def _check_store(services: Services) -> Finding:
-    store = services.store
+async def _check_store(store: Store) -> Finding:
     try:
         await store.reset("")  # No session has this key, so it only takes the write lock.
         sessions = await store.sessions()

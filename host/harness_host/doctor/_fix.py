@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from harness_host._host import Host
+from harness_host._api.host import Host
 from harness_host.config._document import read_text
 from harness_host.doctor._repair import repair
 from harness_protocol import Record, Secrets

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
-from harness_host import _pins as pins
-from harness_host._pins import AUTO, Pin
-from harness_host._routes import Routes, named_models
-from harness_host._selection import Selector
 from harness_host.config import Agent, Config, model_key
 from harness_host.config._places import Place
+from harness_host.selection import _pins as pins
+from harness_host.selection._pins import AUTO, Pin
+from harness_host.selection._routes import Routes, named_models
+from harness_host.selection._selector import Selector
 from harness_protocol import Provider
 
 Written = dict[str, Any]

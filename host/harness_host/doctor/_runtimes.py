@@ -1,19 +1,17 @@
 """Taking each agent's models as far as a turn gets before it sends its prompt."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import anyio
 
-from harness_host._options import TurnOptions
-from harness_host._selection import Choice
-from harness_host._services import Services
-from harness_host._survey import HarnessInfo, inspect_harness
+from harness_host._api.inventory import HarnessInfo, Inventory
+from harness_host._handlers import Handlers
+from harness_host._spec import TurnSettings, TurnSpec, resolve
 from harness_host.config import Agent, Config
 from harness_host.doctor._finding import Finding, Status
-from harness_host.tools._policy import Policy
-from harness_host.turns._needs import require_contract
-from harness_host.turns._request import Request, resolve_request
+from harness_host.selection._selector import Choice, Selector
+from harness_host.turns._prepare import Preparer
 from harness_protocol import Harness, Route
 from harness_protocol.errors import HostError
 
@@ -23,26 +21,34 @@ class _Use:
     """One of an agent's models, with the runtime selected for it."""
 
     subject: str
-    request: Request
+    settings: TurnSettings
     choice: Choice
 
 
 class RuntimeChecks:
     """Checks the selection for each agent's models, and then each runtime."""
 
-    def __init__(self, services: Services, tools: list[str]) -> None:
-        self._services = services
-        self._tools = tools
+    def __init__(
+        self,
+        config: Config,
+        harnesses: Mapping[str, Harness],
+        selector: Selector,
+        inventory: Inventory,
+        preparer: Preparer,
+        tools: list[str],
+    ) -> None:
+        self._config, self._harnesses, self._selector = config, harnesses, selector
+        self._inventory, self._preparer, self._tools = inventory, preparer, tools
         self._findings: list[Finding] = []
         self._uses: list[_Use] = []
         self._pinned: set[str] = set()
         self._greeted: dict[str, list[Finding]] = {}
 
     async def run(self) -> list[Finding]:
-        for agent in _reachable_agents(self._services.config):
+        for agent in _reachable_agents(self._config):
             await self._select_for(agent)
         async with anyio.create_task_group() as group:
-            for harness in self._services.registry.harnesses.values():
+            for harness in self._harnesses.values():
                 group.start_soon(self._greet, harness)
         return [
             *self._findings,
@@ -50,32 +56,30 @@ class RuntimeChecks:
         ]
 
     async def _select_for(self, agent: Agent) -> None:
-        config = self._services.config
-        if (request := await self._request(agent)) is None:
+        if (settings := await self._settings(agent)) is None:
             return
         chain = (agent.model, *agent.fallbacks)
-        for ref in dict.fromkeys((*chain, *_pinned_refs(config, agent))):
+        for ref in dict.fromkeys((*chain, *_pinned_refs(self._config, agent))):
             subject = f"{ref} (agent {agent.id})" if agent.id and ref in chain else ref
             try:
-                choice = self._services.selector.select(ref, agent=agent, access=agent.access)
+                choice = self._selector.select(ref, agent=agent, access=agent.access)
             except HostError as error:
                 self._findings.append(Finding("selection", subject, "error", error.message))
                 continue
             self._pinned.add(choice.harness.id)
             if ref in chain:
-                self._uses.append(_Use(subject, request, choice))
+                self._uses.append(_Use(subject, settings, choice))
                 self._findings.append(_selected(subject, choice))
 
-    async def _request(self, agent: Agent) -> Request | None:
-        """A turn's request. A missing workspace is reported, but holds up no other check."""
-        options: TurnOptions = {"agent": agent.id} if agent.id else {}
+    async def _settings(self, agent: Agent) -> TurnSettings | None:
+        """The agent's settings. A missing workspace is reported, but holds up no other check."""
         subject = f"agent {agent.id}" if agent.id else "agents.defaults"
-        for _ in range(2):
+        for workspace in (None, "/"):
+            spec = TurnSpec(prompt="Hello.", agent=agent.id, workspace=workspace)
             try:
-                return await resolve_request(self._services.config, "Hello.", options)
+                return await resolve(self._config, spec, Handlers())
             except HostError as error:
                 self._findings.append(Finding("selection", subject, "error", error.message))
-                options["workspace"] = "/"
         return None
 
     async def _greet(self, harness: Harness) -> None:
@@ -83,30 +87,23 @@ class RuntimeChecks:
         findings = self._greeted[harness.id] = []
         uses = [use for use in self._uses if use.choice.harness is harness]
         if not uses:
-            info = await inspect_harness(self._services, harness, None)
+            info = await self._inventory.inspect(harness, None)
             findings.append(_idle_runtime(info, pinned=harness.id in self._pinned))
         infos: dict[tuple[str, str | None], HarnessInfo] = {}
         for use in uses:
             route = use.choice.route
             if (info_key := (route.provider, route.base_url)) not in infos:
-                infos[info_key] = await inspect_harness(self._services, harness, route)
+                infos[info_key] = await self._inventory.inspect(harness, route)
                 findings.append(_used_runtime(infos[info_key], route))
             if infos[info_key].error is None:
                 findings += await self._check_contract(use)
 
     async def _check_contract(self, use: _Use) -> list[Finding]:
-        services, harness = self._services, use.choice.harness
-        policy = Policy(use.request.agent.tool_rules)
+        harness, policy = use.choice.harness, use.settings.agent.tool_policy
+        allowed = [name for name in self._tools if not policy.refusal(name)]
         try:
             await harness.negotiate()
-            require_contract(
-                harness,
-                use.request,
-                [name for name in self._tools if not policy.refusal(name)],
-                policy,
-                has_tool_hooks=services.hooks.has("before_tool_call"),
-                has_engine=services.engine.is_custom,
-            )
+            self._preparer.require_contract(harness, use.settings, allowed)
         except HostError as error:
             return [Finding("runtime", f"{harness.id} for {use.subject}", "error", error.message)]
         return []

@@ -1,1 +1,1 @@
-"""Finding plugins, and holding and calling what they register."""
+"""Finding plugins, holding what they register, and calling it."""

@@ -2,14 +2,11 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 
 from harness_host.config import Config
 from harness_protocol import Plugin
 from harness_protocol.errors import ConfigError
-
-GROUP = "harness_host.plugins"
-COMMAND = "harness-host"
 
 log = logging.getLogger("harness_host.plugins")
 
@@ -29,14 +26,10 @@ def discover(config: Config, given: Sequence[Plugin]) -> Iterator[tuple[str, Plu
         if left_out := not switched_off(config, id) and _left_out(config, id):
             log.warning("plugin %s was passed to Host, but is off: %s", id, left_out)
         yield id, switched_off(config, id) or left_out or plugin
-    installed = entry_points()
-    # Known by our command, since asking a distribution for its name parses all its metadata.
-    ours = {point.dist for point in installed.select(group="console_scripts", name=COMMAND)}
-    # Bundled ones first, so that installing a package cannot displace one.
-    for point in sorted(installed.select(group=GROUP), key=lambda p: (p.dist not in ours, p.name)):
+    for point, bundled in config.installed_plugins:
         if (id := point.name.lower()) not in seen:
             seen.add(id)
-            load = _load_bundled if point.dist in ours else _load_installed
+            load = _load_bundled if bundled else _load_installed
             yield id, switched_off(config, id) or load(config, id, point)
 
 

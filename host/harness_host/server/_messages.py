@@ -17,7 +17,7 @@ from harness_host import (
     SessionStatus,
     TranscriptEntry,
 )
-from harness_host._options import IfBusy
+from harness_host._spec import IfBusy
 from harness_protocol import (
     Access,
     Approval,

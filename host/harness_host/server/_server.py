@@ -13,17 +13,18 @@ from harness_host.server import _messages as wire
 from harness_host.server._client import Client
 from harness_host.server._queries import query
 from harness_protocol import HostError, Record, Tasks, TurnResult, __version__
+from harness_protocol.deadlines import TURN_STOP_SECONDS
 from harness_protocol.errors import AbortedError, ProtocolError
 from harness_protocol.stdio.endpoint import Endpoint
 from harness_protocol.stdio.messages import SteerResult, choose_version, out_of_order
 from harness_protocol.transport import INVALID_REQUEST, Envelope, Fault, RequestId, decode
 
 PARSE_ERROR = -32700
-# An interrupted harness gets 4 s, and its result must then reach the client.
-LAST_WORDS_SECONDS = 6.0
 
 
 class Server(Endpoint):
+    """Answers one client's requests. It names each turn by the id of the request that began it."""
+
     methods = wire.METHODS
     other_side = "client"
 
@@ -39,7 +40,7 @@ class Server(Endpoint):
         await anyio.lowlevel.checkpoint()  # Let the last requests begin.
         for turn in self._turns.values():
             self.tasks.spawn(turn.interrupt)
-        with anyio.move_on_after(LAST_WORDS_SECONDS):
+        with anyio.move_on_after(TURN_STOP_SECONDS):
             for answered in list(self._unanswered):
                 await answered.wait()
             await self.pipe.drain()
@@ -126,7 +127,7 @@ async def _failure_as_result(turn: Awaitable[TurnResult]) -> TurnResult:
 
 
 def _complaint(line: bytes) -> Fault | None:
-    """Why a line is not a message. None if it is the client's own complaint, lest two go on."""
+    """Why a line is not a message. None for the client's own complaint: answering would loop."""
     try:
         decode(line, Raw, what="a line")
     except ProtocolError as error:

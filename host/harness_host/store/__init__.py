@@ -1,4 +1,4 @@
-"""Sessions, bindings and the transcript mirror on disk."""
+"""Sessions, their transcripts and their bindings, on disk."""
 
 from harness_host.store._records import (
     History,

@@ -14,10 +14,11 @@ _SHORT_ARGUMENT = 200  # Characters. Paths and ids are worth keeping whole.
 def fit(
     newest_first: Iterable[tuple[int, str, Entry]], tokens: int, *, summaries_of: str | None
 ) -> History:
-    """Take entries until the budget is spent.
+    """Take the newest entries that fit in `tokens`. Each comes with its turn's number and runtime.
 
-    A summary by the runtime `summaries_of` stands for every turn before its own. Another runtime's
-    does not: it may leave out messages which that runtime kept in its thread.
+    A summary written by the runtime `summaries_of` replaces every turn before its own. Another
+    runtime's summary does not, since it may leave out messages which that runtime kept in its
+    thread.
     """
     taken: list[Entry] = []
     summary: Entry | None = None

@@ -1,4 +1,4 @@
-"""One connection to the database: async, each call atomic, and clear errors."""
+"""One SQLite connection, used from async code."""
 
 import os
 import sqlite3
@@ -39,10 +39,11 @@ class _Write(NamedTuple):
 
 
 class Database:
-    """Connects when first used. Every failure is a `StorageError`.
+    """Runs queries in a thread, each in a transaction. It connects when it is first used.
 
-    A call that has begun is finished even if its caller is cancelled. Writes that wait together
-    share one commit, so that the disk's flush does not cap the turns per second.
+    Every failure is a `StorageError`. A call that has begun is finished even if its caller is
+    cancelled. Writes that wait together share one commit, so that the time that the disk takes to
+    flush does not limit the turns per second.
     """
 
     def __init__(self, path: Path) -> None:

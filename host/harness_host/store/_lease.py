@@ -1,4 +1,7 @@
-"""One turn per session across processes. The kernel frees these locks when their holder dies."""
+"""Leases, which give a session to one process at a time.
+
+They are file locks, so the kernel frees them when their holder dies.
+"""
 
 import fcntl
 import hashlib
@@ -42,15 +45,16 @@ class FileLock:
 
 
 class Leases:
-    """The locks of one state directory."""
+    """The leases of one state directory."""
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "locks"
 
     async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> FileLock:
-        """Take a session's lock. `on_wait` is awaited whenever it is held, and may raise."""
+        """Take a session's lease. At each failed try, `on_wait` is awaited, and may raise."""
         path = self._path(key)
-        # Whoever waits holds the turnstile, so a busy process cannot take turn after turn.
+        # A process must hold the turnstile while it waits for the lease. Without that, a busy
+        # process could take the lease again and again, before the one that waits has a chance.
         turnstile, lease = FileLock(f"{path}.next"), FileLock(path)
         try:
             if not self._folder.is_dir():

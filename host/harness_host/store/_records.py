@@ -42,10 +42,11 @@ class SearchHit(Record, frozen=True):
 
 
 class StoredBinding(Record, frozen=True):
-    """A binding, and the last turn that its thread has seen.
+    """A binding, and the number of the last turn that its thread has seen.
 
-    It is `unsure` from when history is handed to the thread until the thread shows signs of life.
-    Had that handover failed, resuming would forget part of the conversation in silence.
+    It is `unsure` from when history is handed to the thread until the model answers there. An
+    unsure thread is not resumed: if the handover failed, part of the conversation would be
+    forgotten in silence.
     """
 
     binding: Binding

@@ -10,11 +10,10 @@ import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from harness_host import _calls
-from harness_host._tracing import Span
-from harness_host.plugins._hooks import Hooks
-from harness_host.tools._policy import Policy
-from harness_host.tools._schema import check_arguments
+from harness_host.config._tool_policy import ToolPolicy
+from harness_host.plugins._hooks import Hooks, call_user_code
+from harness_host.telemetry._tracing import Span
+from harness_host.tools._validation import check_arguments
 from harness_protocol import Approval, Tool, ToolCall, ToolResult, ToolStatus, Verdict, events
 from harness_protocol.hooks import ToolCallEvent, ToolResultEvent, TurnContext
 
@@ -29,12 +28,12 @@ class Pipeline(Struct, kw_only=True):
     """One attempt's tools. `acted` says that one which is not replay-safe may have run."""
 
     turn: TurnContext
-    tools: Mapping[str, Tool]
-    policy: Policy
+    policy: ToolPolicy
     hooks: Hooks
     approve: Callable[[Approval], Awaitable[bool]]
     emit: Callable[[events.HarnessEvent], None]
     span_of: Callable[[str], Span]
+    tools: Mapping[str, Tool] = {}
     acted: bool = False
 
     async def call(self, call: ToolCall) -> ToolResult:
@@ -102,7 +101,7 @@ class Pipeline(Struct, kw_only=True):
         self.acted |= not tool.replay_safe
         try:
             with anyio.move_on_after(tool.timeout or None), self.span_of(call.id).current():
-                result: ToolResult = await _calls.call(tool.run, call.arguments, self.turn)
+                result: ToolResult = await call_user_code(tool.run, call.arguments, self.turn)
                 return result
         except Exception as error:
             return ToolResult(f"{call.name} failed: {type(error).__name__}: {error}", is_error=True)

@@ -1,1 +1,8 @@
-"""A turn's way: resolve route → select runtime → prepare attempt → run → settle."""
+"""Running turns. To follow one, read these modules in this order:
+
+- `_scheduler` accepts a `TurnSpec`, and gives each session to one turn at a time.
+- `_runner` takes the turn through its states, and stores its result.
+- `_fallback` tries one model after another.
+- `_attempt` makes one such try, and `_prepare` builds what the harness is given for it.
+- `_projection` puts the harness's events in order, for `_event_log` and `_transcript`.
+"""

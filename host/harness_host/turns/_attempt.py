@@ -1,95 +1,116 @@
-"""One try of a turn on one model and one runtime: prepared, run, and judged."""
+"""One try of a turn on one model and one runtime, and the harness's calls back to the host."""
 
-import logging
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Sequence
+from contextvars import copy_context
+from typing import TYPE_CHECKING, TypeVar
 
 import anyio
 import anyio.lowlevel
 from msgspec import Struct
+from msgspec.structs import replace
 
-from harness_host._calls import call
-from harness_host._selection import Choice
-from harness_host._services import Services
-from harness_host._tracing import Span
+from harness_host._spec import TurnSettings
+from harness_host.plugins._hooks import HookQueue, Hooks, call_user_code
+from harness_host.selection._selector import Choice
+from harness_host.telemetry._tracing import Span
 from harness_host.tools._pipeline import Pipeline
-from harness_host.tools._policy import Policy
-from harness_host.turns._backlog import Backlog
-from harness_host.turns._link import Link
-from harness_host.turns._mirror import Mirror
-from harness_host.turns._needs import require_contract
-from harness_host.turns._outlet import Outlet
-from harness_host.turns._people import People
+from harness_host.turns._approvals import Approvals
+from harness_host.turns._binding import ThreadBinding
+from harness_host.turns._event_log import EventLog
+from harness_host.turns._observer import Observer
+from harness_host.turns._prepare import Preparer
 from harness_host.turns._projection import Projection
-from harness_host.turns._prompt import build_prompt, paragraphs
-from harness_host.turns._request import Request
-from harness_host.turns._thread import Thread
-from harness_host.turns._watcher import Watcher
-from harness_protocol import Attempt, AttemptResult, AttemptSummary, Route, Tool, classify_outcome
-from harness_protocol.errors import HostError, ProtocolError
+from harness_host.turns._transcript import Transcript
+from harness_protocol import (
+    Answers,
+    Approval,
+    Attempt,
+    AttemptResult,
+    AttemptSummary,
+    Binding,
+    Entry,
+    Question,
+    ToolCall,
+    ToolResult,
+    Verdict,
+    classify_outcome,
+    parse_answers,
+)
+from harness_protocol.deadlines import CALL_STOP_SECONDS
+from harness_protocol.errors import AbortedError, HostError, ProtocolError
+from harness_protocol.events import HarnessEvent
 from harness_protocol.hooks import OutputEvent, PromptEvent, TurnContext
-from harness_protocol.plan import build_plan
 
 if TYPE_CHECKING:
-    from harness_host.tools._surface import Surface
+    from harness_host.tools.search._surface import Surface
 
-NEVER_BEGAN = ("config", "input", "selection", "handshake", "busy")
+A = TypeVar("A")
+R = TypeVar("R")
 
-log = logging.getLogger("harness_host")
-
-
-class Shared(Struct, frozen=True, kw_only=True):
-    """What a turn lends each of its attempts."""
-
-    turn_id: str
-    session: str | None
-    services: Services
-    request: Request
-    outlet: Outlet
-    mirror: Mirror
-    people: People
-    backlog: Backlog
-    span: Span
+_OVER = "the attempt has ended"
+_NO_RESULT = ToolResult(f"No result: {_OVER}.", is_error=True)
 
 
-class AttemptRun:
-    """Call `prepare`, then `run`, and however those end, `close`."""
+class AttemptRunner:
+    """Runs one attempt, and judges whether it is safe to repeat. After `run`, always call `close`.
 
-    def __init__(self, id: str, choice: Choice, turn: TurnContext, shared: Shared) -> None:
-        self.id, self.choice, self.turn, self._shared = id, choice, turn, shared
+    `began` says that the harness was called. `underway` is set once the harness can be steered,
+    or never will be.
+    """
+
+    def __init__(
+        self,
+        id: str,
+        choice: Choice,
+        context: TurnContext,
+        settings: TurnSettings,
+        *,
+        thread: ThreadBinding,
+        preparer: Preparer,
+        approvals: Approvals,
+        hooks: Hooks,
+        hook_queue: HookQueue,
+        events: EventLog,
+        transcript: Transcript,
+        turn_span: Span,
+    ) -> None:
+        self.id, self.choice, self.context, self.thread = id, choice, context, thread
         self.harness = choice.harness
+        self._settings, self._preparer, self._approvals = settings, preparer, approvals
+        self._hooks, self._hook_queue, self._events = hooks, hook_queue, events
+        self._has_prompt = settings.spec.kind == "prompt"
         self.underway = anyio.Event()
         self.began = self.closed = False
         self.result = AttemptResult(status="interrupted")
-        self.thread: Thread | None = None
-        self._span = shared.span.of_attempt(choice.route, self.harness.id)
-        watcher = Watcher(turn, self._span, shared.backlog)
+        self._span = turn_span.of_attempt(choice.route, self.harness.id)
+        observer = Observer(context, self._span, hook_queue)
         self.projection = Projection(
-            shared.outlet, lambda key, e: shared.mirror.record(f"{id} {key}", e), watcher.observe
+            events, lambda key, entry: transcript.record(f"{id} {key}", entry), observer.observe
         )
         self._pipeline = Pipeline(
-            turn=turn,
-            tools={},
-            policy=Policy(shared.request.agent.tool_rules),
-            hooks=shared.services.hooks,
-            approve=shared.people.approve,
+            turn=context,
+            policy=settings.agent.tool_policy,
+            hooks=hooks,
+            approve=approvals.approve,
             emit=self.projection.emit,
-            span_of=watcher.span_of,
+            span_of=observer.span_of,
         )
         self._surface: Surface | None = None
-        self._link: Link | None = None
+        self._link: _Link | None = None
 
     @property
     def replay_safe(self) -> bool:
+        """Whether trying the prompt again can repeat no action, and no message that was shown."""
         if not self.began:
             return True
         native_ran = self.projection.native_calls > 0
-        streamed = self.projection.messages.delivered and self._shared.outlet.shows_messages
-        return self.result.replay_safe and not (native_ran or self._pipeline.acted or streamed)
+        shown = self.projection.messages.delivered and self._events.shows_messages
+        return self.result.replay_safe and not (native_ran or self._pipeline.acted or shown)
 
     @property
     def summary(self) -> AttemptSummary:
         seen, route, outcome = self.projection, self.choice.route, None
-        if self.result.status == "completed" and self._shared.request.prompt is not None:
+        if self.result.status == "completed" and self._has_prompt:
             outcome = classify_outcome(
                 text=seen.messages.answer_text, reasoning=seen.reasoning, plan=seen.plan
             )
@@ -101,88 +122,41 @@ class AttemptRun:
             error=self.result.error,
         )
 
-    async def prepare(self) -> Attempt:
-        services, request = self._shared.services, self._shared.request
-        policy, hooks = self._pipeline.policy, services.hooks
-        route = await self._ready_route()
-        built = await self._build_prompt()
-        visible, surface_instructions = self._offer_tools()
-        plan, specs = build_plan(
-            route, harness=self.harness.id, context_tokens=request.context_tokens, tools=visible
+    async def run(self) -> None:
+        """Prepare the attempt, give it to the harness, and set `result`. Cancelling interrupts."""
+        attempt, self._surface = await self._preparer.prepare(
+            self.id,
+            self.choice,
+            self.context,
+            self._settings,
+            thread=self.thread,
+            pipeline=self._pipeline,
         )
-        for diagnostic in plan.diagnostics:
-            log.debug("%s", diagnostic)
-        self.thread = thread = Thread(
-            attempt_id=self.id,
-            harness=self.harness,
-            plan=plan,
-            turn=self.turn,
-            mirror=self._shared.mirror,
-            engine=services.engine,
-            warn=self._shared.outlet.warn,
-        )
-        missed = await thread.prepare()
-        contract = self.harness.contract
-        watched = policy.has_rules or hooks.has("before_tool_call") or hooks.has("after_tool_call")
-        return Attempt(
-            id=self.id,
-            prompt=built.prompt,
-            route=route,
-            plan=plan,
-            workspace=request.workspace,
-            access=request.access,
-            session=self.turn.session,
-            images=request.images,
-            instructions=paragraphs(built.instructions, surface_instructions, missed.instructions),
-            thinking=request.thinking,
-            output_schema=request.output.schema
-            if request.output and contract.output_schema
-            else None,
-            tools=specs,
-            check_tools=watched and contract.native_tool_hooks,
-            denied_tools=policy.denied_native,
-            binding=thread.binding,
-            missed=tuple(missed.history),
-        )
-
-    async def run(self, attempt: Attempt) -> None:
-        assert self.thread is not None
-        self._link = link = Link(
+        self._link = _Link(
             emit=self.projection.emit,
             thread=self.thread,
-            people=self._shared.people,
+            approvals=self._approvals,
             call_tool=(self._surface or self._pipeline).call,
             check_tool=self._pipeline.check,
             on_bound=self.underway.set,
         )
-        work = self.harness.compact
-        if self._shared.request.prompt is not None:
-            work = self.harness.run
+        if self._has_prompt:
             names = tuple(tool.name for tool in attempt.tools)
-            sent = PromptEvent(self.turn, attempt.prompt, attempt.instructions, names)
-            await self._shared.services.hooks.observe("llm_input", sent)
+            sent = PromptEvent(self.context, attempt.prompt, attempt.instructions, names)
+            await self._hooks.observe("llm_input", sent)
         await anyio.lowlevel.checkpoint_if_cancelled()
-        self.began = True
-        if not self.thread.is_native or attempt.binding is not None:
-            self.underway.set()
-        with self._span.current():
-            result = await call(work, attempt, link)
-        if not isinstance(result, AttemptResult) or (
-            result.status == "failed" and not result.error
-        ):
-            raise ProtocolError(
-                f"runtime {self.harness.id} must return an AttemptResult, with any error in it"
-            )
-        self.result = result
+        self.result = await self._call_harness(attempt, self._link)
 
     def fail(self, error: HostError) -> None:
-        self.result = error.as_result(replay_safe=error.kind in NEVER_BEGAN)
+        self.result = error.as_result(replay_safe=error.never_began)
 
     def cancel_calls(self) -> None:
+        """Cancel the tool calls, approvals and questions that the harness has open."""
         if self._link is not None:
             self._link.cancel()
 
     async def close(self) -> None:
+        """End whatever the attempt left open, and report it to the tracer and the hooks."""
         self.closed = True
         self.underway.set()
         if self._link is not None:
@@ -193,55 +167,130 @@ class AttemptRun:
         seen.close()
         if completed:
             seen.messages.complete()
-        if self.thread is not None and (completed or seen.model_spoke):
+        if completed or seen.model_spoke:
             self.thread.confirm()
         self._span.set_usage(seen.usage)
         self._span.set({"gen_ai.response.model": self.result.model})
         self._span.end(self.result.error.kind if self.result.error else None)
-        if self.began and self._shared.request.prompt is not None:
-            output = OutputEvent(self.turn, seen.messages.answer_text, seen.usage)
-            self._shared.backlog.add("llm_output", output)
+        if self.began and self._has_prompt:
+            output = OutputEvent(self.context, seen.messages.answer_text, seen.usage)
+            self._hook_queue.add("llm_output", output)
 
-    async def _ready_route(self) -> Route:
-        services = self._shared.services
-        route = services.selector.authorize(self.choice.route)
-        services.secrets.add(route.api_key)
-        services.secrets.add_named(route.headers)
-        services.config.require_harness(self.harness.id)
-        await services.open(self.harness)
-        await self.harness.negotiate()
-        return route
+    async def _call_harness(self, attempt: Attempt, link: "_Link") -> AttemptResult:
+        self.began = True
+        # Otherwise the harness has to make a thread first, and `bind` tells us when it has.
+        if not self.thread.is_native or attempt.binding is not None:
+            self.underway.set()
+        work = self.harness.run if self._has_prompt else self.harness.compact
+        with self._span.current():
+            result = await call_user_code(work, attempt, link)
+        if isinstance(result, AttemptResult) and (result.status != "failed" or result.error):
+            return result
+        raise ProtocolError(
+            f"runtime {self.harness.id} must return an AttemptResult, with any error in it"
+        )
 
-    async def _build_prompt(self) -> PromptEvent:
-        services, request, policy = (
-            self._shared.services,
-            self._shared.request,
-            self._pipeline.policy,
-        )
-        tools = await services.tools(tuple(request.options.get("tools") or ()))
-        allowed = (name for name in tools if not policy.refusal(name))
-        built = await build_prompt(
-            services.hooks, self.turn, request, allowed, self.harness.contract
-        )
-        self._pipeline.tools = {name: tools[name] for name in built.tools}
-        require_contract(
-            self.harness,
-            request,
-            built.tools,
-            policy,
-            has_tool_hooks=services.hooks.has("before_tool_call"),
-            has_engine=services.engine.is_custom,
-        )
-        return built
 
-    def _offer_tools(self) -> tuple[list[Tool], str]:
-        """The tools that the model sees, and what it must be told to reach the others."""
-        agent, tools = self._shared.request.agent, list(self._pipeline.tools.values())
-        if not (agent.tool_search or agent.code_mode or agent.local_model_lean):
-            return tools, ""
-        from harness_host.tools._surface import Surface
+class _Call(Struct):
+    """A call of a host tool, remembered so that a repeat of it gets the same result."""
 
-        self._surface = Surface(
-            tools, agent, self._pipeline.call, self.harness.contract.reserved_names
-        )
-        return self._surface.visible, self._surface.instructions
+    call: ToolCall
+    result: ToolResult | None = None
+    done: anyio.Event | None = None  # Made only if a repeat of the call has to wait for it.
+
+
+class _Link:
+    """The `HostLink` of one attempt. No request made through it outlives the attempt.
+
+    After `cancel`, requests that are open and any new ones get a refusal.
+    """
+
+    def __init__(
+        self,
+        *,
+        emit: Callable[[HarnessEvent], None],
+        thread: ThreadBinding,
+        approvals: Approvals,
+        call_tool: Callable[[ToolCall], Awaitable[ToolResult]],
+        check_tool: Callable[[ToolCall], Awaitable[Verdict]],
+        on_bound: Callable[[], None],
+    ) -> None:
+        self.emit = emit  # Every delta comes this way, so we spare it a method call.
+        self._thread, self._approvals, self._on_bound = thread, approvals, on_bound
+        self._call_tool, self._check_tool = call_tool, check_tool
+        self._calls: dict[str, _Call] = {}
+        self._open: set[anyio.CancelScope] = set()
+        self._unwound = anyio.Event()
+        self._cancelled = False
+        self._variables = copy_context()
+
+    async def bind(self, binding: Binding, /) -> None:
+        await self._refuse_if_over()
+        await self._thread.bind(binding)
+        self._on_bound()
+
+    async def history(self) -> Sequence[Entry]:
+        await self._refuse_if_over()
+        return await self._thread.history()
+
+    async def call_tool(self, call: ToolCall, /) -> ToolResult:
+        if earlier := self._calls.get(call.id):
+            if earlier.call == call:  # The harness sent the same call twice. It runs once.
+                while earlier.result is None:
+                    earlier.done = earlier.done or anyio.Event()
+                    await earlier.done.wait()
+                return earlier.result
+            call = replace(call, id=f"{call.id}-{len(self._calls)}")
+        running = self._calls[call.id] = _Call(call)
+        result = _NO_RESULT
+        try:
+            result = await self._serve(self._call_tool, call, result)
+        finally:
+            running.result = result
+            if running.done is not None:
+                running.done.set()
+        return result
+
+    async def check_tool(self, call: ToolCall, /) -> Verdict:
+        return await self._serve(self._check_tool, call, Verdict(False, _OVER))
+
+    async def approve(self, approval: Approval, /) -> bool:
+        return await self._serve(self._approvals.approve, approval, False)
+
+    async def ask(self, questions: Sequence[Question], /) -> Answers:
+        return await self._serve(self._approvals.ask, questions, parse_answers(questions, {}))
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for scope in self._open:
+            scope.cancel()
+
+    async def aclose(self) -> None:
+        """Cancel open calls, and give them a moment to report that before the turn ends."""
+        self.cancel()
+        if self._open:
+            with anyio.move_on_after(CALL_STOP_SECONDS):
+                await self._unwound.wait()
+
+    async def _refuse_if_over(self) -> None:
+        if self._cancelled:
+            # A harness that was interrupted should get its cancellation, and not this error.
+            await anyio.lowlevel.checkpoint()
+            raise AbortedError(_OVER)
+
+    async def _serve(self, work: Callable[[A], Awaitable[R]], argument: A, refusal: R) -> R:
+        if self._cancelled:
+            return refusal
+        # The request arrives on a task of the child's connection. The user's tools and handlers
+        # expect the context variables of whoever started the turn.
+        for variable, value in self._variables.items():
+            variable.set(value)
+        self._open.add(scope := anyio.CancelScope())
+        try:
+            with scope:
+                return await work(argument)
+            return refusal
+        finally:
+            self._open.remove(scope)
+            if self._cancelled and not self._open:
+                self._unwound.set()

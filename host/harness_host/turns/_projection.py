@@ -1,37 +1,47 @@
-"""What a harness emits, put in the order that callers and the transcript can rely on."""
+"""Putting what a harness emits into an order that callers and the transcript can rely on."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from harness_host.turns._feed import Delta
-from harness_host.turns._messages import Messages
-from harness_protocol import Entry, Media, TokenUsage, ToolCall, entry_text, events
+from harness_host.turns._event_log import EventLog
+from harness_protocol import (
+    Entry,
+    Media,
+    TokenUsage,
+    ToolCall,
+    entry_text,
+    events,
+    is_silent,
+    may_become_silent,
+)
 from harness_protocol.errors import ProtocolError
 
-
-class Sink(Protocol):
-    def put(self, event: events.AnyEvent, /) -> None: ...
-    def put_delta(self, delta: Delta, /) -> None: ...
+# Up to this size, a held message is checked for `NO_REPLY` after every delta. Past it, as in a long
+# <think> block, it is checked ever more rarely, or holding it would take quadratic time.
+_ALWAYS_JUDGED_BYTES = 512
 
 
 class Projection:
-    """A state machine with no I/O, for one attempt.
+    """Makes the events of one attempt well formed. It is a state machine with no I/O.
 
-    Repeats are dropped, every tool that starts finishes once, and nothing passes after `close`.
-    `record` adds or replaces a transcript entry by key. `observe` sees tools and compactions.
+    Repeats are dropped, every tool call that starts also finishes, once, and nothing passes after
+    `close`. `record` adds a transcript entry, or replaces the one with the same key. `observe` is
+    given the starts and ends of tool calls and compactions.
     """
 
     def __init__(
         self,
-        sink: Sink,
+        event_log: EventLog,
         record: Callable[[str, Entry], None],
         observe: Callable[[events.HarnessEvent], None],
     ) -> None:
-        self._sink, self._record, self._observe = sink, record, observe
-        self.messages = Messages(sink.put, sink.put_delta, lambda id, e: record(f"text {id}", e))
-        self.native_calls = 0  # Those that may have run, so not the denied ones.
+        self._events, self._record, self._observe = event_log, record, observe
+        self.messages = Messages(
+            event_log.put, event_log.put_delta, lambda id, e: record(f"text {id}", e)
+        )
+        self.native_calls = 0  # The native calls that may have run. Denied ones do not count.
         self.media: list[Media] = []
         self.usage = TokenUsage()
         self.plan = ""
@@ -51,8 +61,8 @@ class Projection:
             events.ToolFinished: self._tool_finished,
             events.Compaction: self._compaction,
             events.Usage: self._usage,
-            events.Notice: sink.put,
-            events.Native: sink.put,
+            events.Notice: event_log.put,
+            events.Native: event_log.put,
         }
 
     @property
@@ -66,13 +76,14 @@ class Projection:
             raise ProtocolError(f"a harness cannot emit {type(event).__name__}")
 
     def close(self) -> None:
+        """End the tool calls that are still open as `unknown`, and drop any later event."""
         for item_id in list(self._running):
             self._tool_finished(events.ToolFinished(item_id, "unknown"))
         self._handlers.clear()
 
     def _reasoning(self, delta: events.ReasoningDelta) -> None:
-        self.reasoning = self.reasoning or delta.text.strip()  # Only its presence matters.
-        self._sink.put_delta(delta)
+        self.reasoning = self.reasoning or delta.text.strip()  # We only need to know of any.
+        self._events.put_delta(delta)
 
     def _plan(self, plan: events.PlanUpdated) -> None:
         if plan != self._last_plan:
@@ -80,7 +91,7 @@ class Projection:
             entry = Entry("plan", plan.text, steps=plan.steps)
             self.plan = entry_text(entry)
             self._record("plan", entry)
-            self._sink.put(plan)
+            self._events.put(plan)
 
     def _tool_started(self, started: events.ToolStarted) -> None:
         if started.item_id not in self._tool_ids:
@@ -88,14 +99,14 @@ class Projection:
             self._tool_ids.add(started.item_id)
             self._running[started.item_id] = started
             self.native_calls += started.native
-            # Stored as unknown now, so that even a killed host leaves the call with a result.
+            # We store it as `unknown` now, so that it has a result even if the host is killed.
             self._record_tool(started, events.ToolFinished(started.item_id, "unknown"))
             self._observe(started)
-            self._sink.put(started)
+            self._events.put(started)
 
     def _tool_output(self, output: events.ToolOutput) -> None:
         if output.item_id in self._running:
-            self._sink.put_delta(output)
+            self._events.put_delta(output)
 
     def _tool_finished(self, finished: events.ToolFinished) -> None:
         self._tool_started(events.ToolStarted(finished.item_id, finished.name or "unknown"))
@@ -105,7 +116,7 @@ class Projection:
             self.media += finished.media
             self._record_tool(started, finished)
             self._observe(finished)
-            self._sink.put(finished)
+            self._events.put(finished)
 
     def _record_tool(self, started: events.ToolStarted, end: events.ToolFinished) -> None:
         call = ToolCall(started.item_id, started.name, started.arguments)
@@ -117,9 +128,145 @@ class Projection:
             self._compactions += 1
             self._record(f"compaction {self._compactions}", Entry("compaction", compaction.summary))
         self._observe(compaction)
-        self._sink.put(compaction)
+        self._events.put(compaction)
 
     def _usage(self, usage: events.Usage) -> None:
         if (counts := TokenUsage(*astuple(usage))) != self.usage:
             self.usage = counts
-            self._sink.put(usage)
+            self._events.put(usage)
+
+
+class _Draft:
+    """A message that is still streaming. Its deltas are `held` while it may be `NO_REPLY`."""
+
+    __slots__ = ("held", "judged_at", "utf8")
+
+    def __init__(self) -> None:
+        self.utf8 = bytearray()
+        self.held: list[events.TextDelta] | None = []
+        self.judged_at = 0
+
+    @property
+    def text(self) -> str:
+        return self.utf8.decode()
+
+
+class Messages:
+    """The assistant's messages. At most one is final, and `NO_REPLY` is never shown.
+
+    We cannot know that a message is the final one until the turn ends, so the latest candidate
+    waits in `answer`. `delivered` says that some whole message has been passed on.
+    """
+
+    def __init__(
+        self,
+        put: Callable[[events.AnyEvent], None],
+        put_delta: Callable[[events.TextDelta], None],
+        record: Callable[[str, Entry], None],
+    ) -> None:
+        self._put, self._put_delta, self._record = put, put_delta, record
+        self._drafts: dict[str, _Draft] = {}
+        self._ended: set[str] = set()
+        self.answer: events.Message | None = None
+        self.delivered = False
+
+    @property
+    def answer_text(self) -> str:
+        return self.answer.text if self.answer else ""
+
+    @property
+    def spoke(self) -> bool:
+        return bool(self._drafts or self._ended)
+
+    def delta(self, delta: events.TextDelta) -> None:
+        draft = self._drafts.get(delta.item_id)
+        if draft is None:
+            if delta.item_id in self._ended:
+                return
+            draft = self._drafts[delta.item_id] = _Draft()
+        draft.utf8 += delta.text.encode()
+        if draft.held is None:
+            self._put_delta(delta)
+            return
+        draft.held.append(delta)
+        if (size := len(draft.utf8)) < _ALWAYS_JUDGED_BYTES or size > draft.judged_at * 1.1:
+            draft.judged_at = size
+            if not may_become_silent(draft.text):
+                self._release(draft)
+
+    def message(self, message: events.Message) -> None:
+        if message.item_id in self._ended:
+            return
+        self._ended.add(message.item_id)
+        draft = self._drafts.pop(message.item_id, None) or _Draft()
+        if not message.text.strip():
+            self._withdraw(message.item_id, draft)
+            return
+        if message.phase == "final":
+            self.demote()
+            self.answer = message
+        self._record(message.item_id, Entry("assistant", message.text, phase=message.phase))
+        if is_silent(message.text):
+            self._withdraw(message.item_id, draft)
+            return
+        self._release(draft)
+        # A reader that only prints deltas must see the whole message too.
+        if len(message.text) > len(streamed := draft.text) and message.text.startswith(streamed):
+            self._put_delta(events.TextDelta(message.item_id, message.text[len(streamed) :]))
+        if message.phase != "final":
+            self._deliver(message)
+
+    def discard(self, discarded: events.MessageDiscarded) -> None:
+        self._ended.add(discarded.item_id)
+        if draft := self._drafts.pop(discarded.item_id, None):
+            self._withdraw(discarded.item_id, draft)
+
+    def demote(self) -> None:
+        """The model went on working, so what looked like the answer was only commentary."""
+        if (answer := self.answer) is not None:
+            self.answer = None
+            self._record(answer.item_id, Entry("assistant", answer.text, phase="commentary"))
+            self._deliver(replace(answer, phase="commentary"))
+
+    def complete(self) -> None:
+        """The attempt completed. If it has no answer, its last unfinished message becomes that."""
+        if self.answer is None and self._drafts:
+            item_id, draft = next(reversed(self._drafts.items()))
+            self.message(events.Message(item_id, draft.text))
+        self._discard_drafts()
+
+    def take_back(self) -> None:
+        """Withdraw the answer, because another attempt follows and will give its own."""
+        self._discard_drafts()
+        if (answer := self.answer) is not None and not is_silent(answer.text):
+            self._record(answer.item_id, Entry("assistant", answer.text, phase="commentary"))
+            self._put(events.MessageDiscarded(answer.item_id))
+
+    def finish(self) -> str:
+        """Deliver the answer, as no attempt follows. Returns it, or else the unfinished text."""
+        partial = ""
+        for item_id, draft in self._drafts.items():
+            if draft.held is None:
+                self._record(item_id, Entry("assistant", partial := draft.text))
+        if self.answer is None:
+            return partial
+        self._deliver(self.answer)
+        return self.answer.text
+
+    def _discard_drafts(self) -> None:
+        for item_id in list(self._drafts):
+            self.discard(events.MessageDiscarded(item_id))
+
+    def _release(self, draft: _Draft) -> None:
+        held, draft.held = draft.held, None
+        for delta in held or ():
+            self._put_delta(delta)
+
+    def _withdraw(self, item_id: str, draft: _Draft) -> None:
+        if draft.held is None:
+            self._put(events.MessageDiscarded(item_id))
+
+    def _deliver(self, message: events.Message) -> None:
+        if not is_silent(message.text):
+            self.delivered = True
+            self._put(message)

@@ -1,91 +1,148 @@
-"""The task that takes one turn from its caller's request to its one end."""
+"""The life of one turn, from its spec to its stored result."""
 
 import os
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from enum import Enum, auto
+from functools import partial
 
 import anyio
+from msgspec.structs import replace
 
-from harness_host._options import TurnOptions
-from harness_host._selection import Choice
-from harness_host._services import Services, serving
-from harness_host._tracing import Span
-from harness_host.turns._attempt import NEVER_BEGAN, Shared
-from harness_host.turns._backlog import Backlog
-from harness_host.turns._chain import Chain
-from harness_host.turns._clock import Clock
-from harness_host.turns._feed import Feed
-from harness_host.turns._mirror import Mirror
-from harness_host.turns._outlet import Outlet
-from harness_host.turns._people import People
-from harness_host.turns._request import Request, resolve_request
-from harness_host.turns._result import as_failed, redacted
-from harness_host.turns._stopper import Stopper
-from harness_protocol import Entry, Secrets, TurnResult, events
-from harness_protocol.errors import BusyError, HostError, InputError
+from harness_host._background import Background
+from harness_host._handlers import Handlers
+from harness_host._spec import TurnSettings, TurnSpec, resolve
+from harness_host.config import Config
+from harness_host.plugins._context_engine import GuardedEngine
+from harness_host.plugins._hooks import HookQueue, Hooks
+from harness_host.selection._selector import Choice, Selector
+from harness_host.store import Store
+from harness_host.telemetry._tracing import Span
+from harness_host.turns._approvals import Approvals
+from harness_host.turns._attempt import AttemptRunner
+from harness_host.turns._binding import ThreadBinding
+from harness_host.turns._control import Clock, Stopper
+from harness_host.turns._event_log import EventLog
+from harness_host.turns._fallback import Fallback, as_failed
+from harness_host.turns._prepare import Preparer
+from harness_host.turns._transcript import Transcript
+from harness_protocol import Entry, ErrorInfo, Secrets, Tasks, TurnResult, events
+from harness_protocol.errors import HostError, InputError
 from harness_protocol.hooks import EndEvent, TurnContext
 
-# A steer joins a running turn only if it would have run under the same terms.
-_TERMS = ("agent", "model", "runtime", "workspace", "access", "output")
+
+class State(Enum):
+    """Where a turn is in its life."""
+
+    NEW = auto()
+    """Its spec is being checked. Nothing is stored yet."""
+    QUEUED = auto()
+    """Its message is stored, and it waits for another turn to leave the session."""
+    STARTING = auto()
+    """It has the session, and its runtime is being selected."""
+    RUNNING = auto()
+    """It is stored as the session's latest turn, and its attempts run."""
+    SETTLING = auto()
+    """Its result is being stored, and the plugins are being told."""
+    ENDED = auto()
+    """Its caller has the result."""
+
+
+# A turn can be refused, fail or be stopped at any point, so every early state leads to SETTLING.
+NEXT_STATES = {
+    State.NEW: (State.QUEUED, State.STARTING, State.SETTLING),
+    State.QUEUED: (State.STARTING, State.SETTLING),
+    State.STARTING: (State.RUNNING, State.SETTLING),
+    State.RUNNING: (State.SETTLING,),
+    State.SETTLING: (State.ENDED,),
+    State.ENDED: (),
+}
 
 
 class Runner:
-    """Starts at once. A `prompt` of None compacts; a `key` of None makes a one-off turn.
+    """Runs one turn. Making it starts nothing: one task must call `run`.
 
-    `admitted` is set once the turn is stored or has ended.
-    `default_model` is the host's, which a model stored with the session comes before.
+    Other tasks can read its `events`, `steer` it, stop it through its `stopper`, and wait for its
+    states. `result` is None until it has ended.
     """
 
     def __init__(
         self,
-        services: Services,
-        key: str | None,
-        prompt: str | None,
-        options: TurnOptions,
+        spec: TurnSpec,
+        handlers: Handlers,
         *,
-        default_model: str | None = None,
-        stream: bool = False,
+        stream: bool,
+        config: Config,
+        selector: Selector,
+        preparer: Preparer,
+        hooks: Hooks,
+        engine: GuardedEngine,
+        store: Store,
+        secrets: Secrets,
+        tasks: Tasks,
+        background: Background,
     ) -> None:
-        if not services.takes_turns:
-            raise RuntimeError("the Host is closed")
         self.id = os.urandom(8).hex()
+        self.spec, self.handlers = spec, handlers
         self.result: TurnResult | None = None
-        self.admitted, self.done, self._chosen = anyio.Event(), anyio.Event(), anyio.Event()
-        self._secrets = Secrets(services.secrets)
-        self.stopper = Stopper()
-        self.outlet = Outlet(Feed(self.stopper.stop) if stream else None, self._secrets)
-        self._services, self._key, self._prompt = services, key, prompt
-        self._options, self._default_model = options, default_model
-        self._mirror = Mirror(self._secrets, services.tasks)
-        self._backlog = Backlog(services.hooks, services.background)
-        self._span, self._clock = Span.of_turn(self.id, key), Clock()
-        self._began_at = anyio.current_time()
-        self._chain: Chain | None = None
-        self._held = ExitStack()  # The place in line, the lease, and secret answers.
-        self._ticket = None if key is None else services.lanes.join(key, self)
-        if self._ticket is not None:
-            self._held.callback(self._ticket.leave)
-        services.runners.add(self)
-        services.tasks.spawn(self._main)
+        self._config, self._selector, self._preparer = config, selector, preparer
+        self._hooks, self._engine, self._tasks = hooks, engine, tasks
+        self._secrets = Secrets(secrets)
+        self._secret_answers = ExitStack()
+        self.stopper, self._clock = Stopper(), Clock()
+        self.events = EventLog(self._secrets, self.stopper.stop, has_reader=stream)
+        self._transcript = Transcript(self.id, spec.session, store, self._secrets, tasks)
+        self._hook_queue = HookQueue(hooks, background)
+        self._span = Span.of_turn(self.id, spec.session)
+        self._asked_at = anyio.current_time()
+        self._states = [State.NEW]
+        self._state_changed = anyio.Event()
+        self._fallback: Fallback | None = None
 
     @property
     def is_stored(self) -> bool:
-        return self._mirror.number > 0
+        return self._transcript.number > 0
+
+    def has_reached(self, *states: State) -> bool:
+        """Whether the turn is in one of these states, or has been."""
+        return any(state in self._states for state in states)
+
+    async def wait_for(self, *states: State) -> None:
+        """Wait until the turn has reached one of these states, or has ended."""
+        while not self.has_reached(*states, State.ENDED):
+            await self._state_changed.wait()
+
+    async def wait_stored(self) -> None:
+        """Wait until the turn's message is stored, or the turn has ended without that."""
+        await self.wait_for(State.QUEUED, State.RUNNING)
+
+    async def queue(self) -> None:
+        """Store the message of a turn that has to wait. Calling this again does nothing."""
+        if not self.has_reached(State.QUEUED):
+            await self._transcript.store_waiting()
+            self._advance(State.QUEUED)
 
     async def steer(self, text: str) -> bool:
-        await self._chosen.wait()
-        return self._chain is not None and not self.done.is_set() and await self._chain.steer(text)
+        """Add a user's message to the turn. False if the model will not see it in this turn."""
+        await self.wait_for(State.RUNNING)
+        if self._fallback is None or self.has_reached(State.SETTLING):
+            return False
+        return await self._fallback.steer(text)
 
-    async def _main(self) -> None:
+    async def run(self, admit: Callable[[], Awaitable[bool]]) -> None:
+        """Take the turn to its one end, whatever happens on the way. A failure becomes its result.
+
+        `admit` waits until the turn has its session. It returns False if it gave the prompt to
+        the session's running turn instead.
+        """
         result = TurnResult(status="interrupted", replay_safe=False)
         try:
-            serving.set(self._services)
-            with self._span.current(), self._held:
+            with self._span.current(), self._secret_answers:
                 try:
-                    result = await self._run()
+                    result = await self._execute(admit)
                 except Exception as error:
                     result = self._failed(result, self.stopper.blame("the host", error))
                 finally:
-                    self._clock.stop()
                     with anyio.CancelScope(shield=True):  # Even as the program exits.
                         result = await self._settle(result)
         except Exception as error:
@@ -93,136 +150,181 @@ class Runner:
         finally:
             self._end(result)
 
-    async def _run(self) -> TurnResult:
+    def _advance(self, state: State) -> None:
+        if state not in NEXT_STATES[self._states[-1]]:
+            raise RuntimeError(f"a turn cannot go from {self._states[-1].name} to {state.name}")
+        self._states.append(state)
+        self._state_changed.set()
+        self._state_changed = anyio.Event()
+
+    async def _execute(self, admit: Callable[[], Awaitable[bool]]) -> TurnResult:
+        spec = self.spec
         with self.stopper.stoppable("the host"):
-            request = await resolve_request(self._services.config, self._prompt, self._options)
-            if self._prompt is not None:
-                self._mirror.record("user", Entry("user", self._prompt, request.images))
-            if request.timeout:
-                self._services.tasks.spawn(self._clock.run, request.timeout, self.stopper.stop)
-            if await self._join_running_turn(request):
+            settings = await resolve(self._config, spec, self.handlers)
+            if spec.kind == "prompt":
+                self._transcript.record("user", Entry("user", spec.prompt, settings.images))
+            if settings.timeout:
+                self._tasks.spawn(self._clock.run, settings.timeout, self.stopper.stop)
+            if not await admit():
                 return TurnResult(status="completed", steered=True, replay_safe=False)
-            await self._wait_for_session()
+            await self._transcript.load_session()
+            if spec.kind == "compact" and not self._transcript.session.turns:
+                raise InputError(f"session {spec.session} has nothing to compact")
         if self.stopper.stopped:
             return TurnResult(status="interrupted")
-        options, agent = self._options, request.agent
-        chosen = options.get("model") or self._mirror.state.chosen_model or self._default_model
-        strict = chosen or options.get("runtime") or self._prompt is None
-        self._chain = Chain(self._share(request), self.stopper)
-        models = (chosen or agent.model, *(() if strict else agent.fallbacks))
-        return await self._chain.run(models, self._begin)
-
-    async def _join_running_turn(self, request: Request) -> bool:
-        if self._options.get("if_busy") != "steer" or self._ticket is None or request.images:
-            return False
-        running = next((ticket.runner for ticket in self._ticket.ahead), None)
-        if running is None or running._prompt is None or self._prompt is None:
-            return False
-        if any(self._options.get(name) != running._options.get(name) for name in _TERMS):
-            return False
-        await running.admitted.wait()
-        # With no chain yet, it is itself waiting for another process.
-        return running._chain is not None and await running.steer(self._prompt)
-
-    async def _wait_for_session(self) -> None:
-        """Wait until the session is ours, here and in every other process, and load it."""
-        if self._key is None or self._ticket is None:
-            return
-        if ahead := [ticket.runner for ticket in self._ticket.ahead if ticket.runner]:
-            await self._on_busy(ahead[-1])
-        await self._ticket.wait_turn()
-        store = self._services.store
-        self._held.callback((await store.leases.acquire(self._key, self._on_busy)).release)
-        self._mirror.state = await store.session_state(self._key)
-        if self._prompt is None and not self._mirror.state.turns:
-            raise InputError(f"session {self._key} has nothing to compact")
-
-    async def _on_busy(self, ahead: "Runner | None" = None) -> None:
-        assert self._key is not None
-        if self._options.get("if_busy") == "reject":
-            raise BusyError(f"session {self._key} is running a turn; try again when that ends")
-        if ahead is not None:
-            await ahead.admitted.wait()  # So that messages are stored in the order of asking.
-        await self._mirror.hold(self._services.store, self._key, self.id)
-        self.admitted.set()
-
-    def _share(self, request: Request) -> Shared:
-        people = People(
-            turn_id=self.id,
-            session=self._key,
-            options=self._options,
-            clock=self._clock,
-            outlet=self.outlet,
-            keep_secret=lambda answers: self._held.enter_context(self._secrets.holding(answers)),
+        self._advance(State.STARTING)
+        self._fallback = Fallback(
+            select=partial(self._select, settings),
+            new_attempt=partial(self._new_attempt, settings, self._new_approvals()),
+            output=settings.output,
+            stopper=self.stopper,
+            events=self.events,
+            transcript=self._transcript,
         )
-        return Shared(
+        return await self._fallback.run(self._models(settings), self._begin)
+
+    def _models(self, settings: TurnSettings) -> tuple[str, ...]:
+        """The models to try. Whoever names a model or a runtime gets no other in its place."""
+        spec, agent = self.spec, settings.agent
+        named = spec.model or self._transcript.session.chosen_model or spec.default_model
+        if named or spec.runtime or spec.kind == "compact":
+            return (named or agent.model,)
+        return (agent.model, *agent.fallbacks)
+
+    def _select(self, settings: TurnSettings, model: str) -> Choice:
+        session = self._transcript.session
+        return self._selector.select(
+            model,
+            agent=settings.agent,
+            runtime=self.spec.runtime,
+            channel=self.spec.channel or session.channel,
+            access=settings.access,
+            recorded=session.runtime,
+        )
+
+    def _new_approvals(self) -> Approvals:
+        return Approvals(
             turn_id=self.id,
-            session=self._key,
-            services=self._services,
-            request=request,
-            outlet=self.outlet,
-            mirror=self._mirror,
-            people=people,
-            backlog=self._backlog,
-            span=self._span,
+            session=self.spec.session,
+            handlers=self.handlers,
+            clock=self._clock,
+            events=self.events,
+            mask=lambda answers: self._secret_answers.enter_context(self._secrets.holding(answers)),
+        )
+
+    def _new_attempt(
+        self, settings: TurnSettings, approvals: Approvals, number: int, choice: Choice
+    ) -> AttemptRunner:
+        id = f"{self.id}.{number}"
+        context = TurnContext(
+            turn_id=self.id,
+            session=self.spec.session,
+            channel=choice.selection.channel,
+            agent=settings.agent.id,
+            workspace=settings.workspace,
+            access=settings.access,
+            model=choice.route.ref,
+            runtime=choice.harness.id,
+        )
+        thread = ThreadBinding(
+            attempt_id=id,
+            harness=choice.harness,
+            context=context,
+            transcript=self._transcript,
+            engine=self._engine,
+            warn=self.events.warn,
+        )
+        return AttemptRunner(
+            id,
+            choice,
+            context,
+            settings,
+            thread=thread,
+            preparer=self._preparer,
+            approvals=approvals,
+            hooks=self._hooks,
+            hook_queue=self._hook_queue,
+            events=self.events,
+            transcript=self._transcript,
+            turn_span=self._span,
         )
 
     async def _begin(self, choice: Choice) -> None:
-        chosen = choice.selection
-        self._announce(chosen.model, chosen.runtime)
-        if self._key is not None:
-            await self._mirror.begin(self._services.store, self._key, self.id, chosen)
-        self.admitted.set()
+        """The first model has its runtime, so the turn can be announced and stored."""
+        self._announce(choice.selection.model, choice.selection.runtime)
+        await self._transcript.begin(choice.selection)
+        self._advance(State.RUNNING)
 
     async def _settle(self, result: TurnResult) -> TurnResult:
         """Store the result, and tell the context engine and the hooks."""
+        self._clock.stop()
+        self._advance(State.SETTLING)
         if self.stopper.failure is not None:
             result = self._failed(result, self.stopper.failure)
-        heard = bool(self._chain and self._chain.attempts)
-        if (error := result.error) is not None:
-            heard &= not (result.replay_safe and error.kind in (*NEVER_BEGAN, "auth"))
-        result = redacted(result, self._secrets)
+        result = _redacted(result, self._secrets)
+        attempts = self._fallback.attempts if self._fallback else []
         try:
-            if self._key is not None and self._was_stopped_in_line(result):
-                await self._mirror.hold(self._services.store, self._key, self.id)
-            await self._mirror.end(result, heard=heard)
+            if self._was_stopped_in_line(result):
+                await self._transcript.store_waiting()
+            await self._transcript.end(result, heard=bool(attempts) and _may_be_heard(result))
         except HostError as failure:
             result = self._failed(result, failure)
-        if self._chain is not None and self._chain.attempts:
-            await self._tell_plugins(self._chain.attempts[-1].turn, result)
-        if self._prompt is not None:
-            self._span.set_content(self._prompt, result.text, self._secrets)
+        if attempts:
+            await self._tell_plugins(attempts[-1].context, result)
+        if self.spec.kind == "prompt":
+            self._span.set_content(self.spec.prompt, result.text, self._secrets)
         return result
 
-    async def _tell_plugins(self, turn: TurnContext, result: TurnResult) -> None:
-        engine = self._services.engine
-        if engine.is_custom or self._services.hooks.has("agent_end"):
-            entries = self._mirror.redacted_entries()
-            await engine.after_turn(turn, entries, result, self.outlet.warn)
-            if self._prompt is not None:
-                seconds = anyio.current_time() - self._began_at
-                self._backlog.add("agent_end", EndEvent(turn, entries, result, seconds))
-
     def _was_stopped_in_line(self, result: TurnResult) -> bool:
-        """Unlike a refusal, this may have no caller left to hear of it and keep the message."""
+        """Whether the turn was interrupted, or timed out, before it had its session.
+
+        Its caller may be gone, so we store its message. A refused turn is not stored, since its
+        caller gets the error and still has the message.
+        """
         stopped = result.error.kind == "timeout" if result.error else result.status == "interrupted"
-        return stopped and self._chain is None
+        return stopped and not self.has_reached(State.STARTING)
+
+    async def _tell_plugins(self, context: TurnContext, result: TurnResult) -> None:
+        if self._engine.is_custom or self._hooks.has("agent_end"):
+            entries = self._transcript.redacted_entries()
+            await self._engine.after_turn(context, entries, result, self.events.warn)
+            if self.spec.kind == "prompt":
+                seconds = anyio.current_time() - self._asked_at
+                self._hook_queue.add("agent_end", EndEvent(context, entries, result, seconds))
 
     def _failed(self, result: TurnResult, error: HostError) -> TurnResult:
-        return redacted(as_failed(result, error.info), self._secrets)
+        return _redacted(as_failed(result, error.info), self._secrets)
 
     def _announce(self, model: str | None, runtime: str | None) -> None:
-        if not self._chosen.is_set():
-            self._chosen.set()
-            self.outlet.put(events.TurnStarted(self.id, self._key, model, runtime))
+        self.events.start(events.TurnStarted(self.id, self.spec.session, model, runtime))
 
     def _end(self, result: TurnResult) -> None:
         self.result = result
-        self._clock.stop()
+        if not self.has_reached(State.SETTLING):  # The tracer raised before the turn could run.
+            self._advance(State.SETTLING)
         self._announce(result.model, result.runtime)
-        self.outlet.end(result)
+        self.events.end(result)
         self._span.set_usage(result.usage)
         self._span.end(result.error.kind if result.error else None)
-        self._services.runners.remove(self)
-        self.admitted.set()
-        self.done.set()
+        self._advance(State.ENDED)
+
+
+def _may_be_heard(result: TurnResult) -> bool:
+    """Whether a model may have read the turn's message.
+
+    If none can have, later turns leave the message out of their history. The caller is likely to
+    send it again, and the model would then see it twice.
+    """
+    if result.error is None or not result.replay_safe:
+        return True
+    return not (result.error.kind == "auth" or HostError.from_info(result.error).never_began)
+
+
+def _redacted(result: TurnResult, secrets: Secrets) -> TurnResult:
+    """The result with no secret in its errors, which may quote a key."""
+
+    def clean(error: ErrorInfo | None) -> ErrorInfo | None:
+        return error and replace(error, message=secrets.redact(error.message))
+
+    attempts = tuple(replace(attempt, error=clean(attempt.error)) for attempt in result.attempts)
+    return replace(result, error=clean(result.error), attempts=attempts)

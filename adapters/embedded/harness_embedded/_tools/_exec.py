@@ -8,7 +8,13 @@ from typing import IO, Annotated
 
 import anyio
 
-from harness_embedded._tools._native import MAX_OUTPUT_CHARS, Done, NativeTool, Site, described
+from harness_embedded._tools._native import (
+    MAX_OUTPUT_CHARS,
+    CallContext,
+    NativeResult,
+    NativeTool,
+    described,
+)
 from harness_protocol import Approval
 from harness_protocol.transport import Child
 
@@ -28,8 +34,8 @@ class Exec(NativeTool):
     def title(self) -> str:
         return self.command
 
-    def approval(self, site: Site) -> Approval | None:
-        if site.access == "full":
+    def approval(self, context: CallContext) -> Approval | None:
+        if context.access == "full":
             return None
         return Approval(
             tool=self.name,
@@ -38,22 +44,22 @@ class Exec(NativeTool):
             reason="the command would run outside any sandbox",
         )
 
-    async def run(self, site: Site) -> Done:
+    async def run(self, context: CallContext) -> NativeResult:
         shell = shutil.which("bash") or "/bin/sh"
         # One pipe for both streams keeps them in order.
-        child = Child([shell, "-c", f"exec 2>&1; {self.command}"], env={}, cwd=site.workspace)
+        child = Child([shell, "-c", f"exec 2>&1; {self.command}"], env={}, cwd=context.workspace)
         child.stdin.close()
-        output = _Output(site.on_output)
+        output = _Output(context.on_output)
         with child.stdout, anyio.move_on_after(self.timeout) as clock:
             async with anyio.create_task_group() as group:
                 group.start_soon(output.read, child.stdout)
                 await child.watch()
         text = f"{output}{child.stderr_tail}"
         if clock.cancelled_caught:
-            return Done(f"{text}\n[killed after {self.timeout:g} s]".lstrip(), failed=True)
+            return NativeResult(f"{text}\n[killed after {self.timeout:g} s]".lstrip(), failed=True)
         if child.status:
             text = f"{text}\n[exit code {child.status}]".lstrip()
-        return Done(text, exit_code=child.status, failed=bool(child.status))
+        return NativeResult(text, exit_code=child.status, failed=bool(child.status))
 
 
 class _Output:

@@ -12,10 +12,10 @@ import anyio
 
 from harness_embedded._tools._native import (
     MAX_OUTPUT_CHARS,
-    Done,
+    CallContext,
+    NativeResult,
     NativeTool,
     Refused,
-    Site,
     described,
 )
 from harness_protocol import Media
@@ -35,11 +35,11 @@ class _FileTool(NativeTool):
     def title(self) -> str:
         return self.path
 
-    async def run(self, site: Site) -> Done:
-        return await anyio.to_thread.run_sync(lambda: self._apply(self._resolve(site)))
+    async def run(self, context: CallContext) -> NativeResult:
+        return await anyio.to_thread.run_sync(lambda: self._apply(self._resolve(context)))
 
-    def _resolve(self, site: Site) -> Path:
-        root = Path(os.path.realpath(site.workspace))
+    def _resolve(self, context: CallContext) -> Path:
+        root = Path(os.path.realpath(context.workspace))
         path = Path(os.path.realpath(root / self.path))
         if not path.is_relative_to(root):
             raise Refused(f"{self.path} is outside the workspace.")
@@ -48,13 +48,13 @@ class _FileTool(NativeTool):
             raise ValueError(f"{self.path} has a symbolic link that cannot be resolved.")
         # Git runs what its hooks and config name, which would be a way to run code unasked.
         in_git = ".git" in (part.lower() for part in path.relative_to(root).parts)
-        if in_git and self.needs_write_access and site.access != "full":
+        if in_git and self.needs_write_access and context.access != "full":
             raise Refused("Changing .git needs full access.")
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise ValueError(f"{self.path} is not a regular file.")
         return path
 
-    def _apply(self, path: Path) -> Done:
+    def _apply(self, path: Path) -> NativeResult:
         raise NotImplementedError
 
     def _bytes(self, path: Path) -> bytes:
@@ -87,19 +87,19 @@ class Read(_FileTool):
     offset: Annotated[int, described("The first line, from 1.", ge=1)] = 1
     limit: Annotated[int, described("How many lines at most.", ge=1)] = 2000
 
-    def _apply(self, path: Path) -> Done:
+    def _apply(self, path: Path) -> NativeResult:
         if path.is_dir():
             return self._page(sorted(f"{p.name}{'/' * p.is_dir()}\n" for p in path.iterdir()))
         data = self._bytes(path)
         if image := _IMAGE.match(data):
             if len(data) > MAX_IMAGE_BYTES:
                 raise ValueError(f"{self.path} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB.")
-            return Done(self.path, (Media(data, f"image/{image.lastgroup}", path.name),))
+            return NativeResult(self.path, (Media(data, f"image/{image.lastgroup}", path.name),))
         if b"\0" in data:
             raise ValueError(f"{self.path} is not a text file.")
         return self._page([line.decode(errors="replace") for line in data.splitlines(True)])
 
-    def _page(self, lines: list[str]) -> Done:
+    def _page(self, lines: list[str]) -> NativeResult:
         if self.offset > max(len(lines), 1):
             raise ValueError(f"{self.path} has only {len(lines)} lines.")
         text, following = "", self.offset
@@ -110,7 +110,7 @@ class Read(_FileTool):
             following += 1
         if following <= len(lines):
             text += f"[{len(lines)} lines in all; go on with offset {following}]"
-        return Done(text)
+        return NativeResult(text)
 
 
 class Write(_FileTool):
@@ -122,11 +122,11 @@ class Write(_FileTool):
 
     content: str
 
-    def _apply(self, path: Path) -> Done:
+    def _apply(self, path: Path) -> NativeResult:
         data = self.content.encode()
         path.parent.mkdir(parents=True, exist_ok=True)
         self._replace(path, data)
-        return Done(f"Wrote {len(data)} bytes to {self.path}.")
+        return NativeResult(f"Wrote {len(data)} bytes to {self.path}.")
 
 
 class Edit(_FileTool):
@@ -141,11 +141,11 @@ class Edit(_FileTool):
     ]
     new_text: str
 
-    def _apply(self, path: Path) -> Done:
+    def _apply(self, path: Path) -> NativeResult:
         data, old, new = self._bytes(path), self.old_text.encode(), self.new_text.encode()
         if old not in data and b"\r\n" in data:  # Models write plain newlines whatever they read.
             old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
         if (count := data.count(old)) != 1:
             raise ValueError(f"old_text occurs {count} times in {self.path}; it must occur once.")
         self._replace(path, data.replace(old, new))
-        return Done(f"Edited {self.path}.")
+        return NativeResult(f"Edited {self.path}.")

@@ -16,7 +16,7 @@ class Refused(Exception):
 
 
 @dataclass(frozen=True)
-class Site:
+class CallContext:
     """Where a call runs, and where its output goes as it comes."""
 
     workspace: str
@@ -25,7 +25,9 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Done:
+class NativeResult:
+    """How a native call ended."""
+
     text: str
     media: tuple[Media, ...] = ()
     exit_code: int | None = None
@@ -41,11 +43,11 @@ class NativeTool(msgspec.Struct):
     def title(self) -> str:
         raise NotImplementedError
 
-    def approval(self, site: Site) -> Approval | None:
+    def approval(self, context: CallContext) -> Approval | None:
         """What a person must agree to first, if anything."""
         return None
 
-    async def run(self, site: Site) -> Done:
+    async def run(self, context: CallContext) -> NativeResult:
         """Raises `Refused`, or `OSError` or `ValueError` for a call that failed."""
         raise NotImplementedError
 

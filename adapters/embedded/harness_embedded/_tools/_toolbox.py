@@ -1,4 +1,4 @@
-"""The tools of one attempt, and the gates in front of the native ones."""
+"""The tools of one attempt, and the checks that a native call must pass."""
 
 import uuid
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import msgspec
 from harness_embedded._conversation import Call
 from harness_embedded._tools._exec import Exec
 from harness_embedded._tools._files import Edit, Read, Write
-from harness_embedded._tools._native import Done, NativeTool, Refused, Site
+from harness_embedded._tools._native import CallContext, NativeResult, NativeTool, Refused
 from harness_protocol import (
     Attempt,
     HostLink,
@@ -45,7 +45,7 @@ class _UpdatePlan(msgspec.Struct):
 
 
 class Toolbox:
-    """`has_acted` turns true once a native tool may have run."""
+    """Offers the tools and runs the calls. `has_acted` says that a native tool may have run."""
 
     def __init__(self, attempt: Attempt, host: HostLink) -> None:
         self._attempt, self._host = attempt, host
@@ -85,7 +85,9 @@ class Toolbox:
         except (ValueError, msgspec.ValidationError) as error:
             native = call.name in (*_NATIVE, _UpdatePlan.name)
             self._host.emit(events.ToolStarted(id, call.name, call.arguments, native=native))
-            return self._finish(id, "failed", Done(f"Invalid arguments for {call.name}: {error}"))
+            return self._finish(
+                id, "failed", NativeResult(f"Invalid arguments for {call.name}: {error}")
+            )
         return await (self._run_native(call, tool) if tool else self._host.call_tool(call))
 
     def _update_plan(self, update: _UpdatePlan) -> ToolResult:
@@ -94,22 +96,22 @@ class Toolbox:
 
     async def _run_native(self, call: ToolCall, tool: NativeTool) -> ToolResult:
         self._host.emit(events.ToolStarted(call.id, call.name, call.arguments, tool.title))
-        site = Site(
+        context = CallContext(
             self._attempt.workspace,
             self._attempt.access,
             lambda text: self._host.emit(events.ToolOutput(call.id, text)),
         )
         try:
-            await self._clear(call, tool, site)
+            await self._clear(call, tool, context)
             self.has_acted = True
-            done = await tool.run(site)
+            done = await tool.run(context)
         except Refused as refusal:
-            return self._finish(call.id, "denied", Done(str(refusal)))
+            return self._finish(call.id, "denied", NativeResult(str(refusal)))
         except (OSError, ValueError, CrashedError) as error:
-            return self._finish(call.id, "failed", Done(str(error)))
+            return self._finish(call.id, "failed", NativeResult(str(error)))
         return self._finish(call.id, "failed" if done.failed else "completed", done)
 
-    async def _clear(self, call: ToolCall, tool: NativeTool, site: Site) -> None:
+    async def _clear(self, call: ToolCall, tool: NativeTool, context: CallContext) -> None:
         if objection := self._objection(type(tool)):
             raise Refused(objection)
         if self._attempt.check_tools:
@@ -118,7 +120,7 @@ class Toolbox:
             verdict = await self._host.check_tool(ToolCall(call.id, tool.policy_name, used))
             if not verdict.allowed:
                 raise Refused(verdict.reason or f"The host blocked this use of {call.name}.")
-        if (approval := tool.approval(site)) and not await self._host.approve(approval):
+        if (approval := tool.approval(context)) and not await self._host.approve(approval):
             raise Refused("This was not approved, and did not run.")
 
     def _objection(self, tool: type[NativeTool]) -> str | None:
@@ -128,7 +130,7 @@ class Toolbox:
             return "The workspace is read-only."
         return None
 
-    def _finish(self, id: str, status: ToolStatus, done: Done) -> ToolResult:
+    def _finish(self, id: str, status: ToolStatus, done: NativeResult) -> ToolResult:
         # An image that was only looked at is not one to deliver, so the event leaves it out.
         self._host.emit(events.ToolFinished(id, status, done.text, done.exit_code))
         return ToolResult(done.text, done.media, is_error=status != "completed")

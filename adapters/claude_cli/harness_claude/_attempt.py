@@ -1,0 +1,96 @@
+"""One attempt as a turn of the CLI: started, watched and steered."""
+
+import uuid
+from collections.abc import Sequence
+
+import anyio
+from msgspec import Raw
+
+from harness_claude import _wire as wire
+from harness_claude._connection import ClaudeConnection
+from harness_claude._permissions import Permissions
+from harness_claude._translator import Translator
+from harness_protocol import Attempt, AttemptResult, Entry, HostLink, Media, prompt_with_history
+from harness_protocol.transport import Notices
+
+
+class ClaudeAttempt:
+    """Runs one turn or compaction on a child. It exists before that child, for an early steer.
+
+    `begun` is set once the prompt is sent, or never will be. `done` is set once the turn is over.
+    """
+
+    def __init__(self, attempt: Attempt, host: HostLink, *, compacts: bool) -> None:
+        self.attempt, self.host, self._compacts = attempt, host, compacts
+        self.translator = Translator(host.emit, attempt.route.model, attempt.denied_tools)
+        self.permissions = Permissions(attempt, host, self.translator)
+        self.notices = Notices(host.emit)
+        self.begun, self.done = anyio.Event(), anyio.Event()
+        self._connection: ClaudeConnection | None = None
+
+    async def run(self, connection: ClaudeConnection, missed: Sequence[Entry]) -> AttemptResult:
+        """Send the prompt, with the entries that the thread has `missed`, and wait for the end."""
+        self._connection = connection
+        connection.listener, connection.revision = self, self.attempt.id
+        try:
+            connection.warnings.deliver()
+            if self._compacts:
+                self._compact(prompt_with_history("", missed))
+            else:
+                self._prompt(prompt_with_history(self.attempt.prompt, missed), self.attempt.images)
+            self.begun.set()
+            await connection.wait_alive(self.done, lambda: self._probe(connection))
+        finally:
+            self._connection = connection.listener = None
+        if self.translator.result is None:
+            connection.check()
+        assert self.translator.result is not None
+        return self.translator.result
+
+    async def steer(self, text: str) -> bool:
+        if self._compacts:
+            return False
+        await self.begun.wait()
+        if self._connection is None or self.done.is_set():
+            return False
+        self._prompt(text)
+        return True
+
+    def feed(self, kind: str, frame: Raw) -> None:
+        self.translator.feed(kind, frame)
+        if self.translator.result is not None:
+            self.done.set()
+
+    def _prompt(self, text: str, images: Sequence[Media] = ()) -> None:
+        """Send a user message, in which the CLI expands no `/command` and no `@file`."""
+        content = [*map(_image, images), *([{"type": "text", "text": text}] if text else [])]
+        self._send_user(content if images else text, client_composed=True)
+
+    def _compact(self, missed: str) -> None:
+        """Add what the thread missed, without asking the model. Then have it all summarised."""
+        if missed:
+            self._send_user(missed, client_composed=True, shouldQuery=False)
+        self._send_user("/compact")
+
+    def _send_user(self, content: object, **flags: bool) -> None:
+        assert self._connection is not None
+        id, message = str(uuid.uuid4()), {"role": "user", "content": content}
+        self._connection.notify("user", {"uuid": id, "message": message, **flags})
+        self.translator.prompts.add(id)
+
+    async def _probe(self, connection: ClaudeConnection) -> None:
+        """Ask the CLI about a silent turn. If it has answered and is idle, we missed the end."""
+        if self.translator.tip is None:
+            await connection.request("get_binary_version", {}, object, lane="urgent")
+            return
+        # Only `initialize` tells the CLI's state. It also makes the CLI repeat its open requests,
+        # so we use it only after an answer, when there are none.
+        state = await connection.request("initialize", {}, wire.Greeting, lane="urgent")
+        if state.session_state == "idle":
+            self.translator.end_unannounced()
+            self.done.set()
+
+
+def _image(media: Media) -> wire.Json:
+    source = {"type": "base64", "media_type": media.mime_type, "data": media.base64}
+    return {"type": "image", "source": source}

@@ -1,0 +1,216 @@
+"""What Codex may do: the tool policy, and the approvals and questions that it puts to the host."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from msgspec import Raw
+
+from harness_codex import _wire
+from harness_codex._forms import form_content, form_questions
+from harness_codex._tools import as_arguments, script_of, unified_diff
+from harness_codex._translator import Translator
+from harness_codex._wire import Json
+from harness_protocol import (
+    Access,
+    Approval,
+    Attempt,
+    HostLink,
+    Question,
+    ToolCall,
+    Verdict,
+)
+from harness_protocol.errors import SelectionError
+from harness_protocol.events import ToolFinished, ToolStarted
+from harness_protocol.transport import METHOD_NOT_FOUND, RpcError, decode
+
+_OUR_NAMES = {"Bash": "exec", "view_image": "read"}
+# The policy does not apply to these tools, which touch nothing outside the conversation.
+_UNCHECKED = ("update_plan", "request_user_input", "tool_search")
+
+
+class Guard(NamedTuple):
+    """The part of the tool policy that is fixed when a child starts.
+
+    A `hooked` child passes each native call through our hook. `denied` are the native tools that
+    may never run. Some calls reach no hook, so the guard also turns off the features behind them.
+    """
+
+    hooked: bool = False
+    denied: frozenset[str] = frozenset()
+
+    @staticmethod
+    def of(attempt: Attempt) -> "Guard":
+        denied = frozenset(attempt.denied_tools)
+        return Guard(attempt.check_tools or bool(denied), denied)
+
+    def thread_config(self, *, modern: bool) -> Json:
+        config: Json = {}
+        if self.hooked and modern:
+            # What is typed into a running command passes no hook.
+            config["features.unified_exec_tty"] = False
+        elif self.hooked:
+            config["features.codex_hooks"] = True  # The older name of `features.hooks`.
+            # These pass no hook here, so the policy could not stop them.
+            config["features.multi_agent"] = config["features.image_generation"] = False
+        if "web_search" in self.denied:  # The provider runs a search, so no hook sees it.
+            config["web_search"] = "disabled"
+        if "read" in self.denied:
+            config["features.view_image"] = False
+        return config
+
+    def turn_params(self, access: Access, *, modern: bool, fails_closed: bool) -> Json:
+        """The policy's params for `turn/start`. Raises `SelectionError` if Codex cannot keep it."""
+        params: Json = {}
+        if self.hooked and access == "full" and not fails_closed:
+            # This release runs a call whose hook cannot start, and with full access no sandbox
+            # limits that call. So Codex must ask us first. With less access we do not do this,
+            # because a command that was approved may leave the sandbox.
+            params["approvalPolicy"] = "untrusted"
+        if "read" in self.denied and not modern:
+            # This release has no hook for `view_image`. The only way to turn that tool off is to
+            # take away the whole workspace, and so commands and patches too.
+            if not self.denied >= {"exec", "apply_patch"}:
+                raise SelectionError(
+                    "this Codex cannot deny read while it allows exec or apply_patch; "
+                    "upgrade it, allow read, or deny all three"
+                )
+            params["environments"] = []
+        return params
+
+
+class Permissions:
+    """Answers the hooks, approvals and questions of one attempt's thread and its subagents."""
+
+    def __init__(
+        self, attempt: Attempt, host: HostLink, translator: Translator, *, hooked: bool
+    ) -> None:
+        self._attempt, self._host, self._translator = attempt, host, translator
+        self._hooked = hooked
+        # With full access, we make Codex ask only so that the policy sees every call. No person
+        # needs to be asked as well.
+        self._policy_decides = hooked and attempt.access == "full"
+        self._cleared: set[str] = set()
+        self.changes: dict[str, list[_wire.Change]] = {}
+        """Each patch's changes, by item. An approval names the item, but lacks its diff."""
+
+    async def serve(self, method: str, params: Raw) -> object:
+        if method not in _SERVED:
+            self._translator.notice(f"refused a request that this host does not know: {method}")
+            raise RpcError(METHOD_NOT_FOUND, f"unknown method {method}")
+        shape, answer = _SERVED[method]
+        return await answer(self, decode(params, shape, what=f"Codex's request {method}"))
+
+    async def judge(self, hook: _wire.HookInput) -> Verdict:
+        """Answer a hook: check a native call before it runs, or report it afterwards."""
+        name, arguments = hook.tool_name, as_arguments(hook.tool_input)
+        # Some releases run hooks for host tools too, which the host checks when they are called.
+        if name in _UNCHECKED or self._is_host_tool(name):
+            return Verdict(True)
+        call = ToolCall(hook.tool_use_id, _OUR_NAMES.get(name, name), arguments)
+        if hook.hook_event_name == "PostToolUse":
+            # Codex leaves out the item of a command that its sandbox stopped.
+            self._report(call, ToolFinished(call.id, "failed", str(hook.tool_response or "")))
+            return Verdict(True)
+        return await self._check(call)
+
+    async def _check(self, call: ToolCall) -> Verdict:
+        verdict = await self._host.check_tool(call)
+        if verdict.allowed:
+            self._cleared.add(call.id)
+            self._translator.acted = True
+        else:
+            self._report(call, ToolFinished(call.id, "denied", verdict.reason or ""))
+        return verdict
+
+    def _is_host_tool(self, name: str) -> bool:
+        return name not in _OUR_NAMES and any(tool.name == name for tool in self._attempt.tools)
+
+    def _report(self, call: ToolCall, finished: ToolFinished) -> None:
+        title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
+        started = ToolStarted(call.id, call.name, call.arguments, title)
+        self._translator.report_unlisted(started, finished)
+
+    async def _decide(self, item_id: str, approval: Approval) -> Json:
+        """Nobody can approve what the policy denies, even if no hook has run for the call."""
+        allowed = not self._hooked or item_id in self._cleared
+        if not allowed:
+            patch = {"diff": approval.diff} if approval.diff else {}
+            call = ToolCall(item_id, approval.tool, approval.arguments | patch)
+            allowed = (await self._check(call)).allowed
+        accepted = allowed and (self._policy_decides or await self._host.approve(approval))
+        return {"decision": "accept" if accepted else "decline"}
+
+    async def _approve_command(self, request: _wire.ApprovalRequest) -> Json:
+        command = script_of(request.command) if request.command else None
+        arguments = _given(
+            command=command,
+            cwd=request.cwd,
+            permissions=request.additional_permissions,
+            network=request.network_approval_context,
+        )
+        approval = Approval(
+            tool="exec", arguments=arguments, command=command, reason=request.reason
+        )
+        return await self._decide(request.item_id, approval)
+
+    async def _approve_patch(self, request: _wire.ApprovalRequest) -> Json:
+        changes = self.changes.pop(request.item_id, [])
+        arguments = _given(paths=[change.path for change in changes], root=request.grant_root)
+        diff = unified_diff(changes) or None
+        approval = Approval(
+            tool="apply_patch", arguments=arguments, diff=diff, reason=request.reason
+        )
+        return await self._decide(request.item_id, approval)
+
+    async def _grant(self, request: _wire.ApprovalRequest) -> Json:
+        wanted = _given(**(request.permissions or {}))
+        approval = Approval(tool="request_permissions", arguments=wanted, reason=request.reason)
+        return {
+            "permissions": wanted if await self._host.approve(approval) else {},
+            "scope": "turn",
+        }
+
+    async def _ask(self, request: _wire.InputRequest) -> Json:
+        questions = [
+            Question(
+                id=asked.id,
+                question=asked.question,
+                header=asked.header,
+                options=asked.options or (),
+                is_other=asked.is_other,
+                is_secret=asked.is_secret,
+            )
+            for asked in request.questions
+        ]
+        answers = await self._host.ask(questions)
+        return {"answers": {id: {"answers": given} for id, given in answers.items()}}
+
+    async def _elicit(self, request: _wire.Elicitation) -> Json:
+        form, content = request.requested_schema, None
+        meta = request.meta or {}
+        if form and form.properties:
+            questions = form_questions(form, header=f"{request.server_name}: {request.message}")
+            content = form_content(form, await self._host.ask(questions))
+        elif self._policy_decides and meta.get("codex_approval_kind") == "mcp_tool_call":
+            content = {}
+        else:  # With nothing to fill in, it asks for consent: to a tool call, or to visit a URL.
+            arguments = as_arguments(meta.get("tool_params")) | _given(url=request.url)
+            tool = f"mcp__{request.server_name}"
+            if await self._host.approve(
+                Approval(tool=tool, arguments=arguments, reason=request.message)
+            ):
+                content = {}
+        return {"action": "decline" if content is None else "accept", "content": content}
+
+
+def _given(**values: object) -> Json:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+_SERVED: dict[str, tuple[type[_wire.Wire], Callable[[Permissions, Any], Awaitable[Json]]]] = {
+    "item/commandExecution/requestApproval": (_wire.ApprovalRequest, Permissions._approve_command),
+    "item/fileChange/requestApproval": (_wire.ApprovalRequest, Permissions._approve_patch),
+    "item/permissions/requestApproval": (_wire.ApprovalRequest, Permissions._grant),
+    "item/tool/requestUserInput": (_wire.InputRequest, Permissions._ask),
+    "mcpServer/elicitation/request": (_wire.Elicitation, Permissions._elicit),
+}

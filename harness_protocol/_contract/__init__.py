@@ -1,0 +1,1 @@
+"""The interfaces of harnesses and plugins. `harness_protocol` exports them."""

@@ -1,0 +1,47 @@
+"""What the host lends a harness, and what the config tells it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from harness_protocol._data.record import Record
+from harness_protocol._kit.secrets import Secrets
+from harness_protocol._kit.tasks import Tasks
+
+Seconds = Annotated[float, Meta(gt=0)]
+Count = Annotated[int, Meta(ge=1)]
+
+Tap = Callable[[str, int, Literal["host", "harness"], bytes], None]
+"""Sees each line on a child's wire: harness id, child number, sender, line."""
+
+
+class HarnessSettings(Record, frozen=True, kw_only=True):
+    """One entry of the config's `harnesses`. An empty `command` means the harness's default."""
+
+    kind: str | None = None
+    command: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    providers: tuple[str, ...] = ()
+    priority: int = 0
+    auto: bool = True
+    min_version: str | None = None
+    asks_first: bool = False
+    probe_seconds: Seconds = 30
+    request_timeout_seconds: Seconds = 30
+    idle_seconds: Seconds = 300
+    max_children: Count = 16
+    max_threads: Count = 512
+
+    def __repr__(self) -> str:
+        return f"HarnessSettings(kind={self.kind!r}, command={self.command!r})"  # `env` is secret.
+
+
+class HarnessContext(Struct, frozen=True, kw_only=True):
+    """Given to `Harness.open`. `state_dir` is the harness's own, and may not exist yet."""
+
+    state_dir: Path
+    tasks: Tasks
+    secrets: Secrets = field(default_factory=Secrets)
+    tap: Tap | None = None

@@ -1,0 +1,130 @@
+"""Plugins, and the things that they register."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+from harness_protocol._contract.context import HarnessSettings
+from harness_protocol._contract.harness import AuthState, Harness
+from harness_protocol._contract.section import HarnessSection
+from harness_protocol._data.content import Entry, ToolResult
+from harness_protocol._data.record import Record
+from harness_protocol._data.result import TurnResult
+from harness_protocol.hooks import Hook, HookName, Middleware, TurnContext
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tool:
+    """A host tool. `harness_host.tool` makes one from a function.
+
+    The host validates the arguments against `input_schema` before `run`, unless the tool
+    `checks_arguments` itself. `timeout` starts after any approval; 0 is none.
+    """
+
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    run: Callable[[dict[str, Any], TurnContext], Awaitable[ToolResult]]
+    timeout: float = 90
+    needs_approval: bool = False
+    replay_safe: bool = False
+    checks_arguments: Callable[[dict[str, Any]], object] | None = None
+
+
+class Provider(Struct, frozen=True, kw_only=True):
+    """The defaults of a provider's route, which the config can override.
+
+    A legacy provider names the one that it was `replaced_by`, and the `runtime` that its refs
+    imply, so that `doctor --fix` can rewrite them.
+    """
+
+    id: str
+    api: str | None = None
+    base_url: str | None = None
+    base_url_env: str | None = None
+    key_env: str | None = None
+    models: tuple[str, ...] = ()
+    auth: Callable[[], AuthState] | None = None
+    replaced_by: str | None = None
+    runtime: str | None = None
+
+
+class Assembled(Record, frozen=True):
+    """The history to give the runtime, oldest first, and text to add to its instructions."""
+
+    history: Sequence[Entry]
+    instructions: str = ""
+
+
+class ContextEngine:
+    """Decides what a runtime is told of the past. This one passes on what the host offers."""
+
+    id = "default"
+
+    async def assemble(self, turn: TurnContext, history: Sequence[Entry], tokens: int) -> Assembled:
+        """Called before each attempt with what the runtime lacks, the newest `tokens` of it."""
+        return Assembled(history)
+
+    async def ingest(self, turn: TurnContext, entries: Sequence[Entry]) -> None:
+        """Called with the entries of each completed turn."""
+
+    async def after_turn(self, turn: TurnContext, result: TurnResult) -> None:
+        """Called after each turn, however it ended."""
+
+    async def compacted(self, turn: TurnContext, summary: str) -> None:
+        """Called after a turn in which the runtime compacted its history."""
+
+
+class Manifest(Record, frozen=True, kw_only=True):
+    """What a plugin declares about itself.
+
+    It may register middleware only for `middleware_runtimes`; `"*"` is all of them. A bundled
+    plugin that is `essential` is spared by `plugins.allow`.
+    """
+
+    description: str = ""
+    middleware_runtimes: tuple[str, ...] = ()
+    essential: bool = False
+
+
+class PluginApi(Protocol):
+    """Given to a plugin's `register`. What is wrong raises a `ConfigError` naming the plugin."""
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The config's `plugins.entries.<id>.config`."""
+
+    @property
+    def harnesses(self) -> Mapping[str, HarnessSettings]:
+        """The config's `harnesses`, by id."""
+
+    def register_harness(self, harness: Harness) -> None: ...
+
+    def register_provider(self, provider: Provider) -> None: ...
+
+    def register_tool(self, tool: Tool) -> None: ...
+
+    def register_hook(self, name: HookName, hook: Hook, *, priority: int = 0) -> None:
+        """Add a sync or async function. Higher priorities run first."""
+
+    def register_middleware(
+        self, middleware: Middleware, *, runtimes: Sequence[str] | None = None
+    ) -> None:
+        """Add a step that may replace a host tool's result. `runtimes` narrows the manifest's."""
+
+    def register_context_engine(self, engine: ContextEngine) -> None: ...
+
+
+class Plugin(Struct, frozen=True):
+    """Trusted code that adds harnesses, providers, tools or hooks to a host.
+
+    It is an entry point of the group `harness_host.plugins`, or is passed to `Host(plugins=)`. Only
+    a bundled plugin's `sections` are read, because the config decides which other plugins load.
+    """
+
+    id: str
+    manifest: Manifest
+    register: Callable[[PluginApi], None]
+    sections: tuple[type[HarnessSection], ...] = ()

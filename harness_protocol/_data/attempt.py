@@ -1,0 +1,94 @@
+"""What the host hands a harness: one prepared attempt, as plain data."""
+
+from typing import Any, Literal
+
+from harness_protocol._data.content import Entry, Media, ToolSpec
+from harness_protocol._data.record import Record
+
+Access = Literal["read-only", "workspace-write", "full"]
+Thinking = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
+
+ACCESS_LEVELS: tuple[Access, ...] = ("read-only", "workspace-write", "full")
+NATIVE_TOOLS = ("exec", "apply_patch", "read", "web_search")
+
+
+class Route(Record, frozen=True, kw_only=True):
+    """Who serves a model, and how. `model` is the bare id; None means the provider's default.
+
+    `api_key` is the config's key for this route. It is set on an attempt, never during selection.
+    """
+
+    provider: str
+    model: str
+    api: str | None = None
+    base_url: str | None = None
+    api_key: str | None = None
+    headers: dict[str, str] = {}
+    params: dict[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"Route({self.ref!r}, api={self.api!r})"  # The other fields can hold secrets.
+
+    @property
+    def ref(self) -> str:
+        return f"{self.provider}/{self.model}"
+
+
+class Binding(Record, frozen=True):
+    """A session's link to a native thread. `data` is the harness's own, and holds no secret.
+
+    The host sets `revision` to the id of the last attempt that used the binding. A child that has
+    the thread loaded is up to date only if it ran that attempt itself.
+    """
+
+    thread: str
+    data: dict[str, Any] = {}
+    revision: str = ""
+
+
+class RepairPolicy(Record, frozen=True, kw_only=True):
+    """What one model API demands of a replayed transcript."""
+
+    call_ids: Literal["kept", "alphanumeric", "nine-alphanumerics"] = "kept"
+    user_first: bool = False
+    merge_adjacent: bool = False
+
+
+class RuntimePlan(Record, frozen=True, kw_only=True):
+    """The host's decisions behind an attempt. They are already applied to its tools and history."""
+
+    provider: str
+    model: str
+    harness: str
+    context_tokens: int
+    schema_dialect: Literal["plain", "openai", "gemini"] = "plain"
+    repair: RepairPolicy = RepairPolicy()
+    silent_token: str = "NO_REPLY"
+    diagnostics: tuple[str, ...] = ()
+
+
+class Attempt(Record, frozen=True, kw_only=True):
+    """One try of one user message, on one model and one runtime.
+
+    `session` is None for a one-off turn, whose thread is never used again. `missed` is what the
+    bound thread has not seen, or the whole history if there is no binding; it stays empty when
+    the contract leaves history to the host. With `check_tools`, every native tool call must pass
+    `check_tool` first. `denied_tools` are the native tools that would never pass it.
+    """
+
+    id: str
+    prompt: str
+    route: Route
+    plan: RuntimePlan
+    workspace: str
+    access: Access = "read-only"
+    session: str | None = None
+    images: tuple[Media, ...] = ()
+    instructions: str = ""
+    thinking: Thinking | None = None
+    output_schema: dict[str, Any] | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    check_tools: bool = False
+    denied_tools: tuple[str, ...] = ()
+    binding: Binding | None = None
+    missed: tuple[Entry, ...] = ()

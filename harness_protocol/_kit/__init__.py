@@ -1,0 +1,1 @@
+"""Helpers that the host and harnesses both use. `harness_protocol` exports all of them."""

@@ -1,0 +1,73 @@
+"""Deciding, from a route, which schema dialect and which repairs its provider needs."""
+
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from harness_protocol._contract.plugin import Tool
+from harness_protocol._data.attempt import RepairPolicy, Route, RuntimePlan
+from harness_protocol._data.content import ToolSpec
+from harness_protocol.plan._schemas import SchemaDialect, fill_items, is_strict, normalize_schema
+
+_ALTERNATING = RepairPolicy(call_ids="alphanumeric", user_first=True, merge_adjacent=True)
+_BY_API = {
+    "openai-completions": _ALTERNATING,
+    "anthropic-messages": _ALTERNATING,
+    "google-generative-ai": _ALTERNATING,
+}
+_MISTRAL = re.compile("(?:mi|code|dev|magi|mini)stral|[mp]ixtral", re.IGNORECASE)
+
+
+def build_plan(
+    route: Route, *, harness: str, context_tokens: int, tools: Sequence[Tool]
+) -> tuple[RuntimePlan, tuple[ToolSpec, ...]]:
+    """The plan for one attempt, and its tools as the model will see them.
+
+    A tool whose schema no provider takes is left out. `diagnostics` says so, and says what the
+    other schemas lost. Arguments are still validated against the original schemas.
+    """
+    dialect = schema_dialect(route)
+    specs: list[ToolSpec] = []
+    diagnostics: list[str] = []
+    for tool in tools:
+        try:
+            schema, notes = normalize_schema(tool.input_schema, dialect)
+        except ValueError as error:
+            diagnostics.append(f"tool {tool.name} is not offered: {error}")
+            continue
+        diagnostics += (f"tool {tool.name}: {note}" for note in notes)
+        if dialect != "plain":
+            fill_items(schema)
+        strict = dialect == "openai" and is_strict(schema)
+        specs.append(ToolSpec(tool.name, tool.description, schema, strict))
+    plan = RuntimePlan(
+        provider=route.provider,
+        model=route.model,
+        harness=harness,
+        context_tokens=context_tokens,
+        schema_dialect=dialect,
+        repair=repair_policy(route),
+        diagnostics=tuple(diagnostics),
+    )
+    return plan, tuple(specs)
+
+
+def schema_dialect(route: Route) -> SchemaDialect:
+    """The kind of JSON Schema that the route's provider accepts.
+
+    Gemini is recognised by its model names too, since gateways serve it under any provider.
+    """
+    if route.provider.startswith(("google", "gemini")) or "gemini" in route.model.lower():
+        return "gemini"
+    if route.api is None:
+        return "openai" if route.base_url or route.provider == "openai" else "plain"
+    return "openai" if route.api.startswith("openai") else "plain"
+
+
+def repair_policy(route: Route) -> RepairPolicy:
+    """What the route's API demands of a history. A base URL with no API means Chat Completions."""
+    api = route.api or ("openai-completions" if route.base_url else "")
+    if api == "openai-completions" and _MISTRAL.search(route.ref):
+        return replace(_ALTERNATING, call_ids="nine-alphanumerics")
+    return _BY_API.get(api, RepairPolicy())

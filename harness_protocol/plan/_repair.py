@@ -1,0 +1,68 @@
+"""Repairing a transcript, so that a model API accepts it as history."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from harness_protocol._data.attempt import RepairPolicy
+from harness_protocol._data.content import Entry, ToolCall
+
+_VALID_ID = {
+    "kept": re.compile(r".{1,64}"),
+    "alphanumeric": re.compile(r"[A-Za-z0-9]{1,40}"),
+    "nine-alphanumerics": re.compile(r"[A-Za-z0-9]{9}"),
+}
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_NO_RESULT = "The call was aborted, and its result is unknown."
+_OPENING = Entry("user", "(The start of this conversation is not shown.)")
+
+
+def repair_history(entries: Sequence[Entry], policy: RepairPolicy) -> list[Entry]:
+    """A copy without blank messages, in which each call has a valid, unique id and a result."""
+    repaired: list[Entry] = []
+    taken: set[str] = set()
+    for entry in entries:
+        if entry.call is not None:
+            call = _valid_call(entry.call, policy, taken)
+            repaired.append(_with_result(replace(entry, call=call)))
+        elif _is_blank(entry):
+            continue
+        elif policy.merge_adjacent and repaired and _can_merge(repaired[-1], entry):
+            repaired[-1] = _merge(repaired[-1], entry)
+        else:
+            repaired.append(entry)
+    if policy.user_first and repaired and repaired[0].role not in ("user", "compaction"):
+        repaired.insert(0, _OPENING)
+    return repaired
+
+
+def _is_blank(entry: Entry) -> bool:
+    return entry.role == "tool" or not (entry.text.strip() or entry.media or entry.steps)
+
+
+def _valid_call(call: ToolCall, policy: RepairPolicy, taken: set[str]) -> ToolCall:
+    # Ids are unique only within their attempt. A hash stays the same from turn to turn, which
+    # keeps the provider's prompt cache warm.
+    id = call.id
+    while id in taken or not _VALID_ID[policy.call_ids].fullmatch(id):
+        salt = len(taken) if id in taken else ""
+        id = hashlib.sha256(f"{id}{salt}".encode(errors="replace")).hexdigest()[:9]
+    taken.add(id)
+    return ToolCall(id, _NOT_IN_A_NAME.sub("_", call.name)[:64] or "tool", call.arguments)
+
+
+def _with_result(entry: Entry) -> Entry:
+    if entry.status in (None, "unknown") and _NO_RESULT not in entry.text:
+        return replace(entry, status="unknown", text=f"{entry.text}\n{_NO_RESULT}".lstrip())
+    return entry
+
+
+def _can_merge(earlier: Entry, later: Entry) -> bool:
+    return earlier.role == later.role and later.role in ("user", "assistant")
+
+
+def _merge(earlier: Entry, later: Entry) -> Entry:
+    text = "\n\n".join(filter(None, (earlier.text, later.text)))
+    return replace(later, text=text, media=earlier.media + later.media)

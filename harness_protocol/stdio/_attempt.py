@@ -1,0 +1,117 @@
+"""One attempt, as the host follows it on the wire. Nothing here reads or writes a pipe."""
+
+from typing import Any, get_args
+
+import anyio
+import msgspec
+from msgspec import Raw
+
+from harness_protocol import events
+from harness_protocol._contract.harness import HostLink
+from harness_protocol._data.record import Record
+from harness_protocol._data.result import AttemptResult
+from harness_protocol.errors import HostError, ProtocolError
+from harness_protocol.stdio import messages as wire
+from harness_protocol.transport._jsonrpc import Envelope, RequestId, decode
+from harness_protocol.transport._notices import Notices
+
+_EVENT_TYPES = {event.__struct_config__.tag for event in get_args(events.AnyEvent)}
+
+
+class _AnyEvent(wire.AttemptParams, frozen=True):
+    event: dict[str, Any]
+
+
+def read_event(params: Raw, *, sender: str) -> wire.EventParams:
+    """Decode a `turn/event`. A type that we do not know becomes a `native` event."""
+    what = f"a turn/event of {sender}"
+    try:
+        return decode(params, wire.EventParams, what=what)
+    except ProtocolError:
+        loose = decode(params, _AnyEvent, what=what)
+        type = loose.event.get("type")
+        if not isinstance(type, str) or type in _EVENT_TYPES:
+            raise
+        return wire.EventParams(loose.attempt_id, events.Native(type, loose.event))
+
+
+def attempt_id_of(params: Raw) -> str | None:
+    """The attempt that a message names, however wrong the rest of it is."""
+    try:
+        return msgspec.json.decode(params, type=wire.AttemptParams).attempt_id
+    except (ValueError, RecursionError):
+        return None
+
+
+class StdioAttempt:
+    """`done` is set once the outcome is known; `released`, once the child has let go of it."""
+
+    def __init__(self, host: HostLink, *, harness: str, method: str, heard_at: float) -> None:
+        self.host, self.harness, self.method, self.heard_at = host, harness, method, heard_at
+        self.done, self.released = anyio.Event(), anyio.Event()
+        self.open_requests: set[RequestId] = set()
+        self.stopping = False
+        self.notices = Notices(self.emit)
+        self._outcome: AttemptResult | HostError | None = None
+        self._answered = False
+
+    def result(self) -> AttemptResult:
+        assert self._outcome is not None
+        if isinstance(self._outcome, HostError):
+            raise HostError.from_info(self._outcome.info)  # A copy: turns can share a failure.
+        return self._outcome
+
+    def emit(self, event: events.HarnessEvent) -> None:
+        if self._outcome is not None:
+            return
+        if isinstance(event, events.Message):
+            self._answered = event.phase == "final"
+        elif isinstance(event, events.TextDelta | events.ToolStarted):
+            self._answered = False
+        self.host.emit(event)
+
+    def settle(self, outcome: AttemptResult | HostError) -> None:
+        """Only the first outcome counts."""
+        if self._outcome is None:
+            self._outcome = outcome
+            self.done.set()
+
+    def on_response(self, response: Envelope) -> None:
+        try:
+            self.settle(self._read_result(response))
+        except ProtocolError as error:
+            self.settle(error)
+
+    def on_lost_end(self) -> None:
+        """The harness no longer runs the attempt, and never sent its response."""
+        lost = f"{self.harness} dropped the turn without responding to {self.method}"
+        if self._answered:
+            self.emit(events.Notice(f"{lost}; its last message is taken as the answer"))
+        self.settle(AttemptResult() if self._answered else ProtocolError(lost))
+
+    async def serve(self, method: str, params: Any) -> Record:
+        """Pass one of the harness's requests to the host."""
+        match method:
+            case "session/bind":
+                await self.host.bind(params.binding)
+                return wire.Empty()
+            case "session/history":
+                return wire.HistoryResult(tuple(await self.host.history()))
+            case "tool/call":
+                self._answered = False
+                return await self.host.call_tool(params.call)
+            case "tool/check":
+                return await self.host.check_tool(params.call)
+            case "approval/request":
+                return wire.ApprovalResult(await self.host.approve(params.approval))
+            case _:
+                return wire.InputResult(await self.host.ask(params.questions))
+
+    def _read_result(self, response: Envelope) -> AttemptResult:
+        what = f"the response of {self.harness} to {self.method}"
+        if fault := response.error:
+            raise ProtocolError(f"{what} is error {fault.code}, not a result: {fault.message}")
+        result = decode(response.result, AttemptResult, what=what)
+        if (result.status == "failed") != (result.error is not None):
+            raise ProtocolError(f'{what} is malformed: `error` and `status` "failed" go together')
+        return result

@@ -1,0 +1,192 @@
+"""The harness's end of Harness Protocol 1: any `Harness`, served on stdin and stdout."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+from msgspec import Raw
+
+from harness_protocol._contract.context import HarnessContext
+from harness_protocol._contract.harness import Harness, HostLink
+from harness_protocol._data.attempt import Attempt, Binding
+from harness_protocol._data.content import (
+    Answers,
+    Approval,
+    Entry,
+    Question,
+    ToolCall,
+    ToolResult,
+    Verdict,
+)
+from harness_protocol._data.record import Record
+from harness_protocol._data.result import AttemptResult
+from harness_protocol._kit.secrets import Secrets
+from harness_protocol._kit.tasks import Tasks, log, open_tasks
+from harness_protocol.errors import AbortedError, CrashedError, HostError, SelectionError
+from harness_protocol.events import HarnessEvent
+from harness_protocol.stdio import messages as wire
+from harness_protocol.stdio.endpoint import Endpoint, claim_stdio
+from harness_protocol.transport._jsonrpc import INVALID_PARAMS, RequestId, RpcError
+
+T = TypeVar("T")
+Work = Callable[[Attempt, HostLink], Awaitable[AttemptResult]]
+
+_UNVERSIONED = "0.0.0"
+_FLUSH_SECONDS = 1.0
+
+
+def serve_harness(harness: Harness) -> None:
+    with claim_stdio() as (source, sink):
+        anyio.run(_serve, harness, source, sink)
+
+
+async def _serve(harness: Harness, source: IO[bytes], sink: IO[bytes]) -> None:
+    async with open_tasks() as tasks:
+        server = _HarnessServer(harness, tasks)
+        server.attach(source, sink)
+        server.pipe.write(b"")  # Ends any half line that was printed before we took over.
+        try:
+            await server.read()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await server.aclose()
+
+
+class _Link:
+    """A `HostLink` whose host is at the other end of the wire."""
+
+    def __init__(self, host: Endpoint, attempt_id: str) -> None:
+        self._host, self._id = host, attempt_id
+        self.scope, self.ended = anyio.CancelScope(), anyio.Event()
+
+    def emit(self, event: HarnessEvent, /) -> None:
+        if not self.ended.is_set():
+            self._host.notify("turn/event", wire.EventParams(self._id, event))
+
+    async def bind(self, binding: Binding, /) -> None:
+        await self._ask("session/bind", wire.BindParams(self._id, binding), wire.Empty)
+
+    async def history(self) -> Sequence[Entry]:
+        params = wire.AttemptParams(self._id)
+        return (await self._ask("session/history", params, wire.HistoryResult)).entries
+
+    async def call_tool(self, call: ToolCall, /) -> ToolResult:
+        return await self._ask("tool/call", wire.ToolParams(self._id, call), ToolResult)
+
+    async def check_tool(self, call: ToolCall, /) -> Verdict:
+        return await self._ask("tool/check", wire.ToolParams(self._id, call), Verdict)
+
+    async def approve(self, approval: Approval, /) -> bool:
+        params = wire.ApprovalParams(self._id, approval)
+        return (await self._ask("approval/request", params, wire.ApprovalResult)).approved
+
+    async def ask(self, questions: Sequence[Question], /) -> Answers:
+        params = wire.InputParams(self._id, tuple(questions))
+        return (await self._ask("input/request", params, wire.InputResult)).answers
+
+    async def _ask(self, method: str, params: Record, result: type[T]) -> T:
+        try:
+            return await self._host.request(method, params, result, lane="waiting")
+        except HostError:
+            # The host refuses open requests as it interrupts. Let the harness see the interrupt.
+            await anyio.lowlevel.checkpoint()
+            raise
+
+
+class _HarnessServer(Endpoint):
+    other_side = "host"
+
+    def __init__(self, harness: Harness, tasks: Tasks) -> None:
+        super().__init__("the host", tasks)
+        self._harness = harness
+        self._secrets = Secrets()
+        self._links: dict[str, _Link] = {}
+        self._opened = False
+
+    async def aclose(self) -> None:
+        await anyio.lowlevel.checkpoint()  # Let the last requests begin.
+        self.fail(AbortedError("the host has closed its end"))
+        with anyio.move_on_after(wire.INTERRUPT_GRACE_SECONDS):
+            for link in list(self._links.values()):
+                await link.ended.wait()
+        if self._opened:
+            await self._harness.aclose()
+        with anyio.move_on_after(_FLUSH_SECONDS):
+            await self.pipe.drain()
+
+    async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
+        request: Any = self.parse(method, params)
+        if self._opened == (method == "initialize"):
+            raise wire.out_of_order(method)
+        match method:
+            case "initialize":
+                return await self._initialize(request)
+            case "turn/run":
+                return await self._attempt(self._harness.run, request)
+            case "session/compact":
+                return await self._attempt(self._harness.compact, request)
+            case "turn/steer":
+                running = request.attempt_id in self._links
+                return wire.SteerResult(
+                    running and await self._harness.steer(request.attempt_id, request.text)
+                )
+            case "ping":
+                return wire.PingResult(tuple(self._links))
+            case "harness/inspect":
+                return await self._harness.inspect(request.route)
+            case "session/reset":
+                await self._harness.reset(request.session, request.binding)
+            case "turn/interrupt" if link := self._links.get(request.attempt_id):
+                link.scope.cancel()
+        return wire.Empty()
+
+    async def _initialize(self, params: wire.InitializeParams) -> wire.InitializeResult:
+        harness = self._harness
+        chosen = wire.choose_version(params.protocol_versions, speaker=harness.id)
+        state_dir = Path(params.state_dir)
+        await harness.open(
+            HarnessContext(state_dir=state_dir, tasks=self.tasks, secrets=self._secrets)
+        )
+        self._opened = True
+        await harness.negotiate()
+        return wire.InitializeResult(
+            protocol_version=chosen,
+            name=harness.label or harness.id,
+            version=harness.version or _UNVERSIONED,
+            contract=harness.contract,
+        )
+
+    async def _attempt(self, work: Work, attempt: Attempt) -> AttemptResult:
+        if attempt.id in self._links:
+            raise RpcError(INVALID_PARAMS, f"attempt {attempt.id} is already running")
+        link = self._links[attempt.id] = _Link(self, attempt.id)
+        self._secrets.add(attempt.route.api_key)
+        self._secrets.add_named(attempt.route.headers)
+        try:
+            with link.scope:
+                return await self._settle(work, attempt, link)
+            return AttemptResult(status="interrupted")
+        finally:
+            del self._links[attempt.id]
+            link.ended.set()
+
+    async def _settle(self, work: Work, attempt: Attempt, link: HostLink) -> AttemptResult:
+        """Do the work. On the wire, a failure is a result."""
+        try:
+            support = self._harness.supports(attempt.route, pinned=True)
+            if not support.supported or support.missing:
+                why = support.missing or support.reason or "the route is not supported"
+                raise SelectionError(f"{self._harness.id} cannot run {attempt.route.ref}: {why}")
+            await self._harness.negotiate()
+            result: object = await work(attempt, link)
+            if not isinstance(result, AttemptResult):
+                raise TypeError(f"it must return an AttemptResult, not {type(result).__name__}")
+            return result
+        except HostError as error:
+            return error.as_result(replay_safe=error.never_began)
+        except Exception as error:
+            log.exception("harness %s failed", self._harness.id)
+            crash = CrashedError(self._secrets.redact(f"{self._harness.id} raised {error!r}"))
+            return crash.as_result(replay_safe=False)

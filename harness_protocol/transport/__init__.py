@@ -1,0 +1,54 @@
+"""What every adapter reuses to talk to a program: the child, the JSON-RPC peer and the pool."""
+
+from harness_protocol.transport._child import Child
+from harness_protocol.transport._connection import Connection
+from harness_protocol.transport._jsonrpc import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    METHOD_NOT_FOUND,
+    REQUEST_CANCELLED,
+    Dialect,
+    Envelope,
+    Fault,
+    Peer,
+    RequestId,
+    RpcError,
+    decode,
+)
+from harness_protocol.transport._lines import LinePipe
+from harness_protocol.transport._notices import ChildWarnings, Notices
+from harness_protocol.transport._pool import Pool
+from harness_protocol.transport._programs import (
+    configured_support,
+    is_installed,
+    require_version,
+    version_key,
+)
+from harness_protocol.transport._socket import PrivateSocket
+
+__all__ = [
+    "INTERNAL_ERROR",
+    "INVALID_PARAMS",
+    "INVALID_REQUEST",
+    "METHOD_NOT_FOUND",
+    "REQUEST_CANCELLED",
+    "Child",
+    "ChildWarnings",
+    "Connection",
+    "Dialect",
+    "Envelope",
+    "Fault",
+    "LinePipe",
+    "Notices",
+    "Peer",
+    "Pool",
+    "PrivateSocket",
+    "RequestId",
+    "RpcError",
+    "configured_support",
+    "decode",
+    "is_installed",
+    "require_version",
+    "version_key",
+]

@@ -1,0 +1,161 @@
+"""A child process and everything that it starts."""
+
+import os
+import re
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import anyio
+
+from harness_protocol.deadlines import KILL_GRACE_SECONDS
+from harness_protocol.errors import CrashedError
+
+INHERITED = frozenset(
+    "HOME LANG LANGUAGE LOGNAME PATH SHELL TERM TMPDIR TZ USER "  # noqa: SIM905
+    "HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY http_proxy https_proxy all_proxy no_proxy "
+    "SSL_CERT_FILE SSL_CERT_DIR NODE_EXTRA_CA_CERTS DBUS_SESSION_BUS_ADDRESS".split()
+)
+INHERITED_PREFIXES = ("LC_", "XDG_")
+STDERR_TAIL_BYTES = 4096
+
+_GUARDIAN = os.path.join(os.path.dirname(__file__), "_guardian.py")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class Child:
+    """A running program, under a guardian that kills its whole tree when it or the host ends.
+
+    It gets an allowlisted environment plus `env`. `stdin` and `stdout` are our ends of its pipes,
+    and become the caller's to close. One task must run `watch` to its end.
+
+    Each short value of `piped` waits in a pipe, and its variable holds only the descriptor, since
+    the program's own children can read its environment.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str],
+        cwd: str | None = None,
+        piped: Mapping[str, str] | None = None,
+    ) -> None:
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if name in INHERITED or name.startswith(INHERITED_PREFIXES)
+        }
+        self._lifeline, far_end = socket.socketpair()
+        pipes: dict[str, int] = {}
+        try:
+            for name, value in (piped or {}).items():
+                pipes[name] = _filled_pipe(value)
+            self._guardian = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-IS",
+                    _GUARDIAN,
+                    f"{far_end.fileno()}",
+                    f"{os.getpid()}",
+                    *command,
+                ],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                env={**inherited, **env, **{name: f"{end}" for name, end in pipes.items()}},
+                cwd=cwd,
+                pass_fds=[far_end.fileno(), *pipes.values()],
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            self._lifeline.close()
+            raise CrashedError(f"cannot start {command[0]}: {error}") from None
+        finally:
+            far_end.close()
+            for end in pipes.values():
+                os.close(end)
+        guardian = self._guardian
+        assert guardian.stdin and guardian.stdout and guardian.stderr  # noqa: PT018
+        self.stdin, self.stdout, self._stderr = guardian.stdin, guardian.stdout, guardian.stderr
+        os.set_blocking(self._stderr.fileno(), False)
+        self._tail = b""
+        self.status: int | None = None
+        self.exited = anyio.Event()
+
+    @property
+    def stderr_tail(self) -> str:
+        return _COLOURS.sub("", self._tail.decode(errors="replace")).strip()
+
+    async def watch(self, on_stderr: Callable[[bytes], None] | None = None) -> None:
+        """Drain stderr until the whole tree is gone, then set `status`. Cancelling kills it."""
+        report = b""
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._drain_stderr, on_stderr)
+                report = await self._read_report()
+                group.cancel_scope.cancel()
+            self._read_stderr(on_stderr)
+        finally:
+            self.kill()
+            with anyio.move_on_after(KILL_GRACE_SECONDS, shield=True):
+                report += await self._read_report()
+            self._reap(report)
+
+    def terminate(self) -> None:
+        """Send SIGTERM to the program."""
+        with suppress(OSError):
+            self._lifeline.send(b"t")
+
+    def kill(self) -> None:
+        """Kill the whole tree. It does not wait, so no cancellation can get in its way."""
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+
+    async def _read_report(self) -> bytes:
+        report = b""
+        with suppress(ConnectionResetError):
+            while True:
+                await anyio.wait_readable(self._lifeline)
+                if not (data := self._lifeline.recv(64)):
+                    break
+                report += data
+        return report
+
+    def _reap(self, report: bytes) -> None:
+        # Matters only if someone killed the guardian. Unreaped, its id is still ours.
+        with suppress(OSError):
+            os.killpg(self._guardian.pid, signal.SIGKILL)
+        self._guardian.wait()
+        self._lifeline.close()
+        self._stderr.close()
+        self.status = int(report or -signal.SIGKILL)
+        self.exited.set()
+
+    async def _drain_stderr(self, on_stderr: Callable[[bytes], None] | None) -> None:
+        while self._read_stderr(on_stderr):
+            await anyio.wait_readable(self._stderr)
+
+    def _read_stderr(self, on_stderr: Callable[[bytes], None] | None) -> bool:
+        try:
+            data = os.read(self._stderr.fileno(), 1 << 16)
+        except BlockingIOError:
+            return True
+        self._tail = (self._tail + data)[-STDERR_TAIL_BYTES:]
+        if data and on_stderr:
+            on_stderr(data)
+        return bool(data)
+
+
+def _filled_pipe(value: str) -> int:
+    if len(data := value.encode()) > select.PIPE_BUF:  # More might block, with no reader yet.
+        raise ValueError(f"a key is over {select.PIPE_BUF} bytes long")
+    source, sink = os.pipe()
+    with open(sink, "wb") as file:
+        file.write(data)
+    return source

@@ -1,0 +1,176 @@
+"""A peer in a child process: its start, its liveness and its end."""
+
+import itertools
+import logging
+import signal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
+
+import anyio
+
+from harness_protocol._contract.context import HarnessContext, HarnessSettings
+from harness_protocol.deadlines import EXIT_GRACE_SECONDS, KILL_GRACE_SECONDS, TERM_GRACE_SECONDS
+from harness_protocol.errors import (
+    AbortedError,
+    CrashedError,
+    HandshakeError,
+    HostError,
+    ProtocolError,
+    StalledError,
+)
+from harness_protocol.transport._child import Child
+from harness_protocol.transport._jsonrpc import Peer, RpcError
+
+stderr_log = logging.getLogger("harness_protocol.stderr")
+_numbers = itertools.count(1)
+
+
+class Connection(Peer):
+    """A `Peer` on the stdio of a program. Override `handshake` too; a `Pool` starts it.
+
+    However the connection ends, the program's whole process tree ends with it.
+    """
+
+    def __init__(
+        self,
+        harness: str,
+        command: Sequence[str],
+        *,
+        context: HarnessContext,
+        settings: HarnessSettings,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        piped: Mapping[str, str] | None = None,
+    ) -> None:
+        name = f"{harness} ({command[0]})"
+        super().__init__(name, context.tasks, request_timeout=settings.request_timeout_seconds)
+        self.harness, self.command = harness, command
+        self.context, self.settings = context, settings
+        self._env, self._cwd, self._piped = {**(env or {}), **settings.env}, cwd, piped or {}
+        self._child: Child | None = None
+        self._closing = False
+        self._stderr_line = b""
+        context.secrets.add_named(self._env)
+        for secret in self._piped.values():
+            context.secrets.add(secret)
+        if tap := context.tap:
+            number = next(_numbers)
+            self.tap = lambda sent, line: tap(harness, number, "host" if sent else "harness", line)
+
+    async def handshake(self) -> None:
+        """Greet the program, and raise `HandshakeError` if it will not do."""
+
+    async def start(self) -> None:
+        """Spawn and greet the program. If that fails, nothing is left running."""
+        try:
+            self._child = child = Child(
+                self.command, env=self._env, cwd=self._cwd, piped=self._piped
+            )
+            self.attach(child.stdout, child.stdin)
+            self.tasks.spawn(self._run, child)
+            await self.handshake()
+        except HostError as error:
+            failure = error
+            if isinstance(error, CrashedError | StalledError | ProtocolError):
+                said = f"{self.name} answered: " if isinstance(error, RpcError) else ""
+                failure = HandshakeError(f"the handshake failed: {said}{error}")
+            self.fail(failure)
+            self.failure = failure  # A crash or a stall has already set it, under that name.
+            raise failure from None
+        except BaseException:
+            self.fail(AbortedError(f"the start of {self.name} was cancelled"))
+            raise
+
+    def fail(self, failure: HostError) -> None:
+        super().fail(failure)
+        if self._child is not None and not self._closing:
+            self._child.kill()
+
+    async def aclose(self) -> None:
+        """End of input, then SIGTERM, then SIGKILL. Bounded, repeatable and shielded."""
+        self._closing = True
+        self.fail(AbortedError(f"{self.name} was shut down"))
+        if (child := self._child) is None:
+            return
+        steps = (
+            (self.pipe.close_sink, EXIT_GRACE_SECONDS),
+            (child.terminate, TERM_GRACE_SECONDS),
+            (child.kill, KILL_GRACE_SECONDS),
+        )
+        try:
+            for step, grace in steps:
+                step()
+                with anyio.move_on_after(grace, shield=True):
+                    await child.exited.wait()
+                    return
+        finally:
+            child.kill()  # A second asyncio cancel() goes through shields.
+
+    async def wait_alive(
+        self,
+        done: anyio.Event,
+        probe: Callable[[], Awaitable[object]],
+        heard_at: Callable[[], float] | None = None,
+    ) -> None:
+        """Wait for `done`, calling `probe` after each `probeSeconds` of silence.
+
+        The probe sends an urgent request, and may set `done` if the reply shows that the turn is
+        over. Any reply, or any other sign of life, lets the wait go on; with none, the connection
+        fails as stalled. `heard_at` gives the turn's last `read_at`, if it shares its child.
+        `on_close` must set `done`.
+        """
+        probed_at = anyio.current_time()
+        while not done.is_set():
+            last = max(heard_at() if heard_at else self.read_at, probed_at)
+            if (patience := last + self.settings.probe_seconds - anyio.current_time()) > 0:
+                with anyio.move_on_after(patience):
+                    await done.wait()
+                continue
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._probe, probe, group.cancel_scope)
+                await done.wait()
+                group.cancel_scope.cancel()
+            probed_at = anyio.current_time()
+
+    @staticmethod
+    async def _probe(probe: Callable[[], Awaitable[object]], scope: anyio.CancelScope) -> None:
+        with suppress(HostError):  # A fatal one has already gone to `on_close`.
+            await probe()
+        scope.cancel()
+
+    async def _run(self, child: Child) -> None:
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._read_to_end, child)
+                logged = stderr_log.isEnabledFor(logging.DEBUG)
+                await child.watch(self._log_stderr if logged else None)
+                # Let the reader have the last words, but a survivor may hold the pipe open.
+                group.cancel_scope.deadline = anyio.current_time() + 0.5
+        finally:
+            self.pipe.close_sink()
+            self.fail(self._crash(child))
+
+    async def _read_to_end(self, child: Child) -> None:
+        await self.read()
+        with anyio.move_on_after(EXIT_GRACE_SECONDS):
+            await child.exited.wait()
+            return
+        self.fail(self._crash(child))
+
+    def _crash(self, child: Child) -> CrashedError:
+        if child.status is None:
+            what = "closed its output"
+        elif child.status < 0:
+            what = f"was killed by signal {-child.status} ({signal.strsignal(-child.status)})"
+        else:
+            what = f"exited with status {child.status}"
+        tail = self.context.secrets.redact(child.stderr_tail)
+        return CrashedError(f"{self.name} {what}" + (f"; its stderr ends:\n{tail}" if tail else ""))
+
+    def _log_stderr(self, data: bytes) -> None:
+        # Whole lines only, or a secret split between two reads would slip through.
+        *lines, rest = (self._stderr_line + data).split(b"\n")
+        self._stderr_line = rest[: 1 << 16]
+        for line in lines:
+            text = self.context.secrets.redact(line.decode(errors="replace"))
+            stderr_log.debug("%s: %s", self.harness, text, extra={"harness": self.harness})

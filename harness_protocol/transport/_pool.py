@@ -1,0 +1,156 @@
+"""A harness's children: started once, shared, capped, and released when idle."""
+
+import math
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
+from contextvars import Context
+from typing import Generic, TypeVar
+
+import anyio
+
+from harness_protocol._contract.context import HarnessContext, HarnessSettings
+from harness_protocol.errors import AbortedError, HostError
+from harness_protocol.transport._connection import Connection
+
+C = TypeVar("C", bound=Connection)
+
+FREE_CRASHES = 2
+FIRST_BACKOFF_SECONDS = 0.1
+LONGEST_BACKOFF_SECONDS = 5.0
+
+
+class _Slot(Generic[C]):
+    def __init__(self, key: Hashable, child: C) -> None:
+        self.key, self.child = key, child
+        self.started = anyio.Event()
+        self.life = anyio.CancelScope()
+        self.users = 0
+        self.retired = False
+        self.idle_since = anyio.current_time()
+
+    @property
+    def usable(self) -> bool:
+        if self.retired or self.child.failure is not None:
+            return False
+        # The guardian reports a death only after its sweep, and a turn must not start in that gap.
+        return not (self.started.is_set() and self.child.pipe.is_deserted)
+
+
+class Pool(Generic[C]):
+    """At most `maxChildren` connections. Those with equal keys are interchangeable."""
+
+    def __init__(self, context: HarnessContext, settings: HarnessSettings) -> None:
+        self._tasks, self._settings = context.tasks, settings
+        self._slots: list[_Slot[C]] = []
+        self._changed = anyio.Event()
+        self._crashes = 0
+        self._crashed_at = 0.0
+        self._closed = False
+
+    def children(self, key: Hashable = None) -> list[C]:
+        """The running children: all of them, or those of one key."""
+        return [
+            slot.child
+            for slot in self._slots
+            if slot.started.is_set() and slot.child.failure is None and key in (None, slot.key)
+        ]
+
+    @asynccontextmanager
+    async def lease(
+        self, key: Hashable, make: Callable[[], C], *, turns: float = 1, prefer: C | None = None
+    ) -> AsyncIterator[C]:
+        """Borrow a started child that has fewer than `turns` borrowers, making one if need be.
+
+        At the cap this evicts the child that has been idle longest, or waits. Cancelling one
+        borrower does not disturb a start that others wait for.
+        """
+        while (slot := self._find(key, turns, prefer) or self._add(key, make)) is None:
+            await self._changed.wait()
+        slot.users += 1
+        slot.life.deadline = math.inf
+        try:
+            await slot.started.wait()
+            slot.child.check()
+            yield slot.child
+        finally:
+            self._release(slot)
+
+    def retire(self, child: C) -> None:
+        """Lend a child no more, and close it once its borrowers are done."""
+        for slot in self._slots:
+            if slot.child is child:
+                slot.retired = True
+                if not slot.users:
+                    slot.life.cancel()
+
+    async def aclose(self) -> None:
+        """Close every child, all at once."""
+        self._closed = True
+        for slot in self._slots:
+            slot.life.cancel()
+        while self._slots:
+            await self._changed.wait()
+
+    def _find(self, key: Hashable, turns: float, prefer: C | None) -> _Slot[C] | None:
+        if self._closed:
+            raise AbortedError("the harness is closed")
+        free = (
+            slot
+            for slot in self._slots
+            if slot.key == key and slot.usable and slot.users < turns
+            if not slot.life.cancel_called
+        )
+        return min(free, key=lambda slot: slot.child is not prefer, default=None)
+
+    def _add(self, key: Hashable, make: Callable[[], C]) -> _Slot[C] | None:
+        if len(self._slots) >= self._settings.max_children:
+            idle = [slot for slot in self._slots if not slot.users]
+            if idle and not any(slot.life.cancel_called for slot in idle):
+                min(idle, key=lambda slot: (slot.usable, slot.idle_since)).life.cancel()
+            return None
+        self._slots.append(slot := _Slot(key, make()))
+        # A child serves many turns, so it must not keep the context variables of the first.
+        Context().run(self._tasks.spawn, self._keep, slot, self._backoff())
+        return slot
+
+    def _release(self, slot: _Slot[C]) -> None:
+        slot.users -= 1
+        now = anyio.current_time()
+        if slot.child.failure is None and slot.started.is_set():
+            self._crashes = 0
+        elif slot.child.failure is not None and not slot.retired:
+            slot.retired = True
+            self._crashes, self._crashed_at = self._crashes + 1, now
+        if not slot.users:
+            slot.idle_since = now
+            slot.life.deadline = now + (self._settings.idle_seconds if slot.usable else 0)
+        self._announce()
+
+    def _backoff(self) -> float:
+        """How long to wait before a start, so that a crash loop does not become a fork loop."""
+        if self._crashes <= FREE_CRASHES:
+            return 0
+        pause = FIRST_BACKOFF_SECONDS * 2.0 ** min(self._crashes - FREE_CRASHES - 1, 16)
+        return self._crashed_at + min(pause, LONGEST_BACKOFF_SECONDS) - anyio.current_time()
+
+    async def _keep(self, slot: _Slot[C], backoff: float) -> None:
+        try:
+            with slot.life:
+                if backoff > 0:
+                    await anyio.sleep(backoff)
+                await slot.child.start()
+                slot.started.set()
+                await anyio.sleep_forever()
+        except HostError:
+            pass  # Borrowers find it in `child.failure`.
+        finally:
+            try:
+                await slot.child.aclose()
+            finally:
+                slot.started.set()
+                self._slots.remove(slot)
+                self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()

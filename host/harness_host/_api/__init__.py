@@ -1,0 +1,1 @@
+"""What a program holds: `Host`, `Session` and `Turn`. `harness_host` exports them."""

@@ -1,0 +1,281 @@
+"""The host: the one object that a program holds."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+
+import anyio
+
+from harness_host._background import Background, run_bounded
+from harness_host._spec import Options, TurnOptions, check_text, check_values, make_spec, narrow
+from harness_host.config import load_config
+from harness_host.plugins._context_engine import GuardedEngine
+from harness_host.plugins._hooks import OBSERVE_SECONDS, Hooks
+from harness_host.plugins._registry import Handler, Registry
+from harness_host.selection._selector import Selection, Selector
+from harness_protocol import Plugin, Secrets, Tasks, TurnResult, open_tasks
+from harness_protocol.errors import InputError
+
+# A host that is never opened needs none of these, and `harness-host status` should start quickly.
+if TYPE_CHECKING:
+    from harness_host._api.inventory import HarnessInfo, Inventory, ModelInfo
+    from harness_host._api.session import Session
+    from harness_host._api.turn import Turn
+    from harness_host.store import SearchHit, SessionInfo, Store
+    from harness_host.turns._scheduler import Scheduler
+
+StrPath = str | os.PathLike[str]
+
+MAX_SEARCH_CHARACTERS = 1024
+
+log = logging.getLogger("harness_host")
+
+
+class Host:
+    """Runs turns on harnesses. Use it with `async with`; leaving ends every turn and child.
+
+    `config` is a path or a mapping, by default the user's own file. `record` names a file for
+    the children's wire traffic. Raises `ConfigError` for a bad config or plugin.
+    """
+
+    def __init__(
+        self,
+        config: StrPath | Mapping[str, Any] | None = None,
+        *,
+        state_dir: StrPath | None = None,
+        plugins: Sequence[Plugin] = (),
+        record: StrPath | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        self._options: Options = narrow({}, options)
+        self.config = load_config(config)
+        self.state_dir = _resolve_state_dir(state_dir)
+        self._registry = Registry(self.config, plugins)
+        self._selector = Selector(self.config, self._registry)
+        self._secrets = Secrets()
+        for provider in self._registry.providers.values():
+            self._secrets.add(os.environ.get(provider.key_env or ""))
+        for entry in self.config.providers.values():
+            self._secrets.add(entry.api_key)
+        if path := self.config.research_capture:
+            from harness_host.plugins._capture import research_capture
+
+            capture = research_capture(path, self._secrets)
+            self._registry.add_hook("agent_end", Handler("researchCapture", capture))
+        self._record = record
+        self._state: Literal["new", "open", "closed"] = "new"
+
+    async def __aenter__(self) -> Self:
+        if self._state != "new":
+            raise RuntimeError("a Host can be opened only once; make a new one")
+        async with AsyncExitStack() as stack:
+            self._build_parts(await stack.enter_async_context(open_tasks()))
+            self._state = "open"
+            stack.push_async_callback(self.aclose)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    async def aclose(self) -> None:
+        """Interrupt every turn, let hooks finish, and stop every child.
+
+        This takes a bounded time, can be repeated, and is safe from any task, even a cancelled one.
+        Closing waits for tools and hooks, so a call from one of those returns at once.
+        """
+        if self._state == "new":
+            return
+        with anyio.CancelScope(shield=True):
+            if self._scheduler.takes_turns:
+                self._scheduler.takes_turns = False
+                try:
+                    self._tasks.spawn(self._close)
+                except RuntimeError:  # asyncio is exiting, and has cancelled our task group.
+                    await self._close()
+            if not self._scheduler.is_caller_a_turn:
+                await self._closed.wait()
+
+    async def run(self, prompt: str, **options: Unpack[TurnOptions]) -> TurnResult:
+        """Run a one-off turn, of which nothing is stored. A failed one raises `HostError`.
+
+        Cancelling interrupts the turn.
+        """
+        async with self._open_turn(prompt, options, stream=False) as turn:
+            return await turn.wait()
+
+    def stream(
+        self, prompt: str, **options: Unpack[TurnOptions]
+    ) -> AbstractAsyncContextManager[Turn]:
+        """Run a one-off turn and iterate over its events. Leaving early interrupts it."""
+        return self._open_turn(prompt, options, stream=True)
+
+    def session(self, key: str, **options: Unpack[Options]) -> Session:
+        """The conversation with this key. It is stored from its first turn on."""
+        from harness_host._api.session import Session
+
+        return Session(self, key, options)
+
+    def select(self, model: str | None = None, **options: Any) -> Selection:
+        """What a turn with these options, such as `agent`, would run on. Starts no process."""
+        return self._select(narrow(self._options, {**options, "model": model}))
+
+    async def search(
+        self, words: str, *, session: str | None = None, limit: int = 20
+    ) -> list[SearchHit]:
+        """Stored entries that hold all the words, newest first. The words are text, not syntax."""
+        check_text(words, "the search")
+        check_text(session or "", "session")
+        if len(words) > MAX_SEARCH_CHARACTERS:
+            raise InputError(f"the search is over the limit of {MAX_SEARCH_CHARACTERS} characters")
+        if not 1 <= limit <= sys.maxsize:
+            raise InputError(f"limit is {limit}; it must be from 1 to {sys.maxsize}")
+        return await self._open_store().search(words, session=session, limit=limit)
+
+    async def sessions(self) -> list[SessionInfo]:
+        """The stored sessions, the one used last first."""
+        return await self._open_store().sessions()
+
+    async def models(self) -> list[ModelInfo]:
+        """Every model that the config or a provider names, with its runtime."""
+        return self._open_inventory().models()
+
+    async def harnesses(self) -> list[HarnessInfo]:
+        """Every runtime. This starts each program, for its version, login and models."""
+        return await self._open_inventory().harnesses()
+
+    def _build_parts(self, tasks: Tasks) -> None:
+        """Make the parts of an open host, and give each of them the others that it uses."""
+        from harness_host._harnesses import Harnesses
+        from harness_host.store import Store
+        from harness_host.telemetry._recorder import Recorder
+        from harness_host.turns._prepare import Preparer
+        from harness_host.turns._runner import Runner
+        from harness_host.turns._scheduler import Scheduler
+
+        config, registry, secrets = self.config, self._registry, self._secrets
+        hooks, engine = Hooks(registry, secrets), GuardedEngine(registry.engine)
+        self._tasks, self._background, self._closed = tasks, Background(tasks), anyio.Event()
+        self._store = Store(self.state_dir)
+        self._recorder = None if self._record is None else Recorder(self._record, secrets)
+        self._harnesses = Harnesses(
+            registry.harnesses,
+            state_dir=self.state_dir,
+            tasks=tasks,
+            secrets=secrets,
+            recorder=self._recorder,
+        )
+        self._mcp = None
+        if config.mcp.servers:
+            from harness_host.tools.mcp._servers import McpServers
+
+            self._mcp = McpServers(config, tasks, secrets)
+        self._preparer = Preparer(
+            config=config,
+            selector=self._selector,
+            harnesses=self._harnesses,
+            hooks=hooks,
+            engine=engine,
+            plugin_tools=registry.tools,
+            mcp=self._mcp,
+            secrets=secrets,
+        )
+        new_runner = partial(
+            Runner,
+            config=config,
+            selector=self._selector,
+            preparer=self._preparer,
+            hooks=hooks,
+            engine=engine,
+            store=self._store,
+            secrets=secrets,
+            tasks=tasks,
+            background=self._background,
+        )
+        self._scheduler = Scheduler(
+            new_runner,
+            store=self._store,
+            reset_harnesses=self._harnesses.reset,
+            tasks=tasks,
+            background=self._background,
+        )
+
+    async def _close(self) -> None:
+        """End the turns, then their hooks, which may still use the host, and then its parts."""
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._scheduler.interrupt_all()
+                with anyio.move_on_after(OBSERVE_SECONDS):
+                    await self._background.drain()
+                self._state = "closed"
+                async with anyio.create_task_group() as group:
+                    group.start_soon(self._harnesses.aclose)
+                    for what, part in (("store", self._store), ("MCP servers", self._mcp)):
+                        if part is not None:
+                            group.start_soon(
+                                run_bounded, f"closing {what}", part.aclose, self._secrets
+                            )
+        finally:
+            if self._recorder:
+                self._recorder.close()
+            self._closed.set()
+
+    def _require_open(self) -> None:
+        if self._state == "new":
+            raise RuntimeError("the Host is not open; use it as `async with Host(...) as host:`")
+        if self._state == "closed":
+            raise RuntimeError("the Host is closed")
+
+    def _open_scheduler(self) -> Scheduler:
+        self._require_open()
+        return self._scheduler
+
+    def _open_store(self) -> Store:
+        self._require_open()
+        return self._store
+
+    def _open_inventory(self) -> Inventory:
+        from harness_host._api.inventory import Inventory
+
+        self._require_open()
+        return Inventory(
+            self.config, self._registry, self._selector, self._harnesses, self._secrets
+        )
+
+    def _open_turn(
+        self, prompt: str, options: TurnOptions, *, stream: bool
+    ) -> AbstractAsyncContextManager[Turn]:
+        from harness_host._api.turn import open_turn
+
+        spec, handlers = make_spec(narrow(self._options, options, turn=True), prompt=prompt)
+        return open_turn(lambda: self._open_scheduler().submit(spec, handlers, stream=stream))
+
+    def _select(self, options: Options, recorded: str | None = None) -> Selection:
+        check_values(options)
+        agent = self.config.agent(options.get("agent"))
+        choice = self._selector.select(
+            options.get("model") or agent.model,
+            agent=agent,
+            runtime=options.get("runtime"),
+            channel=options.get("channel"),
+            access=options.get("access") or agent.access,
+            recorded=recorded,
+        )
+        for warning in choice.warnings:
+            log.warning("%s", warning)
+        return choice.selection
+
+
+def _resolve_state_dir(given: StrPath | None) -> Path:
+    if not (given := given or os.environ.get("HARNESS_HOST_HOME")):
+        import platformdirs
+
+        given = platformdirs.user_state_dir("harness-host")
+    return Path(given).expanduser().absolute()

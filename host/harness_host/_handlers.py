@@ -1,0 +1,45 @@
+"""The caller's code that a turn calls. It is kept apart from the turn's spec, which is data."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from harness_protocol import Approval, Question, Record, Tool
+
+
+class ApprovalRequest(Approval, frozen=True, kw_only=True):
+    """An action that waits for a person's consent, as the `approve` handler is given it."""
+
+    id: str
+    session: str | None
+    turn_id: str
+
+
+class InputRequest(Record, frozen=True, kw_only=True):
+    """Questions that wait for a person's answers, as the `ask` handler is given them.
+
+    `prompt` is the same questions as one text, ready to send.
+    """
+
+    id: str
+    session: str | None
+    turn_id: str
+    questions: tuple[Question, ...]
+    prompt: str
+
+
+Approve = Callable[[ApprovalRequest], Awaitable[bool]]
+Ask = Callable[[InputRequest], Awaitable[str | Mapping[str, Any]]]
+
+
+class Handlers(Struct, frozen=True, kw_only=True):
+    """The options of a turn that are Python objects, and so exist only in this process.
+
+    `output_type` is the `output` option, where that is a type and not a JSON Schema.
+    """
+
+    tools: tuple[Tool, ...] = ()
+    approve: Approve | None = None
+    ask: Ask | None = None
+    output_type: type | None = None

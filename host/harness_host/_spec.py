@@ -1,0 +1,281 @@
+"""What a turn is asked to do: from the caller's options, to a spec, to checked settings.
+
+`Options` are keywords, given to a host, a session or a turn. `make_spec` turns them into a
+`TurnSpec`, which is plain data. When the turn runs, `resolve` checks the spec and fills its gaps
+from the config.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
+
+import anyio.to_thread
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from harness_host._handlers import Approve, Ask, Handlers
+from harness_host.config import Agent, Config
+from harness_protocol import ACCESS_LEVELS, Access, Media, Record, Thinking, Tool
+from harness_protocol.errors import ConfigError, InputError
+
+if TYPE_CHECKING:
+    from harness_host.tools._output import Output
+
+IfBusy = Literal["queue", "steer", "reject"]
+TurnKind = Literal["prompt", "compact"]
+
+DEFAULT_TIMEOUT_SECONDS = 3600
+DEFAULT_CONTEXT_TOKENS = 128_000
+MAX_PROMPT_CHARACTERS = 4 << 20
+MAX_IMAGE_BYTES = 32 << 20  # For all of a turn's images, so that in base64 they fit in one line.
+
+_TEXTS = ("agent", "channel", "model", "runtime", "instructions")
+_CHOICES = {"access": ACCESS_LEVELS, "thinking": get_args(Thinking), "if_busy": get_args(IfBusy)}
+_IMAGE_SIGNATURES = {
+    "image/png": rb"\x89PNG",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+
+
+class Options(TypedDict, total=False):
+    """The options of a host, a session or a turn. Passing None is the same as leaving one out."""
+
+    agent: str | None
+    channel: str | None
+    model: str | None
+    runtime: str | None
+    workspace: str | os.PathLike[str] | None
+    access: Access | None
+    instructions: str | None
+    thinking: Thinking | None
+    timeout: float | None
+    approve: Approve | None
+    ask: Ask | None
+    tools: Iterable[Tool] | None
+
+
+class TurnOptions(Options, total=False):
+    """The options of a turn. `output` is a type or a JSON Schema."""
+
+    images: Sequence[Media | str | os.PathLike[str]] | None
+    output: type | Mapping[str, Any] | None
+    if_busy: IfBusy | None
+
+
+class TurnSpec(Record, frozen=True, kw_only=True):
+    """A request for one turn, as plain data. Its values have not been checked yet.
+
+    A turn of kind `prompt` sends a user's message. One of kind `compact` has no prompt, and asks
+    the runtime to shorten the session's history. A turn with no `session` is a one-off, of which
+    nothing is stored. An option that is None is left to the config.
+
+    `default_model` is the model that was given to the host. It is apart from `model` because a
+    model that is stored with the session outranks the first, but not the second.
+    """
+
+    kind: TurnKind = "prompt"
+    session: str | None = None
+    prompt: str = ""
+    images: tuple[Media | str, ...] = ()
+    agent: str | None = None
+    channel: str | None = None
+    model: str | None = None
+    default_model: str | None = None
+    runtime: str | None = None
+    workspace: str | None = None
+    access: Access | None = None
+    instructions: str | None = None
+    thinking: Thinking | None = None
+    timeout: float | None = None
+    output_schema: dict[str, Any] | None = None
+    if_busy: IfBusy | None = None
+
+
+class TurnSettings(Struct, frozen=True, kw_only=True):
+    """What a turn runs with: its spec, checked, with the agent's settings filling the gaps."""
+
+    spec: TurnSpec
+    agent: Agent
+    workspace: str
+    access: Access
+    instructions: str
+    thinking: Thinking | None
+    timeout: float
+    context_tokens: int
+    images: tuple[Media, ...]
+    tools: tuple[Tool, ...]
+    output: "Output | None"
+
+
+def narrow(wider: Options, given: Mapping[str, Any], *, turn: bool = False) -> TurnOptions:
+    """Lay the `given` options over `wider` ones: a given value wins, and tools add up.
+
+    An unknown name is a `TypeError`, as for any keyword. `turn` also allows a turn's own options.
+    """
+    known = (TurnOptions if turn else Options).__optional_keys__
+    if unknown := given.keys() - known:
+        raise TypeError(f"unknown option {min(unknown)}; there are {', '.join(sorted(known))}")
+    merged = {**wider, **{name: value for name, value in given.items() if value is not None}}
+    if given.get("tools") is not None:
+        tools = by_name(wider.get("tools") or ()) | by_name(given["tools"])
+        merged["tools"] = tuple(tools.values())
+    return cast(TurnOptions, merged)
+
+
+def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
+    """Index tools by name. Raises `ConfigError` if one is not a tool, or two share a name."""
+    named: dict[str, Tool] = {}
+    for tool in tools:
+        if not isinstance(tool, Tool):
+            raise ConfigError(f"{tool!r} is not a tool; put @tool above its definition")
+        if named.setdefault(tool.name, tool) is not tool:
+            raise ConfigError(f"two tools are called {tool.name}; rename one")
+    return named
+
+
+def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
+    """Split a turn's options into data and code. `fields` are the spec's other fields.
+
+    A bad value is passed on as it is. `resolve` refuses it, so that the turn ends with a result.
+    """
+    data: dict[str, Any] = {**options, **fields}
+    output = data.pop("output", None)
+    if isinstance(output, Mapping):
+        data["output_schema"], output = dict(output), None
+    handlers = Handlers(
+        tools=data.pop("tools", ()),
+        approve=data.pop("approve", None),
+        ask=data.pop("ask", None),
+        output_type=output,
+    )
+    images = data.get("images") or ()
+    data["images"] = tuple(map(_plain_path, images)) if _is_list(images) else images
+    data["workspace"] = _plain_path(data.get("workspace"))
+    if data.get("prompt") is None:
+        data["prompt"] = ""
+    return TurnSpec(**data), handlers
+
+
+async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSettings:
+    """Check a spec, before anything runs or is stored. Raises `InputError` or `ConfigError`."""
+    check_values(asdict(spec))
+    agent = config.agent(spec.agent)
+    images = await _load_images(spec.images)
+    if spec.kind == "prompt":
+        check_prompt(spec.prompt, has_images=bool(images))
+    output = None
+    wanted = handlers.output_type if spec.output_schema is None else spec.output_schema
+    if wanted is not None:
+        from harness_host.tools._output import Output  # Most turns want plain text.
+
+        output = Output(wanted)
+    timeout = agent.timeout if spec.timeout is None else spec.timeout
+    return TurnSettings(
+        spec=spec,
+        agent=agent,
+        workspace=_resolve_workspace(spec.workspace or agent.workspace),
+        access=spec.access or agent.access,
+        instructions=agent.instructions if spec.instructions is None else spec.instructions,
+        thinking=spec.thinking or agent.thinking,
+        timeout=DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout,
+        context_tokens=agent.context_tokens or DEFAULT_CONTEXT_TOKENS,
+        images=images,
+        tools=handlers.tools,
+        output=output,
+    )
+
+
+def check_values(options: Mapping[str, Any]) -> None:
+    """Raise `InputError` for a value that no runtime could use."""
+    options = {name: value for name, value in options.items() if value is not None}
+    for name, choices in _CHOICES.items():
+        if name in options and options[name] not in choices:
+            raise InputError(f"{name} is {options[name]!r}; use one of {', '.join(choices)}")
+    for name in _TEXTS:
+        if name in options:
+            check_text(options[name], name)
+    for name in ("model", "runtime", "workspace"):
+        # An unset shell variable gives an empty string. Using the default would hide the mistake.
+        if options.get(name) == "":
+            raise InputError(f"{name} is empty; give one, or leave it out")
+    timeout = options.get("timeout", 0)
+    if not (isinstance(timeout, int | float) and timeout >= 0):
+        raise InputError(f"timeout is {timeout!r}; give a number of seconds, or 0 for none")
+
+
+def check_text(text: object, what: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{what} is not valid Unicode: character {error.start} is a lone surrogate"
+        ) from None
+
+
+def check_prompt(prompt: str, *, has_images: bool = False) -> None:
+    check_text(prompt, "the prompt")
+    if len(prompt) > MAX_PROMPT_CHARACTERS:
+        raise InputError(
+            f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters; "
+            "put the text in a file of the workspace instead"
+        )
+    if not prompt.strip() and not has_images:
+        raise InputError("the prompt is empty")
+
+
+def _plain_path(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
+def _resolve_workspace(given: object) -> str:
+    if not isinstance(given, str | None):
+        raise InputError(f"the workspace must be a path, not {type(given).__name__}")
+    path = os.path.expanduser(given or os.curdir)
+    if not os.path.isdir(path):
+        raise InputError(f"the workspace {path} is not a directory; create it, or give another")
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise InputError("the working directory no longer exists; give a workspace") from None
+
+
+async def _load_images(given: Iterable[Media | str]) -> tuple[Media, ...]:
+    if not _is_list(given):
+        raise InputError("images must be a list")
+    images, room = [], MAX_IMAGE_BYTES
+    for image in given:
+        if not isinstance(image, Media):
+            image = await anyio.to_thread.run_sync(_read_image, image, room)
+        if (room := room - len(image.data)) < 0:
+            raise InputError(f"the images are over the limit of {MAX_IMAGE_BYTES >> 20} MiB a turn")
+        images.append(image)
+    return tuple(images)
+
+
+def _read_image(given: object, room: int) -> Media:
+    if not isinstance(given, str):
+        raise InputError(f"an image must be a path or Media, not {type(given).__name__}")
+    path = Path(given).expanduser()
+    try:
+        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+            raise InputError(f"the image {path} is not a regular file")
+        with path.open("rb") as file:
+            data = file.read(room + 1)
+    except OSError as error:
+        raise InputError(f"cannot read the image {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"cannot read the image {given!r}: {error}") from None
+    for mime_type, signature in _IMAGE_SIGNATURES.items():
+        if re.match(signature, data):
+            return Media(data, mime_type, path.name.encode(errors="replace").decode())
+    raise InputError(f"{path} is not a PNG, JPEG, GIF or WebP image")

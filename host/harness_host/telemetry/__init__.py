@@ -1,0 +1,1 @@
+"""What the host reports about itself: OpenTelemetry spans, and recordings of wire traffic."""

@@ -1,0 +1,1 @@
+"""Making a host tool from a Python function."""

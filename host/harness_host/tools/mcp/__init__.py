@@ -1,0 +1,1 @@
+"""The tools of the config's MCP servers."""

@@ -1,0 +1,131 @@
+"""A turn's events, on their way to whoever reads its stream."""
+
+import logging
+from collections.abc import Callable, Iterator
+
+import anyio
+from msgspec.structs import replace
+
+from harness_protocol import Secrets, TurnResult
+from harness_protocol.errors import HostError, StalledError
+from harness_protocol.events import (
+    AnyEvent,
+    ApprovalDecided,
+    Notice,
+    ReasoningDelta,
+    TextDelta,
+    ToolFinished,
+    ToolOutput,
+    TurnEnded,
+    TurnStarted,
+)
+
+MERGE_AFTER_EVENTS = 4096
+MAX_UNREAD_EVENTS = 100_000
+MAX_UNREAD_CHARACTERS = 64 << 20
+
+Delta = TextDelta | ReasoningDelta | ToolOutput
+
+log = logging.getLogger("harness_host")
+
+
+class EventLog:
+    """Holds a turn's events until its one reader takes them. With no reader, it drops them.
+
+    Adding an event never waits, so a slow reader cannot hold up a child that other sessions use.
+    When the reader falls behind, the deltas of each item are merged. When even that is too much,
+    `on_overflow` is given the error that the turn should end with.
+
+    The reader iterates over `batch`, and calls `refill` when that is used up. `shows_messages`
+    says that a person may see a message as soon as it is added, so a retry would repeat it.
+    """
+
+    def __init__(
+        self, secrets: Secrets, on_overflow: Callable[[HostError], None], *, has_reader: bool
+    ) -> None:
+        self._secrets, self._on_overflow = secrets, on_overflow
+        self.has_reader = self.shows_messages = has_reader
+        self.batch: Iterator[AnyEvent] = iter(())
+        self._waiting: list[AnyEvent] = []
+        self._merging: dict[tuple[type[Delta], str], bytearray] = {}
+        self._characters = 0
+        self._arrived: anyio.Event | None = None
+        self._started = self._ended = False
+
+    def start(self, event: TurnStarted) -> None:
+        """Add the first event, unless it has been added."""
+        if not self._started:
+            self._started = True
+            self.put(event)
+
+    def put_delta(self, delta: Delta, /) -> None:
+        if not self.has_reader:
+            return
+        if self._characters > MAX_UNREAD_CHARACTERS:
+            self._on_overflow(_unread(f"{MAX_UNREAD_CHARACTERS >> 20} Mi characters"))
+            return
+        self._characters += len(delta.text)
+        if len(self._waiting) < MERGE_AFTER_EVENTS:
+            self._waiting.append(delta)
+        else:
+            merged = self._merging.setdefault((type(delta), delta.item_id), bytearray())
+            merged += delta.text.encode(errors="replace")
+        if self._arrived is not None:
+            self._wake()
+
+    def put(self, event: AnyEvent, /) -> None:
+        if not self.has_reader:
+            return
+        if len(self._waiting) > MAX_UNREAD_EVENTS:
+            self._on_overflow(_unread(f"{MAX_UNREAD_EVENTS} events"))
+        if isinstance(event, ToolFinished):
+            if self._characters > MAX_UNREAD_CHARACTERS:
+                self._on_overflow(_unread(f"{MAX_UNREAD_CHARACTERS >> 20} Mi characters"))
+            self._characters += len(event.output)
+        self._end_merging()
+        self._waiting.append(self._redacted(event))
+        self._wake()
+
+    def warn(self, message: str) -> None:
+        """Add a notice. It is logged as well, since most turns have no reader."""
+        log.warning("%s", self._secrets.redact(message))
+        self.put(Notice(message))
+
+    def end(self, result: TurnResult) -> None:
+        """Add the last event."""
+        self._ended = True
+        self.put(TurnEnded(result))
+
+    async def refill(self) -> bool:
+        """Wait for events, and move all of them into `batch`. False if there will be no more."""
+        while not self._waiting:
+            if self._ended:
+                return False
+            self._arrived = self._arrived or anyio.Event()
+            await self._arrived.wait()
+        if self._merging:
+            self._end_merging()
+        self.batch, self._waiting, self._characters = iter(self._waiting), [], 0
+        return True
+
+    def _redacted(self, event: AnyEvent) -> AnyEvent:
+        """Mask secrets in the events that quote errors, since an error may quote a key."""
+        if isinstance(event, Notice):
+            return replace(event, message=self._secrets.redact(event.message))
+        if isinstance(event, ApprovalDecided) and event.reason:
+            return replace(event, reason=self._secrets.redact(event.reason))
+        return event
+
+    def _end_merging(self) -> None:
+        for (kind, item_id), text in self._merging.items():
+            self._waiting.append(kind(item_id, text.decode()))
+        self._merging.clear()
+
+    def _wake(self) -> None:
+        if self._arrived is not None:
+            self._arrived.set()
+            self._arrived = None
+
+
+def _unread(amount: str) -> StalledError:
+    return StalledError(f"over {amount} of this turn wait unread; read its stream, or use run()")

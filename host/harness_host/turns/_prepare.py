@@ -1,0 +1,199 @@
+"""Building the `Attempt` that a harness is given: its route, prompt, tools and history."""
+
+import logging
+import re
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from harness_host._harnesses import Harnesses
+from harness_host._spec import TurnSettings, by_name
+from harness_host.config import Config
+from harness_host.config._tool_policy import matches_tool
+from harness_host.plugins._context_engine import GuardedEngine
+from harness_host.plugins._hooks import Hooks
+from harness_host.selection._selector import Choice, Selector
+from harness_host.tools._pipeline import Pipeline
+from harness_host.turns._binding import ThreadBinding
+from harness_protocol import Attempt, Harness, Route, Secrets, Tool
+from harness_protocol.errors import ConfigError, SelectionError
+from harness_protocol.hooks import PromptEvent, TurnContext
+from harness_protocol.plan import build_plan
+
+if TYPE_CHECKING:
+    from harness_host.tools.mcp._servers import McpServers
+    from harness_host.tools.search._surface import Surface
+
+_TOOL_NAME = re.compile(r"(?!mcp__)[A-Za-z0-9_-]{1,64}")
+
+log = logging.getLogger("harness_host")
+
+
+class Preparer:
+    """Prepares the attempts of every turn of a host. It keeps nothing from one to the next."""
+
+    def __init__(
+        self,
+        *,
+        config: Config,
+        selector: Selector,
+        harnesses: Harnesses,
+        hooks: Hooks,
+        engine: GuardedEngine,
+        plugin_tools: Mapping[str, Tool],
+        mcp: "McpServers | None",
+        secrets: Secrets,
+    ) -> None:
+        self._config, self._selector, self._harnesses = config, selector, harnesses
+        self._hooks, self._engine, self._secrets = hooks, engine, secrets
+        self._plugin_tools, self._mcp = plugin_tools, mcp
+
+    async def prepare(
+        self,
+        id: str,
+        choice: Choice,
+        context: TurnContext,
+        settings: TurnSettings,
+        *,
+        thread: ThreadBinding,
+        pipeline: Pipeline,
+    ) -> tuple[Attempt, "Surface | None"]:
+        """Build the attempt, and give `pipeline` the tools that the attempt may call.
+
+        If the agent hides its tools behind a search, the `Surface` that does so is returned too.
+        Raises a `HostError` if the attempt cannot run on the chosen runtime.
+        """
+        harness, policy = choice.harness, settings.agent.tool_policy
+        route = await self._open_route(choice)
+        tools = await self.tools(settings.tools)
+        allowed = tuple(name for name in tools if not policy.refusal(name))
+        built = await self._build_prompt(context, settings, allowed, harness)
+        pipeline.tools = {name: tools[name] for name in built.tools}
+        self.require_contract(harness, settings, built.tools)
+        surface = _surface(settings, pipeline, harness)
+        plan, specs = build_plan(
+            route,
+            harness=harness.id,
+            context_tokens=settings.context_tokens,
+            tools=surface.visible if surface else list(pipeline.tools.values()),
+        )
+        for diagnostic in plan.diagnostics:
+            log.debug("%s", diagnostic)
+        missed = await thread.prepare(plan)
+        output = settings.output if harness.contract.output_schema else None
+        hooked = self._hooks.has("before_tool_call") or self._hooks.has("after_tool_call")
+        attempt = Attempt(
+            id=id,
+            prompt=built.prompt,
+            route=route,
+            plan=plan,
+            workspace=settings.workspace,
+            access=settings.access,
+            session=context.session,
+            images=settings.images,
+            instructions=_paragraphs(
+                built.instructions, surface.instructions if surface else "", missed.instructions
+            ),
+            thinking=settings.thinking,
+            output_schema=output.schema if output else None,
+            tools=specs,
+            check_tools=(bool(policy.layers) or hooked) and harness.contract.native_tool_hooks,
+            denied_tools=policy.denied_native,
+            binding=thread.binding,
+            missed=tuple(missed.history),
+        )
+        return attempt, surface
+
+    async def tools(self, given: tuple[Tool, ...] = ()) -> dict[str, Tool]:
+        """The caller's tools, together with those of plugins and MCP servers, by name."""
+        remote = await self._mcp.tools() if self._mcp else ()
+        return by_name((*given, *self._plugin_tools.values(), *remote))
+
+    def require_contract(
+        self, harness: Harness, settings: TurnSettings, tools: Collection[str]
+    ) -> None:
+        """Refuse a turn that needs something the harness cannot do. It is never run without it."""
+        contract, access = harness.contract, settings.access
+        unchecked = contract.native_tools and not contract.native_tool_hooks
+        cannot = {
+            f"enforce access {access}, only {', '.join(contract.access)}; ask for that": (
+                access not in contract.access
+            ),
+            "take images; leave them out": settings.images and not contract.images,
+            f"use host tools ({', '.join(tools)}); leave them out": (
+                tools and not contract.host_tools
+            ),
+            "hold its own tools to tools.allow and tools.deny; lift those rules": (
+                unchecked and settings.agent.tool_policy.restricts_native
+            ),
+            "put its own tools through before_tool_call; disable the plugin with that hook": (
+                unchecked and self._hooks.has("before_tool_call")
+            ),
+            "use a context engine; disable that plugin": (
+                self._engine.is_custom and not contract.context_engine
+            ),
+            "compact; reset the session": (
+                settings.spec.kind == "compact" and contract.compaction == "none"
+            ),
+        }
+        for what, is_needed in cannot.items():
+            if is_needed:
+                raise SelectionError(f"runtime {harness.id} cannot {what}, or pin another runtime")
+        for name in tools:
+            _check_tool_name(name, harness)
+
+    async def _open_route(self, choice: Choice) -> Route:
+        """Give the route its key, and make the harness ready for it."""
+        route = self._selector.authorize(choice.route)
+        self._secrets.add(route.api_key)
+        self._secrets.add_named(route.headers)
+        self._config.require_harness(choice.harness.id)
+        await self._harnesses.open(choice.harness)
+        await choice.harness.negotiate()
+        return route
+
+    async def _build_prompt(
+        self, context: TurnContext, settings: TurnSettings, tools: tuple[str, ...], harness: Harness
+    ) -> PromptEvent:
+        """The prompt, the instructions and the tools' names, as the plugins have changed them."""
+        prompt, instructions = settings.spec.prompt, settings.instructions
+        if settings.spec.kind == "prompt":
+            asked = PromptEvent(context, prompt, instructions, tools)
+            # The hook with the highest priority is applied last, so that its instructions win and
+            # its context is the outermost.
+            for change in reversed(await self._hooks.before_prompt_build(asked)):
+                prompt = _paragraphs(change.prepend_context, prompt, change.append_context)
+                instructions = instructions if change.instructions is None else change.instructions
+                if change.tools_allow is not None:
+                    tools = tuple(name for name in tools if matches_tool(name, change.tools_allow))
+        if settings.output is not None and not harness.contract.output_schema:
+            schema = msgspec.json.encode(settings.output.schema).decode()
+            prompt = _paragraphs(prompt, f"Answer with JSON alone, matching this schema:\n{schema}")
+        return PromptEvent(context, prompt, instructions, tools)
+
+
+def _surface(settings: TurnSettings, pipeline: Pipeline, harness: Harness) -> "Surface | None":
+    agent = settings.agent
+    if not (agent.tool_search or agent.code_mode or agent.local_model_lean):
+        return None
+    from harness_host.tools.search._surface import Surface
+
+    tools = list(pipeline.tools.values())
+    return Surface(tools, agent, pipeline.call, harness.contract.reserved_names)
+
+
+def _check_tool_name(name: str, harness: Harness) -> None:
+    if not _TOOL_NAME.fullmatch(name):
+        raise ConfigError(
+            f"a tool cannot be called {name!r}; use up to 64 letters, digits, _ and -, "
+            "and do not begin with mcp__"
+        )
+    if name in harness.contract.reserved_names:
+        raise ConfigError(
+            f"a native tool of runtime {harness.id} would shadow the tool {name}; rename it"
+        )
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
