@@ -8,9 +8,9 @@ _BY_KIND: dict[ErrorKind, type["HostError"]] = {}
 
 
 class HostError(Exception):
-    """A failure whose message names the cause and the remedy.
+    """The base of this library's errors. The message names the cause and the remedy.
 
-    When it ends a turn, `result` is that turn's result.
+    If the error ended a turn, `result` is that turn's result.
     """
 
     kind: ClassVar[ErrorKind]

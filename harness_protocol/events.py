@@ -28,7 +28,10 @@ class Event(Record, frozen=True, tag=_snake_case, tag_field="type"):
 
 
 class TurnStarted(Event, frozen=True):
-    """The first event. `model` and `runtime` are None if the turn fails before they are chosen."""
+    """The first event of a turn.
+
+    `model` and `runtime` are None if the turn fails before they are chosen.
+    """
 
     turn_id: str
     session: str | None = None
@@ -93,7 +96,10 @@ class ToolOutput(Event, frozen=True, gc=False):
 
 
 class ToolFinished(Event, frozen=True):
-    """A tool call ended; `unknown` if nobody saw how. The host fills in `name`."""
+    """A tool call ended, with the `status` `unknown` if its outcome was never reported.
+
+    The host fills in `name`.
+    """
 
     item_id: str
     status: ToolStatus = "completed"
@@ -104,13 +110,13 @@ class ToolFinished(Event, frozen=True):
 
 
 class ApprovalRequested(Event, Approval, frozen=True, kw_only=True):
-    """The turn waits for `approve`."""
+    """The turn is waiting for the caller's `approve` handler to allow or deny an action."""
 
     id: str
 
 
 class ApprovalDecided(Event, frozen=True):
-    """The answer to the approval `id`. `reason` explains a no that no person gave."""
+    """The answer to the approval `id`. `reason` explains a denial that no person gave."""
 
     id: str
     approved: bool
@@ -118,7 +124,7 @@ class ApprovalDecided(Event, frozen=True):
 
 
 class InputRequested(Event, frozen=True):
-    """The turn waits for `ask`."""
+    """The turn is waiting for the caller's `ask` handler to answer questions."""
 
     id: str
     questions: tuple[Question, ...]
@@ -132,7 +138,7 @@ class Compaction(Event, frozen=True):
 
 
 class Usage(Event, TokenUsage, frozen=True):
-    """Tokens used so far: each one replaces the last."""
+    """The tokens used so far: each such event replaces the one before."""
 
 
 class Notice(Event, frozen=True):
@@ -143,7 +149,7 @@ class Notice(Event, frozen=True):
 
 
 class Native(Event, frozen=True):
-    """A message of the native program that we do not know."""
+    """A message from the runtime's program that has no matching event type, passed on as it is."""
 
     method: str
     params: Any = None

@@ -34,7 +34,10 @@ class TurnContext(Record, frozen=True, kw_only=True):
 
 
 class PromptEvent(Record, frozen=True):
-    """For `before_prompt_build`, and for `llm_input`, which sees the outcome of it."""
+    """The prompt of an attempt, as given to the `before_prompt_build` and `llm_input` hooks.
+
+    `llm_input` sees it after the changes that `before_prompt_build` made.
+    """
 
     turn: TurnContext
     prompt: str
@@ -43,9 +46,10 @@ class PromptEvent(Record, frozen=True):
 
 
 class PromptChange(Record, frozen=True, kw_only=True):
-    """From `before_prompt_build`. The transcript keeps the user's own words.
+    """The changes that a `before_prompt_build` hook may return.
 
-    `tools_allow` narrows the host tools to those that match one of its patterns.
+    The transcript keeps the user's own words. `tools_allow` narrows the host tools to those that
+    match one of its patterns.
     """
 
     instructions: str | None = None
@@ -55,7 +59,7 @@ class PromptChange(Record, frozen=True, kw_only=True):
 
 
 class ToolCallEvent(Record, frozen=True):
-    """For `before_tool_call`."""
+    """A tool call that has not run yet, as given to the `before_tool_call` hook."""
 
     turn: TurnContext
     call: ToolCall
@@ -63,7 +67,10 @@ class ToolCallEvent(Record, frozen=True):
 
 
 class ToolDecision(Record, frozen=True, kw_only=True):
-    """From `before_tool_call`. A native call cannot be rewritten: `arguments` blocks it."""
+    """The decision that a `before_tool_call` hook may return.
+
+    A native call cannot be rewritten, so changing its `arguments` blocks it.
+    """
 
     block: bool = False
     require_approval: bool = False
@@ -72,7 +79,7 @@ class ToolDecision(Record, frozen=True, kw_only=True):
 
 
 class ToolResultEvent(Record, frozen=True):
-    """For middleware and `after_tool_call`."""
+    """A tool call and its result, as given to middleware and to the `after_tool_call` hook."""
 
     turn: TurnContext
     call: ToolCall
@@ -81,7 +88,7 @@ class ToolResultEvent(Record, frozen=True):
 
 
 class OutputEvent(Record, frozen=True):
-    """For `llm_output`: what one attempt said."""
+    """What the model said in one attempt, as given to the `llm_output` hook."""
 
     turn: TurnContext
     text: str
@@ -89,14 +96,14 @@ class OutputEvent(Record, frozen=True):
 
 
 class CompactionEvent(Record, frozen=True):
-    """For `before_compaction` and `after_compaction`."""
+    """A compaction, as given to the `before_compaction` and `after_compaction` hooks."""
 
     turn: TurnContext
     summary: str
 
 
 class EndEvent(Record, frozen=True):
-    """For `agent_end`: the turn's own entries, as they were stored."""
+    """A finished turn with its own entries as they were stored, given to the `agent_end` hook."""
 
     turn: TurnContext
     entries: tuple[Entry, ...]

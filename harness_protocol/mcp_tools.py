@@ -85,14 +85,14 @@ class McpTools:
         return _DIALECT.response(asked.id, result)
 
     def on_notification(self, method: str, params: msgspec.Raw) -> None:
-        """For a `Peer`, in place of `answer`."""
+        """Handle a notification. A `Peer`, which has parsed the message, calls this directly."""
         if method == "notifications/cancelled":
             id = decode(params, _Cancelled, what=method).request_id
             if id is not None and (scope := self._running.get(id)):
                 scope.cancel()
 
     async def on_request(self, method: str, params: msgspec.Raw, id: RequestId) -> object:
-        """For a `Peer`, in place of `answer`."""
+        """Handle a request. A `Peer`, which has parsed the message, calls this directly."""
         match method:
             case "initialize":
                 return _greeting(decode(params, _Initialize, what=method).protocol_version)

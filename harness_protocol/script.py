@@ -38,7 +38,7 @@ class Gate:
             await anyio.sleep(delay)
 
     def wait_reached(self, count: int = 1, *, timeout: float = 60) -> None:
-        """`reached`, for a test that is not async."""
+        """The blocking form of `reached`, for a test that is not async."""
         for delay in polls(self._arrivals.__len__, count, timeout, "turns reached the gate"):
             time.sleep(delay)
 
@@ -50,7 +50,10 @@ class Gate:
 
 
 def polls(counted: Callable[[], int], count: int, timeout: float, what: str) -> Iterator[float]:
-    """Delays to sleep until `counted` reaches `count`. That suits any thread and any event loop."""
+    """Yield delays to sleep until `counted()` reaches `count`, or raise `TimeoutError`.
+
+    The caller does the sleeping, so this works on any thread and any event loop.
+    """
     deadline = time.monotonic() + timeout
     while (so_far := counted()) < count:
         if time.monotonic() > deadline:
@@ -163,8 +166,8 @@ class Pause(Step, frozen=True):
 def say(text: str, *, deltas: int | None = None, pace: float = 0, labelled: bool = True) -> Step:
     """Give the final answer, which ends the turn.
 
-    It streams word by word, or in `deltas` pieces, `pace` seconds apart. Unless `labelled`, it
-    does not say that it is final, as with most models.
+    The text streams word by word, or in `deltas` pieces, `pace` seconds apart. With
+    `labelled=False` the message is not marked as final, which is how most models answer.
     """
     return Say(text, deltas, pace, "final_answer" if labelled else None)
 
@@ -226,7 +229,10 @@ def together(*uses: ToolUse) -> Step:
 
 
 def usage(input_tokens: int, output_tokens: int, *, cached: int = 0, reasoning: int = 0) -> Step:
-    """Count the reply that follows, in place of 100 and 10. The totals include the other two."""
+    """Set the token counts of the next reply, which are otherwise 100 in and 10 out.
+
+    `input_tokens` includes `cached`, and `output_tokens` includes `reasoning`.
+    """
     return Usage(input_tokens, output_tokens, cached, reasoning)
 
 
@@ -285,7 +291,10 @@ Default: TypeAlias = Steps | Callable[[_Asked], Steps]
 
 
 class Script(Generic[_Asked]):
-    """For a double: the steps that are left, and what to do without any. Safe across threads."""
+    """The queue of steps that a test double has yet to play. It is safe across threads.
+
+    `default` gives the steps to play once the queue is empty.
+    """
 
     def __init__(self, steps: Iterable[Step], default: Default[_Asked]) -> None:
         self._steps = deque(_checked(steps))
@@ -299,7 +308,7 @@ class Script(Generic[_Asked]):
                 self._default = default
 
     def take(self, last: Callable[[Step], bool]) -> list[Step]:
-        """Remove and return the steps up to the first that is `last`."""
+        """Remove and return the steps up to and including the first for which `last` is true."""
         taken: list[Step] = []
         with self._lock:
             while self._steps and not (taken and last(taken[-1])):

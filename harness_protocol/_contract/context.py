@@ -1,4 +1,4 @@
-"""What the host lends a harness, and what the config tells it."""
+"""The settings and the shared services that the host gives to a harness."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -39,7 +39,10 @@ class HarnessSettings(Record, frozen=True, kw_only=True):
 
 
 class HarnessContext(Struct, frozen=True, kw_only=True):
-    """Given to `Harness.open`. `state_dir` is the harness's own, and may not exist yet."""
+    """The host's services that a harness may use, as given to `Harness.open`.
+
+    `state_dir` is a directory for this harness alone, and may not exist yet.
+    """
 
     state_dir: Path
     tasks: Tasks

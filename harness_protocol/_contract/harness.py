@@ -24,10 +24,11 @@ from harness_protocol.events import HarnessEvent
 class Contract(Record, frozen=True, kw_only=True):
     """What a harness can do. The host refuses an attempt that needs more.
 
-    With `history="harness"` it keeps a native thread and is given what that missed; with
-    `"host"` it asks for the history when it wants it. `native_tools` says that it has tools of
-    its own, and `native_tool_hooks` that it can clear each call with `check_tool`. `compaction`
-    is what a compaction reveals. No host tool may take one of the `reserved_names`.
+    With `history="harness"`, the harness keeps a native thread, and is given the entries that the
+    thread missed. With `"host"`, it asks for the history when it needs it. `native_tools` says that
+    it has tools of its own, and `native_tool_hooks` that it can ask `check_tool` before each call
+    of one. `compaction` says whether it can compact, and whether it then reports only the events or
+    the summary too. No host tool may take one of the `reserved_names`.
     """
 
     loop: Literal["harness", "host"] = "harness"
@@ -51,8 +52,8 @@ class Contract(Record, frozen=True, kw_only=True):
 class Support(Record, frozen=True):
     """A harness's answer to "can you run this route?".
 
-    `missing` says that the program is not installed, and how to get it. The claim still stands,
-    so that what is on PATH never changes who runs a turn.
+    `missing` says that the program is not installed, and how to get it. The harness still claims
+    the route, so that what is on PATH never changes which harness runs a turn.
     """
 
     supported: bool
@@ -62,7 +63,10 @@ class Support(Record, frozen=True):
 
 
 class AuthState(Record, frozen=True):
-    """Whether a turn could authenticate. `detail` names the source, or else the remedy."""
+    """Whether a turn could authenticate.
+
+    `detail` says where the credential comes from, or else how to get one.
+    """
 
     state: Literal["ready", "missing", "unknown"] = "unknown"
     detail: str = ""
@@ -77,7 +81,10 @@ class Report(Record, frozen=True, kw_only=True):
 
 
 class HostLink(Protocol):
-    """The host, as one attempt sees it. Open calls are cancelled when the attempt ends."""
+    """The calls that a harness can make to the host during one attempt.
+
+    Calls that are still waiting when the attempt ends are cancelled.
+    """
 
     def emit(self, event: HarnessEvent, /) -> None:
         """Report an event. Never blocks. The host reports the calls of its own tools itself."""
@@ -105,7 +112,10 @@ class HostLink(Protocol):
 
 
 class Harness(ABC):
-    """Runs prepared attempts. Only `id`, `supports` and `run` are required."""
+    """The base class of a runtime, which runs the attempts that the host prepares.
+
+    A subclass needs only `id`, `supports` and `run`.
+    """
 
     id: str
     label: str = ""

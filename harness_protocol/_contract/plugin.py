@@ -19,8 +19,9 @@ from harness_protocol.hooks import Hook, HookName, Middleware, TurnContext
 class Tool:
     """A host tool. `harness_host.tool` makes one from a function.
 
-    The host validates the arguments against `input_schema` before `run`, unless the tool
-    `checks_arguments` itself. `timeout` starts after any approval; 0 is none.
+    Before `run`, the host validates the arguments against `input_schema`. If `checks_arguments` is
+    given, the host calls that instead, and it raises `ValueError` for bad arguments. `timeout` is
+    in seconds and starts after any approval; 0 means no limit.
     """
 
     name: str
@@ -36,8 +37,8 @@ class Tool:
 class Provider(Struct, frozen=True, kw_only=True):
     """The defaults of a provider's route, which the config can override.
 
-    A legacy provider names the one that it was `replaced_by`, and the `runtime` that its refs
-    imply, so that `doctor --fix` can rewrite them.
+    A legacy provider names its successor in `replaced_by`, and in `runtime` the runtime that its
+    model refs imply. `doctor --fix` uses both to rewrite those refs.
     """
 
     id: str
@@ -59,12 +60,16 @@ class Assembled(Record, frozen=True):
 
 
 class ContextEngine:
-    """Decides what a runtime is told of the past. This one passes on what the host offers."""
+    """Decides which history a runtime is given. This base class passes it on unchanged."""
 
     id = "default"
 
     async def assemble(self, turn: TurnContext, history: Sequence[Entry], tokens: int) -> Assembled:
-        """Called before each attempt with what the runtime lacks, the newest `tokens` of it."""
+        """Choose the history for an attempt, before it starts.
+
+        `history` holds the newest of the entries that the runtime lacks, within a budget of
+        `tokens`.
+        """
         return Assembled(history)
 
     async def ingest(self, turn: TurnContext, entries: Sequence[Entry]) -> None:
@@ -80,8 +85,8 @@ class ContextEngine:
 class Manifest(Record, frozen=True, kw_only=True):
     """What a plugin declares about itself.
 
-    It may register middleware only for `middleware_runtimes`; `"*"` is all of them. A bundled
-    plugin that is `essential` is spared by `plugins.allow`.
+    The plugin may register middleware only for `middleware_runtimes`; `"*"` means every runtime. A
+    bundled plugin that is `essential` loads even if `plugins.allow` leaves it out.
     """
 
     description: str = ""
@@ -90,7 +95,10 @@ class Manifest(Record, frozen=True, kw_only=True):
 
 
 class PluginApi(Protocol):
-    """Given to a plugin's `register`. What is wrong raises a `ConfigError` naming the plugin."""
+    """What a plugin's `register` function uses to read its config and add things to the host.
+
+    An invalid registration raises a `ConfigError` that names the plugin.
+    """
 
     @property
     def config(self) -> Mapping[str, Any]:

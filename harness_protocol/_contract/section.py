@@ -10,7 +10,10 @@ from harness_protocol.errors import ConfigError
 
 
 class SectionReader(Protocol):
-    """The host's config reader, at one section. A `key` is one of that section's keys."""
+    """The host's config reader, as given to `HarnessSection.apply`.
+
+    Each `key` argument is a key of the section that is being read.
+    """
 
     @property
     def access_levels(self) -> Collection[Access]:

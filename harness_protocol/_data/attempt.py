@@ -13,9 +13,11 @@ NATIVE_TOOLS = ("exec", "apply_patch", "read", "web_search")
 
 
 class Route(Record, frozen=True, kw_only=True):
-    """Who serves a model, and how. `model` is the bare id; None means the provider's default.
+    """Who serves a model, and how.
 
-    `api_key` is the config's key for this route. It is set on an attempt, never during selection.
+    `model` is the bare id, without the provider. An `api` or `base_url` of None means the
+    provider's default. `api_key` is the config's key for this route. It is set on an attempt, never
+    during selection.
     """
 
     provider: str
@@ -37,8 +39,9 @@ class Route(Record, frozen=True, kw_only=True):
 class Binding(Record, frozen=True):
     """A session's link to a native thread. `data` is the harness's own, and holds no secret.
 
-    The host sets `revision` to the id of the last attempt that used the binding. A child that has
-    the thread loaded is up to date only if it ran that attempt itself.
+    Two child processes can have the same thread loaded, and the one with the older copy would fork
+    the conversation. So the host sets `revision` to the id of the last attempt that used the
+    binding. A child's copy is up to date only if that child ran that attempt.
     """
 
     thread: str
@@ -70,10 +73,11 @@ class RuntimePlan(Record, frozen=True, kw_only=True):
 class Attempt(Record, frozen=True, kw_only=True):
     """One try of one user message, on one model and one runtime.
 
-    `session` is None for a one-off turn, whose thread is never used again. `missed` is what the
-    bound thread has not seen, or the whole history if there is no binding; it stays empty when
-    the contract leaves history to the host. With `check_tools`, every native tool call must pass
-    `check_tool` first. `denied_tools` are the native tools that would never pass it.
+    `session` is None for a one-off turn, whose thread is never used again. `missed` holds the
+    entries that the bound thread has not seen, or the whole history if there is no binding; it
+    stays empty when the contract leaves history to the host. With `check_tools`, every native tool
+    call must pass `HostLink.check_tool` first. `denied_tools` are the native tools that would never
+    pass that check.
     """
 
     id: str

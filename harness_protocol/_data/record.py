@@ -1,4 +1,4 @@
-"""The base of everything that crosses a wire."""
+"""`Record`, the base class of all data that is sent as JSON."""
 
 from typing import Any
 
@@ -15,5 +15,5 @@ class Record(msgspec.Struct, frozen=True, rename="camel"):
 
 
 def _plain(value: Any) -> object:
-    """A structured answer may be a pydantic model, or hold a path."""
+    """Encode a value that msgspec cannot, such as a structured answer's pydantic model or path."""
     return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)

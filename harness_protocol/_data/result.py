@@ -1,4 +1,4 @@
-"""How attempts and turns end."""
+"""The results of attempts and turns, and the rules for an empty or a `NO_REPLY` answer."""
 
 import re
 import unicodedata
@@ -42,7 +42,11 @@ _ENVELOPE = '{"action":"NO_REPLY"}'
 
 
 class ErrorInfo(Record, frozen=True):
-    """A failure as data. `retryable` says that it may pass; `replay_safe`, that a retry is safe."""
+    """A failure as data.
+
+    `retryable` says that the cause may be temporary. Whether it is safe to retry is a separate
+    question, which the result's `replay_safe` answers.
+    """
 
     kind: ErrorKind
     message: str
@@ -51,7 +55,10 @@ class ErrorInfo(Record, frozen=True):
 
 
 class TokenUsage(Record, frozen=True):
-    """Token counts, None where unknown. Cached tokens are part of input, reasoning of output."""
+    """Token counts, None where unknown.
+
+    The input count includes the cached tokens, and the output count includes the reasoning tokens.
+    """
 
     input_tokens: int | None = None
     output_tokens: int | None = None

@@ -22,7 +22,7 @@ def entry_text(entry: Entry) -> str:
 
 
 def estimate_tokens(entries: Iterable[Entry]) -> int:
-    """A cautious guess that needs no tokenizer."""
+    """Estimate the entries' size in tokens without a tokenizer, erring on the high side."""
     return sum(
         len(entry_text(entry).encode(errors="replace")) // _BYTES_PER_TOKEN
         + _TOKENS_PER_MEDIA * len(entry.media)
@@ -32,7 +32,7 @@ def estimate_tokens(entries: Iterable[Entry]) -> int:
 
 
 def prompt_with_history(prompt: str, history: Sequence[Entry]) -> str:
-    """The prompt, after earlier entries quoted so that none can pose as the request."""
+    """The prompt with the history before it, quoted so that no entry can pose as the request."""
     if not history:
         return prompt
     quoted = "\n\n".join(

@@ -18,7 +18,9 @@ def format_questions(questions: Sequence[Question]) -> str:
 
 
 def parse_answers(questions: Sequence[Question], reply: Reply) -> Answers:
-    """Turn numbers, labels and free text into answers by question id. A miss is an empty list.
+    """Turn option numbers, labels and free text into answers by question id.
+
+    A question with no valid answer gets an empty list.
 
     A text reply to several questions has one line for each: in order, or as `key: value` with the
     question's id, header, text or number as the key.
@@ -52,10 +54,10 @@ def _by_line(questions: Sequence[Question], reply: str) -> dict[str, str]:
     keys: dict[str, str] = {}
     for n, question in enumerate(questions, 1):
         keys[str(n)] = question.id
-    for field in ("question", "header", "id"):  # Later ones win a clash.
+    for field in ("question", "header", "id"):  # If two keys are equal, the later field wins.
         keys |= {key.lower(): q.id for q in questions if (key := getattr(q, field))}
     names = "|".join(map(re.escape, sorted(keys, key=len, reverse=True)))
-    # `2. text` repeats our own numbering, and `2:30` is a time.
+    # `2. text` answers question 2, as `format_questions` numbers it. `2:30` is a time, not a key.
     separator = r"(?:(?<=\d)[.)]\s|(?!(?<=\d):\d\d)\s*(?:[:=]|-\s))"
     keyed = re.compile(rf"\s*({names}){separator}(.*)", re.IGNORECASE)
     by_key, by_position = {}, {}

@@ -16,10 +16,14 @@ _SECRET_NAME = re.compile(
 
 
 class Secrets:
-    """Values that must not appear in text that leaves the host.
+    """The values to mask in any text that leaves the host.
 
-    One with a `wider` masks the same keys, but of the held values only its own: one session's PIN
-    must not garble the words of another.
+    A key, given to `add`, is masked from then on. A value given to `holding` is masked only while
+    that block lasts.
+
+    An instance made from a `wider` one shares its keys. A held value is masked by the instance that
+    holds it and by the wider one, but by no other, so that one session's PIN does not garble the
+    text of another session.
     """
 
     def __init__(self, wider: "Secrets | None" = None) -> None:
@@ -64,6 +68,6 @@ class Secrets:
 
 
 def _insert(secrets: list[str], secret: str) -> None:
-    """Keep the longest first, since one may contain another."""
+    """Add a secret, keeping the longest first, since one secret may contain another."""
     secrets.append(secret)
     secrets.sort(key=len, reverse=True)

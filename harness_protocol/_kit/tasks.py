@@ -1,4 +1,4 @@
-"""Background tasks that have an owner, but cannot hurt it."""
+"""Background tasks that end with their owner, and whose failures do not reach that owner."""
 
 import logging
 import math
@@ -41,8 +41,9 @@ class Tasks:
 async def open_tasks() -> AsyncIterator[Tasks]:
     """Run tasks until the block ends, then cancel them.
 
-    Cancelling the block does not reach them before that: a cancelled host still needs its
-    readers, to hear the replies to its interrupts. The block's exception comes out unwrapped.
+    Until then the tasks are shielded from a cancellation of the block, because a cancelled host
+    still needs its reader tasks to receive the replies to its interrupts. An exception from the
+    block is not wrapped in an `ExceptionGroup`.
     """
     outer = anyio.create_task_group()
     await outer.__aenter__()
@@ -55,7 +56,7 @@ async def open_tasks() -> AsyncIterator[Tasks]:
             group.cancel_scope.cancel()
     finally:
         try:
-            # Told of no exception, the group has none to wrap.
+            # The task group is not given the block's exception, so it cannot wrap it.
             await outer.__aexit__(None, None, None)
         except BaseExceptionGroup as group_error:  # Ctrl-C on trio lands in whatever task runs.
             raise _first_leaf(group_error) from None

@@ -1,4 +1,4 @@
-"""The checks that apply to every harness. Each one's docstring is its promise."""
+"""The checks that apply to every harness. A check's docstring is printed when it passes."""
 
 from msgspec import Raw
 

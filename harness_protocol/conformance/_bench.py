@@ -1,4 +1,4 @@
-"""The harness under test: started afresh for each check, through the host's own connection."""
+"""Starts the harness under test afresh for each check, through the host's own connection."""
 
 import os
 import re
@@ -33,7 +33,10 @@ _INSIDE_A_CHARACTER = re.compile(rb"(?<=[\xc2-\xf4])")
 
 
 class Bench:
-    """What the checks of one run share. `hello` is set by the first handshake."""
+    """The state that all checks of a conformance run share, and their way to start the harness.
+
+    `hello` is the harness's response to `initialize`. It is None until the first handshake.
+    """
 
     def __init__(self, command: Sequence[str], scenarios: Scenarios, scratch: Path, tasks: Tasks):
         self.scenarios, self.scratch = scenarios, scratch
@@ -45,7 +48,8 @@ class Bench:
             command=tuple(command),
             env=scenarios.env,
             request_timeout_seconds=scenarios.request_timeout_seconds,
-            probe_seconds=2 * scenarios.timeout_seconds,  # A ping would cover for a lost end.
+            # Longer than a turn may take, or the host's ping would hide a missing response.
+            probe_seconds=2 * scenarios.timeout_seconds,
         )
 
     @property
@@ -54,7 +58,7 @@ class Bench:
         return self.hello.contract
 
     def prompt(self, scenario: str) -> str:
-        """The author's prompt, without which the check is not tested."""
+        """The prompt of a scenario. Raises `NotTested` if the harness's author gave none."""
         prompt: str | None = self.scenarios.to_dict()[scenario]
         if prompt is None:
             raise NotTested(f"the scenarios have no `{scenario}` prompt")
@@ -76,7 +80,11 @@ class Bench:
 
 
 class Subject(StdioConnection):
-    """One process. With `pad`, every message to it has members from a future version."""
+    """A connection to one process of the harness under test, with a `Referee` on its traffic.
+
+    With `pad`, the messages sent to it carry unknown fields, as if from a future protocol version.
+    Without `greet`, the handshake is left to the check.
+    """
 
     def __init__(self, bench: Bench, *, greet: bool, pad: bool) -> None:
         super().__init__("the harness", bench.context, bench.settings)
@@ -108,7 +116,7 @@ class Subject(StdioConnection):
     def begin(
         self, prompt: str, *, method: str = "turn/run", past: Sequence[Entry] = (), **fields: Any
     ) -> Run:
-        """Start an attempt in a new session and workspace, at the least access that it claims."""
+        """Start an attempt in a new session and workspace, at the contract's lowest access."""
         bench, name = self._bench, uuid.uuid4().hex
         route, levels = bench.scenarios.route, bench.contract.access
         (workspace := bench.scratch / name).mkdir()
@@ -140,7 +148,7 @@ class Subject(StdioConnection):
         run = self.begin(self._bench.prompt("busy"))
         await run.wait_for(lambda: run.emitted(events.Event), seconds=_WARM_UP_SECONDS)
         await self.running()
-        if run.answer:  # Its end may be just behind, and would cross an interrupt.
+        if run.answer:  # The turn may be about to end, which would race with the check's interrupt.
             await run.wait_for(lambda: False, seconds=_WARM_UP_SECONDS)
         still_busy(run)
         return run
@@ -149,7 +157,7 @@ class Subject(StdioConnection):
         return (await self.request("ping", wire.Empty(), wire.PingResult)).running
 
     async def exit_status(self, *, within: float) -> int | None:
-        """Close its input, and wait."""
+        """Close the harness's input and return its exit status, or None if it keeps running."""
         assert self._child is not None
         self.told_to_exit = True
         self.pipe.close_sink()
@@ -159,7 +167,8 @@ class Subject(StdioConnection):
 
     async def _send_in_pieces(self, line: bytes) -> None:
         assert self._child is not None
-        with suppress(BrokenPipeError, ValueError):  # It has gone, and the turn will say so.
+        # If the harness has exited, the turn fails and reports that.
+        with suppress(BrokenPipeError, ValueError):
             for piece in _INSIDE_A_CHARACTER.split(line):
                 while piece:
                     await anyio.wait_writable(self._child.stdin)
@@ -168,6 +177,7 @@ class Subject(StdioConnection):
 
 
 def still_busy(run: Run) -> None:
+    """Raise `NotTested` if the turn of the `busy` prompt has already ended."""
     if run.ended.is_set():
         raise NotTested("the turn of the `busy` prompt ended by itself")
 

@@ -1,4 +1,4 @@
-"""The checks of what a contract claims. Each one's docstring is its promise."""
+"""The checks of what a contract claims. A check's docstring is printed when it passes."""
 
 import os
 import re
@@ -158,7 +158,7 @@ async def concurrent_turns(bench: Bench) -> None:
 
 
 def _claimed(bench: Bench, capability: str) -> Bench:
-    """Go on only if the contract differs from the default, which claims nothing."""
+    """Raise `NotTested` if the contract leaves the capability at its default, which claims none."""
     if getattr(bench.contract, capability) == getattr(Contract(), capability):
         names = dict(
             zip(Contract.__struct_fields__, Contract.__struct_encode_fields__, strict=True)
@@ -168,7 +168,10 @@ def _claimed(bench: Bench, capability: str) -> Bench:
 
 
 async def _expect_consent(bench: Bench, prompt: str, method: str, **fields: Any) -> None:
-    """Say no, and then yes: a tool that never shows itself would pass the first half alone."""
+    """Check that the harness asks with `method`, and runs the tool only after a yes.
+
+    Both answers are tried, since a harness that never reports its tools would pass the no alone.
+    """
     async with bench.start() as harness:
         refused = await harness.begin(prompt, **fields).completed()
         expect(method in refused.asked, f"it sent no {method}")

@@ -1,4 +1,4 @@
-"""The rules that hold for every message of every check. It sees lines, and does no I/O."""
+"""Checks every line to and from the harness against the rules that always hold. No I/O."""
 
 import json
 from dataclasses import dataclass, field
@@ -18,7 +18,8 @@ RULES = {
     "honest-claims": "Native tools were owned up to, in the contract and in replaySafe.",
 }
 
-# An item is one message or one tool call. None: it has not begun.
+# The valid changes of an item's state, where an item is one message or one tool call. The state
+# None means that the item has not begun.
 _NEXT_STATE: dict[tuple[str | None, str], str] = {
     (None, "text_delta"): "streaming",
     (None, "message"): "ended",
@@ -44,7 +45,10 @@ class _Attempt:
 
 @dataclass
 class Findings:
-    """The first breach of each of the `RULES`, and why any has not been put to the test."""
+    """What the referees of one conformance run found, by the name of the rule in `RULES`.
+
+    `fouls` holds the first breach of each rule. `untested` says why a rule has not been exercised.
+    """
 
     fouls: dict[str, str] = field(default_factory=dict)
     untested: dict[str, str] = field(
@@ -53,7 +57,7 @@ class Findings:
 
 
 class Referee:
-    """Follows one child, and adds to the findings of the whole run."""
+    """Checks the traffic of one harness process against `RULES`, and adds to the `Findings`."""
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings

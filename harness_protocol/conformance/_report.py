@@ -19,7 +19,10 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 class CheckResult(Record, frozen=True):
-    """`detail` is what was shown to hold, what went wrong, or why nothing was tried."""
+    """The outcome of one check.
+
+    `detail` says what was shown to hold, what went wrong, or why the check was not tried.
+    """
 
     name: str
     status: Literal["passed", "failed", "not_tested"]
@@ -27,7 +30,10 @@ class CheckResult(Record, frozen=True):
 
 
 class ConformanceReport(Record, frozen=True, kw_only=True):
-    """`ok` says that no check failed. `name` and `version` are the harness's own."""
+    """The outcomes of all the checks of one harness.
+
+    `ok` says that no check failed. `name` and `version` are what the harness gave in its handshake.
+    """
 
     ok: bool
     name: str | None

@@ -1,4 +1,4 @@
-"""One attempt of a check: a stand-in host that says no unless it `approves`, and takes notes."""
+"""`Run`, which plays the host for one attempt of a conformance check."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
@@ -31,7 +31,12 @@ def unguessable() -> str:
 
 
 class Run:
-    """A `HostLink`. `asked` lists the harness's requests, by method. `past` is its history."""
+    """One attempt of a check, and the `HostLink` that records what the harness does in it.
+
+    Approvals, and any tool checks that the attempt requires, are refused unless `approves` is set.
+    With `holds_tool_calls`, a host tool never returns. `asked` lists the methods of the harness's
+    requests, and `past` is the history that the harness gets if it asks.
+    """
 
     def __init__(self, attempt: Attempt, *, past: Sequence[Entry], timeout: float) -> None:
         self.attempt, self._past, self._timeout = attempt, past, timeout
@@ -86,7 +91,7 @@ class Run:
         return self
 
     async def interrupt(self) -> None:
-        """Interrupt it as a host does, with the same bounded wait."""
+        """Interrupt the attempt as a host does, with the same bounded wait."""
         self._scope.cancel()
         await self.ended.wait()
 
@@ -122,7 +127,7 @@ class Run:
 
     async def ask(self, questions: Sequence[Question], /) -> Answers:
         self._note("input/request")
-        # The first option is what a harness would take by default.
+        # Choose the last option, since a harness that ignored the reply might take the first.
         replies = {q.id: q.options[-1].label if q.options else unguessable() for q in questions}
         self.replies += replies.values()
         return {id: [reply] for id, reply in replies.items()}

@@ -24,7 +24,7 @@ _CHECKS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     check.__name__.replace("_", "-"): check
     for check in (*_basics.CHECKS, *_sessions.CHECKS, *_capabilities.CHECKS)
 }
-# If one of these fails, the rest would only repeat it.
+# If one of these fails, the later checks are skipped, since they would fail for the same reason.
 _PREREQUISITES = ("handshake", "turn")
 
 CHECK_NAMES = (*_CHECKS, *RULES)

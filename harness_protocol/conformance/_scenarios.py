@@ -1,4 +1,4 @@
-"""What only a harness's author knows: the prompts that make it do each thing."""
+"""The prompts that make a harness do each thing under test, which its author supplies."""
 
 from os import PathLike
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The checks of threads and history. Each one's docstring is its promise."""
+"""The checks of threads and history. A check's docstring is printed when it passes."""
 
 import uuid
 from typing import Any

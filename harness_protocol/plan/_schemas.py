@@ -43,7 +43,7 @@ def normalize_schema(schema: Schema, dialect: SchemaDialect) -> tuple[Schema, li
 
 
 def fill_items(schema: Any) -> None:
-    """Give each array an `items`. For want of one, OpenAI and Gemini refuse the whole request."""
+    """Add `items` to each array that lacks it, or OpenAI and Gemini refuse the whole request."""
     if not isinstance(schema, dict):
         return
     is_array = schema.get("type") == "array" or "array" in _listed(schema, "type")

@@ -44,7 +44,12 @@ def attempt_id_of(params: Raw) -> str | None:
 
 
 class StdioAttempt:
-    """`done` is set once the outcome is known; `released`, once the child has let go of it."""
+    """The host's state for one attempt on a stdio harness.
+
+    It passes the harness's events and requests to the host, and keeps the outcome. `done` is set
+    once the outcome is known. `released` is set once the child no longer runs the attempt, which is
+    later if the host had to interrupt it.
+    """
 
     def __init__(self, host: HostLink, *, harness: str, method: str, heard_at: float) -> None:
         self.host, self.harness, self.method, self.heard_at = host, harness, method, heard_at
@@ -71,7 +76,7 @@ class StdioAttempt:
         self.host.emit(event)
 
     def settle(self, outcome: AttemptResult | HostError) -> None:
-        """Only the first outcome counts."""
+        """Record the attempt's outcome, unless it already has one."""
         if self._outcome is None:
             self._outcome = outcome
             self.done.set()
@@ -83,7 +88,7 @@ class StdioAttempt:
             self.settle(error)
 
     def on_lost_end(self) -> None:
-        """The harness no longer runs the attempt, and never sent its response."""
+        """Settle an attempt that the harness no longer runs, but never sent a response for."""
         lost = f"{self.harness} dropped the turn without responding to {self.method}"
         if self._answered:
             self.emit(events.Notice(f"{lost}; its last message is taken as the answer"))

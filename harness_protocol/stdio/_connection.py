@@ -30,7 +30,11 @@ from harness_protocol.transport._programs import require_version
 
 
 class StdioConnection(Endpoint, Connection):
-    """A harness's process. It is `ignored_interrupt` once it has ignored an interrupt."""
+    """A connection to one process of a stdio harness, which may run several attempts at once.
+
+    `ignored_interrupt` is set once the process has failed to end an interrupted attempt in time.
+    The connection then fails as soon as no other attempt is running on it.
+    """
 
     other_side = "harness"
 
@@ -48,7 +52,11 @@ class StdioConnection(Endpoint, Connection):
         self.hello = await _greet(self)
 
     async def run(self, method: str, attempt: Attempt, host: HostLink) -> AttemptResult:
-        """Follow an attempt to its end. If that is not the harness's response, interrupt it."""
+        """Send an attempt and wait for its result.
+
+        If the wait ends while the harness is still running the attempt, as on cancellation or a
+        protocol error, the attempt is interrupted.
+        """
         id = self.post(method, wire.RunParams(**msgspec.structs.asdict(attempt)))
         turn = StdioAttempt(host, harness=self.name, method=method, heard_at=anyio.current_time())
         self.turns[attempt.id], self._attempt_ids[id] = turn, attempt.id
@@ -164,7 +172,7 @@ class StdioConnection(Endpoint, Connection):
             await turn.released.wait()
 
     def _release(self, attempt_id: str) -> StdioAttempt | None:
-        """From here on, whatever names the attempt is stale."""
+        """Stop tracking an attempt, so that later messages about it are treated as stale."""
         if turn := self.turns.pop(attempt_id, None):
             self._cancel_requests(turn)
             turn.released.set()
@@ -183,7 +191,10 @@ def _claims_to_be_message(line: bytes) -> bool:
 
 
 class _Versions(msgspec.Struct, rename="camel"):
-    """Read ahead of the rest, which another protocol version may spell differently."""
+    """The version fields of the response to `initialize`.
+
+    They are decoded first, since another protocol version may give the rest another shape.
+    """
 
     protocol_version: object = None
     version: object = None

@@ -92,7 +92,7 @@ class StdioHarness(Harness):
 
     @asynccontextmanager
     async def _child_for(self, session: str | None) -> AsyncIterator[StdioConnection]:
-        """A child with room for a turn: if it can be, the one that last ran the session."""
+        """Borrow a child with room for a turn, preferring the one that last ran the session."""
         holders = (child for child in self._pool.children() if session in child.sessions)
         last = max(holders, key=lambda child: child.sessions[session or ""], default=None)
         turns = self.contract.turns_per_child
@@ -107,7 +107,10 @@ class StdioHarness(Harness):
                     self._pool.retire(child)
 
     def _require_same_contract(self, child: StdioConnection) -> None:
-        """The host cleared the attempt against `contract`, but the program can be replaced."""
+        """Raise `HandshakeError` if the child's contract is not the one that the host checked.
+
+        The two can differ when the program was replaced on disk after an earlier child started.
+        """
         cleared = self.contract
         self._adopt(child)
         if self.contract != cleared:
@@ -132,6 +135,6 @@ async def _reset(child: StdioConnection, params: wire.ResetParams) -> None:
 
 
 def _raise_unless_unknown(child: StdioConnection, error: RpcError) -> None:
-    """A harness may leave out the methods that it has no use for."""
+    """Raise the error unless it is "method not found": a harness may omit optional methods."""
     if error.code != METHOD_NOT_FOUND:
         raise RpcError(error.code, f"{child.name} answered: {error}", error.data) from None

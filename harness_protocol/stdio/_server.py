@@ -96,6 +96,8 @@ class _Link:
 
 
 class _HarnessServer(Endpoint):
+    """Serves one `Harness` to the host, turning each request into a call of its methods."""
+
     other_side = "host"
 
     def __init__(self, harness: Harness, tasks: Tasks) -> None:
@@ -106,7 +108,7 @@ class _HarnessServer(Endpoint):
         self._opened = False
 
     async def aclose(self) -> None:
-        await anyio.lowlevel.checkpoint()  # Let the last requests begin.
+        await anyio.lowlevel.checkpoint()  # Let the tasks of the last requests start.
         self.fail(AbortedError("the host has closed its end"))
         with anyio.move_on_after(wire.INTERRUPT_GRACE_SECONDS):
             for link in list(self._links.values()):
@@ -173,7 +175,7 @@ class _HarnessServer(Endpoint):
             link.ended.set()
 
     async def _settle(self, work: Work, attempt: Attempt, link: HostLink) -> AttemptResult:
-        """Do the work. On the wire, a failure is a result."""
+        """Run the attempt, and turn an exception into a failed result, as the protocol requires."""
         try:
             support = self._harness.supports(attempt.route, pinned=True)
             if not support.supported or support.missing:

@@ -16,7 +16,11 @@ _NULL = Raw(b"null")
 
 
 class Endpoint(Peer):
-    """A peer that serves the requests which its `methods` allow to the `other_side`."""
+    """A JSON-RPC peer whose incoming requests are decoded by the table in `methods`.
+
+    It accepts only the requests that the table lets `other_side` send. It also sends and obeys
+    `request/cancel`.
+    """
 
     methods: Mapping[str, Method] = METHODS
     other_side: str
@@ -31,7 +35,9 @@ class Endpoint(Peer):
 
     def on_notification(self, method: str, params: Raw) -> None:
         if method == "request/cancel":
-            with suppress(HostError):  # Only advice, with no reply to carry a complaint.
+            # A cancellation is only advice, and has no reply in which to report that it is
+            # malformed.
+            with suppress(HostError):
                 self.cancel_request(decode(params, CancelParams, what=method).id)
 
     def on_abandoned(self, id: RequestId) -> None:

@@ -157,7 +157,10 @@ class CancelParams(Record, frozen=True):
 
 @dataclass(frozen=True)
 class Method:
-    """Who sends a method, and its types. One with no `result` is a notification."""
+    """One row of a protocol's table of methods: who sends the method, and with which types.
+
+    A method with no `result` is a notification.
+    """
 
     sender: Literal["host", "harness", "client", "both"]
     params: type[Record]

@@ -1,4 +1,4 @@
-"""A child process and everything that it starts."""
+"""`Child`, which starts a program and makes sure that its whole process tree ends with it."""
 
 import os
 import re
@@ -28,13 +28,13 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Child:
-    """A running program, under a guardian that kills its whole tree when it or the host ends.
+    """A running program, under a guardian process that kills its tree when it or the host ends.
 
-    It gets an allowlisted environment plus `env`. `stdin` and `stdout` are our ends of its pipes,
-    and become the caller's to close. One task must run `watch` to its end.
+    The program gets an allowlisted environment plus `env`. `stdin` and `stdout` are our ends of its
+    pipes, and the caller must close them. One task must run `watch` to its end.
 
-    Each short value of `piped` waits in a pipe, and its variable holds only the descriptor, since
-    the program's own children can read its environment.
+    `piped` is for short secrets, which the program's own children could read from its environment.
+    Each value is written to a pipe, and its variable holds only that pipe's file descriptor.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Child:
             self._lifeline.send(b"t")
 
     def kill(self) -> None:
-        """Kill the whole tree. It does not wait, so no cancellation can get in its way."""
+        """Kill the whole process tree. This does not await, so a cancellation cannot skip it."""
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
 
@@ -128,7 +128,8 @@ class Child:
         return report
 
     def _reap(self, report: bytes) -> None:
-        # Matters only if someone killed the guardian. Unreaped, its id is still ours.
+        # If someone killed the guardian, its process group may still be running. Signalling it is
+        # safe, because the guardian's id cannot be reused until we reap it below.
         with suppress(OSError):
             os.killpg(self._guardian.pid, signal.SIGKILL)
         self._guardian.wait()

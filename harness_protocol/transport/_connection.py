@@ -1,4 +1,4 @@
-"""A peer in a child process: its start, its liveness and its end."""
+"""`Connection`, a JSON-RPC peer that also starts, monitors and stops its child process."""
 
 import itertools
 import logging
@@ -26,9 +26,10 @@ _numbers = itertools.count(1)
 
 
 class Connection(Peer):
-    """A `Peer` on the stdio of a program. Override `handshake` too; a `Pool` starts it.
+    """A `Peer` on the stdin and stdout of a child process.
 
-    However the connection ends, the program's whole process tree ends with it.
+    A subclass overrides `handshake` as well as the `on_` methods, and a `Pool` starts it. However
+    the connection ends, the program's whole process tree ends with it.
     """
 
     def __init__(
@@ -58,7 +59,7 @@ class Connection(Peer):
             self.tap = lambda sent, line: tap(harness, number, "host" if sent else "harness", line)
 
     async def handshake(self) -> None:
-        """Greet the program, and raise `HandshakeError` if it will not do."""
+        """Exchange the opening messages. Raise `HandshakeError` if the program cannot be used."""
 
     async def start(self) -> None:
         """Spawn and greet the program. If that fails, nothing is left running."""
@@ -75,7 +76,7 @@ class Connection(Peer):
                 said = f"{self.name} answered: " if isinstance(error, RpcError) else ""
                 failure = HandshakeError(f"the handshake failed: {said}{error}")
             self.fail(failure)
-            self.failure = failure  # A crash or a stall has already set it, under that name.
+            self.failure = failure  # `fail` keeps an earlier crash or stall, so overwrite it.
             raise failure from None
         except BaseException:
             self.fail(AbortedError(f"the start of {self.name} was cancelled"))
@@ -87,7 +88,10 @@ class Connection(Peer):
             self._child.kill()
 
     async def aclose(self) -> None:
-        """End of input, then SIGTERM, then SIGKILL. Bounded, repeatable and shielded."""
+        """Stop the program: close its input, then send SIGTERM, then SIGKILL.
+
+        Each wait is bounded and shielded from cancellation. Calling this again is safe.
+        """
         self._closing = True
         self.fail(AbortedError(f"{self.name} was shut down"))
         if (child := self._child) is None:
@@ -115,9 +119,9 @@ class Connection(Peer):
         """Wait for `done`, calling `probe` after each `probeSeconds` of silence.
 
         The probe sends an urgent request, and may set `done` if the reply shows that the turn is
-        over. Any reply, or any other sign of life, lets the wait go on; with none, the connection
-        fails as stalled. `heard_at` gives the turn's last `read_at`, if it shares its child.
-        `on_close` must set `done`.
+        over. If the child replies, or sends anything else, the wait goes on; otherwise the
+        connection fails as stalled. For a turn that shares its child, `heard_at` gives the time of
+        the last message about that turn. The subclass's `on_close` must set `done`.
         """
         probed_at = anyio.current_time()
         while not done.is_set():
@@ -134,7 +138,7 @@ class Connection(Peer):
 
     @staticmethod
     async def _probe(probe: Callable[[], Awaitable[object]], scope: anyio.CancelScope) -> None:
-        with suppress(HostError):  # A fatal one has already gone to `on_close`.
+        with suppress(HostError):  # A fatal error has already gone to `on_close`.
             await probe()
         scope.cancel()
 
@@ -144,7 +148,8 @@ class Connection(Peer):
                 group.start_soon(self._read_to_end, child)
                 logged = stderr_log.isEnabledFor(logging.DEBUG)
                 await child.watch(self._log_stderr if logged else None)
-                # Let the reader have the last words, but a survivor may hold the pipe open.
+                # Let the reader take the remaining output, but only briefly, since a surviving
+                # descendant may hold the pipe open.
                 group.cancel_scope.deadline = anyio.current_time() + 0.5
         finally:
             self.pipe.close_sink()

@@ -2,8 +2,9 @@
 
     python -I -S _guardian.py LIFELINE_FD HOST_PID COMMAND...
 
-Only the host holds the lifeline socket's other end. A byte on it asks for SIGTERM. Its end, the
-host's death or the command's exit kills everything; the exit status goes back on the socket.
+The lifeline is a socket whose other end only the host holds. A byte from the host asks us to send
+the command SIGTERM. When the host closes the socket, the host dies or the command exits, we write
+the exit status to the socket and kill every descendant.
 
 On Linux this process is a subreaper: orphans become its children, even from a new session. So it
 only ever signals its own unreaped children, whose ids cannot be reused. Elsewhere it can reach
@@ -52,7 +53,7 @@ def kill_descendants() -> None:
 
 
 def has_children() -> bool:
-    """Spares most exits the search through /proc."""
+    """Whether any child is left. This cheap test saves most exits a search through /proc."""
     try:
         os.waitpid(-1, os.WNOHANG)
     except ChildProcessError:

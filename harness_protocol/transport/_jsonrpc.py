@@ -1,4 +1,4 @@
-"""JSON-RPC 2.0 messages, to and from bytes."""
+"""JSON-RPC 2.0: the message types, their encoding, and the `Peer` that exchanges them."""
 
 import itertools
 import json
@@ -24,10 +24,11 @@ REQUEST_CANCELLED = -32800
 
 Lane = Literal["normal", "urgent", "waiting"]
 
-# Servers have queues of limited length, and some drop the requests that do not fit in silence.
-# The shortest queue that we know of holds 128.
+# Servers have queues of limited length, and some silently drop the requests that do not fit. The
+# shortest queue that we know of holds 128.
 MAX_IN_FLIGHT = 64
-# After a stall of our own event loop, a reply may be waiting unread in the pipe.
+# A short extra wait after a timeout. If our own event loop was blocked, the reply may be waiting
+# unread in the pipe.
 _LAST_LOOK_SECONDS = 0.05
 
 
@@ -99,10 +100,10 @@ def decode(payload: Raw | bytes, type: type[T], *, what: str) -> T:
 
 
 def _mend(line: bytes) -> bytes:
-    """Repair what a message can survive.
+    """Repair a line that failed to decode because of a lone surrogate or a malformed `error`.
 
-    JavaScript programs emit half characters when they cut a string. A malformed `error` still
-    fails its request, which would otherwise wait for ever.
+    JavaScript programs emit lone surrogates when they cut a string. A malformed `error` is replaced
+    with a valid one, so that its request fails instead of waiting for ever.
     """
     message = json.loads(line)
     if isinstance(message, dict) and "id" in message and (error := message.get("error")):
@@ -121,10 +122,11 @@ class _Reply:
 
 
 class Peer:
-    """Sends and serves requests. Subclass it, and override the `on_` methods.
+    """One end of a JSON-RPC connection, which both sends and serves requests.
 
-    They run on the reader, in wire order, and must not block, except that each incoming request
-    gets its own task. `name` is the other side, as errors call it.
+    Subclass it, and override the `on_` methods. `on_request` gets its own task for each request.
+    The others must not block, since incoming messages are handled one by one, in wire order. `name`
+    is what error messages call the other side.
     """
 
     dialect = Dialect()
@@ -153,10 +155,10 @@ class Peer:
         """Handle a line that is not a message."""
 
     def on_abandoned(self, id: RequestId) -> None:
-        """Hear that the caller of our request `id` was cancelled before the reply."""
+        """Called when the sender of our request `id` is cancelled before the reply arrives."""
 
     def on_close(self, failure: HostError) -> None:
-        """Hear, once, that the connection is over."""
+        """Called once, when the connection ends."""
 
     def attach(self, source: IO[bytes], sink: IO[bytes]) -> None:
         """Take over two unbuffered files. One task must then run `read`."""

@@ -40,7 +40,10 @@ class LineSplitter:
 
 
 class LinePipe:
-    """Owns two unbuffered files, and closes them."""
+    """Reads and writes lines on two unbuffered files, which it owns and closes.
+
+    A write never waits: what the pipe cannot take yet is buffered, and sent by a background task.
+    """
 
     def __init__(self, source: IO[bytes], sink: IO[bytes], tasks: Tasks) -> None:
         self._source, self._sink, self._tasks = source, sink, tasks
@@ -54,10 +57,13 @@ class LinePipe:
         feed = LineSplitter().feed
         with self._source:
             await read_to_end(self._source.fileno(), lambda data: on_lines(feed(data)))
-            on_lines(feed(b"\n"))  # The last line may lack its own.
+            on_lines(feed(b"\n"))  # The last line may have no newline.
 
     def write(self, line: bytes) -> None:
-        """Send a line now, or queue it. Dropped if the other side is gone: the reader finds out."""
+        """Send a line now, or queue it. Raises `ProtocolError` past the size limits.
+
+        If the other side is gone, the line is dropped, and the reader sees the end of input.
+        """
         if len(line) > MAX_LINE_BYTES:
             raise ProtocolError(f"a message is over the limit of {MAX_LINE_BYTES >> 20} MiB")
         if len(self._unsent) > MAX_UNSENT_BYTES:
@@ -113,8 +119,9 @@ class LinePipe:
 
 
 async def read_to_end(source: int, on_data: Callable[[bytes], None]) -> None:
-    """Hand over each read of a non-blocking descriptor. Other tasks run between any two."""
-    # What has never blocked may be a regular file, which cannot be polled.
+    """Pass each read of a non-blocking descriptor to `on_data`, letting other tasks run between."""
+    # Poll only after a read would block. Until then this may be a regular file, which cannot be
+    # polled.
     while data := _read(source):
         on_data(data)
         await anyio.lowlevel.checkpoint()
@@ -142,8 +149,11 @@ async def _poll(source: int, on_data: Callable[[bytes], None]) -> None:
 
 
 async def _poll_on_asyncio(source: int, on_data: Callable[[bytes], None]) -> None:
-    """Read in the loop's own callback. `wait_readable` would register anew and wake a task for
-    each read, which is half the cost of a delta."""
+    """Like `_poll`, but read in a callback of the asyncio loop.
+
+    `wait_readable` would register the descriptor again and wake a task for each read, which is half
+    the cost of handling a delta.
+    """
     import asyncio
 
     def on_readable() -> None:

@@ -11,7 +11,7 @@ _QUOTED_CHARACTERS = 200
 
 
 class Notices(Struct):
-    """The notices of one attempt. A program that repeats a mistake does not repeat the notice."""
+    """Emits the notices of one attempt, each only once, however often its cause repeats."""
 
     emit: Callable[[Notice], None]
     _given: set[object] = set()
@@ -52,7 +52,9 @@ class ChildWarnings:
 
     def on_noise(self, line: bytes) -> None:
         message = f"skipped output of {self._program} that is not a message"
-        if len(self._running()) <= 1:  # Among several, the line may be about another session.
+        # With several attempts running, the line is not quoted, since it may be about another
+        # session.
+        if len(self._running()) <= 1:
             text = self._secrets.redact(line.decode(errors="replace"))
             message += f": {text[:_QUOTED_CHARACTERS]!r}"
         self.warn(message, topic=self._noise_topic)

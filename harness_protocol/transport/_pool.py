@@ -20,6 +20,8 @@ LONGEST_BACKOFF_SECONDS = 5.0
 
 
 class _Slot(Generic[C]):
+    """One child in the pool, with its count of borrowers. Cancelling `life` closes the child."""
+
     def __init__(self, key: Hashable, child: C) -> None:
         self.key, self.child = key, child
         self.started = anyio.Event()
@@ -32,12 +34,16 @@ class _Slot(Generic[C]):
     def usable(self) -> bool:
         if self.retired or self.child.failure is not None:
             return False
-        # The guardian reports a death only after its sweep, and a turn must not start in that gap.
+        # The guardian reports the child's exit only after it has killed the descendants. Checking
+        # the pipe keeps a turn from starting on a dead child in the meantime.
         return not (self.started.is_set() and self.child.pipe.is_deserted)
 
 
 class Pool(Generic[C]):
-    """At most `maxChildren` connections. Those with equal keys are interchangeable."""
+    """Starts a harness's connections on demand, lends them out, and closes the idle ones.
+
+    It holds at most `maxChildren`. Connections with equal keys are interchangeable.
+    """
 
     def __init__(self, context: HarnessContext, settings: HarnessSettings) -> None:
         self._tasks, self._settings = context.tasks, settings
@@ -76,7 +82,7 @@ class Pool(Generic[C]):
             self._release(slot)
 
     def retire(self, child: C) -> None:
-        """Lend a child no more, and close it once its borrowers are done."""
+        """Stop lending a child, and close it once its borrowers are done."""
         for slot in self._slots:
             if slot.child is child:
                 slot.retired = True
@@ -142,7 +148,7 @@ class Pool(Generic[C]):
                 slot.started.set()
                 await anyio.sleep_forever()
         except HostError:
-            pass  # Borrowers find it in `child.failure`.
+            pass  # Borrowers find the error in `child.failure`.
         finally:
             try:
                 await slot.child.aclose()

@@ -48,7 +48,8 @@ def version_key(text: str) -> VersionKey | None:
     does not count. Any label after a hyphen marks a pre-release, so `1.0.0-1` and `1.0.0-nightly`
     come before `1.0.0`; such labels are compared part by part, numbers before words.
     """
-    from packaging.version import Version  # Selecting a runtime imports this module too.
+    # Imported late, so that selecting a runtime, which needs this module, does not pay for it.
+    from packaging.version import Version
 
     text = _BUILD_METADATA.sub("", text.strip())
     with suppress(ValueError):

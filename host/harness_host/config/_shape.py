@@ -33,6 +33,8 @@ class EmbeddedHarness(Section, frozen=True, kw_only=True):
 
 
 class Endpoint(Section, frozen=True, kw_only=True):
+    """The settings that a provider and each of its models can both have."""
+
     base_url: str | None = None
     api: Id | None = None
     headers: dict[str, str] = {}
@@ -60,7 +62,10 @@ class Models(Section, frozen=True, kw_only=True):
 
 
 class ToolRules(Section, frozen=True, kw_only=True):
-    """Names or globs. `deny` wins, and an empty `allow` permits all."""
+    """The tools to allow and to deny, by name or glob.
+
+    `deny` wins, and an empty `allow` permits all.
+    """
 
     allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
@@ -154,7 +159,7 @@ class PluginEntry(Section, frozen=True, kw_only=True):
 
 
 class Slots(Section, frozen=True, kw_only=True):
-    """Jobs that only one plugin can have."""
+    """The roles that only one plugin can fill, each with the id of the one chosen."""
 
     context_engine: Id | None = None
 

@@ -57,7 +57,7 @@ class InitializeParams(Record, frozen=True, kw_only=True):
 
 
 class InitializeResult(Record, frozen=True, kw_only=True):
-    """The protocol version that the host chose, and the host's own."""
+    """The protocol version that the host chose, and the host's name and version."""
 
     protocol_version: int
     name: str
@@ -160,7 +160,7 @@ class TranscriptParams(SessionParams, frozen=True):
 
 
 class SearchParams(Record, frozen=True, forbid_unknown_fields=True):
-    """Words that an entry must all hold."""
+    """A search for the transcript entries that hold all of the words."""
 
     words: str
     session: str | None = None
@@ -180,7 +180,7 @@ class Transcript(Record, frozen=True):
 
 
 class Sessions(Record, frozen=True):
-    """The stored sessions, the one used last first."""
+    """The stored sessions, most recently used first."""
 
     sessions: list[SessionInfo]
 
