@@ -1,4 +1,4 @@
-"""`harness-host chat`."""
+"""`harness-host chat`: a conversation in the terminal, with its slash commands."""
 
 import os
 import re
@@ -64,13 +64,19 @@ def command(
         tools = load_tools(tool_files)
         host = Host(config_path(), record=record, tools=tools, **options, **stage.handlers)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(INTERRUPTED))
-    # Line editing needs the main thread, so the host has another, and stays awake between turns.
+    # Line editing needs the main thread, so the host's event loop runs on another thread, where it
+    # also keeps running between turns.
     with start_blocking_portal() as portal, portal.wrap_async_context_manager(host):
         code = _Chat(portal, host, stage, session, model).loop()
     sys.exit(code)
 
 
 class _Chat:
+    """The chat loop, which reads each line and runs it as a slash command or as a turn.
+
+    It runs on the main thread, and calls the host through `portal`.
+    """
+
     def __init__(
         self, portal: BlockingPortal, host: Host, stage: Stage, key: str | None, model: str | None
     ) -> None:
@@ -112,7 +118,7 @@ class _Chat:
                 case ["/help"]:
                     for name, about in _HELP.items():
                         print_line(paint(f"{name:10}", bold=True), about)
-                case [name, *_] if re.fullmatch("/[a-z]+", name):  # A path has more to it.
+                case [name, *_] if re.fullmatch("/[a-z]+", name):  # This leaves out paths.
                     raise InputError(
                         f"{line!r} is not a command; see /help, or put words before it to send it"
                     )

@@ -1,4 +1,4 @@
-"""`harness-host demo`."""
+"""`harness-host demo`: one turn with a scripted model, which needs no account."""
 
 import os
 import sys
@@ -35,7 +35,7 @@ def command() -> None:
     It works in a scratch directory, and reads none of your config, state or logins. With no Codex
     installed, it runs on the embedded runtime.
     """
-    for name in ("NO_PROXY", "no_proxy"):  # No proxy could reach the model.
+    for name in ("NO_PROXY", "no_proxy"):  # A proxy could not reach the model on loopback.
         os.environ[name] = "127.0.0.1"
     with TemporaryDirectory(prefix="harness-host-demo-") as folder, ScriptedModel() as model:
         workspace, state = Path(folder, "workspace"), Path(folder, "state")
@@ -46,7 +46,8 @@ def command() -> None:
         print_line(
             "\n", paint("> ", fg="cyan", bold=True), paint(_PROMPT, bold=True), "\n", err=True
         )
-        # The commands are fixed, and many containers cannot start a sandbox.
+        # Full access, because many containers cannot start a sandbox. It is safe here, since the
+        # commands are fixed.
         options = {"workspace": str(workspace), "access": "full"}
         result = run_turn(host, Stage(narrate=True), _PROMPT, options)
     sys.exit(turn_exit_code(result))

@@ -1,4 +1,4 @@
-"""`harness-host doctor`."""
+"""`harness-host doctor`: prints the findings of the checks, and the changes that `--fix` made."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""How a command ends: its exit code, and what a script reads when it fails."""
+"""The commands' exit codes, and the JSON that a failed command prints."""
 
 from collections.abc import Container
 
@@ -46,7 +46,7 @@ def result_of(error: HostError | None) -> TurnResult:
 
 
 def print_failure(error: HostError | None, command: str | None, flags: Container[str]) -> None:
-    """Print the JSON that `flags` promise, for a command that stopped before it could."""
+    """Print the JSON that `--json` or `--jsonl` promises, for a command that stopped early."""
     if command == "run" and "--json" in flags:
         print_json(result_of(error))
     elif command == "run" and "--jsonl" in flags:

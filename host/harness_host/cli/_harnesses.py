@@ -1,4 +1,4 @@
-"""`harness-host harnesses`."""
+"""`harness-host harnesses`: lists each runtime with its state and its contract."""
 
 from collections.abc import Iterator
 

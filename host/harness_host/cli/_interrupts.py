@@ -13,10 +13,11 @@ from harness_host.cli._exit import INTERRUPTED
 
 
 class Interrupts:
-    """Catches both signals while its `with` block, which is on the main thread, lasts.
+    """Catches SIGINT and SIGTERM during its `with` block, which must be on the main thread.
 
-    The handler does not go through the event loop, so the second signal works even when a tool
-    blocks the loop. `last_words` runs just before that exit; the guardians then end the children.
+    The first signal wakes `wait`. The second calls `last_words` and exits the process, and the
+    guardians then kill the children. The handler does not go through the event loop, so the second
+    signal works even when a tool blocks the loop.
     """
 
     def __init__(self, last_words: Callable[[], None]) -> None:

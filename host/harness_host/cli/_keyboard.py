@@ -16,11 +16,14 @@ from harness_host.cli._print import one_line, paint, print_line, safe
 from harness_protocol import Question, format_questions, parse_answers
 
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
-_LOCAL_MODES = 3  # Their place in the list that `tcgetattr` returns.
+_LOCAL_MODES = 3  # The index of the local modes in the list that `tcgetattr` returns.
 
 
 class Keyboard:
-    """Prompts on stderr and reads the terminal. Cancelling a prompt leaves the terminal sound."""
+    """Asks for approvals and answers, prompting on stderr and reading from the terminal.
+
+    The terminal's settings are restored even if a prompt is cancelled.
+    """
 
     def __init__(self, fd: int) -> None:
         self._fd = fd

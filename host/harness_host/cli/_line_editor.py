@@ -19,7 +19,10 @@ class PipedLines:
 
 
 class LineEditor:
-    """Keeps the lines in `history`, a file that only its owner can read."""
+    """Reads lines from a terminal, with editing, tab completion and history.
+
+    Past lines are kept in the file `history`, which only its owner can read.
+    """
 
     def __init__(self, history: Path, completions: Iterable[str]) -> None:
         import readline  # Importing it is what gives `input` its editing.

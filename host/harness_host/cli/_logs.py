@@ -14,6 +14,8 @@ _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
 class _Handler(logging.Handler):
+    """Writes log records to stderr, and remembers the latest warnings for `was_logged`."""
+
     as_json = False
     warnings: deque[str] = deque(maxlen=32)
 
@@ -22,7 +24,8 @@ class _Handler(logging.Handler):
             if record.levelno == logging.WARNING:
                 self.warnings.append(record.getMessage())
             line = self._json(record) if self.as_json else self._text(record)
-            sys.stderr.write(line + "\n")  # Looked up each time: a spinner stands in for it.
+            # `sys.stderr` is looked up each time, because rich replaces it while the spinner shows.
+            sys.stderr.write(line + "\n")
         except Exception:
             self.handleError(record)
 
@@ -52,7 +55,8 @@ def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
     logging.getLogger().addHandler(_handler)
     _handler.as_json |= as_json
     if verbose:
-        from harness_host.config._plugins import installed_plugins  # `--help` does without it.
+        # Imported late, to keep `--help` fast.
+        from harness_host.config._plugins import installed_plugins
 
         # Only our own packages' loggers: at DEBUG, HTTP clients log whole requests.
         adapters = (point.module for point, bundled in installed_plugins() if bundled)

@@ -16,7 +16,8 @@ from harness_host.cli._streams import prepare_streams
 from harness_protocol import __version__
 from harness_protocol.errors import HostError, InputError
 
-# Each is `command` in the module `_NAME`. The summaries are here so that --help imports none.
+# Each subcommand is `command` in the module `_NAME`. The summaries are here so that --help need not
+# import those modules.
 _COMMANDS = {
     "run": "Run one turn and print the answer.",
     "chat": "Hold a conversation in the terminal.",
@@ -32,9 +33,12 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
 class _Main(click.Group):
+    """The top-level click group, which loads subcommands lazily and maps errors to exit codes."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run as the whole process."""
-        # Collecting among the modules, as they load and at exit, takes a fifth of a quick command.
+        """Run the command as the process's entry point, with garbage collection tuned for that."""
+        # By default, garbage collection during imports and at exit takes a fifth of a quick
+        # command's time.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
         return super().__call__(*args, **kwargs)
@@ -63,7 +67,7 @@ class _Main(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         """Run the subcommand, and turn whatever stops it into a message and an exit code."""
-        # Read from the words themselves, since a usage error leaves no parsed options.
+        # Read the flags from the raw arguments, since a usage error leaves no parsed options.
         flags = set(takewhile("--".__ne__, ctx.args))
         prepare_streams()
         show_logs()

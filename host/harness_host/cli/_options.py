@@ -23,7 +23,10 @@ def config_path() -> str | None:
 
 
 def add_shared_options(command: _Command) -> _Command:
-    """Let `command` and its subcommands take the shared options, with no parameter for them."""
+    """Add `--config` and the logging flags to `command` and its subcommands.
+
+    The values are not passed to the commands' functions. Read `--config` with `config_path`.
+    """
     shared = [
         click.Option(
             ["--config"],

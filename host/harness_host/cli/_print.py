@@ -1,4 +1,4 @@
-"""Printing text that we did not write, so that a terminal shows it and never obeys it."""
+"""The commands' output helpers, which escape untrusted text so that a terminal cannot obey it."""
 
 import json
 import os
@@ -35,7 +35,7 @@ def paint(text: str, **style: Any) -> str:
 
 
 def print_line(*parts: str, err: bool = False) -> None:
-    """Print parts that are each `safe` or `paint`ed. Styles are dropped off a terminal."""
+    """Print parts that have each been through `safe` or `paint`. Only a terminal gets styles."""
     if err:
         click.echo("".join(parts), err=True)
     else:
@@ -105,5 +105,5 @@ def _writing(out: TextIO) -> Iterator[None]:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), out.fileno())  # Or each flush would fail again.
         if isinstance(error, BrokenPipeError):
-            raise  # The reader has had enough, and click leaves quietly.
+            raise  # The reader closed the pipe, as `head` does. Click then exits quietly.
         raise StorageError(f"cannot write to stdout: {error.strerror}") from None

@@ -1,11 +1,14 @@
-"""What stderr says of a turn when nobody is watching: only what went wrong."""
+"""The base class of a turn's progress display on stderr."""
 
 from harness_host.cli._print import print_warning
 from harness_protocol import TurnResult, events
 
 
 class Progress:
-    """Shows one turn after another. `Screen` is the form for people."""
+    """The progress display for when stderr is not a terminal: it prints only warnings.
+
+    Its subclass `Screen` draws the whole turn. One instance serves one turn after another.
+    """
 
     answered = False
     """Whether the last turn's answer has already reached stdout."""
@@ -18,16 +21,16 @@ class Progress:
         print_warning(message)
 
     async def animate(self) -> None:
-        """Keep whatever moves moving, until cancelled."""
+        """Redraw the animated part of the display, if there is one, until cancelled."""
 
     def interrupting(self) -> None:
-        """Show that Ctrl-C was heard."""
+        """Show that Ctrl-C was received and the turn is stopping."""
 
     def pause(self) -> None:
-        """Leave the terminal to others, at the start of a line, until the next event."""
+        """Finish the current line and stop drawing until the next event, so others can print."""
 
     def make_room(self) -> None:
-        """`pause`, with a gap for a prompt."""
+        """Like `pause`, but leave a blank line before a prompt."""
 
     def sum_up(self, result: TurnResult) -> None:
-        """Close the turn, after its answer."""
+        """Print the turn's summary line, after its answer."""

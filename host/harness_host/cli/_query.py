@@ -1,4 +1,4 @@
-"""Asking an open host one thing, from a command that is not async."""
+"""Opens a host for a single call, on behalf of a command that is not async."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""`harness-host run`."""
+"""`harness-host run`: runs one turn and prints its result."""
 
 import sys
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""A turn as a person watches it: what is done scrolls, and what is under way stays at the foot."""
+"""The live display of a turn in a terminal.
+
+Finished output scrolls up as usual. Work in progress is redrawn in place at the bottom of the
+screen, in an area that this module calls the foot.
+"""
 
 import os
 import sys
@@ -22,9 +26,10 @@ _KEPT_CHARACTERS = 2000  # Of a running tool's output and of unfinished reasonin
 
 
 class Screen(Progress):
-    """Draws on stderr. Given `stream`, the same terminal's stdout, messages stream there.
+    """The progress display that draws a turn's reasoning, plan and tools on stderr.
 
-    Without it, only commentary is drawn, and the answer is left to the caller.
+    If stdout is a terminal too, pass it as `stream`, and messages are written there as they arrive.
+    Without it, the only messages drawn are commentary, and the caller prints the answer.
     """
 
     def __init__(self, stream: TextIO | None) -> None:
@@ -161,7 +166,7 @@ class Screen(Progress):
         self._print("tools", _widgets.finished_tool(started, finished, finished.output or streamed))
 
     def _print_plan(self) -> None:
-        """The checklist changes in place at the foot, and joins the record before any message."""
+        """Print the plan for good, before a message or at the end. Until then it is in the foot."""
         if self._plan and not self._plan_printed:
             self._plan_printed = True
             self._print("plan", _widgets.checklist(self._plan))
@@ -190,7 +195,8 @@ class Screen(Progress):
             self._console.line()
 
     def _draw_foot(self) -> None:
-        # A new one each time: started again, a `Live` erases as many lines as it last had.
+        # `_hide_foot` drops the old `Live`, because a restarted one would erase as many lines as it
+        # last drew.
         self._live = self._live or Live(
             console=self._console, get_renderable=self._foot, auto_refresh=False, transient=True
         )
@@ -219,6 +225,6 @@ class Screen(Progress):
         self._spinner.update(
             text=_widgets.aside(f"{doing} · {time.monotonic() - self._began:.0f} s")
         )
-        # What scrolls off the top could never be erased.
+        # Keep the foot shorter than the screen, since lines that scroll off cannot be erased.
         lines = self._console.render_lines(Group(*parts, self._spinner), pad=False)
         return SegmentLines(lines[-max(1, self._console.height - 2) :], new_lines=True)

@@ -1,4 +1,4 @@
-"""Playing a turn for the user: progress, prompts, interrupts and the result."""
+"""`Stage`, which connects a running turn to the user's terminal."""
 
 import sys
 from collections import defaultdict
@@ -29,9 +29,11 @@ _NO_ANSWER = {
 
 
 class Stage:
-    """Owns the terminal, and the stdout that it found, for one turn at a time.
+    """Presents turns on the command line, one at a time.
 
-    Progress is drawn if stderr is a terminal, or with `narrate`.
+    It shows progress, prompts for approvals and answers, passes Ctrl-C on to the turn, and prints
+    the result as text, JSON or JSON lines. It keeps its own copy of stdout, which `divert_stdout`
+    does not affect. Progress is drawn if stderr is a terminal, or with `narrate`.
     """
 
     def __init__(self, form: Form = "text", *, approve: str = "ask", narrate: bool = False) -> None:
@@ -96,7 +98,7 @@ class Stage:
         return result
 
     def abandon(self) -> None:
-        """The process is about to leave: mend the terminal, and keep the promise of a result."""
+        """Before a forced exit, restore the terminal and print the result that JSON output owes."""
         if self._keyboard:
             self._keyboard.restore()
         self._progress.pause()

@@ -1,4 +1,4 @@
-"""`harness-host status`."""
+"""`harness-host status`: shows which model and runtime the next turn would use."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,4 +1,4 @@
-"""The process's standard streams."""
+"""Sets up the standard streams, and keeps the output of tools off stdout."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from typing import TextIO
 def prepare_streams() -> None:
     """Treat a stream that the caller closed, as with `2>&-`, as /dev/null.
 
-    What stdout's encoding lacks is escaped, as on stderr.
+    Characters that stdout's encoding lacks are escaped, as they are on stderr.
     """
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:
@@ -27,7 +27,10 @@ def private_stdout() -> TextIO:
 
 @contextmanager
 def divert_stdout() -> Iterator[None]:
-    """Send to stderr what tools and their subprocesses print, lest it pass for the answer."""
+    """Redirect stdout to stderr, so that what tools print is not mistaken for the answer.
+
+    The file descriptor is redirected too, which covers the tools' subprocesses.
+    """
     with private_stdout() as saved, redirect_stdout(sys.stderr):
         os.dup2(2, 1)
         try:

@@ -25,7 +25,8 @@ def load_tools(paths: Iterable[str]) -> list[Tool]:
 def _execute(path: Path, name: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    sys.path.append(str(path.parent))  # Last, so that its neighbours shadow no library of ours.
+    # The folder goes last on the path, so that the files in it cannot shadow a library.
+    sys.path.append(str(path.parent))
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:

@@ -19,7 +19,10 @@ DEFAULT_MODEL = f"{DEFAULT_PROVIDER}/gpt-5.5"
 
 
 class Scope(Struct, frozen=True):
-    """An agent's own section, or the defaults. `keys` maps a `model_key` to its spelling."""
+    """One layer of an agent's settings: its own section of the config, or `agents.defaults`.
+
+    `keys` maps the `model_key` of each entry of `models` to that key as it was written.
+    """
 
     place: Place
     settings: shape.AgentSettings
@@ -27,9 +30,10 @@ class Scope(Struct, frozen=True):
 
 
 class Agent(Struct, frozen=True, kw_only=True):
-    """The settings of a turn. `id` is None for the bare defaults.
+    """An agent's settings, with the defaults merged in.
 
-    `tool_search` and `code_mode` are None when off. `scopes` holds the narrowest first.
+    `id` is None for the agent that is only `agents.defaults`. `tool_search` and `code_mode` are
+    None when off. `scopes` holds the agent's own section first, then the defaults.
     """
 
     id: str | None
@@ -50,12 +54,15 @@ class Agent(Struct, frozen=True, kw_only=True):
 
 
 def model_key(ref: str) -> str:
-    """The form in which refs are compared, so that no difference of case drops a pin."""
+    """Normalise a model ref for comparison, so that a pin matches whatever its case."""
     return "/".join(part.strip() for part in ref.lower().split("/", 1))
 
 
 def build_agents(file: shape.ConfigFile, folder: Path) -> tuple[dict[str | None, Agent], Agent]:
-    """Every agent by its id, the bare defaults first; and the one for a turn that names none."""
+    """Return every agent by its id, and the agent for a turn that names none.
+
+    The first entry, under the id None, is `agents.defaults` alone.
+    """
     _check_groups((), file.tools)
     defaults = _scope(("agents", "defaults"), file.agents.defaults)
     agents: dict[str | None, Agent] = {None: _merge(None, (defaults,), file.tools, folder)}
@@ -89,7 +96,7 @@ def _scope(place: Place, settings: shape.AgentSettings) -> Scope:
 
 
 def _check_groups(place: Place, rules: shape.ToolRules) -> None:
-    """A group that we do not know would deny nothing."""
+    """Refuse an unknown `group:` name in `deny`, since it would silently deny nothing."""
     for index, written in enumerate(rules.deny):
         if (name := written.strip().lower()).startswith("group:") and name not in GROUPS:
             problem = f"there is no {name}; {suggest(name, GROUPS)}"
@@ -126,7 +133,7 @@ def _first(values: Iterable[T | None]) -> T | None:
 
 
 def _chain(model: str | shape.ModelChain | None) -> shape.ModelChain:
-    """An agent that names its own model inherits no fallbacks."""
+    """A `model` setting as a chain. An agent that names its own model inherits no fallbacks."""
     if not isinstance(model, shape.ModelChain):
         model = shape.ModelChain(primary=model)
     if model.primary and model.fallbacks is None:

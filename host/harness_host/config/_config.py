@@ -1,4 +1,4 @@
-"""A loaded config."""
+"""`Config`, the checked and resolved form of a config, and `load_config`, which makes one."""
 
 import os
 from collections.abc import Mapping
@@ -32,8 +32,8 @@ class Config:
     """A config, with its variables expanded, its paths absolute and its ids in lower case.
 
     `written` is the plain data, with nothing expanded. `unused` holds the places of the keys that
-    are skipped. `unresolved` says what is wrong with each value that cannot be had, such as an
-    unset variable.
+    are ignored. `unresolved` maps the place of each value that could not be resolved, such as an
+    unset variable, to the problem.
     """
 
     def __init__(self, written: Any, path: Path | None = None) -> None:
@@ -75,7 +75,7 @@ class Config:
                 raise _in_file(self.path, mistake(place, problem))
 
     def require_harness(self, name: str) -> None:
-        """Raise `ConfigError` if a value that the harness needs cannot be had."""
+        """Raise `ConfigError` if a value that the harness needs is unresolved."""
         self.require("harnesses", name)
         for harness, place in self._section_places:
             if harness == name:
@@ -83,7 +83,7 @@ class Config:
 
     @cached_property
     def installed_plugins(self) -> list[Installed]:
-        """Kept, since finding them reads the metadata of every installed package."""
+        """The installed plugins, cached because finding them reads every package's metadata."""
         return installed_plugins()
 
     def _build_harnesses(

@@ -33,10 +33,11 @@ _NOUNS: dict[type[inspect.Type], tuple[tuple[type, ...], str]] = {
 
 
 class Decoder:
-    """Decodes one config. `unused` collects the keys that it skips.
+    """Decodes one config, and expands the variables in it.
 
-    `unresolved` collects the values that cannot be had, such as an unset variable. They are
-    errors only for whoever needs them.
+    `unused` collects the places of the keys that it ignores. `unresolved` collects the values that
+    it cannot resolve, such as an unset variable. Those become errors only when something needs
+    them.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -114,7 +115,7 @@ class Decoder:
         return self._expand(value, place) if isinstance(value, str) else value
 
     def _secret_ref(self, ref: dict[str, Any], place: Place) -> str:
-        """OpenClaw's `{source, provider, id}` in place of a string."""
+        """Turn OpenClaw's secret reference, `{source, provider, id}`, into a `${NAME}` string."""
         if ref["source"] == "env" and _VARIABLE.fullmatch(variable := f"${{{ref['id']}}}"):
             return variable
         self.unresolved[place] = 'only secrets from the environment can be read; write "${NAME}"'

@@ -47,7 +47,8 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str) -> Any:
-    if not text.strip():  # As a failed copy leaves it. The defaults would drop every pin.
+    # A failed copy can leave an empty file, and using the defaults would then drop every pin.
+    if not text.strip():
         raise ConfigError("it is empty; write {} to mean the defaults")
     try:
         return plain(_parse_pairs(text))
@@ -68,7 +69,7 @@ def _parse_pairs(text: str) -> Any:
 
 
 def plain(value: Any, place: Place = ()) -> Any:
-    """A copy made of dicts, lists and scalars, checked for what is wrong at any place."""
+    """Copy a value as plain dicts, lists and scalars, checking its depth, keys and text."""
     if len(place) > MAX_DEPTH:
         raise mistake(place[:3], _TOO_DEEP)
     if isinstance(value, Mapping):

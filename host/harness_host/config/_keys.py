@@ -1,4 +1,9 @@
-"""Judging a key that is not ours: is it OpenClaw's, or a mistake that would drop a rule?"""
+"""Decides whether an unknown config key can be ignored, or must be refused.
+
+A config may be shared with OpenClaw, whose other keys are ignored. A key is refused if it looks
+like a misspelt or misplaced key of ours, or is a restriction that this host cannot enforce.
+Ignoring such a key would silently drop a rule.
+"""
 
 import re
 from collections.abc import Collection
@@ -11,7 +16,7 @@ from harness_protocol import HarnessSettings
 # OpenClaw has no further keys in these, so anything unknown is a mistake.
 _CLOSED = (HarnessSettings, shape.RuntimePin, shape.EmbeddedHarness)
 
-# How people who guess begin the name of a key, and the key that they mean.
+# Keys that people often guess wrongly, each with the prefixes of those wrong names.
 _GUESSES = {
     "deny": ("den", "block", "disallow", "disable", "exclude", "forbid", "blacklist"),
     "allow": ("allow", "whitelist"),
@@ -99,7 +104,7 @@ def refuse_mistaken_key(section: type, ours: Collection[str], place: Place, valu
 
 
 def _home(section: type, letters: str, value: Any) -> str | None:
-    """Where a key of ours belongs, if this is one."""
+    """Where the key belongs, if it is one of ours in the wrong section."""
     if home := next((home for name, home in _HOMES.items() if name.lower() == letters), None):
         return home
     if section in _PARENTS:
@@ -111,7 +116,7 @@ def _home(section: type, letters: str, value: Any) -> str | None:
 
 
 def _refuse_buried_pin(value: Any, place: Place) -> None:
-    """A pin anywhere in a value that is skipped would be skipped with it."""
+    """Raise if an ignored value holds a runtime pin, which would be ignored with it."""
     if place[-1] in ("agentRuntime", "embeddedHarness"):
         raise mistake(place, f"it has no effect here; move it to {_PIN}")
     if isinstance(value, dict | list):
@@ -121,12 +126,15 @@ def _refuse_buried_pin(value: Any, place: Place) -> None:
 
 def _only_looks_like_ours(section: type, key: str, value: Any) -> bool:
     if section is shape.AgentEntry and key == "runtime":
-        return isinstance(value, dict) and "type" in value  # How OpenClaw hosts it, and no pin.
+        return isinstance(value, dict) and "type" in value  # OpenClaw's own key, not a pin.
     return section is shape.McpServer and key in ("timeout", "timeoutMs")  # Other hosts' keys.
 
 
 def _nearest(letters: str, names: Collection[str]) -> str | None:
-    """A name that differs by a slip. One with a word added, as in `pdfModel`, is another key."""
+    """The name that `letters` is probably a typo of, if any.
+
+    The lengths must be close, since a name with a word added, as in `pdfModel`, is another key.
+    """
     from difflib import get_close_matches
 
     alike = {name.lower(): name for name in names if abs(len(name) - len(letters)) <= 2}

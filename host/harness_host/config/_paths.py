@@ -1,4 +1,4 @@
-"""Paths and command lines, which start from the config file's folder."""
+"""Resolves the config's paths and command lines, relative to the config file's folder."""
 
 import os
 import shlex

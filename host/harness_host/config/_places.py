@@ -1,4 +1,4 @@
-"""Places in the config, and how an error speaks of them."""
+"""`Place`, the path of keys to a value in the config, and the error messages that name one."""
 
 import json
 from collections.abc import Iterable

@@ -26,7 +26,8 @@ class Installed(NamedTuple):
 def installed_plugins() -> list[Installed]:
     """The bundled plugins come first, so that installing a package cannot displace one."""
     points = entry_points()
-    # We know our distribution by its command, since asking for its name parses all its metadata.
+    # Find our distribution by its console script, since reading a distribution's name parses all
+    # its metadata.
     ours = {point.dist for point in points.select(group="console_scripts", name=_COMMAND)}
     found = (Installed(point, point.dist in ours) for point in points.select(group=_GROUP))
     return sorted(found, key=lambda plugin: (not plugin.bundled, plugin.point.name))

@@ -62,7 +62,10 @@ class ToolPolicy(Struct, frozen=True):
 
     @property
     def restricts_native(self) -> bool:
-        """Any allow list counts, because a runtime may have native tools that we cannot name."""
+        """Whether any native tool may be denied.
+
+        Any allow list counts, because a runtime may have native tools that we cannot name.
+        """
         return bool(self.denied_native) or any(layer.allow for layer in self.layers)
 
     def refusal(self, name: str) -> str | None:

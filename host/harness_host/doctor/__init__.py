@@ -1,4 +1,4 @@
-"""Checking a set-up by the code that a turn uses, and bringing its config up to date."""
+"""The checks and repairs behind `harness-host doctor`. They use the same code as a turn."""
 
 from harness_host.doctor._checks import examine
 from harness_host.doctor._finding import Finding

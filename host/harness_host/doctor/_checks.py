@@ -1,4 +1,4 @@
-"""The whole examination, and the checks that start no harness."""
+"""`examine`, which runs every check, and the checks of the config, the tools and the store."""
 
 import re
 from collections.abc import Iterator

@@ -8,7 +8,11 @@ Status = Literal["ok", "note", "warning", "error"]
 
 
 class Finding(Record, frozen=True):
-    """An `error` would fail a turn. Its message, and a warning's, ends with the remedy."""
+    """The outcome of one of the doctor's checks.
+
+    The status `error` means that a turn would fail. The message of an error or a warning ends with
+    the remedy.
+    """
 
     check: Literal["config", "selection", "runtime", "tools", "store"]
     subject: str

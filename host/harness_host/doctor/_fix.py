@@ -34,7 +34,7 @@ def fix_config(host: Host) -> Fix | None:
     written = repair(config, host._registry.providers, host._selector)
     if config.path is None or _dump(written) == _dump(config.written):
         return None
-    target = config.path.resolve()  # A link into someone's dotfiles stays a link.
+    target = config.path.resolve()  # Rewrite a symlink's target, so that the link stays a link.
     had_comments = any(_STRING_OR_COMMENT.findall(read_text(target)))
     try:
         backup = _replace(target, _dump(written))
@@ -50,7 +50,7 @@ def _dump(written: Any) -> str:
 
 
 def _replace(target: Path, text: str) -> Path:
-    """Swap in the new text at once, with the old permissions, and return the backup."""
+    """Back up the file and replace it atomically, keeping its mode. Returns the backup's path."""
     target.open("r+b").close()  # A rename would go ahead even if the file is read-only.
     names = (f"{target}.bak{f'.{number}' if number else ''}" for number in count())
     backup = Path(next(name for name in names if not os.path.lexists(name)))

@@ -19,7 +19,7 @@ def repair(config: Config, providers: Mapping[str, Provider], selector: Selector
     """Rename legacy refs, and move the pins that are ignored to the models that they covered."""
     before = _Meaning(config, providers)
     for name in config.agents:
-        config.agent(name)  # Behind an unset variable may be a model that needs a pin.
+        config.agent(name)  # Raises for an unset variable, which may hide a model to pin.
     renamed, _ = judge_legacy_refs(config, providers)
     written: Written = deepcopy(config.written)
     for agent in config.agents.values():
@@ -39,7 +39,10 @@ def repair(config: Config, providers: Mapping[str, Provider], selector: Selector
 
 
 class _Meaning:
-    """What a config says of each model, as if its whole-agent pins still counted."""
+    """Looks up each model's pin and endpoint in a config, as if whole-agent pins still counted.
+
+    A repair compares these answers before and after a change, to keep the config's meaning.
+    """
 
     def __init__(self, config: Config, providers: Mapping[str, Provider]) -> None:
         self.config = config
@@ -72,7 +75,10 @@ def _alike(one: Pin, other: Pin) -> bool:
 
 
 def _could_only_fail(pin: Pin, ref: str, agent: Agent, selector: Selector) -> bool:
-    """A whole-agent pin to the Claude CLI, say, was never meant for another agent's GPT model."""
+    """Whether copying a whole-agent pin to this model could only make its turns fail.
+
+    A pin to the Claude CLI, say, was never meant for another agent's GPT model.
+    """
     policy = pin.policy
     fails_closed = policy.source == "agent" and policy.fallback == "none"
     return fails_closed and selector.declines(policy.runtime, ref, agent)
@@ -84,7 +90,7 @@ def _halves(ref: str) -> tuple[str, str]:
 
 
 def _legacy_pin(before: _Meaning, ref: str, agent: Agent, legacy: Provider) -> Pin:
-    """A legacy ref that nothing pins implies its provider's runtime."""
+    """The pin for a legacy ref: its own, or else the runtime that its provider implies."""
     pin = before.pin(ref, agent)
     if pin.policy.runtime == AUTO and legacy.runtime:
         return pins.make_pin(legacy.runtime, None, "model", ref)
@@ -111,7 +117,7 @@ def judge_legacy_refs(
 def _obstacles(
     before: _Meaning, old: str, agent: Agent, renamed: Mapping[str, str], legacy: Provider
 ) -> Iterator[str]:
-    """Why an agent would not get the same turn from the new ref, or would lose its own."""
+    """The reasons why renaming `old` would change how the agent runs it, or runs the new ref."""
     new, refs = renamed[old], before.refs(agent)
     if before.endpoint(old, agent) != before.endpoint(new, agent):
         yield f"{new} has another endpoint or key"

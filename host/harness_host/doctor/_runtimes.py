@@ -1,4 +1,4 @@
-"""Taking each agent's models as far as a turn gets before it sends its prompt."""
+"""Checks each agent's models by taking a turn's steps, up to the point of sending a prompt."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -83,7 +83,7 @@ class RuntimeChecks:
         return None
 
     async def _greet(self, harness: Harness) -> None:
-        """Greet it once for each provider that it serves, since the login goes with the route."""
+        """Inspect a harness once for each provider that it serves, since logins differ by route."""
         findings = self._greeted[harness.id] = []
         uses = [use for use in self._uses if use.choice.harness is harness]
         if not uses:
@@ -110,7 +110,7 @@ class RuntimeChecks:
 
 
 def _reachable_agents(config: Config) -> list[Agent]:
-    """The bare defaults run no turn once a named agent is the default."""
+    """The agents that can run a turn. `agents.defaults` cannot if a named agent is the default."""
     return [agent for agent in config.agents.values() if agent.id or agent is config.default_agent]
 
 
@@ -141,7 +141,7 @@ def _used_runtime(info: HarnessInfo, route: Route) -> Finding:
 
 
 def _idle_runtime(info: HarnessInfo, *, pinned: bool) -> Finding:
-    """No agent runs on it by default, so it fails only if a pin relies on it."""
+    """The finding for a runtime that no agent uses by default. It fails only if a pin needs it."""
     message = info.error.message if info.error else _describe(info)
     if pinned:
         return Finding("runtime", info.id, "error" if info.error else "ok", message)

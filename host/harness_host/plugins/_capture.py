@@ -15,7 +15,8 @@ def research_capture(path: str, secrets: Secrets) -> Hook:
             file.write(line)  # One write, so that lines of several processes do not mix.
 
     async def capture(event: EndEvent) -> None:
-        # The entries hold the answer, already rid of secrets that only its turn knew.
+        # Drop the result's copy of the answer. The entries hold it too, and there the secrets that
+        # only its turn knew are already masked.
         run = replace(event, result=replace(event.result, text="", media=(), output=None))
         line = msgspec.json.encode(secrets.redact_json(run.to_dict())) + b"\n"
         await anyio.to_thread.run_sync(append, line)

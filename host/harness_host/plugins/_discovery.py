@@ -1,4 +1,4 @@
-"""Which plugins run. One that is installed but not enabled is never imported."""
+"""Finds the plugins and decides which are on. A disabled third-party plugin is never imported."""
 
 import logging
 from collections.abc import Iterator, Sequence

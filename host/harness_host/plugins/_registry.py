@@ -19,7 +19,7 @@ EVERY_RUNTIME = "*"
 
 
 class Handler(Struct, Generic[T], frozen=True):
-    """A hook or middleware, with the plugin to blame when it fails."""
+    """A registered hook or middleware, with its plugin's id for error messages."""
 
     plugin: str
     function: T
@@ -28,7 +28,12 @@ class Handler(Struct, Generic[T], frozen=True):
 
 
 class Registry:
-    """Loads the enabled plugins. `unavailable` says why each of the others is off."""
+    """Holds the harnesses, providers, tools, hooks and context engines that plugins register.
+
+    Making it loads the enabled plugins. `unavailable` says why each other plugin, and each
+    configured harness that is switched off, is missing. `engine` is the chosen context engine, or
+    None for the default.
+    """
 
     def __init__(self, config: Config, plugins: Sequence[Plugin] = ()) -> None:
         self.harnesses: dict[str, Harness] = {}

@@ -15,13 +15,19 @@ from harness_protocol.transport import Peer, RequestId
 
 
 class Client:
-    """`id` is that of the request which began the turn."""
+    """One turn's link to the JSON-RPC client, for its events, tool calls, approvals and questions.
+
+    `id` is the id of the request that began the turn. Every message about the turn carries it.
+    """
 
     def __init__(self, peer: Peer, id: RequestId) -> None:
         self._peer, self._id = peer, id
 
     async def tell(self, event: AnyEvent) -> None:
-        """Waits for a slow reader. Meanwhile the turn goes on, and its stream merges deltas."""
+        """Send an event, and wait until it has been written to the client's pipe.
+
+        If the client reads slowly, the turn goes on meanwhile, and its stream merges deltas.
+        """
         self._peer.notify("turn/event", wire.EventParams(self._id, event))
         await self._peer.pipe.drain()
 

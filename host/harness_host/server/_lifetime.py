@@ -1,4 +1,4 @@
-"""A server's start, and its ways to end: end of input, a closed output, a signal, a broken wire."""
+"""Runs the server until end of input, a closed output, a signal or a protocol error."""
 
 import signal
 from collections.abc import AsyncIterator
@@ -48,7 +48,11 @@ async def _stop_on_signal(
 
 
 async def _stop_when_deserted(server: Server, reading: anyio.CancelScope) -> None:
-    """A dead client's input stays open if another process has inherited it."""
-    while not server.pipe.is_deserted:  # No event loop waits for a hang-up alone.
+    """Stop reading once the client has closed our output.
+
+    End of input is not enough to detect a dead client, since another process may have inherited
+    that pipe and hold it open.
+    """
+    while not server.pipe.is_deserted:  # Poll, since no event loop waits for a hang-up alone.
         await anyio.sleep(_LOOK_SECONDS)
     reading.cancel()

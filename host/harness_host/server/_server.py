@@ -1,4 +1,4 @@
-"""One client's conversation with a host."""
+"""`Server`, which answers the JSON-RPC requests of the client of `harness-host serve`."""
 
 from collections.abc import Awaitable
 from typing import Any
@@ -36,8 +36,8 @@ class Server(Endpoint):
         self._unanswered: set[anyio.Event] = set()
 
     async def aclose(self) -> None:
-        """Interrupt the turns, and for a while let every request have its response."""
-        await anyio.lowlevel.checkpoint()  # Let the last requests begin.
+        """Interrupt the turns, wait a bounded time for open requests to be answered, and close."""
+        await anyio.lowlevel.checkpoint()  # Let the tasks of the last requests start.
         for turn in self._turns.values():
             self.tasks.spawn(turn.interrupt)
         with anyio.move_on_after(TURN_STOP_SECONDS):
@@ -127,7 +127,10 @@ async def _failure_as_result(turn: Awaitable[TurnResult]) -> TurnResult:
 
 
 def _complaint(line: bytes) -> Fault | None:
-    """Why a line is not a message. None for the client's own complaint: answering would loop."""
+    """The error to send for a line that is not a message.
+
+    It is None if the line is itself an error response, since answering that could loop for ever.
+    """
     try:
         decode(line, Raw, what="a line")
     except ProtocolError as error:

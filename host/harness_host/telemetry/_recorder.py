@@ -13,7 +13,11 @@ log = logging.getLogger("harness_host")
 
 
 class Recorder:
-    """Each line has `harness`, `child`, `from`, and `message`, or `text` if it was not JSON."""
+    """Writes each line to or from a child process to a JSON Lines file, with secrets masked.
+
+    A row has the keys `harness`, `child`, `from` and `message`. For a line that was not JSON,
+    `text` takes the place of `message`.
+    """
 
     def __init__(self, path: str | os.PathLike[str], secrets: Secrets) -> None:
         self._secrets = secrets

@@ -19,14 +19,15 @@ Attributes = dict[str, str | int | None]
 
 
 class Span:
-    """A span, or nothing when the program does not trace."""
+    """Wraps an OpenTelemetry span. When tracing is off, its methods do nothing."""
 
     def __init__(self, inner: "trace.Span | None") -> None:
         self._inner = inner
 
     @classmethod
     def of_turn(cls, turn_id: str, session: str | None) -> "Span":
-        # Nobody can have set up tracing without importing it, so spare the others its start-up.
+        # Importing OpenTelemetry is slow. Tracing can be on only if the program has already
+        # imported it, or the environment names a provider.
         if "opentelemetry.trace" in sys.modules or "OTEL_PYTHON_TRACER_PROVIDER" in os.environ:
             attributes: Attributes = {"harness_host.turn.id": turn_id}
             attributes["gen_ai.conversation.id"] = session
@@ -82,7 +83,7 @@ class Span:
             return nullcontext()
         from opentelemetry import trace
 
-        # An exception's text can quote the conversation.
+        # Exceptions are not recorded, because their text can quote the conversation.
         return trace.use_span(self._inner, record_exception=False, set_status_on_exception=False)
 
     def end(self, error_type: str | None = None) -> None:

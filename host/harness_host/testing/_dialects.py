@@ -35,7 +35,10 @@ def _new_id(prefix: str) -> str:
 
 
 class Dialect(ABC):
-    """One reply. Text and reasoning come as `begin`, any number of `delta`, and `end`."""
+    """Builds one reply in the wire format of one model API, as stream events or as one body.
+
+    Each piece of text or reasoning is a call of `begin`, any number of `delta`, and `end`.
+    """
 
     def __init__(self, model: str, usage: Usage) -> None:
         self.model, self.usage = model, usage
@@ -74,6 +77,8 @@ class Dialect(ABC):
 
 
 class Responses(Dialect):
+    """A reply of OpenAI's Responses API."""
+
     _sequence = 0
 
     def _event(self, kind: str, **fields: Any) -> Json:
@@ -155,6 +160,8 @@ class Responses(Dialect):
 
 
 class Completions(Dialect):
+    """A reply of OpenAI's Chat Completions API."""
+
     def _body(self, kind: str, choices: list[Json], **fields: Any) -> Json:
         head = {"id": f"chatcmpl-{self.id}", "object": kind, "created": int(time.time())}
         return {**head, "model": self.model, "choices": choices, **fields}
@@ -204,6 +211,8 @@ class Completions(Dialect):
 
 
 class Messages(Dialect):
+    """A reply of Anthropic's Messages API."""
+
     def _block(self, kind: str, **fields: Any) -> Json:
         return {"type": f"content_block_{kind}", "index": len(self.parts), **fields}
 

@@ -13,7 +13,10 @@ from harness_host.testing._request import Json, ModelRequest
 
 
 class Server(ThreadingTCPServer):
-    """Listens on a free loopback port. `answer` gives None for what is no request for a reply."""
+    """The scripted model's HTTP server, on a free loopback port.
+
+    `answer` gives the reply to a request, or None if the request does not ask a model for one.
+    """
 
     daemon_threads = True
     request_queue_size = 1024

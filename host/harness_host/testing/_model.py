@@ -1,4 +1,4 @@
-"""The scripted model: which steps answer which request."""
+"""`ScriptedModel`, a local model server that answers each request with the steps of a script."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,8 @@ from harness_host.testing._request import Json, ModelRequest
 from harness_protocol.script import Default, Script, Step, ends_reply, ends_turn, fail, say
 
 _OK = say("ok")
-# These programs always offer tools in a turn, and none when they want a title or a verdict.
+# The user agents of programs that also send side requests, as for a title or a verdict. They always
+# offer tools in a turn, so a request with none is a side request.
 _ASK_ON_THE_SIDE = ("claude-cli", "opencode", "geminicli")
 _MODELS = {
     "openai-responses": "gpt-5.5",
@@ -111,7 +112,7 @@ class ScriptedModel:
         return Reply(steps, request, self._closing)
 
     def _default_reply(self, request: ModelRequest) -> list[Step]:
-        """The default is a whole turn: skip the replies that the conversation already holds."""
+        """The default turn's next reply, skipping those that the conversation already holds."""
         turn = Script[ModelRequest](self._script.default(request), _OK)
         roles = takewhile("user".__ne__, (role for role, _ in reversed(request.messages)))
         reply = turn.take(ends_reply)

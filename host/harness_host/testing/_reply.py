@@ -14,7 +14,11 @@ _SILENT = (script.Wait, script.Pause, script.Usage, script.Reroute)
 
 
 class Reply:
-    """Blocks at gates and pauses, until `closing` is set."""
+    """One reply of the scripted model, which turns its steps into the events of the request's API.
+
+    Iterating over `events` blocks at the script's gates and pauses. Setting `closing` ends those
+    waits.
+    """
 
     def __init__(
         self, steps: Sequence[Step], request: ModelRequest, closing: threading.Event

@@ -16,7 +16,7 @@ _APIS = {
     ":generateContent": "gemini",
 }
 _ROLES = {"developer": "system", "model": "assistant"}
-# Runtimes put their own notes in the user's mouth.
+# Runtimes send their own notes as user messages with these tags. We count them as system messages.
 _NOTES = ("<system-reminder>", "<environment_context>", "<session_context>")
 
 
@@ -39,7 +39,10 @@ class OfferedTool(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelRequest:
-    """One HTTP request. The names of `headers` are in lower case."""
+    """One HTTP request to the scripted model, with properties that read any API's body.
+
+    The names of `headers` are in lower case.
+    """
 
     path: str
     headers: dict[str, str] = field(repr=False)
@@ -111,7 +114,7 @@ def offered_tools(request: ModelRequest) -> Iterator[OfferedTool]:
 
 
 def _read(node: Any, role: str = "user") -> Iterator[Message]:
-    """Walk any API's content. Their shapes differ, but never clash."""
+    """Yield the messages in any API's content. The APIs' shapes differ, but never conflict."""
     match node:
         case "":
             pass

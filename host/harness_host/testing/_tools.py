@@ -46,8 +46,9 @@ def _asked(**constant: object) -> Callable[[Question], Json]:
     return arguments
 
 
-# A tool's name, a parameter that tells it from its namesakes, and its arguments. The last row
-# serves when none is on offer, since a model can call a tool that it was not given.
+# Each row has a tool's name, a parameter that tells it from other tools of that name, and a
+# function that builds its arguments. The last row is used when the runtime offers none of them,
+# since a model can call a tool that it was not given.
 _NATIVE: dict[type[ToolUse], list[tuple[str, str | None, Callable[[Any], Json | str]]]] = {
     Shell: [
         ("exec_command", "cmd", _exec_command),

@@ -25,7 +25,10 @@ class _Refused(Exception):
 
 
 class Pipeline(Struct, kw_only=True):
-    """One attempt's tools. `acted` says that one which is not replay-safe may have run."""
+    """Runs the host tool calls of one attempt, and decides whether its native calls may run.
+
+    `acted` says that a tool which is not replay-safe may have run.
+    """
 
     turn: TurnContext
     policy: ToolPolicy
@@ -76,7 +79,10 @@ class Pipeline(Struct, kw_only=True):
             raise _Refused(refusal)
 
     async def _clear(self, call: ToolCall, tool: Tool | None) -> ToolCall:
-        """Pass the hooks and any approval. Returns the call as the hooks left it."""
+        """Run the `before_tool_call` hooks and get any approval, or raise `_Refused`.
+
+        `tool` is None for a native call. Returns the call as the hooks left it.
+        """
         decision = await self.hooks.before_tool_call(ToolCallEvent(self.turn, call, tool is None))
         if decision.block:
             raise _Refused(decision.reason or "a hook blocked the call")

@@ -1,4 +1,4 @@
-"""A helper program that speaks in lines, and ends with its block."""
+"""Runs a helper process that talks in lines, such as an MCP server or the code sandbox."""
 
 import math
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -12,7 +12,10 @@ from harness_protocol.transport import Child, LinePipe
 
 
 class Program:
-    """`lines` ends when the program's output does."""
+    """A running helper process that reads and writes one message per line.
+
+    `write` sends it a line. `lines` yields the lines that it prints, until it closes its output.
+    """
 
     def __init__(self, child: Child, tasks: Tasks) -> None:
         self._child = child
@@ -24,7 +27,7 @@ class Program:
         tasks.spawn(self._read)
 
     async def stop(self, grace: float = 0.5) -> str:
-        """End its input, give it a moment to exit, and say what became of it."""
+        """Close the program's input, wait briefly for its exit, and describe how it ended."""
         self._pipe.close_sink()
         with anyio.move_on_after(grace):
             await self._child.exited.wait()
@@ -52,7 +55,7 @@ class Program:
 async def open_program(
     command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None
 ) -> AsyncIterator[Program]:
-    """Leaving the block kills the program and all that it started."""
+    """Start a program. Leaving the block kills it and every process that it started."""
     async with open_tasks() as tasks:
         program = Program(Child(command, env=env, cwd=cwd), tasks)
         try:

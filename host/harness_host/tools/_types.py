@@ -1,4 +1,7 @@
-"""Python types to JSON Schema and back: by msgspec, and by pydantic where msgspec stops."""
+"""Makes JSON Schemas from Python types, and converts values to and from JSON.
+
+msgspec does the work where it can, and pydantic handles the types that msgspec cannot.
+"""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -17,7 +20,11 @@ _WHOLE_AS_INT = msgspec.json.Decoder(
 
 
 class Boxed:
-    """A value that pydantic made. A subclass stands in for `annotation`, so msgspec hands over."""
+    """A wrapper that makes msgspec leave a type to pydantic.
+
+    `convertible` makes a subclass for each such `annotation`. msgspec does not know that class, so
+    it calls our hooks, which use pydantic. An instance holds the converted `value`.
+    """
 
     annotation: ClassVar[Any]
 
@@ -26,7 +33,10 @@ class Boxed:
 
 
 def convertible(annotation: Any) -> Any:
-    """The annotation as `schema_of` and `from_json` take it, with none of its rules lost."""
+    """Prepare an annotation for `schema_of` and `from_json`, boxing it if it needs pydantic.
+
+    Raises `TypeError` rather than lose one of its constraints.
+    """
     parts = list(_parts(annotation, set()))
     if not any(map(_is_pydantic_rule, parts)):
         try:
@@ -107,7 +117,7 @@ def from_json(data: Any, annotation: Any) -> Any:
 
 
 def to_json(value: Any) -> str:
-    """Raises `TypeError` if the value has no JSON form."""
+    """Encode a value as JSON text. Raises `TypeError` if it has no JSON form."""
     return _ENCODER.encode(value).decode()
 
 
@@ -126,7 +136,10 @@ def _has_fields(cls: type) -> bool:
 
 
 def _is_pydantic_rule(part: Any) -> bool:
-    """Whether msgspec would pass over it in silence. Importing pydantic to ask would be slow."""
+    """Whether part of an annotation is a pydantic constraint, which msgspec would silently ignore.
+
+    It is recognised without importing pydantic, which would be slow.
+    """
     if isinstance(part, type):
         return is_dataclass(part) and hasattr(part, "__pydantic_validator__")
     return type(part).__module__.partition(".")[0] in ("pydantic", "annotated_types")

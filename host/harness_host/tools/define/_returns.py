@@ -33,7 +33,8 @@ async def as_result(value: object) -> ToolResult:
 
 
 def _text(value: object) -> str:
-    # A subclass could not be stored, and `str` would give the name of a `(str, Enum)` member.
+    # Make a plain `str`, since a subclass could not be stored. `str(value)` would not do: it gives
+    # the name of a `(str, Enum)` member, not its value.
     return str.__str__(value) if isinstance(value, str) else to_json(value)
 
 

@@ -26,7 +26,11 @@ _PARAMETERS = re.compile(
 
 
 class Signature:
-    """Raises `TypeError` or `NameError` for a function that a model could not call."""
+    """A function's parameters and docstring, read as a tool's schema and description.
+
+    It also converts a model's arguments for the function. Making it raises `TypeError` or
+    `NameError` for a function that a model could not call.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         # What a partial has bound is the caller's: the model may neither see nor replace it.
@@ -60,7 +64,7 @@ class Signature:
                 _document(schema, parameter, notes)
 
     def check(self, arguments: dict[str, Any]) -> None:
-        """Raises a `ValueError` that names the argument."""
+        """Validate a model's arguments, or raise a `ValueError` that names the bad one."""
         from_json(arguments, self._arguments)
 
     def keywords(self, arguments: dict[str, Any], turn: TurnContext | None) -> dict[str, Any]:
@@ -107,7 +111,7 @@ def _hint(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
         )
     if parameter.annotation is parameter.empty:
         return Any
-    # One at a time: the return annotation need not resolve.
+    # Resolve each annotation on its own, so that an unresolvable return annotation does no harm.
     holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
     hint = get_type_hints(holder, scope, include_extras=True)["hint"]
     if parameter.default is None and not any(layer in (Any, NoneType) for layer in _layers(hint)):
@@ -126,13 +130,13 @@ def _document(schema: dict[str, Any], parameter: inspect.Parameter, notes: dict[
     if parameter.name in notes:
         schema.setdefault("description", notes[parameter.name])
     if parameter.default is not parameter.empty:
-        with suppress(TypeError):  # A sentinel object is no business of the model's.
+        with suppress(TypeError):  # A default with no JSON form, such as a sentinel, is left out.
             if (default := msgspec.json.decode(to_json(parameter.default))) is not None:
                 schema["default"] = default
 
 
 def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
-    """All that it says apart from the parameters, and what it says of each of those."""
+    """Split a docstring into the tool's description and the description of each parameter."""
     import docstring_parser
 
     notes = {

@@ -22,16 +22,21 @@ Returned = TypeVar("Returned")
 _Inbox = SimpleQueue[Callable[["_Inbox"], None]]
 
 _IDLE_SECONDS = 5
-_idle: list[_Inbox] = []  # Starting a thread costs more than all the rest of a call.
+# Idle threads are reused, since starting one costs more than all the rest of a call.
+_idle: list[_Inbox] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
 async def run_in_daemon(function: Callable[[], Returned]) -> Returned:
-    """It never waits for a free thread. Cancelling abandons the function."""
+    """Run a blocking function on a daemon thread, starting a new thread if none is idle.
+
+    Cancelling stops the wait, and leaves the function running.
+    """
     outcome: Future[Returned] = Future()
     done, loop = anyio.Event(), anyio.lowlevel.current_token()
     context = contextvars.copy_context()
-    context.run(sniffio.current_async_library_cvar.set, None)  # It may run a loop of its own.
+    # The function may run an event loop of its own, so it must not inherit the name of ours.
+    context.run(sniffio.current_async_library_cvar.set, None)
 
     def work(inbox: _Inbox) -> None:
         try:
@@ -65,6 +70,7 @@ def _serve(inbox: _Inbox) -> None:
         except RuntimeError:  # The caller's loop ended long ago.
             return
         except Empty:
-            with suppress(ValueError):  # It has just been taken, so work is on its way.
+            # If the inbox is no longer in `_idle`, a caller has just taken it and will send work.
+            with suppress(ValueError):
                 _idle.remove(inbox)
                 return

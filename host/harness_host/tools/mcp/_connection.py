@@ -33,9 +33,11 @@ log = logging.getLogger("harness_host")
 
 
 class McpConnection:
-    """One task must run `hold`. Once `settled`, it has either `tools` or a `problem`.
+    """A connection to one MCP server, which stays open while one task runs `hold`.
 
-    `mode` is the SDK's way to begin. `was_refused` says that the server answered with an error.
+    Once `settled` is set, either `tools` holds the server's tools or `problem` says what went
+    wrong. `mode` is the SDK's handshake mode. `was_refused` says that the server answered with an
+    error while we were connecting.
     """
 
     def __init__(self, settings: McpServer, mode: str) -> None:
@@ -73,7 +75,7 @@ class McpConnection:
         await self._closed.wait()
 
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        """Raises `ConnectionError` if the server gives no result."""
+        """Call one of the server's tools. Raises `ConnectionError` if it gives no result."""
         try:
             with anyio.move_on_after(self._settings.timeout_seconds):
                 return _as_result(await self._client.call_tool(name, arguments))
@@ -84,7 +86,10 @@ class McpConnection:
         raise ConnectionError(problem)
 
     async def close_if_hung(self) -> None:
-        """One failed call proves little, and others may be using the server. So ask it first."""
+        """After a failed call, probe the server, and close the connection if the probe fails too.
+
+        One failed call is not enough to close it, since other sessions may be using the server.
+        """
         if self._is_suspect:
             seconds = min(self._settings.timeout_seconds, PROBE_SECONDS)
             with anyio.move_on_after(seconds), suppress(Exception):
@@ -127,7 +132,10 @@ class McpConnection:
 
     @asynccontextmanager
     async def _open_stdio(self) -> AsyncIterator[tuple[Any, Any]]:
-        """The SDK's own stdio transport would leave the server running after a `kill -9`."""
+        """Start the server under our guardian, and give the SDK the streams to talk to it.
+
+        The SDK's own stdio transport would leave the server running after a `kill -9` of the host.
+        """
         settings = self._settings
         heard, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
         outgoing, said = anyio.create_memory_object_stream[SessionMessage](math.inf)
@@ -145,7 +153,8 @@ class McpConnection:
         async with heard:
             async for line in program.lines:
                 try:
-                    # Unlike pydantic's parser, this takes the half of an emoji that a cut leaves.
+                    # Unlike pydantic's parser, `json` accepts the lone surrogate that is left when
+                    # a server cuts a string in the middle of an emoji.
                     data = json.loads(line.decode(errors="replace"))
                     message = types.jsonrpc_message_adapter.validate_python(data, by_name=False)
                 except (ValueError, RecursionError):

@@ -23,6 +23,8 @@ _MAX_NAME_CHARS = 64
 
 
 class McpServers:
+    """The config's MCP servers, which are started when their tools are first needed."""
+
     def __init__(self, config: Config, tasks: Tasks, secrets: Secrets) -> None:
         self._config = config
         self._servers = [
@@ -31,7 +33,11 @@ class McpServers:
         self._tools: list[Tool] | None = None
 
     async def tools(self) -> list[Tool]:
-        """Every server's tools. Raises `ConfigError` or `HandshakeError`, and tries again later."""
+        """Every server's tools, fetched once.
+
+        Raises `ConfigError` or `HandshakeError`. A failure is not cached, so a later call tries
+        again.
+        """
         if self._tools is None:
             for server in self._servers:
                 self._config.require("mcp", "servers", server.name)
@@ -50,14 +56,14 @@ class McpServers:
 async def _import_sdk() -> None:
     if importlib.util.find_spec("mcp") is None:
         raise ConfigError("mcp.servers needs the MCP SDK: pip install 'harness-host[mcp]'")
-    # It takes most of a second, which other sessions must not feel.
+    # The import takes most of a second, so it runs on a thread, where it blocks no other session.
     await anyio.to_thread.run_sync(
         importlib.import_module, _CONNECTION_MODULE, abandon_on_cancel=True
     )
 
 
 class _Server:
-    """One server, started again whenever it is needed and found gone."""
+    """One configured MCP server, which is reconnected when it is needed and has gone away."""
 
     def __init__(self, name: str, settings: McpServer, tasks: Tasks, secrets: Secrets) -> None:
         self.name, self._settings, self._tasks, self._secrets = name, settings, tasks, secrets
@@ -87,7 +93,9 @@ class _Server:
                 description=listed.description or "",
                 input_schema=listed.input_schema,
                 run=partial(self._call, listed.name),
-                timeout=0,  # The connection keeps the time, to tell a timeout from an interrupt.
+                # The connection applies the timeout itself, so that it can tell one from an
+                # interrupt.
+                timeout=0,
             )
             for listed in connection.tools
         ]

@@ -17,6 +17,8 @@ _HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 
 class Catalog:
+    """A set of tools that can be searched by keyword, or listed in brief for the model."""
+
     def __init__(self, tools: Iterable[Tool]) -> None:
         self.tools = {tool.name: tool for tool in sorted(tools, key=lambda tool: tool.name)}
 
@@ -51,7 +53,7 @@ class Catalog:
 
     @cached_property
     def _documents(self) -> dict[str, Counter[str]]:
-        # The name counts twice.
+        # The name is included twice, so that a match in it ranks higher.
         return {
             name: Counter(_words(" ".join((name, name, tool.description, *_parameters(tool)))))
             for name, tool in self.tools.items()

@@ -1,4 +1,4 @@
-"""The compact tool surface: a few control tools in front of a hidden catalog."""
+"""Hides a large set of tools behind a few control tools that search, describe and run them."""
 
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
@@ -20,7 +20,8 @@ from harness_protocol.errors import HostError
 _HEAVY = frozenset(
     "automations browser image_generate message music_generate pdf tts video_generate".split()  # noqa: SIM905
 )
-_LEAN_VISIBLE = 10  # Up to here, a search costs a small model more than the schemas do.
+# With this many tools or fewer, a search costs a small model more than seeing the schemas does.
+_LEAN_VISIBLE = 10
 _LIMITS, _LEAN_LIMITS = (8, 20), (5, 10)
 
 _SEARCHING = (
@@ -37,9 +38,11 @@ _CODING = (
 
 
 class Surface:
-    """One attempt's view of its tools. Every call of a real tool goes through `invoke`.
+    """Decides which tools the model sees in one attempt, and routes its calls.
 
-    `reserved` are the names that the runtime keeps for its own tools.
+    With tool search or code mode, `visible` holds only the control tools, and `instructions` tells
+    the model how to use them. Every call of a real tool goes through `invoke`. `reserved` are the
+    names that the runtime keeps for its own tools.
     """
 
     def __init__(
@@ -63,7 +66,7 @@ class Surface:
         self.visible: list[Tool] = [*controls] or list(self._catalog.tools.values())
 
     async def call(self, call: ToolCall) -> ToolResult:
-        """Answer a control tool, or run a real one: a hidden tool loads when it is named."""
+        """Answer a call of a control tool, or run a real tool, even one that is hidden."""
         if (control := self._controls.get(call.name)) is None:
             return await self._run(call)
         if problem := check_arguments(control, call.arguments):
