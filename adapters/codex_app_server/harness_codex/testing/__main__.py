@@ -1,4 +1,4 @@
-"""The fake's process. `FakeCodex` starts it, and so can anyone: see `--help`."""
+"""The fake app-server's entry point. `FakeCodex` starts it; to run it by hand, see `--help`."""
 
 import argparse
 import os
@@ -26,7 +26,10 @@ from harness_protocol.script import Script, Step, partial, say
 
 
 class _CommandLine:
-    """Every turn echoes its prompt, and meets the turn faults half way."""
+    """The `Director` for a fake that was started by hand, which takes its settings from flags.
+
+    Every turn echoes its prompt, and any turn faults occur in the middle of that answer.
+    """
 
     lifeline: int | None = None
 
@@ -95,7 +98,7 @@ def _serve(director: Director, overrides: Json) -> None:
 
 
 def _die(failure: threading.ExceptHookArgs) -> None:
-    """A step that cannot be played must fail the test, not leave its turn hanging."""
+    """Exit when a thread raises, so that a broken step fails the test instead of hanging it."""
     threading.__excepthook__(failure)
     os._exit(1)
 

@@ -1,7 +1,8 @@
-"""How the fake's child processes get their orders from a test, and report back to it.
+"""How the fake's child processes get their instructions from a test, and report back to it.
 
-They share a private folder. Orders are pickles on a socket in it. Reports go to a journal in it,
-which is complete the moment a child has answered, and outlasts a child that is killed.
+The two sides share a private folder. A child asks for its settings and steps over a Unix socket
+there, in pickles. It appends its reports to a journal file there, so a report can be read as soon
+as the child has answered, and survives if the child is killed.
 """
 
 import os
@@ -22,6 +23,8 @@ NEWEST = "0.177.3"
 
 
 class Settings(msgspec.Struct, frozen=True):
+    """How one process of the fake behaves, fixed when it starts."""
+
     version: str | None
     faults: frozenset[str]
     logged_in: bool = True
@@ -82,7 +85,10 @@ class Director(Protocol):
 
 
 class TestDirector:
-    """The child's end of a `FakeCodex`. The child exits when that closes, whatever its faults."""
+    """The `Director` that asks the test's `FakeCodex` over the control socket.
+
+    The child exits when the `FakeCodex` closes, whatever faults it has.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

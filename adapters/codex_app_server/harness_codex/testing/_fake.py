@@ -1,4 +1,4 @@
-"""The test's end of the fake app-server."""
+"""`FakeCodex`, which a test uses to script the fake app-server and see what it received."""
 
 import os
 import shutil

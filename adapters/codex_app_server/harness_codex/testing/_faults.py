@@ -1,4 +1,7 @@
-"""Stages the faults that do something at one moment. The others are checked where they apply."""
+"""Carries out the faults that act at one moment, such as a crash.
+
+Faults that change behaviour for a whole turn or process are checked in the code that they affect.
+"""
 
 import os
 import signal

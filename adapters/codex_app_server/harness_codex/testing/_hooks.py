@@ -39,7 +39,10 @@ def list_hooks(config: Json) -> list[Json]:
 
 
 def run_hooks(thread: Thread, event: str, call: Json) -> bool:
-    """Whether the call may go ahead. New releases skip a hook that is not trusted."""
+    """Run the hooks of an event, and return whether the call may go ahead.
+
+    Like the real Codex, a fake of a newer release skips a hook that is not trusted.
+    """
     config, allowed = thread.overrides | thread.options.get("config", {}), True
     for hook in _configured(config, event):
         trusted = config.get("hooks.state", {}).get(hook["key"], {}).get("trusted_hash")
@@ -54,7 +57,7 @@ def run_hooks(thread: Thread, event: str, call: Json) -> bool:
 
 
 def _blocks(done: subprocess.CompletedProcess[bytes]) -> bool:
-    """A hook that fails in any other way lets the call run."""
+    """Whether a hook's result blocks the call. A hook that merely fails lets the call run."""
     if done.returncode == _BLOCKING_STATUS:
         return bool(done.stderr.strip())
     return done.returncode == 0 and bool(re.search(rb'"permissionDecision":\s*"deny"', done.stdout))

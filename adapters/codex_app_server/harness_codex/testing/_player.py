@@ -26,13 +26,15 @@ def play(turn: Turn, steps: Sequence[Step]) -> None:
 
 
 class _Player:
+    """Turns the steps of one turn into the notifications and requests that Codex would send."""
+
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
         self._usage = script.Usage()
         self._streaming = False
 
     def play(self, steps: Sequence[Step]) -> Json | None:
-        """Returns the error, if the turn fails."""
+        """Play the steps, and return the turn's error if it fails."""
         turn = self._turn
         for index, step in enumerate(steps):
             turn.sleep(0)
@@ -82,7 +84,7 @@ class _Player:
         turn = self._turn
         while turn.steers:
             if not turn.thread.old:
-                turn.message = None  # A steer cuts it off, and it never completes.
+                turn.message = None  # A steer cuts off the open message, which never completes.
             turn.hear(turn.steers.pop(0))
 
     def _think(self, step: script.Think) -> None:

@@ -9,8 +9,9 @@ from harness_codex.testing._server import Server
 from harness_codex.testing._steps import Json
 from harness_codex.testing._wire import Refusal, Wire, encode
 
-# What follows these in a recording was caused by them, so it waits for them. The other requests
-# depend on the route or on timing, and a replaying host may send more or fewer.
+# What follows one of these requests in a recording was caused by it, so the replay waits until the
+# live host sends it. The other requests depend on the route or on timing, and the live host may
+# send more or fewer.
 _CUES = frozenset(
     {
         "initialize",
@@ -41,7 +42,10 @@ def _stops_short(entries: list[Json]) -> bool:
 
 
 class Replay:
-    """`server` answers the incidental requests to which the recording has no answer."""
+    """Answers a live host with the messages of one recorded Codex process.
+
+    `server` answers the incidental requests to which the recording has no answer.
+    """
 
     def __init__(self, wire: Wire, server: Server, entries: list[Json]) -> None:
         self._wire, self._server, self._entries = wire, server, entries
@@ -73,7 +77,8 @@ class Replay:
                 self._wire.refuse(message, Refusal(f"the recording has no further `{method}`"))
             else:
                 self._cues[method].put(message)
-        # The recorded hooks are another host's, and this one would not know them.
+        # A recorded `hooks/list` reply has the recording host's hooks, which this host would not
+        # recognise.
         elif method != "hooks/list" and (replies := self._replies.get(method)):
             reply = replies.popleft() if len(replies) > 1 else replies[0]
             self._wire.write(encode({**reply, "id": message["id"]}))
@@ -81,7 +86,11 @@ class Replay:
             self._server.handle(message)
 
     def _as_recorded(self, method: str) -> str:
-        """A replaying host lacks the recorded session, so it starts the thread that was resumed."""
+        """The recorded method that a live `thread/start` or `thread/resume` stands for.
+
+        The live host lacks the recorded session, so it starts a thread where the recording resumed
+        one.
+        """
         while method == "thread/start" and self._openings:
             recorded, refused = self._openings.popleft()
             if recorded == method or not refused:
@@ -114,7 +123,8 @@ class Replay:
                 ):
                     self._wire.write(encode({**reply, "id": live_ids[number]}))
         if _stops_short(self._entries):
-            # A host gives up on a dead child at once, and on a silent one only after asking.
+            # Reproduce how the recorded child failed. A host gives up on a dead child at once, but
+            # probes or interrupts a silent one first, so such a last request means a hang.
             match self._entries[-1]:
                 case {"message": {"method": "thread/read" | "turn/interrupt"}}:
                     self._wire.freeze()

@@ -1,4 +1,4 @@
-"""The fake's methods: the handshake, the account and threads."""
+"""The fake's request dispatch, and its methods for the handshake, the account and threads."""
 
 import os
 import sys
@@ -30,7 +30,10 @@ _IGNORED = {"initialize": "no-handshake", "thread/start": "no-thread"}
 
 
 class Server:
-    """`overrides` are the settings that `-c` gave."""
+    """Answers the host's requests as `codex app-server` would.
+
+    `overrides` are the settings that were given with `-c`.
+    """
 
     def __init__(self, wire: Wire, director: Director, overrides: Json) -> None:
         self._wire, self._director, self._overrides = wire, director, overrides

@@ -28,7 +28,7 @@ _COUNTS = (
 
 
 def is_before(version: str | None, minor: int) -> bool:
-    """Whether this is a release before 0.MINOR. What has no such number counts as the newest."""
+    """Whether `version` is a release before 0.MINOR. Any other text counts as the newest."""
     found = re.match(r"0\.(\d+)", version or NEWEST)
     return found is not None and int(found[1]) < minor
 
@@ -38,7 +38,11 @@ def text_of(parts: list[Json]) -> str:
 
 
 class Thread:
-    """A thread that this process has loaded. What it is told goes through `record`."""
+    """A Codex conversation thread that this process has loaded.
+
+    Whatever must survive the process goes through `record`, which appends it to the thread's file.
+    `old` says that the fake acts as a release before 0.167.
+    """
 
     def __init__(self, director: Director, overrides: Json, thread_id: str | None = None) -> None:
         self.director, self.overrides = director, overrides
@@ -77,7 +81,8 @@ class Thread:
         self._open()
         if self.old:
             self.options |= _DEFAULTS
-        # These reach the model at the next compaction, and none are kept unless they are sent.
+        # As in Codex, the developer instructions of a resume reach the model only at the next
+        # compaction, and the earlier ones are dropped unless the resume sends them again.
         self.options["developerInstructions"] = ""
         self.configure(params)
 

@@ -1,4 +1,4 @@
-"""The tools that a scripted turn can use. None of them touches the machine."""
+"""The tools that a scripted turn can use. Commands and edits are reported, but never run."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def _shell(turn: Turn, step: Shell) -> None:
     policy = turn.thread.options["approvalPolicy"]
     call = _hook_call(turn, "Bash", {"command": step.command})
     if not run_hooks(turn.thread, "PreToolUse", call) or (step.approval and policy == "never"):
-        return  # Codex tells only the model.
+        return  # Codex reports such a refusal only to the model, so the host sees nothing.
     item = start_command(turn, step.command, id=call["tool_use_id"])
     shown = {key: item[key] for key in ("command", "cwd", "commandActions")}
     asks = step.approval or policy == "untrusted"

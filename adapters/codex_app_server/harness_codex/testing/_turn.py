@@ -28,7 +28,11 @@ def now_ms() -> int:
 
 
 class Turn:
-    """One thread plays it. The reading thread changes it only inside `changed`."""
+    """One running turn of the fake, with the methods that report its progress to the host.
+
+    One Python thread plays the turn. Other threads wake it through `change`, which sets attributes
+    under the lock that `wait_until` waits on.
+    """
 
     def __init__(self, wire: Wire, thread: Thread, *, compacting: bool = False) -> None:
         self.wire, self.thread, self.compacting = wire, thread, compacting
@@ -38,7 +42,7 @@ class Turn:
         self.interrupted = self.ended = False
         self.refused_interrupt = self.refused_steer = False
         self.steers: list[list[Json]] = []
-        self.message: Json | None = None  # The one that is being streamed.
+        self.message: Json | None = None  # The assistant message that is being streamed.
         self.items: list[Json] = []
         self.afterwards: list[Callable[[], None]] = []
         self.held_back: list[Callable[[], None]] = []
@@ -50,7 +54,7 @@ class Turn:
             self._changed.notify_all()
 
     def wait_until(self, ready: Callable[[], object], timeout: float | None = None) -> None:
-        """Raises `Interrupted`."""
+        """Block until `ready()` is true or the time is up. Raises `Interrupted` on an interrupt."""
         with self._changed:
             self._changed.wait_for(lambda: self.interrupted or ready(), timeout)
         if self.interrupted:

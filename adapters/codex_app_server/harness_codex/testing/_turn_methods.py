@@ -1,4 +1,4 @@
-"""The methods that start and change turns."""
+"""The fake's methods that start, compact, interrupt and steer turns."""
 
 import threading
 
@@ -14,7 +14,10 @@ _MAX_INPUT = 1_048_576
 
 
 class Turns:
-    """The latest turn of each thread. Each method answers its request, now or later."""
+    """Handles the requests about turns, and keeps the latest turn of each thread.
+
+    Each method sends the reply to its request itself, at once or later, or raises `Refusal`.
+    """
 
     def __init__(self, wire: Wire, director: Director) -> None:
         self._wire, self._director = wire, director

@@ -29,7 +29,10 @@ def encode(message: Json) -> bytes:
 
 
 class Wire:
-    """Any thread may write. Only one reads."""
+    """The fake's JSON-RPC connection to the host, on stdin and stdout.
+
+    Any thread may write, but only one may read `messages`.
+    """
 
     def __init__(self, director: Director) -> None:
         self.muted: frozenset[str] = frozenset()
@@ -41,7 +44,10 @@ class Wire:
         self._frozen = False
 
     def messages(self) -> Iterator[Json]:
-        """The host's requests and notifications, until end of input. Answers are routed."""
+        """Yield the host's requests and notifications, until end of input.
+
+        A response is not yielded, but given to the callback that `ask` or `expect` registered.
+        """
         for line in sys.stdin.buffer:
             if self._frozen:
                 threading.Event().wait()
@@ -61,7 +67,7 @@ class Wire:
             threading.Event().wait()
 
     def write(self, data: bytes) -> None:
-        # A host that has stopped reading is noticed at end of input.
+        # Write errors are ignored, because end of input will show that the host has gone.
         with self._lock, suppress(OSError):
             rest = memoryview(data)
             while rest and not self._frozen:

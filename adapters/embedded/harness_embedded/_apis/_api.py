@@ -1,4 +1,4 @@
-"""What the three APIs have in common."""
+"""The base classes of the model APIs: `Api` builds a request, and `Reader` reads the reply."""
 
 import uuid
 from abc import ABC, abstractmethod
@@ -28,6 +28,8 @@ _HEAD, _WHOLE = msgspec.json.Decoder(_Head), msgspec.json.Decoder(Json)
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """One request to a model, in a form that is the same for every API."""
+
     route: Route
     instructions: str
     messages: Sequence[Message]
@@ -78,7 +80,11 @@ class Reader(ABC):
         return Assistant(text, self.calls, thoughts=self.thoughts)
 
     def _passed_on(self, data: str, known: tuple[str, ...]) -> bool:
-        """Emit an event whose type starts like none that is `known`: it may have any shape."""
+        """Emit an event of an unknown type as `Native`, and return whether it was one.
+
+        `known` holds the prefixes of the known types. Any other event may have any shape, so the
+        caller must not decode it.
+        """
         if not (kind := decode(_HEAD, data).type) or kind.startswith(known):
             return False
         self._emit(events.Native(kind, decode(_WHOLE, data)))
@@ -101,6 +107,12 @@ class Reader(ABC):
 
 
 class Api(ABC):
+    """One model API: where to send a request, how to build its body, and how to read the reply.
+
+    `sdk` names the vendor's package that sends the request. `max_tokens` is the API's name for the
+    output limit. `key_header`, if set, names a header that must carry the API key.
+    """
+
     sdk: ClassVar[str]
     path: ClassVar[str]
     reader: ClassVar[type[Reader]]
@@ -112,7 +124,7 @@ class Api(ABC):
         return base_url.rstrip("/")
 
     def body(self, request: Request) -> Json:
-        """The request, under the route's params. A null param takes a field out."""
+        """The request's JSON body, with the route's params on top. A null param removes a field."""
         body = {"model": request.route.model, "stream": True, **self._body(request)}
         spellings = {"maxTokens": self.max_tokens, "topP": "top_p"}
         for name, value in request.route.params.items():

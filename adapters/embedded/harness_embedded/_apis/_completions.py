@@ -32,7 +32,8 @@ class _CallDelta(Struct):
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
-    extra_content: Any = None  # Gemini's thought signature, without which it refuses the result.
+    # Gemini's thought signature. Gemini refuses the call's result unless this is sent back.
+    extra_content: Any = None
 
 
 class _Delta(Struct):
@@ -146,7 +147,8 @@ class Completions(Api):
             "stream_options": {"include_usage": True},
             "reasoning_effort": effort(request.thinking),
         }
-        # Other servers force the format on every reply, so the model could never call a tool.
+        # Only OpenAI gets the format. Other servers force it on every reply, so the model could
+        # never call a tool.
         if is_openai and (schema := request.output_schema) and schema.get("type") == "object":
             named = {"name": "answer", "schema": schema, "strict": is_strict(schema)}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
@@ -187,7 +189,7 @@ def _items(message: Message) -> Iterator[Json]:
     yield item
     for call, result in message.answered:
         yield {"role": "tool", "tool_call_id": call.id, "content": visible(result)[0]}
-    # A tool message holds only text.
+    # A tool message holds only text, so the tools' images follow in a user message.
     if images := [image for result in message.results for image in visible(result)[1]]:
         yield from _items(User("The images that the tools returned:", tuple(images)))
 

@@ -17,7 +17,8 @@ _MAX_TOKENS = 32_000
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576}
 # From 4.6 on, Claude takes an effort. Older models, and other makers', take a budget.
 _TAKES_EFFORT = re.compile(r"claude-[a-z]+-(4[-.][6-9]|[5-9])\b")
-# A format takes no bounds, and no definition that could lead back to itself.
+# Anthropic's structured output refuses a schema with bounds, or with a definition that could be
+# recursive.
 _NOT_IN_A_FORMAT = re.compile(rb'imum"|Items"|"multipleOf"|"\$defs".*"\$ref"')
 _KNOWN = ("message_", "content_block_", "ping", "error")
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")

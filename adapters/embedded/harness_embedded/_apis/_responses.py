@@ -84,7 +84,8 @@ _EVENT = msgspec.json.Decoder(_Event)
 class _ResponsesReader(Reader):
     def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
-        self._messages_done = 0  # Names the open message: not every server numbers its items.
+        # This count is the key of the open message, since not every server numbers its items.
+        self._messages_done = 0
         self._taken: list[_Item] = []
 
     def feed(self, data: str) -> None:

@@ -1,4 +1,4 @@
-"""The runtime's own tools, and the running of a reply's calls."""
+"""The embedded runtime's native tools, and the `Toolbox` that runs a model's tool calls."""
 
 from harness_embedded._tools._toolbox import Toolbox
 

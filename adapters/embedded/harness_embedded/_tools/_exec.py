@@ -63,7 +63,7 @@ class Exec(NativeTool):
 
 
 class _Output:
-    """Keeps the start and the end."""
+    """Collects a command's output. If there is too much, only its start and its end are kept."""
 
     def __init__(self, on_output: Callable[[str], None]) -> None:
         self._on_output = on_output

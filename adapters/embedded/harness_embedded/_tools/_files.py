@@ -22,7 +22,8 @@ from harness_protocol import Media
 
 MAX_FILE_BYTES = 32 << 20
 MAX_IMAGE_BYTES = 3 << 20  # In base64 it must stay under Anthropic's 5 MB.
-# By content: a provider refuses the whole request over an image that is not what it is called.
+# Images are recognised by content, not by name, because a provider refuses the whole request if an
+# image has the wrong media type.
 _IMAGE = re.compile(
     rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)"
 )
@@ -63,7 +64,11 @@ class _FileTool(NativeTool):
         return path.read_bytes()
 
     def _replace(self, path: Path, data: bytes) -> None:
-        """A full disk leaves the old content, and a hard link elsewhere keeps it."""
+        """Write a temporary file, and rename it over `path`.
+
+        So a full disk leaves the old content intact, and a hard link to the file, which may be
+        outside the workspace, is not written through.
+        """
         if (exists := path.exists()) and not (path.is_file() and os.access(path, os.W_OK)):
             raise ValueError(f"{self.path} is not a writable file.")
         draft = path.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -1,4 +1,8 @@
-"""What a native tool is: a struct of its arguments, whose docstring the model reads."""
+"""`NativeTool`, the base class of the runtime's own tools, and the types that a call uses.
+
+A tool is a struct whose fields are its arguments, and whose docstring the model reads. Its
+`policy_name` is the name by which the tool policy and the hooks know it.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,7 +52,7 @@ class NativeTool(msgspec.Struct):
         return None
 
     async def run(self, context: CallContext) -> NativeResult:
-        """Raises `Refused`, or `OSError` or `ValueError` for a call that failed."""
+        """Run the call. Raises `Refused` if it is not allowed, or `OSError` or `ValueError`."""
         raise NotImplementedError
 
 

@@ -45,7 +45,10 @@ class _UpdatePlan(msgspec.Struct):
 
 
 class Toolbox:
-    """Offers the tools and runs the calls. `has_acted` says that a native tool may have run."""
+    """The native and host tools of one attempt: it lists them in `specs`, and runs their calls.
+
+    `has_acted` says that a native tool may have run, so the attempt is not safe to replay.
+    """
 
     def __init__(self, attempt: Attempt, host: HostLink) -> None:
         self._attempt, self._host = attempt, host
@@ -56,7 +59,10 @@ class Toolbox:
         self.specs = [*(_spec(t, dialect) for t in (*offered, _UpdatePlan)), *attempt.tools]
 
     async def run(self, calls: Sequence[Call]) -> list[ToolResult]:
-        """Host tools run all at once. Native ones share the workspace, so they keep their order."""
+        """Run the calls of one reply, and return their results in the same order.
+
+        Host tools run concurrently. Native tools share the workspace, so they run one by one.
+        """
         results = [ToolResult()] * len(calls)
 
         async def run_in_order(indexes: list[int]) -> None:
@@ -131,7 +137,8 @@ class Toolbox:
         return None
 
     def _finish(self, id: str, status: ToolStatus, done: NativeResult) -> ToolResult:
-        # An image that was only looked at is not one to deliver, so the event leaves it out.
+        # The host delivers the event's media to the user. An image that the model only read is not
+        # meant for the user, so the event leaves it out.
         self._host.emit(events.ToolFinished(id, status, done.text, done.exit_code))
         return ToolResult(done.text, done.media, is_error=status != "completed")
 
