@@ -1,8 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Many tests wait for a child process or a time limit, so two workers share each core.
+WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 16))')
+PYTEST = $(BIN)/pytest -n $(WORKERS) --dist worksteal
 NPM := npm install --silent --no-package-lock --no-fund --no-audit --prefix
 
-.PHONY: setup natives demo test test-natives lint bench
+# Without cached bytecode, every worker would compile pytest's plugins and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup natives demo test test-all test-natives lint bench
 
 setup: .venv/.dev
 
@@ -35,10 +41,13 @@ demo: setup
 	$(BIN)/harness-host demo
 
 test: setup
-	$(BIN)/pytest -n auto -m 'not natives'
+	$(PYTEST) -m 'not natives and not repeat'
+
+test-all: natives
+	$(PYTEST)
 
 test-natives: natives
-	$(BIN)/pytest -n auto -m natives
+	$(PYTEST) -m natives
 
 lint: setup
 	$(BIN)/ruff check

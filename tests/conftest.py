@@ -1,12 +1,30 @@
+import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
+from functools import cache
+from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
 
 import programs
+
+
+def pytest_configure():
+    # pytest and the SDKs hold so many objects that collecting garbage at the usual rate is slow.
+    gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_entry_points():
+    """Each `Host` reads every package's metadata. Do that once for each value of `sys.path`."""
+    scan = cache(lambda _: entry_points())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("harness_host.config._plugins.entry_points", lambda: scan(tuple(sys.path)))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,7 +33,7 @@ def ctrl_c():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(params=["asyncio", "trio"])
+@pytest.fixture(params=programs.LOOPS)
 def anyio_backend(request):
     return request.param
 

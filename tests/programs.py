@@ -14,6 +14,7 @@ HARNESS_HOST = str(Path(sys.executable).with_name("harness-host"))
 NODE = shutil.which("node")
 PATH = os.pathsep.join([*([os.path.dirname(NODE)] if NODE else []), "/usr/bin", "/bin"])
 
+LOOPS = ["asyncio", pytest.param("trio", marks=pytest.mark.repeat)]
 CODEX_RELEASES = [
     "extra",
     pytest.param("0.125.0", marks=pytest.mark.natives),

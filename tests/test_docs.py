@@ -22,7 +22,7 @@ def test_every_python_example_runs(code, home, workspace, monkeypatch):
     harness = workspace / "my-harness"  # The name that the pages give to the reader's own.
     harness.write_text(f"#!/bin/sh\nexec {sys.executable} {programs.ROOT}/examples/echo_harness.py")
     harness.chmod(0o755)
-    runner = ["-m", "pytest", "-q"] if "def test_" in code else []
+    runner = ["-m", "pytest", "-q", "-p", "no:hypothesispytest"] if "def test_" in code else []
     with ScriptedModel(default=say("ok")) as model:
         (home / "config.json").write_text(json.dumps(model.config("codex", programs.codex())))
         monkeypatch.setenv("HARNESS_HOST_CONFIG", str(home / "config.json"))

@@ -8,7 +8,7 @@ from harness_host.testing import ScriptedModel
 @pytest.fixture(
     params=[
         ("extra", "asyncio"),
-        ("extra", "trio"),
+        pytest.param(("extra", "trio"), marks=pytest.mark.repeat),
         pytest.param(("0.125.0", "trio"), marks=pytest.mark.natives),
         pytest.param(("newest", "asyncio"), marks=pytest.mark.natives),
     ],

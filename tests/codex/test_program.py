@@ -9,7 +9,7 @@ from harness_host import Host, errors
 pytestmark = pytest.mark.anyio
 
 
-@pytest.fixture(params=["asyncio", "trio"])
+@pytest.fixture(params=programs.LOOPS)
 def anyio_backend(request):
     return request.param
 

@@ -13,10 +13,12 @@ CONFIGS = {
 }
 
 
-def case(*values):
+def case(*values, repeat=False):
     """Parameters of a test, marked if a runtime among them needs `make natives`."""
-    needs_natives = {"claude-cli", "opencode"} & set(values)
-    return pytest.param(*values, marks=[pytest.mark.natives] if needs_natives else [])
+    marks = [pytest.mark.repeat] if repeat else []
+    if {"claude-cli", "opencode"} & set(values):
+        marks.append(pytest.mark.natives)
+    return pytest.param(*values, marks=marks)
 
 
 def joint_config(models):

@@ -15,7 +15,7 @@ def model():
         yield model
 
 
-@pytest.fixture(params=[case(runtime) for runtime in CONFIGS])
+@pytest.fixture(params=[case(runtime, repeat=runtime != "embedded") for runtime in CONFIGS])
 def runtime(request):
     return request.param
 

@@ -28,7 +28,8 @@ from harness_protocol.conformance import Scenarios, assert_conforms
 from wire.puppet import colour_of
 from wire.support import until, write_json
 
-pytestmark = pytest.mark.anyio
+# These repeat what tests/codex and the other tests here check, with both runtimes in a row.
+pytestmark = [pytest.mark.anyio, pytest.mark.repeat]
 
 SERVED = [sys.executable, "-m", "harness_codex"]
 

@@ -6,6 +6,7 @@ msgspec alone would skip unknown keys, and its errors leave out the keys of a ma
 import json
 import os
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,7 @@ from harness_host.config._shape import RuntimePin
 T = TypeVar("T")
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
+_type_info = cache(inspect.type_info)  # Inspecting the types takes longer than decoding a config.
 _TEXT = inspect.StrType()
 _NOUNS: dict[type[inspect.Type], tuple[tuple[type, ...], str]] = {
     inspect.StructType: ((dict,), "an object"),
@@ -46,7 +48,7 @@ class Decoder:
         self.unresolved: dict[Place, str] = {}
 
     def decode(self, value: Any, section: type[T], place: Place = ()) -> T:
-        decoded: T = self._value(value, inspect.type_info(section), place)
+        decoded: T = self._value(value, _type_info(section), place)
         return decoded
 
     def _value(self, value: Any, expected: inspect.Type, place: Place) -> Any:
