@@ -10,7 +10,12 @@ from harness_host.testing import ScriptedModel, say
 
 PAGES = [programs.ROOT / "README.md", *sorted((programs.ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
-    pytest.param(code, id=f"{page.stem}-{number}")
+    # tests/wire runs the conformance checks on the same example harness.
+    pytest.param(
+        code,
+        id=f"{page.stem}-{number}",
+        marks=[pytest.mark.repeat] if "assert_conforms" in code else [],
+    )
     for page in PAGES
     for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()), 1)
 ]

@@ -16,7 +16,7 @@ _BY_API = {
     "anthropic-messages": _ALTERNATING,
     "google-generative-ai": _ALTERNATING,
 }
-_MISTRAL = re.compile("(?:mi|code|dev|magi|mini)stral|[mp]ixtral", re.IGNORECASE)
+_MISTRAL = "(?i)(?:mi|code|dev|magi|mini)stral|[mp]ixtral"
 
 
 def build_plan(
@@ -68,6 +68,6 @@ def schema_dialect(route: Route) -> SchemaDialect:
 def repair_policy(route: Route) -> RepairPolicy:
     """What the route's API demands of a history. A base URL with no API means Chat Completions."""
     api = route.api or ("openai-completions" if route.base_url else "")
-    if api == "openai-completions" and _MISTRAL.search(route.ref):
+    if api == "openai-completions" and re.search(_MISTRAL, route.ref):
         return replace(_ALTERNATING, call_ids="nine-alphanumerics")
     return _BY_API.get(api, RepairPolicy())

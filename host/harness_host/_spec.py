@@ -21,7 +21,7 @@ from harness_protocol import ACCESS_LEVELS, Access, Media, Record, Thinking, Too
 from harness_protocol.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from harness_host.tools._output import Output
+    from harness_host.tools._output import OutputSchema
 
 IfBusy = Literal["queue", "steer", "reject"]
 TurnKind = Literal["prompt", "compact"]
@@ -108,7 +108,7 @@ class TurnSettings(Struct, frozen=True, kw_only=True):
     context_tokens: int
     images: tuple[Media, ...]
     tools: tuple[Tool, ...]
-    output: "Output | None"
+    output: "OutputSchema | None"
 
 
 def narrow(wider: Options, given: Mapping[str, Any], *, turn: bool = False) -> TurnOptions:
@@ -170,9 +170,9 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
     output = None
     wanted = handlers.output_type if spec.output_schema is None else spec.output_schema
     if wanted is not None:
-        from harness_host.tools._output import Output  # Most turns want plain text.
+        from harness_host.tools._output import OutputSchema  # Most turns want plain text.
 
-        output = Output(wanted)
+        output = OutputSchema(wanted)
     timeout = agent.timeout if spec.timeout is None else spec.timeout
     return TurnSettings(
         spec=spec,

@@ -190,17 +190,16 @@ class CodexConnection(Connection):
             "clientInfo": {"name": "harness-host", "version": __version__},
             "capabilities": {"experimentalApi": True, "optOutNotificationMethods": _wire.MUTED},
         }
+        # We parse these first, so that `packaging` is imported while Codex is still starting.
+        modern, fails_closed = map(version_key, (MODERN_VERSION, FAIL_CLOSED_VERSION))
         greeting = await self.request("initialize", params, _wire.Greeting)
         found = _USER_AGENT.match(greeting.user_agent or "")
         for floor in filter(None, (MIN_VERSION, self.settings.min_version)):
             self.version = require_version(found[1] if found else None, floor, program=self.name)
-        self.is_modern = self._is_at_least(MODERN_VERSION)
-        self.hooks_fail_closed = self._is_at_least(FAIL_CLOSED_VERSION)
+        release = version_key(self.version or "")
+        assert release and modern and fails_closed  # noqa: PT018
+        self.is_modern, self.hooks_fail_closed = release >= modern, release >= fails_closed
         self.notify("initialized", {})
-
-    def _is_at_least(self, release: str) -> bool:
-        ours, floor = version_key(self.version or ""), version_key(release)
-        return ours is not None and floor is not None and ours >= floor
 
     def _route_notification(self, method: str, params: Raw) -> None:
         address = _decode_address(params)

@@ -7,11 +7,10 @@ So it stays loaded only for a moment after its turn, in case the next turn follo
 import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
 import anyio
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from harness_codex._wire import Json, ThreadReply, Tokens
 from harness_protocol import Binding, HostError, Tasks
@@ -38,8 +37,7 @@ class Server(Protocol):
     async def call(self, method: str, params: object, result: type[T]) -> T: ...
 
 
-@dataclass(eq=False)
-class Thread:
+class Thread(Struct, eq=False):
     """A thread that this child has loaded.
 
     `revision` is the id of the last attempt that this child ran on it, and `last_turn` Codex's id
@@ -51,7 +49,7 @@ class Thread:
     revision: str = ""
     total: Tokens | None = None
     last_turn: str | None = None
-    subagents: set[str] = field(default_factory=set)
+    subagents: set[str] = set()
 
 
 class Threads:

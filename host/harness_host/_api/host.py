@@ -13,11 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import anyio
 
-from harness_host._background import Background, run_bounded
 from harness_host._spec import Options, TurnOptions, check_text, check_values, make_spec, narrow
 from harness_host.config import load_config
-from harness_host.plugins._context_engine import GuardedEngine
-from harness_host.plugins._hooks import OBSERVE_SECONDS, Hooks
 from harness_host.plugins._registry import Handler, Registry
 from harness_host.selection._selector import Selection, Selector
 from harness_protocol import Plugin, Secrets, Tasks, TurnResult, open_tasks
@@ -153,7 +150,10 @@ class Host:
 
     def _build_parts(self, tasks: Tasks) -> None:
         """Make the parts of an open host, and give each of them the others that it uses."""
+        from harness_host._background import Background
         from harness_host._harnesses import Harnesses
+        from harness_host.plugins._context_engine import GuardedEngine
+        from harness_host.plugins._hooks import Hooks
         from harness_host.store import Store
         from harness_host.telemetry._recorder import Recorder
         from harness_host.turns._prepare import Preparer
@@ -209,6 +209,9 @@ class Host:
 
     async def _close(self) -> None:
         """End the turns, then their hooks, which may still use the host, and then its parts."""
+        from harness_host._background import run_bounded
+        from harness_host.plugins._hooks import OBSERVE_SECONDS
+
         try:
             with anyio.CancelScope(shield=True):
                 await self._scheduler.interrupt_all()

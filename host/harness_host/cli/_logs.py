@@ -59,7 +59,7 @@ def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
         from harness_host.config._plugins import installed_plugins
 
         # Only our own packages' loggers: at DEBUG, HTTP clients log whole requests.
-        adapters = (point.module for point, bundled in installed_plugins() if bundled)
+        adapters = (plugin.point.module for plugin in installed_plugins() if plugin.bundled)
         for module in ("harness_host", "harness_protocol", *adapters):
             logging.getLogger(module.partition(".")[0]).setLevel(logging.DEBUG)
 

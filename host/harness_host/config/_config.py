@@ -12,7 +12,12 @@ from harness_host.config._decoder import Decoder
 from harness_host.config._document import find_config, parse, plain, read_text
 from harness_host.config._paths import resolve_path
 from harness_host.config._places import Place, mistake, spell, suggest
-from harness_host.config._plugins import Installed, Reader, installed_plugins, read_sections
+from harness_host.config._plugins import (
+    Installed,
+    PluginSectionReader,
+    installed_plugins,
+    read_sections,
+)
 from harness_host.config._programs import build_harness, build_mcp
 from harness_protocol import HarnessSettings
 from harness_protocol.errors import ConfigError
@@ -96,7 +101,9 @@ class Config:
             entries = self.written["plugins"]["entries"]
             for name, place, section in read_sections(entries, self.installed_plugins, decoder):
                 self._section_places.append((name, place))
-                harnesses[name] = section.apply(harnesses.get(name), Reader(place, levels, decoder))
+                harnesses[name] = section.apply(
+                    harnesses.get(name), PluginSectionReader(place, levels, decoder)
+                )
         return {name: build_harness(name, each, decoder.folder) for name, each in harnesses.items()}
 
 

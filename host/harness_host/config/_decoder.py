@@ -6,6 +6,7 @@ msgspec alone would skip unknown keys, and its errors leave out the keys of a ma
 import json
 import os
 import re
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,7 +21,8 @@ from harness_host.config._shape import RuntimePin
 T = TypeVar("T")
 
 _VARIABLE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
-_type_info = cache(inspect.type_info)  # Inspecting the types takes longer than decoding a config.
+# Inspecting the types takes longer than decoding a config.
+_type_info: Callable[[Any], inspect.Type] = cache(inspect.type_info)
 _TEXT = inspect.StrType()
 _NOUNS: dict[type[inspect.Type], tuple[tuple[type, ...], str]] = {
     inspect.StructType: ((dict,), "an object"),

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from harness_host.config._decoder import Decoder
 from harness_host.config._paths import split_command
@@ -16,7 +17,7 @@ _GROUP = "harness_host.plugins"
 _COMMAND = "harness-host"
 
 
-class Installed(NamedTuple):
+class Installed(Struct, frozen=True):
     """A plugin that has not been imported. A `bundled` one comes with harness-host itself."""
 
     point: EntryPoint
@@ -33,8 +34,7 @@ def installed_plugins() -> list[Installed]:
     return sorted(found, key=lambda plugin: (not plugin.bundled, plugin.point.name))
 
 
-@dataclass(frozen=True)
-class Reader:
+class PluginSectionReader(Struct, frozen=True):
     """The `SectionReader` of the section at `place`."""
 
     place: Place
@@ -55,7 +55,7 @@ def read_sections(
     entries: Mapping[str, Any], installed: Iterable[Installed], decoder: Decoder
 ) -> Iterator[tuple[str, Place, HarnessSection]]:
     """Each section in `plugins.entries` as it was written, with its harness's id and its place."""
-    kinds = [kind for point, bundled in installed if bundled for kind in point.load().sections]
+    kinds = [kind for each in installed if each.bundled for kind in each.point.load().sections]
     for spelt, entry in entries.items():
         name, written = spelt.strip().lower(), entry.get("config") or {}
         for kind in kinds:

@@ -17,7 +17,7 @@ Written = dict[str, Any]
 
 def repair(config: Config, providers: Mapping[str, Provider], selector: Selector) -> Written:
     """Rename legacy refs, and move the pins that are ignored to the models that they covered."""
-    before = _Meaning(config, providers)
+    before = _ModelLookup(config, providers)
     for name in config.agents:
         config.agent(name)  # Raises for an unset variable, which may hide a model to pin.
     renamed, _ = judge_legacy_refs(config, providers)
@@ -28,7 +28,7 @@ def repair(config: Config, providers: Mapping[str, Provider], selector: Selector
             for key in pins.ignored_keys(session_rule=before.session_rule):
                 section.pop(key, None)
     for name, agent in config.agents.items():  # The defaults come first, so agents inherit.
-        after = _Meaning(Config(written, config.path), providers)
+        after = _ModelLookup(Config(written, config.path), providers)
         runs = {renamed.get(ref, ref) for ref in before.chain(agent)}
         for ref, pin in _wanted_pins(before, agent, renamed, providers).items():
             if ref not in runs and _could_only_fail(pin, ref, agent, selector):
@@ -38,7 +38,7 @@ def repair(config: Config, providers: Mapping[str, Provider], selector: Selector
     return written
 
 
-class _Meaning:
+class _ModelLookup:
     """Looks up each model's pin and endpoint in a config, as if whole-agent pins still counted.
 
     A repair compares these answers before and after a change, to keep the config's meaning.
@@ -89,7 +89,7 @@ def _halves(ref: str) -> tuple[str, str]:
     return provider, model
 
 
-def _legacy_pin(before: _Meaning, ref: str, agent: Agent, legacy: Provider) -> Pin:
+def _legacy_pin(before: _ModelLookup, ref: str, agent: Agent, legacy: Provider) -> Pin:
     """The pin for a legacy ref: its own, or else the runtime that its provider implies."""
     pin = before.pin(ref, agent)
     if pin.policy.runtime == AUTO and legacy.runtime:
@@ -101,7 +101,7 @@ def judge_legacy_refs(
     config: Config, providers: Mapping[str, Provider]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The refs to rename, with their new form; and those to keep, with the reason."""
-    before = _Meaning(config, providers)
+    before = _ModelLookup(config, providers)
     renamed: dict[str, str] = {}
     kept: dict[str, str] = {}
     for agent in config.agents.values():
@@ -115,7 +115,7 @@ def judge_legacy_refs(
 
 
 def _obstacles(
-    before: _Meaning, old: str, agent: Agent, renamed: Mapping[str, str], legacy: Provider
+    before: _ModelLookup, old: str, agent: Agent, renamed: Mapping[str, str], legacy: Provider
 ) -> Iterator[str]:
     """The reasons why renaming `old` would change how the agent runs it, or runs the new ref."""
     new, refs = renamed[old], before.refs(agent)
@@ -135,7 +135,10 @@ def _obstacles(
 
 
 def _wanted_pins(
-    before: _Meaning, agent: Agent, renamed: Mapping[str, str], providers: Mapping[str, Provider]
+    before: _ModelLookup,
+    agent: Agent,
+    renamed: Mapping[str, str],
+    providers: Mapping[str, Provider],
 ) -> dict[str, Pin]:
     refs = before.refs(agent)
     wanted = {ref: before.pin(ref, agent) for ref in refs if ref not in renamed}

@@ -26,10 +26,11 @@ def discover(config: Config, given: Sequence[Plugin]) -> Iterator[tuple[str, Plu
         if left_out := not switched_off(config, id) and _left_out(config, id):
             log.warning("plugin %s was passed to Host, but is off: %s", id, left_out)
         yield id, switched_off(config, id) or left_out or plugin
-    for point, bundled in config.installed_plugins:
+    for installed in config.installed_plugins:
+        point = installed.point
         if (id := point.name.lower()) not in seen:
             seen.add(id)
-            load = _load_bundled if bundled else _load_installed
+            load = _load_bundled if installed.bundled else _load_installed
             yield id, switched_off(config, id) or load(config, id, point)
 
 

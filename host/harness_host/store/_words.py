@@ -25,7 +25,7 @@ _UNSPACED = (
     range(0x20000, 0x40000),  # More Han
 )
 # With Hebrew and Arabic vowel points, and the mark that asks for an emoji.
-_ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\ufe0f]")
+_ACCENTS = "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u065f\ufe0f]"
 # Curly quotes, and letters whose stroke Unicode does not count as an accent.
 _PLAINER = str.maketrans("\u2018\u2019\u201c\u201dłøđħ\u0131", "''\"\"lodhi")
 # Punctuation that belongs to the sentence around a word, not to the word.
@@ -74,5 +74,5 @@ def _leaves(value: object) -> Iterator[str]:
 def _fold(text: str) -> str:
     if text.isascii():
         return text.lower()
-    bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", text))
+    bare = re.sub(_ACCENTS, "", unicodedata.normalize("NFKD", text))
     return unicodedata.normalize("NFC", bare).casefold().translate(_PLAINER)

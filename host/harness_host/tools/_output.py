@@ -13,7 +13,7 @@ from harness_protocol.errors import InputError, InvalidOutputError
 _FENCED = re.compile(r"```(?:json)?\s(.*)```", re.DOTALL | re.IGNORECASE)
 
 
-class Output:
+class OutputSchema:
     """A type or a JSON Schema that a final answer must match. Raises `InputError` if neither."""
 
     def __init__(self, output: type | Mapping[str, Any]) -> None:

@@ -19,7 +19,7 @@ _WHOLE_AS_INT = msgspec.json.Decoder(
 )
 
 
-class Boxed:
+class PydanticValue:
     """A wrapper that makes msgspec leave a type to pydantic.
 
     `convertible` makes a subclass for each such `annotation`. msgspec does not know that class, so
@@ -47,7 +47,7 @@ def convertible(annotation: Any) -> Any:
                 raise
     if any(isinstance(part, msgspec.Meta) for part in parts):
         raise TypeError(f"{annotation} needs pydantic's Field in place of msgspec.Meta")
-    return type("Value", (Boxed,), {"annotation": annotation})
+    return type("Value", (PydanticValue,), {"annotation": annotation})
 
 
 def schema_of(annotation: Any) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def schema_of(annotation: Any) -> dict[str, Any]:
                 ref_template=f"#/$defs/{{model}}_{number}"
             )
         except (TypeError, RuntimeError) as error:
-            name = cls.annotation if issubclass(cls, Boxed) else cls.__name__
+            name = cls.annotation if issubclass(cls, PydanticValue) else cls.__name__
             raise TypeError(f"{name} has no JSON form ({str(error).partition('. ')[0]})") from None
         definitions.update({f"{k}_{number}": v for k, v in schema.pop("$defs", {}).items()})
         return schema or {"title": "Any"}  # msgspec takes an empty schema for none.
@@ -113,7 +113,7 @@ def from_json(data: Any, annotation: Any) -> Any:
         raise
     except Exception as error:  # The type's own checks may raise anything.
         raise ValueError(f"{type(error).__name__}: {error}") from error
-    return value.value if isinstance(value, Boxed) else value
+    return value.value if isinstance(value, PydanticValue) else value
 
 
 def to_json(value: Any) -> str:
@@ -149,7 +149,7 @@ def _is_pydantic_rule(part: Any) -> bool:
 def _adapter(cls: Any) -> Any:
     import pydantic
 
-    return pydantic.TypeAdapter(cls.annotation if issubclass(cls, Boxed) else cls)
+    return pydantic.TypeAdapter(cls.annotation if issubclass(cls, PydanticValue) else cls)
 
 
 def _build(cls: Any, data: Any) -> Any:
@@ -163,7 +163,7 @@ def _build(cls: Any, data: Any) -> Any:
     except pydantic.ValidationError as error:
         problems = ((".".join(map(str, e["loc"])), e["msg"]) for e in error.errors()[:10])
         raise ValueError("; ".join(": ".join(filter(None, p)) for p in problems)) from None
-    return cls(value) if issubclass(cls, Boxed) else value
+    return cls(value) if issubclass(cls, PydanticValue) else value
 
 
 def _flatten(value: Any) -> Any:

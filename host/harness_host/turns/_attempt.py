@@ -42,7 +42,7 @@ from harness_protocol.events import HarnessEvent
 from harness_protocol.hooks import OutputEvent, PromptEvent, TurnContext
 
 if TYPE_CHECKING:
-    from harness_host.tools.search._surface import Surface
+    from harness_host.tools.search._router import ToolRouter
 
 A = TypeVar("A")
 R = TypeVar("R")
@@ -95,7 +95,7 @@ class AttemptRunner:
             emit=self.projection.emit,
             span_of=observer.span_of,
         )
-        self._surface: Surface | None = None
+        self._router: ToolRouter | None = None
         self._link: _Link | None = None
 
     @property
@@ -124,7 +124,7 @@ class AttemptRunner:
 
     async def run(self) -> None:
         """Prepare the attempt, give it to the harness, and set `result`. Cancelling interrupts."""
-        attempt, self._surface = await self._preparer.prepare(
+        attempt, self._router = await self._preparer.prepare(
             self.id,
             self.choice,
             self.context,
@@ -136,7 +136,7 @@ class AttemptRunner:
             emit=self.projection.emit,
             thread=self.thread,
             approvals=self._approvals,
-            call_tool=(self._surface or self._pipeline).call,
+            call_tool=(self._router or self._pipeline).call,
             check_tool=self._pipeline.check,
             on_bound=self.underway.set,
         )
@@ -161,8 +161,8 @@ class AttemptRunner:
         self.underway.set()
         if self._link is not None:
             await self._link.aclose()
-        if self._surface is not None:
-            await self._surface.aclose()
+        if self._router is not None:
+            await self._router.aclose()
         seen, completed = self.projection, self.result.status == "completed"
         seen.close()
         if completed:

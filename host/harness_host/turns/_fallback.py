@@ -18,7 +18,7 @@ from harness_protocol.errors import AbortedError, HostError, InvalidOutputError
 from harness_protocol.events import Notice
 
 if TYPE_CHECKING:
-    from harness_host.tools._output import Output
+    from harness_host.tools._output import OutputSchema
 
 Begin = Callable[[Choice], Awaitable[None]]
 
@@ -38,7 +38,7 @@ class Fallback:
         *,
         select: Callable[[str], Choice],
         new_attempt: Callable[[int, Choice], AttemptRunner],
-        output: "Output | None",
+        output: "OutputSchema | None",
         stopper: Stopper,
         events: EventLog,
         transcript: Transcript,

@@ -23,7 +23,7 @@ from harness_protocol.plan import build_plan
 
 if TYPE_CHECKING:
     from harness_host.tools.mcp._servers import McpServers
-    from harness_host.tools.search._surface import Surface
+    from harness_host.tools.search._router import ToolRouter
 
 _TOOL_NAME = re.compile(r"(?!mcp__)[A-Za-z0-9_-]{1,64}")
 
@@ -58,10 +58,10 @@ class Preparer:
         *,
         thread: ThreadBinding,
         pipeline: Pipeline,
-    ) -> tuple[Attempt, "Surface | None"]:
+    ) -> tuple[Attempt, "ToolRouter | None"]:
         """Build the attempt, and give `pipeline` the tools that the attempt may call.
 
-        If the agent hides its tools behind a search, the `Surface` that does so is returned too.
+        If the agent hides its tools behind a search, the `ToolRouter` that does so is returned too.
         Raises a `HostError` if the attempt cannot run on the chosen runtime.
         """
         harness, policy = choice.harness, settings.agent.tool_policy
@@ -71,12 +71,12 @@ class Preparer:
         built = await self._build_prompt(context, settings, allowed, harness)
         pipeline.tools = {name: tools[name] for name in built.tools}
         self.require_contract(harness, settings, built.tools)
-        surface = _surface(settings, pipeline, harness)
+        router = _tool_router(settings, pipeline, harness)
         plan, specs = build_plan(
             route,
             harness=harness.id,
             context_tokens=settings.context_tokens,
-            tools=surface.visible if surface else list(pipeline.tools.values()),
+            tools=router.visible if router else list(pipeline.tools.values()),
         )
         for diagnostic in plan.diagnostics:
             log.debug("%s", diagnostic)
@@ -93,7 +93,7 @@ class Preparer:
             session=context.session,
             images=settings.images,
             instructions=_paragraphs(
-                built.instructions, surface.instructions if surface else "", missed.instructions
+                built.instructions, router.instructions if router else "", missed.instructions
             ),
             thinking=settings.thinking,
             output_schema=output.schema if output else None,
@@ -103,7 +103,7 @@ class Preparer:
             binding=thread.binding,
             missed=tuple(missed.history),
         )
-        return attempt, surface
+        return attempt, router
 
     async def tools(self, given: tuple[Tool, ...] = ()) -> dict[str, Tool]:
         """The caller's tools, together with those of plugins and MCP servers, by name."""
@@ -173,14 +173,16 @@ class Preparer:
         return PromptEvent(context, prompt, instructions, tools)
 
 
-def _surface(settings: TurnSettings, pipeline: Pipeline, harness: Harness) -> "Surface | None":
+def _tool_router(
+    settings: TurnSettings, pipeline: Pipeline, harness: Harness
+) -> "ToolRouter | None":
     agent = settings.agent
     if not (agent.tool_search or agent.code_mode or agent.local_model_lean):
         return None
-    from harness_host.tools.search._surface import Surface
+    from harness_host.tools.search._router import ToolRouter
 
     tools = list(pipeline.tools.values())
-    return Surface(tools, agent, pipeline.call, harness.contract.reserved_names)
+    return ToolRouter(tools, agent, pipeline.call, harness.contract.reserved_names)
 
 
 def _check_tool_name(name: str, harness: Harness) -> None:

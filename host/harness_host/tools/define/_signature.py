@@ -10,7 +10,7 @@ from typing import Annotated, Any, Optional, Union, get_args, get_origin, get_ty
 
 import msgspec
 
-from harness_host.tools._types import Boxed, convertible, from_json, schema_of, to_json
+from harness_host.tools._types import PydanticValue, convertible, from_json, schema_of, to_json
 from harness_protocol.hooks import TurnContext
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -73,7 +73,7 @@ class Signature:
         keywords: dict[str, Any] = dict.fromkeys(self._context, turn)
         for name in arguments:
             value = getattr(converted, name)
-            keywords[name] = value.value if isinstance(value, Boxed) else value
+            keywords[name] = value.value if isinstance(value, PydanticValue) else value
         return keywords
 
 

@@ -20,7 +20,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from mcp.shared.message import SessionMessage
 
 from harness_host.config import McpServer
-from harness_host.tools._program import Program, open_program
+from harness_host.tools._process import LineProcess, open_process
 from harness_host.tools._types import to_json
 from harness_protocol import Media, ToolResult, __version__, open_tasks
 
@@ -140,7 +140,7 @@ class McpConnection:
         heard, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
         outgoing, said = anyio.create_memory_object_stream[SessionMessage](math.inf)
         async with (
-            open_program(settings.command, env=settings.env, cwd=settings.cwd) as program,
+            open_process(settings.command, env=settings.env, cwd=settings.cwd) as program,
             open_tasks() as tasks,
         ):
             tasks.spawn(self._listen, program, heard)
@@ -149,7 +149,7 @@ class McpConnection:
                 yield incoming, outgoing
                 await program.stop()
 
-    async def _listen(self, program: Program, heard: ObjectSendStream[SessionMessage]) -> None:
+    async def _listen(self, program: LineProcess, heard: ObjectSendStream[SessionMessage]) -> None:
         async with heard:
             async for line in program.lines:
                 try:
@@ -165,7 +165,7 @@ class McpConnection:
             self._end(await program.stop())
 
 
-async def _speak(program: Program, said: ObjectReceiveStream[SessionMessage]) -> None:
+async def _speak(program: LineProcess, said: ObjectReceiveStream[SessionMessage]) -> None:
     async with said:
         async for item in said:
             program.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode())

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from harness_host.config import CodeMode
-from harness_host.tools._program import open_program
+from harness_host.tools._process import open_process
 from harness_protocol import Media, ToolResult
 from harness_protocol.errors import ConfigError
 
@@ -49,7 +49,7 @@ async def run_code(code: str, tools: Iterable[str], limits: CodeMode, call: Call
     media: list[Media] = []
     calls = 0
     # The child must find pydantic-monty wherever this process would.
-    async with open_program(_SANDBOX, env={"PYTHONPATH": ":".join(filter(None, sys.path))}) as box:
+    async with open_process(_SANDBOX, env={"PYTHONPATH": ":".join(filter(None, sys.path))}) as box:
         box.write(msgspec.json.encode(job))
         async for line in box.lines:
             message = msgspec.json.decode(line, type=_Call | _Done)

@@ -11,7 +11,7 @@ from harness_protocol.errors import ProtocolError
 from harness_protocol.transport import Child, LinePipe
 
 
-class Program:
+class LineProcess:
     """A running helper process that reads and writes one message per line.
 
     `write` sends it a line. `lines` yields the lines that it prints, until it closes its output.
@@ -52,12 +52,12 @@ class Program:
 
 
 @asynccontextmanager
-async def open_program(
+async def open_process(
     command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None
-) -> AsyncIterator[Program]:
+) -> AsyncIterator[LineProcess]:
     """Start a program. Leaving the block kills it and every process that it started."""
     async with open_tasks() as tasks:
-        program = Program(Child(command, env=env, cwd=cwd), tasks)
+        program = LineProcess(Child(command, env=env, cwd=cwd), tasks)
         try:
             yield program
         finally:

@@ -37,7 +37,7 @@ _CODING = (
 )
 
 
-class Surface:
+class ToolRouter:
     """Decides which tools the model sees in one attempt, and routes its calls.
 
     With tool search or code mode, `visible` holds only the control tools, and `instructions` tells
