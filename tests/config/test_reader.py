@@ -410,3 +410,29 @@ def test_a_denied_group_must_be_a_known_one():
     load_config({"tools": {"deny": ["Group:FS", "group:automation"]}})
     message = refusal(load_config, {"agents": {"defaults": {"tools": {"deny": ["group:runtim"]}}}})
     assert message.startswith("agents.defaults.tools.deny[0]: there is no group:runtim; did you")
+
+
+def app_server(id, harnesses=None, **section):
+    entries = {id: {"config": {"appServer": section}}}
+    return {"plugins": {"entries": entries, "deny": ["codex"]}, "harnesses": harnesses or {}}
+
+
+@pytest.mark.parametrize("id", ["codex", "Claude-CLI"])
+def test_an_app_server_section_is_read_like_the_hosts_own_keys(id, monkeypatch):
+    monkeypatch.setenv("PROGRAM", "/opt/agent")
+    config = load_config(app_server(id, command="${PROGRAM}", args="serve 'a b'", colour="red"))
+    assert config.harnesses[id.lower()].command == ("/opt/agent", "serve", "a b")
+    assert config.unused == (f"plugins.entries.{id.lower()}.config.appServer.colour",)
+    assert "appServer.requestTimeoutMs: it must be at least 1" in refusal(
+        load_config, app_server(id, requestTimeoutMs=0)
+    )
+
+
+def test_an_app_servers_other_transport_fails_only_that_harness():
+    config = load_config(app_server("codex", transport="WebSocket"))
+    config.require_harness("embedded")
+    with pytest.raises(ConfigError, match=r'appServer\.transport: only "stdio"'):
+        config.require_harness("codex")
+    own = load_config(app_server("codex", {"codex": {"command": "mine"}}, transport="WebSocket"))
+    own.require_harness("codex")
+    assert own.harnesses["codex"].command == ("mine",)

@@ -54,3 +54,27 @@ def test_versions_sort_by_number_and_any_text_is_survived(a, b, text):
     assert (version_key(first) < version_key(second)) == (a < b)
     assert version_key(f"{first}-rc.2") < version_key(f"{first}-rc.10") < version_key(first)
     assert version_key(f"x{text}") is None
+
+
+@pytest.mark.parametrize(
+    "ascending",
+    [
+        "1.0.0-1 1.0.0-alpha 1.0.0-alpha.1 1.0.0-alpha.beta 1.0.0-beta.2 1.0.0-beta.11 1.0.0",
+        "0.9.0 1.0.0-alpha.9 1.0.0-alpha.9.2 1.0.0-alpha.10 1.0.0-nightly.20260101 1.0.0-rc.1",
+        "1.0.dev1 1.0a1 1.0rc2 1.0rc10 1.0 1.0.post1 1.0.1.custom 1.0.1",
+    ],
+)
+def test_semver_and_pep_440_each_keep_their_order(ascending):
+    for lower, higher in pairwise(ascending.split()):
+        assert version_key(lower) < version_key(higher), (lower, higher)
+
+
+def test_build_metadata_does_not_count():
+    assert version_key("1.2.0+abc.5") == version_key("v1.2")
+
+
+@pytest.mark.parametrize(
+    "text", ["1.0-", "1.0+", "1..0", "1.0 beta", pytest.param("1" * 5000, id="huge")]
+)
+def test_what_is_no_version_has_no_key(text):
+    assert version_key(text) is None
