@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Many tests wait for a child process or a time limit, so two workers share each core.
+# Many tests wait for a child process or a time limit, so in `make test` two workers share a core.
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 16))')
-PYTEST = $(BIN)/pytest -n $(WORKERS) --dist worksteal
+PYTEST := $(BIN)/pytest --dist worksteal
 NPM := npm install --silent --no-package-lock --no-fund --no-audit --prefix
 
 # Without cached bytecode, every worker would compile pytest's plugins and the tests anew.
@@ -41,13 +41,13 @@ demo: setup
 	$(BIN)/harness-host demo
 
 test: setup
-	$(PYTEST) -m 'not natives and not repeat'
+	$(PYTEST) -n $(WORKERS) -m 'not natives and not repeat'
 
 test-all: natives
-	$(PYTEST)
+	$(PYTEST) -n auto
 
 test-natives: natives
-	$(PYTEST) -m natives
+	$(PYTEST) -n auto -m natives
 
 lint: setup
 	$(BIN)/ruff check

@@ -12,6 +12,7 @@ __all__ = [
     "HOST_STOP_SECONDS",
     "KILL_GRACE_SECONDS",
     "NATIVE_STOP_SECONDS",
+    "STORE_LOCK_SECONDS",
     "TERM_GRACE_SECONDS",
     "TURN_STOP_SECONDS",
 ]
@@ -32,11 +33,11 @@ CALL_STOP_SECONDS = 1.0
 TURN_STOP_SECONDS = HARNESS_STOP_SECONDS + 2 * CALL_STOP_SECONDS
 """For an interrupted turn to have its result."""
 
-HOST_STOP_SECONDS = (
-    TURN_STOP_SECONDS + EXIT_GRACE_SECONDS + TERM_GRACE_SECONDS + KILL_GRACE_SECONDS + 5.5
-)
+STORE_LOCK_SECONDS = 5
+"""For another program to let go of the store, so that a turn's result can be written."""
+_CHILD_CLOSE_SECONDS = EXIT_GRACE_SECONDS + TERM_GRACE_SECONDS + KILL_GRACE_SECONDS
+HOST_STOP_SECONDS = TURN_STOP_SECONDS + _CHILD_CLOSE_SECONDS + STORE_LOCK_SECONDS + 0.5
 """For a host to end a turn, or to close one of its parts.
 
-Besides stopping, the turn may have to close a child, and wait for another program's lock on the
-store.
+At worst the turn stops, closes a child and waits for the store. The last half second is to spare.
 """

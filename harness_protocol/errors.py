@@ -34,11 +34,6 @@ class HostError(Exception):
     def info(self) -> ErrorInfo:
         return ErrorInfo(self.kind, self.message, self.retryable, self.retry_after_seconds)
 
-    @property
-    def never_began(self) -> bool:
-        """Whether this kind of error comes before any prompt is sent, so that a retry is safe."""
-        return self.kind in ("config", "input", "selection", "handshake", "busy")
-
     def as_result(self, *, replay_safe: bool) -> AttemptResult:
         """A failed attempt, for a harness that knows whether a native tool may have run."""
         return AttemptResult(status="failed", error=self.info, replay_safe=replay_safe)

@@ -134,7 +134,7 @@ class Harness(ABC):
 
         An interrupt arrives as cancellation: stop the native work under a shield, within a few
         seconds. A raised `HostError` fails the attempt, which then counts as unsafe to replay
-        unless the error's `never_began` is true.
+        unless the error's `info.never_began` is true.
         """
 
     async def open(self, context: HarnessContext) -> None:  # noqa: B027

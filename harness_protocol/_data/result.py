@@ -53,6 +53,11 @@ class ErrorInfo(Record, frozen=True):
     retryable: bool = False
     retry_after_seconds: float | None = None
 
+    @property
+    def never_began(self) -> bool:
+        """Whether this kind of error comes before any prompt is sent, so that a retry is safe."""
+        return self.kind in ("config", "input", "selection", "handshake", "busy")
+
 
 class TokenUsage(Record, frozen=True):
     """Token counts, None where unknown.

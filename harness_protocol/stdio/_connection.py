@@ -40,12 +40,12 @@ class StdioConnection(Endpoint, Connection):
 
     def __init__(self, harness: str, context: HarnessContext, settings: HarnessSettings) -> None:
         super().__init__(harness, settings.command, context=context, settings=settings)
-        self.turns: dict[str, StdioAttempt] = {}
+        self.attempts: dict[str, StdioAttempt] = {}
         self.sessions: dict[str, float] = {}  # When this child last began a turn of each.
         self.ignored_interrupt = False
         self._attempt_ids: dict[RequestId, str] = {}
         self._warnings = ChildWarnings(
-            self.name, context.secrets, lambda: [turn.notices for turn in self.turns.values()]
+            self.name, context.secrets, lambda: [turn.notices for turn in self.attempts.values()]
         )
 
     async def handshake(self) -> None:
@@ -59,7 +59,7 @@ class StdioConnection(Endpoint, Connection):
         """
         id = self.post(method, wire.RunParams(**msgspec.structs.asdict(attempt)))
         turn = StdioAttempt(host, harness=self.name, method=method, heard_at=anyio.current_time())
-        self.turns[attempt.id], self._attempt_ids[id] = turn, attempt.id
+        self.attempts[attempt.id], self._attempt_ids[id] = turn, attempt.id
         try:
             self._warnings.deliver()
             await self.wait_alive(turn.done, partial(self._ping, attempt.id), lambda: turn.heard_at)
@@ -72,7 +72,7 @@ class StdioConnection(Endpoint, Connection):
                 del self._attempt_ids[id]
                 self.ignored_interrupt |= not turn.released.is_set()
                 self._release(attempt.id)
-                if self.ignored_interrupt and not self.turns:
+                if self.ignored_interrupt and not self.attempts:
                     self.fail(StalledError(f"{self.name} ignored an interrupt"))
 
     def remember(self, session: str) -> None:
@@ -102,7 +102,7 @@ class StdioConnection(Endpoint, Connection):
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         request = self._admit(method, params)
-        turn = self.turns.get(request.attempt_id)
+        turn = self.attempts.get(request.attempt_id)
         # A thread that was made just as the interrupt arrived is still worth remembering.
         if turn is None or (method != "session/bind" and (turn.stopping or turn.done.is_set())):
             raise RpcError(wire.STALE_ATTEMPT, f"attempt {request.attempt_id} is not running")
@@ -123,12 +123,12 @@ class StdioConnection(Endpoint, Connection):
         self._warnings.on_noise(line)
 
     def on_close(self, failure: HostError) -> None:
-        for turn in self.turns.values():
+        for turn in self.attempts.values():
             turn.settle(failure)
             turn.released.set()
 
     def _on_event(self, message: wire.EventParams) -> None:
-        if turn := self.turns.get(message.attempt_id):
+        if turn := self.attempts.get(message.attempt_id):
             turn.heard_at = self.read_at
             turn.emit(message.event)
 
@@ -149,14 +149,14 @@ class StdioConnection(Endpoint, Connection):
     def _addressee(self, params: Raw) -> StdioAttempt | None:
         """The turn that a message names, or else the only one that it can be about."""
         if (attempt_id := attempt_id_of(params)) is not None:
-            return self.turns.get(attempt_id)
-        return next(iter(self.turns.values())) if len(self.turns) == 1 else None
+            return self.attempts.get(attempt_id)
+        return next(iter(self.attempts.values())) if len(self.attempts) == 1 else None
 
     def _blame(self, params: Raw, error: ProtocolError) -> None:
         """End the turn that a broken message names, or every turn if it names none."""
         if (attempt_id := attempt_id_of(params)) is None:
             self.fail(error)
-        elif turn := self.turns.get(attempt_id):
+        elif turn := self.attempts.get(attempt_id):
             turn.settle(error)
 
     async def _ping(self, attempt_id: str) -> None:
@@ -173,7 +173,7 @@ class StdioConnection(Endpoint, Connection):
 
     def _release(self, attempt_id: str) -> StdioAttempt | None:
         """Stop tracking an attempt, so that later messages about it are treated as stale."""
-        if turn := self.turns.pop(attempt_id, None):
+        if turn := self.attempts.pop(attempt_id, None):
             self._cancel_requests(turn)
             turn.released.set()
         return turn

@@ -65,7 +65,7 @@ class StdioHarness(Harness):
             return await child.run("session/compact", attempt, host)
 
     async def steer(self, attempt_id: str, text: str) -> bool:
-        child = next((c for c in self._pool.children() if attempt_id in c.turns), None)
+        child = next((c for c in self._pool.children() if attempt_id in c.attempts), None)
         if child is None or not self.contract.steering:
             return False
         params = wire.SteerParams(attempt_id, text)

@@ -187,7 +187,7 @@ class _HarnessServer(Endpoint):
                 raise TypeError(f"it must return an AttemptResult, not {type(result).__name__}")
             return result
         except HostError as error:
-            return error.as_result(replay_safe=error.never_began)
+            return error.as_result(replay_safe=error.info.never_began)
         except Exception as error:
             log.exception("harness %s failed", self._harness.id)
             crash = CrashedError(self._secrets.redact(f"{self._harness.id} raised {error!r}"))

@@ -26,9 +26,9 @@ class Notices(Struct):
 class ChildWarnings:
     """Warnings that concern a whole child, such as noise: output that is not a message.
 
-    They go to the attempts that `running` lists. If there is none, the first warning is kept as
-    `pending`, and the adapter calls `deliver` when its next attempt starts. An attempt hears of
-    noise once, or with `each_line` once for each different line.
+    They go to the attempts that `running` lists. If there is none, the latest warning is kept as
+    `pending`, and the adapter calls `deliver` when its next attempt starts. An attempt hears of the
+    first line of noise only, or with `each_line` of each different line.
     """
 
     def __init__(
@@ -45,8 +45,8 @@ class ChildWarnings:
 
     def warn(self, message: str, *, topic: str | None = None) -> None:
         running = self._running()
-        if not running:
-            self.pending = self.pending or (message, topic)
+        if not running and not (self.pending and topic and self.pending[1] == topic):
+            self.pending = message, topic
         for notices in running:
             notices.give(Notice(message), topic=topic)
 

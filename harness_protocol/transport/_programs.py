@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 _BUILD_METADATA = re.compile(r"\+[\w.-]+\Z", re.ASCII)
 _PRE_RELEASE = re.compile(r"(v?\d+(?:\.\d+)*)(?:-|\.?(?=[A-Za-z]))([^\W_][\w.-]{0,100})", re.ASCII)
 
+_SEMVER_LABEL = re.compile(r"-(?!(alpha|beta|rc)\d+\Z)")  # `-rc1` means the same in both schemes.
+_PHASES = {"a": "alpha", "b": "beta", "rc": "rc"}
+
 VersionKey = tuple["Version", list[tuple[bool, int, str]]]
 
 
@@ -44,24 +47,26 @@ def configured_support(
 def version_key(text: str) -> VersionKey | None:
     """A key that sorts versions, or None if the text is not one.
 
-    PEP 440 gives the order, except in two places where SemVer differs. Build metadata (`+abc`)
-    does not count. Any label after a hyphen marks a pre-release, so `1.0.0-1` and `1.0.0-nightly`
-    come before `1.0.0`; such labels are compared part by part, numbers before words.
+    PEP 440 gives the order, except where SemVer differs. Build metadata (`+abc`) does not count.
+    Any label after a hyphen marks a pre-release, so `1.0.0-1` and `1.0.0-nightly` come before
+    `1.0.0`. Labels are compared part by part, numbers before words, and `1.0b2` counts as
+    `1.0-beta.2`.
     """
-    # Imported late, so that selecting a runtime, which needs this module, does not pay for it.
-    from packaging.version import Version
+    from packaging.version import Version  # Selecting a runtime imports this module too.
 
     text = _BUILD_METADATA.sub("", text.strip())
     with suppress(ValueError):
-        if "-" not in text:
-            return Version(text), []
+        if not _SEMVER_LABEL.search(text):
+            if (version := Version(text)).pre is None:
+                return version, []
+            text = f"{version.base_version}-{_PHASES[version.pre[0]]}.{version.pre[1]}"
     with suppress(ValueError):
         if match := _PRE_RELEASE.fullmatch(text):
             parts = match[2].split(".")
             label = [
                 (False, int(part), "") if part.isdigit() else (True, 0, part) for part in parts
             ]
-            return Version(f"{match[1]}.dev0"), label
+            return Version(f"{match[1]}a0"), label
     return None
 
 

@@ -8,7 +8,7 @@ from the config.
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
 
 import anyio.to_thread
@@ -140,7 +140,8 @@ def by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
     """Split a turn's options into data and code. `fields` are the spec's other fields.
 
-    A bad value is passed on as it is. `resolve` refuses it, so that the turn ends with a result.
+    A value of an unexpected type is passed on as it is. `resolve` judges it inside the turn, so
+    that a refusal ends the turn with a result.
     """
     data: dict[str, Any] = {**options, **fields}
     output = data.pop("output", None)
@@ -152,8 +153,8 @@ def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
         ask=data.pop("ask", None),
         output_type=output,
     )
-    images = data.get("images") or ()
-    data["images"] = tuple(map(_plain_path, images)) if _is_list(images) else images
+    if isinstance(images := data.get("images"), list | tuple):
+        data["images"] = tuple(map(_plain_path, images))
     data["workspace"] = _plain_path(data.get("workspace"))
     if data.get("prompt") is None:
         data["prompt"] = ""
@@ -164,7 +165,7 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
     """Check a spec, before anything runs or is stored. Raises `InputError` or `ConfigError`."""
     check_values(asdict(spec))
     agent = config.agent(spec.agent)
-    images = await _load_images(spec.images)
+    images = await _load_images(spec.images or ())
     if spec.kind == "prompt":
         check_prompt(spec.prompt, has_images=bool(images))
     output = None
@@ -230,15 +231,11 @@ def check_prompt(prompt: str, *, has_images: bool = False) -> None:
 
 
 def _plain_path(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _is_list(value: object) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str)
+    return str(value) if isinstance(value, PurePath) else value
 
 
 def _resolve_workspace(given: object) -> str:
-    if not isinstance(given, str | None):
+    if not isinstance(given, str | os.PathLike | None):
         raise InputError(f"the workspace must be a path, not {type(given).__name__}")
     path = os.path.expanduser(given or os.curdir)
     if not os.path.isdir(path):
@@ -250,7 +247,7 @@ def _resolve_workspace(given: object) -> str:
 
 
 async def _load_images(given: Iterable[Media | str]) -> tuple[Media, ...]:
-    if not _is_list(given):
+    if isinstance(given, str) or not isinstance(given, Iterable):
         raise InputError("images must be a list")
     images, room = [], MAX_IMAGE_BYTES
     for image in given:
@@ -263,7 +260,7 @@ async def _load_images(given: Iterable[Media | str]) -> tuple[Media, ...]:
 
 
 def _read_image(given: object, room: int) -> Media:
-    if not isinstance(given, str):
+    if not isinstance(given, str | os.PathLike):
         raise InputError(f"an image must be a path or Media, not {type(given).__name__}")
     path = Path(given).expanduser()
     try:

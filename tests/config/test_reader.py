@@ -436,3 +436,9 @@ def test_an_app_servers_other_transport_fails_only_that_harness():
     own = load_config(app_server("codex", {"codex": {"command": "mine"}}, transport="WebSocket"))
     own.require_harness("codex")
     assert own.harnesses["codex"].command == ("mine",)
+
+
+@pytest.mark.parametrize("key", ["_appServer", "appServer_", "appServers"])
+def test_a_section_that_was_renamed_to_switch_it_off_is_skipped(key):
+    entries = {"codex": {"config": {key: {"command": "/opt/agent"}}}}
+    assert load_config({"plugins": {"entries": entries}}).harnesses == {}

@@ -35,7 +35,7 @@ def test_a_spec_survives_json_and_leaves_the_callers_code_out():
     picture = Media(b"\x89PNG", "image/png")
     options = {
         "workspace": Path("/srv/shop"),
-        "images": iter([Path("a.png"), picture]),
+        "images": [Path("a.png"), picture],
         "output": {"type": "object"},
         "tools": (ping,),
         "approve": refuse,
@@ -110,3 +110,36 @@ async def test_a_session_works_only_while_its_host_is_open():
         assert (await session.run("hi")).text == "re: hi"
     with pytest.raises(RuntimeError, match="closed"):
         await session.transcript()
+
+
+async def test_steers_sent_as_a_turn_starts_keep_their_order():
+    async def steer(turn, text, task_status):
+        task_status.started()
+        await turn.steer(text)
+
+    words = list("abcdefgh")
+    async with (
+        host_of(puppet := Puppet(Hold())) as host,
+        host.session("s").stream("hold") as turn,
+    ):
+        await anext(turn)
+        async with anyio.create_task_group() as group:
+            for word in words:
+                await group.start(steer, turn, word)
+    assert puppet.steers == words
+
+
+class Unreadable:
+    def __iter__(self):
+        raise OSError("no list")
+
+    def __fspath__(self):
+        raise OSError("no path")
+
+
+@pytest.mark.parametrize("option", ["images", "workspace"])
+async def test_an_option_that_raises_still_ends_the_turn_with_a_result(option):
+    async with host_of(Puppet()) as host:
+        with pytest.raises(HostError, match=r"no (list|path)") as caught:
+            await host.run("hi", **{option: Unreadable()})
+    assert caught.value.result.status == "failed"

@@ -6,7 +6,15 @@ import anyio
 import pytest
 
 from harness_host import Host, errors, events, hooks, tool
-from harness_protocol import Assembled, ContextEngine, Entry, Provider
+from harness_protocol import (
+    Assembled,
+    ContextEngine,
+    Entry,
+    HarnessSection,
+    Manifest,
+    Plugin,
+    Provider,
+)
 from puppet import Puppet, emitting, events_of, host_of, of_type, plugin
 
 pytestmark = pytest.mark.anyio
@@ -233,3 +241,17 @@ async def test_a_hook_that_returns_a_malformed_record_is_skipped_and_named(caplo
     async with host_of(Puppet(), plugins=[mine]) as host:
         assert (await host.run("hi")).text == "re: hi"
     assert "plugin mine failed" in caplog.text
+
+
+def test_a_bundled_plugin_that_cannot_be_imported_can_be_denied(monkeypatch):
+    monkeypatch.setitem(sys.modules, "harness_claude", None)
+    plugins = {"entries": {"embedded": {"config": {"maxSteps": 3}}}}
+    with pytest.raises(errors.ConfigError, match="plugin claude-cli failed to import"):
+        Host({"plugins": plugins})
+    host = Host({"plugins": plugins | {"deny": ["claude-cli"]}})
+    assert host.select("acme/m1").runtime == "embedded"
+
+
+def test_sections_that_nobody_would_read_are_refused():
+    with pytest.raises(errors.ConfigError, match=r"plugin mine .* only bundled plugins"):
+        Host({}, plugins=[Plugin("mine", Manifest(), print, (HarnessSection,))])

@@ -62,6 +62,7 @@ def test_versions_sort_by_number_and_any_text_is_survived(a, b, text):
         "1.0.0-1 1.0.0-alpha 1.0.0-alpha.1 1.0.0-alpha.beta 1.0.0-beta.2 1.0.0-beta.11 1.0.0",
         "0.9.0 1.0.0-alpha.9 1.0.0-alpha.9.2 1.0.0-alpha.10 1.0.0-nightly.20260101 1.0.0-rc.1",
         "1.0.dev1 1.0a1 1.0rc2 1.0rc10 1.0 1.0.post1 1.0.1.custom 1.0.1",
+        "1.0.dev1 1.0a1 1.0-alpha.2 1.0b1 1.0-beta2 1.0-rc.1 1.0rc2 1.0-rc3 1.0-rc.10 1.0",
     ],
 )
 def test_semver_and_pep_440_each_keep_their_order(ascending):

@@ -49,3 +49,10 @@ def test_a_secret_is_masked_before_the_quote_is_cut():
     heard = child.begin()
     child.prints(b"x" * 180 + key.encode() + b"y" * 500)
     assert heard == [f"{SKIPPED}: '{'x' * 180}[redacted]{'y' * 10}'"]
+
+
+def test_a_banner_does_not_hide_a_later_warning():
+    child = Child()
+    child.prints(b"banner")
+    child.warnings.warn("refused a request")
+    assert child.begin() == ["refused a request"]

@@ -230,7 +230,7 @@ class AcpConnection(Connection):
 
     def _warn(self, message: str) -> None:
         if self.listener is not None:
-            self.listener.emit(events.Notice(message))
+            self.listener.notices.give(events.Notice(message))
 
     async def _ask(self, method: str, params: object, result: type[T]) -> T:
         reply = await self.request(method, params, object)

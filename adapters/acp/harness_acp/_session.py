@@ -56,6 +56,7 @@ class Session:
             connection.tool_server = ToolServer(
                 connection.context, attempt.tools, connection.call_tool
             )
+            connection.tool_server.listen()
         if binding and data and (connection.session_id or await self._reopen(binding, data)):
             self._data, self.resumed = data, True
         else:

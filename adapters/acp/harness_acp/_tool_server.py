@@ -24,7 +24,7 @@ _BRIDGE = os.path.join(os.path.dirname(__file__), "_bridge.py")
 
 
 class ToolServer:
-    """Serves the host's tools to one agent, from its creation until `close`.
+    """Serves the host's tools to one agent, from `listen` until `close`.
 
     `entry` goes into ACP's `mcpServers`. `reached` says that the agent has connected.
     """
@@ -38,17 +38,19 @@ class ToolServer:
         self.tasks, self.tools, self.call_tool = context.tasks, tools, call_tool
         self.token = secrets.token_hex(16)
         self.reached = False
-        private = PrivateSocket(prefix="acp-", purpose="host tools")
-        private.listen(context.tasks, lambda connection: _Client(self).serve(connection))
-        self._resources = ExitStack()
-        self._resources.callback(private.close)
-        self._resources.enter_context(context.secrets.holding([self.token]))
+        self._secrets, self._resources = context.secrets, ExitStack()
+        self._socket = PrivateSocket(prefix="acp-", purpose="host tools")
+        self._resources.callback(self._socket.close)
         self.entry = {
             "name": SERVER_NAME,
             "command": sys.executable,
-            "args": ["-IS", _BRIDGE, private.path],
+            "args": ["-IS", _BRIDGE, self._socket.path],
             "env": [{"name": "HARNESS_HOST_TOOLS_TOKEN", "value": self.token}],
         }
+
+    def listen(self) -> None:
+        self._socket.listen(self.tasks, lambda connection: _Client(self).serve(connection))
+        self._resources.enter_context(self._secrets.holding([self.token]))
 
     def close(self) -> None:
         self._resources.close()

@@ -19,7 +19,7 @@ from harness_protocol import (
     ToolCall,
     ToolResult,
 )
-from harness_protocol.deadlines import NATIVE_STOP_SECONDS
+from harness_protocol.deadlines import EXIT_GRACE_SECONDS, NATIVE_STOP_SECONDS, TERM_GRACE_SECONDS
 from harness_protocol.errors import HandshakeError
 from harness_protocol.events import Notice
 from harness_protocol.mcp_tools import McpTools
@@ -36,8 +36,8 @@ from harness_protocol.transport import (
 
 # The first release that can be told to take a prompt as plain text.
 MIN_VERSION = "2.1.248"
-# The rest of the budget is for closing the child, which follows every interrupt.
-INTERRUPT_SECONDS = NATIVE_STOP_SECONDS / 3
+# Every interrupt is followed by closing the child. This is what is left, less some to spare.
+INTERRUPT_SECONDS = NATIVE_STOP_SECONDS - EXIT_GRACE_SECONDS - TERM_GRACE_SECONDS - 0.5
 
 # A hook may wait for a person. The host's own timeout bounds the turn.
 _HOOK = {"hookCallbackIds": ["gate"], "onFailure": "block", "timeout": 14 * 24 * 3600}

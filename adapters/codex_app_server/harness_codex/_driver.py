@@ -44,7 +44,7 @@ class _Running:
     """An attempt in progress. A steer that comes before its turn exists waits for `known`."""
 
     def __init__(self) -> None:
-        self.native: CodexAttempt | None = None
+        self.attempt: CodexAttempt | None = None
         self.known = anyio.Event()
 
 
@@ -81,7 +81,7 @@ class Driver:
         if (running := self._running.get(attempt_id)) is None:
             return False
         await running.known.wait()
-        return running.native is not None and await running.native.steer(text)
+        return running.attempt is not None and await running.attempt.steer(text)
 
     async def unload(self, thread_id: str) -> None:
         self._release(thread_id)
@@ -153,14 +153,14 @@ class Driver:
             elif attempt.binding and attempt.binding.data.get("setup") != data["setup"]:
                 data["setup"] = None  # From now on, every turn sends its own setup.
             await _catch_up(connection, thread, attempt, host, data, missed)
-            running.native = native = CodexAttempt(connection, thread, attempt, host)
+            running.attempt = on_thread = CodexAttempt(connection, thread, attempt, host)
             running.known.set()
             if compact:
-                return await native.run("thread/compact/start", {})
+                return await on_thread.run("thread/compact/start", {})
             params = _params.turn_params(attempt, override_setup=data["setup"] is None)
-            return await native.run("turn/start", params | guarded)
+            return await on_thread.run("turn/start", params | guarded)
         finally:
-            runaway = running.native is not None and not running.native.stopped
+            runaway = running.attempt is not None and not running.attempt.stopped
             if runaway:
                 self._pool.retire(connection)
             if runaway or attempt.session is None:

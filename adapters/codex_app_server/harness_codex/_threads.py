@@ -27,7 +27,7 @@ _LOCK_POLL_SECONDS = 0.05
 _HELD = ("active writer", "is closing")
 
 
-class Server(Protocol):
+class ChildConnection(Protocol):
     """What `Threads` uses of its child's connection."""
 
     tasks: Tasks
@@ -58,8 +58,8 @@ class Threads:
     `start`, `resume` and `take` each lend a thread, until `give_back` or `release`.
     """
 
-    def __init__(self, server: Server, limit: int) -> None:
-        self._server, self._limit = server, limit
+    def __init__(self, connection: ChildConnection, limit: int) -> None:
+        self._connection, self._limit = connection, limit
         self._room = anyio.Semaphore(limit, fast_acquire=True)
         self._idle: dict[Thread, float] = {}
         self._sweeping = False
@@ -90,7 +90,7 @@ class Threads:
     async def start(self, params: Json) -> Thread:
         await self._make_room()
         try:
-            reply = await self._server.call("thread/start", params, ThreadReply)
+            reply = await self._connection.call("thread/start", params, ThreadReply)
         except BaseException as error:
             self._abandoned += not isinstance(error, RpcError)
             self._room.release()
@@ -106,7 +106,7 @@ class Threads:
         thread = self.loaded[id] = self._stuck.pop(id, Thread(id, resumed=True))
         params = {**params, "threadId": id, "excludeTurns": True}
         try:
-            await _once_free(lambda: self._server.call("thread/resume", params, Raw))
+            await _once_free(lambda: self._connection.call("thread/resume", params, Raw))
         except BaseException as error:
             self.release(thread)
             if isinstance(error, RpcError):
@@ -116,13 +116,13 @@ class Threads:
 
     def give_back(self, thread: Thread) -> None:
         """Keep a thread loaded for a moment, unless another thread is waiting for its room."""
-        if self._server.failure or self._room.statistics().tasks_waiting:
+        if self._connection.failure or self._room.statistics().tasks_waiting:
             self.release(thread)
             return
         self._idle[thread] = anyio.current_time() + LINGER_SECONDS
         if not self._sweeping:
             self._sweeping = True
-            self._server.tasks.spawn(self._sweep)
+            self._connection.tasks.spawn(self._sweep)
 
     def release_idle(self, id: str) -> None:
         if (thread := self.loaded.get(id)) and thread in self._idle:
@@ -135,10 +135,10 @@ class Threads:
         self._idle.pop(thread, None)
         for id in ids:
             self.loaded.pop(id, None)
-        if not self._server.is_modern:
+        if not self._connection.is_modern:
             self._stuck[thread.id] = thread
         self._releasing[thread.id] = anyio.Event()
-        self._server.tasks.spawn(self._unsubscribe, ids)
+        self._connection.tasks.spawn(self._unsubscribe, ids)
 
     async def wait_released(self, id: str) -> None:
         if releasing := self._releasing.get(id):
@@ -166,11 +166,11 @@ class Threads:
     async def _unsubscribe(self, ids: list[str]) -> None:
         methods = ["thread/unsubscribe"]
         # Unloading a thread ends its background commands, but an older Codex cannot unload one.
-        if not self._server.is_modern:
+        if not self._connection.is_modern:
             methods.insert(0, "thread/backgroundTerminals/clean")
         for id, method in itertools.product(ids, methods):
             with suppress(HostError):
-                await self._server.call(method, {"threadId": id}, Raw)
+                await self._connection.call(method, {"threadId": id}, Raw)
         self._releasing.pop(ids[0]).set()
         self._room.release()
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -55,13 +56,22 @@ def read_sections(
     entries: Mapping[str, Any], installed: Iterable[Installed], decoder: Decoder
 ) -> Iterator[tuple[str, Place, HarnessSection]]:
     """Each section in `plugins.entries` as it was written, with its harness's id and its place."""
-    kinds = [kind for each in installed if each.bundled for kind in each.point.load().sections]
+    kinds: list[type[HarnessSection]] = []
+    for plugin in installed:
+        # If it cannot be imported, loading the plugins reports that, unless the config denies it.
+        with suppress(Exception):
+            kinds += plugin.point.load().sections if plugin.bundled else ()
     for spelt, entry in entries.items():
         name, written = spelt.strip().lower(), entry.get("config") or {}
         for kind in kinds:
             place = ("plugins", "entries", name, "config", kind.key)
             for key in written:
-                if key != kind.key and re.sub("[-_]", "", key).lower() == kind.key.lower():
+                if key != kind.key and _letters(key) == _letters(kind.key):
                     raise mistake((*place[:-1], key), f"unknown key; did you mean {kind.key!r}?")
             if (section := written.get(kind.key)) is not None:
                 yield name, place, decoder.decode(section, kind, place)
+
+
+def _letters(key: str) -> str:
+    """A key without its case and the separators between its words."""
+    return re.sub(r"(?<=[a-z])[-_](?=[a-z])", "", key.lower())

@@ -60,6 +60,10 @@ class Registry:
         try:
             if inspect.iscoroutinefunction(plugin.register):
                 raise ConfigError("its register function is async; make it a plain one")
+            if plugin.sections and not any(
+                each.bundled and each.point.name == plugin.id for each in config.installed_plugins
+            ):
+                raise ConfigError("only bundled plugins have sections; use api.config instead")
             plugin.register(_Api(self, plugin, config))
         except Exception as error:
             cause = error if isinstance(error, ConfigError) else repr(error)

@@ -6,10 +6,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from harness_protocol.deadlines import STORE_LOCK_SECONDS
 from harness_protocol.errors import StorageError
 
 APPLICATION_ID = int.from_bytes(b"hhst")
-LOCK_SECONDS = 5
+LOCK_SECONDS = STORE_LOCK_SECONDS
 
 # Step N turns format N into format N + 1. A released step never changes.
 MIGRATIONS: list[tuple[str, ...]] = [

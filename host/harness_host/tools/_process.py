@@ -23,8 +23,6 @@ class LineProcess:
         self._sink, self.lines = anyio.create_memory_object_stream[bytes](math.inf)
         self._violation: str | None = None
         self.write = self._pipe.write
-        tasks.spawn(child.watch)
-        tasks.spawn(self._read)
 
     async def stop(self, grace: float = 0.5) -> str:
         """Close the program's input, wait briefly for its exit, and describe how it ended."""
@@ -39,7 +37,8 @@ class LineProcess:
         self._pipe.close_sink()
         self.lines.close()
 
-    async def _read(self) -> None:
+    async def read(self) -> None:
+        """Feed `lines` until the output ends. One task must run this."""
         with self._sink, suppress(anyio.BrokenResourceError):
             try:
                 await self._pipe.read(self._deliver)
@@ -57,7 +56,9 @@ async def open_process(
 ) -> AsyncIterator[LineProcess]:
     """Start a program. Leaving the block kills it and every process that it started."""
     async with open_tasks() as tasks:
-        program = LineProcess(Child(command, env=env, cwd=cwd), tasks)
+        program = LineProcess(child := Child(command, env=env, cwd=cwd), tasks)
+        tasks.spawn(child.watch)
+        tasks.spawn(program.read)
         try:
             yield program
         finally:

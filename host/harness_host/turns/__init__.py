@@ -3,6 +3,7 @@
 - `_scheduler` accepts a `TurnSpec`, and gives each session to one turn at a time.
 - `_runner` takes the turn through its states, and stores its result.
 - `_fallback` tries one model after another.
-- `_attempt` makes one such try, and `_prepare` builds what the harness is given for it.
+- `_attempt` makes one such try. It is where `Harness.run` is called.
+- `_prepare` builds the `Attempt` that the harness is given.
 - `_projection` puts the harness's events in order, for `_event_log` and `_transcript`.
 """

@@ -148,7 +148,7 @@ class AttemptRunner:
         self.result = await self._call_harness(attempt, self._link)
 
     def fail(self, error: HostError) -> None:
-        self.result = error.as_result(replay_safe=error.never_began)
+        self.result = error.as_result(replay_safe=error.info.never_began)
 
     def cancel_calls(self) -> None:
         """Cancel the tool calls, approvals and questions that the harness has open."""

@@ -29,8 +29,8 @@ _MODEL_FAILURES = ("auth", "rate_limit", "usage_limit", "overloaded")
 class Fallback:
     """Tries a turn's models in order, until one answers or trying another would be unsafe.
 
-    `select` chooses the runtime for a model. `new_attempt` is given the attempt's number, from 1,
-    and that choice.
+    `select` and `new_attempt` are the `Runner`'s methods of those names. The first chooses the
+    runtime for a model. The second is given the attempt's number, from 1, and that choice.
     """
 
     def __init__(

@@ -41,11 +41,11 @@ class State(Enum):
     STARTING = auto()
     """It has the session, and its runtime is being selected."""
     RUNNING = auto()
-    """It is stored as the session's latest turn, and its attempts run."""
+    """Its attempts run. If it has a session, it is stored as that session's latest turn."""
     SETTLING = auto()
     """Its result is being stored, and the plugins are being told."""
     ENDED = auto()
-    """Its caller has the result."""
+    """Its result is final, and whoever waits for it is woken."""
 
 
 # A turn can be refused, fail or be stopped at any point, so every early state leads to SETTLING.
@@ -113,7 +113,7 @@ class Runner:
             await self._state_changed.wait()
 
     async def wait_stored(self) -> None:
-        """Wait until the turn's message is stored, or the turn has ended without that."""
+        """Wait until a session's turn has its message stored, or has ended without that."""
         await self.wait_for(State.QUEUED, State.RUNNING)
 
     async def queue(self) -> None:
@@ -124,7 +124,8 @@ class Runner:
 
     async def steer(self, text: str) -> bool:
         """Add a user's message to the turn. False if the model will not see it in this turn."""
-        await self.wait_for(State.RUNNING)
+        # From STARTING on, steers wait in the fallback's lock, which keeps them in order.
+        await self.wait_for(State.STARTING)
         if self._fallback is None or self.has_reached(State.SETTLING):
             return False
         return await self._fallback.steer(text)
@@ -132,8 +133,8 @@ class Runner:
     async def run(self, admit: Callable[[], Awaitable[bool]]) -> None:
         """Take the turn to its one end, whatever happens on the way. A failure becomes its result.
 
-        `admit` waits until the turn has its session. It returns False if it gave the prompt to
-        the session's running turn instead.
+        `admit` is `Scheduler._admit`, which waits until the turn has its session. It returns False
+        if it gave the prompt to the session's running turn instead.
         """
         result = TurnResult(status="interrupted", replay_safe=False)
         try:
@@ -300,7 +301,8 @@ class Runner:
 
     def _end(self, result: TurnResult) -> None:
         self.result = result
-        if not self.has_reached(State.SETTLING):  # The tracer raised before the turn could run.
+        # Entering the turn's span runs the user's tracer. If that raises, `_settle` never runs.
+        if not self.has_reached(State.SETTLING):
             self._advance(State.SETTLING)
         self._announce(result.model, result.runtime)
         self.events.end(result)
@@ -317,7 +319,7 @@ def _may_be_heard(result: TurnResult) -> bool:
     """
     if result.error is None or not result.replay_safe:
         return True
-    return not (result.error.kind == "auth" or HostError.from_info(result.error).never_began)
+    return not (result.error.kind == "auth" or result.error.never_began)
 
 
 def _redacted(result: TurnResult, secrets: Secrets) -> TurnResult:

@@ -21,6 +21,8 @@ _current: "ContextVar[Scheduler | None]" = ContextVar("scheduler", default=None)
 
 
 class NewRunner(Protocol):
+    """`Runner`, with the host's parts filled in by `Host._build_parts`."""
+
     def __call__(self, spec: TurnSpec, handlers: Handlers, *, stream: bool) -> Runner: ...
 
 
@@ -165,7 +167,7 @@ async def _steer_first_in_line(runner: Runner, ticket: _Ticket) -> bool:
     if first is None or runner.spec.images or _terms(runner) != _terms(first):
         return False
     await first.wait_stored()
-    # A turn that is first in our line, and still queued, is waiting for another process.
+    # If the first in our line is not yet starting, it is itself waiting for another process.
     return first.has_reached(State.STARTING) and await first.steer(runner.spec.prompt)
 
 

@@ -17,17 +17,17 @@ _COMMIT_GAP_SECONDS = 0.02
 class Transcript:
     """One turn's part of its session's transcript, and the bindings that the turn changes.
 
-    Entries are kept in memory. Once the turn has a row in the store, they are also written there
-    in the background, with secrets masked. A one-off turn has no `key`, and stores nothing.
+    Entries are kept in memory. Once the turn has a row in the store, they are also written there in
+    the background, with secrets masked. A one-off turn has no session, and stores nothing.
 
     `number` identifies that row, and is 0 until it exists. `session` is the session as it was just
     before this turn.
     """
 
     def __init__(
-        self, turn_id: str, key: str | None, store: Store, secrets: Secrets, tasks: Tasks
+        self, turn_id: str, session_key: str | None, store: Store, secrets: Secrets, tasks: Tasks
     ) -> None:
-        self._turn_id, self._key, self._store = turn_id, key, store
+        self._turn_id, self._session_key, self._store = turn_id, session_key, store
         self._secrets, self._tasks = secrets, tasks
         self.entries: list[Entry] = []
         self.session = SessionState()
@@ -49,25 +49,25 @@ class Transcript:
             self._tasks.spawn(self._write_behind, entry.phase == "final")
 
     async def load_session(self) -> None:
-        if self._key is not None:
-            self.session = await self._store.session_state(self._key)
+        if self._session_key is not None:
+            self.session = await self._store.session_state(self._session_key)
 
     async def store_waiting(self) -> None:
         """Store the message of a turn that has not begun, unless that has been done."""
-        if self._key is not None and self.entries and not self._is_open:
+        if self._session_key is not None and self.entries and not self._is_open:
             entries = self._for_store(self._unwritten)
             with anyio.CancelScope(shield=True):
-                self.number = await self._store.add_turn(self._key, self._turn_id, entries)
+                self.number = await self._store.add_turn(self._session_key, self._turn_id, entries)
             self._is_open = True
 
     async def begin(self, chosen: Selection) -> None:
         """Store the turn as its session's latest. The caller holds the session's lease."""
-        if self._key is None:
+        if self._session_key is None:
             return
         entries = self._for_store(self._unwritten)
         with anyio.CancelScope(shield=True):  # Even a turn that is stopped now keeps its message.
             self.number, self.session = await self._store.begin_turn(
-                self._key,
+                self._session_key,
                 self._turn_id,
                 self.number,
                 chosen.channel,
