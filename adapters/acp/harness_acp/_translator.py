@@ -1,4 +1,4 @@
-"""One turn's updates and reply, as our events and result. A state machine with no I/O."""
+"""One attempt's updates and reply, as our events and result. A state machine with no I/O."""
 
 import itertools
 from collections.abc import Callable, Iterable
@@ -31,7 +31,10 @@ class _Todos(msgspec.Struct):
 
 
 class Translator:
-    """Feed it updates, then call `complete` or `abandon`. It emits nothing after that."""
+    """Translates one turn. Feed it the updates, then call `complete`, `fail` or `abandon`.
+
+    It emits nothing after that. `heard` says that the agent has shown a sign of taking the prompt.
+    """
 
     def __init__(self, attempt: Attempt, emit: Callable[[events.HarnessEvent], None]) -> None:
         self._attempt, self._sink = attempt, emit
@@ -83,7 +86,7 @@ class Translator:
                 self.emit(events.Native("session/update", params))
 
     def end_message(self) -> None:
-        """ACP marks no end of a message, so a tool call or another message id has to do."""
+        """End the current message. ACP marks no such end, so we infer it from what comes next."""
         text, self._text, self._thought = "".join(self._text), [], ""
         if text:
             self.emit(events.Message(self._message, text))
@@ -166,9 +169,10 @@ class Translator:
 
 
 def _usage(tokens: wire.Tokens) -> events.Usage:
-    """Agents differ on whether input holds the cached tokens, and output the thoughts.
+    """The agent's token counts, in our terms.
 
-    Ours do. The total tells which of them the agent counted apart.
+    Our input includes the cached tokens, and our output the thoughts. Agents differ on this, so we
+    use the total to tell which of them the agent counted apart.
     """
     given, made, total = tokens.input_tokens, tokens.output_tokens, tokens.total_tokens
     if given is not None and made is not None and total is not None:

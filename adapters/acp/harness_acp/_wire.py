@@ -30,7 +30,7 @@ class PromptCapabilities(Record, frozen=True):
 
 
 class SessionCapabilities(Record, frozen=True):
-    """An object, even an empty one, means yes."""
+    """What the agent can do with sessions. An object, even an empty one, means that it can."""
 
     resume: dict[str, Any] | None = None
     system_prompt: dict[str, Any] | None = None
@@ -97,7 +97,7 @@ class Tokens(Record, frozen=True):
 
 
 class PromptReply(Record, frozen=True):
-    """`usage` is not yet part of the stable protocol, so it may not fit `Tokens`."""
+    """The end of a turn. `usage` is not yet in the stable protocol, so it may not fit `Tokens`."""
 
     stop_reason: str
     usage: Any = None
@@ -140,7 +140,7 @@ class Location(Record, frozen=True):
 
 
 class CallFields(Record, frozen=True):
-    """News of a tool call. None means unchanged."""
+    """A partial update of a tool call. A field that is None has not changed."""
 
     tool_call_id: str
     title: str | None = None

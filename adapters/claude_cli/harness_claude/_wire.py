@@ -120,7 +120,7 @@ class CancelRequest(Struct):
 
 
 class Tokens(Struct):
-    """As the Messages API counts: `input_tokens` leaves out what the cache read or wrote."""
+    """Token counts as in the Messages API, where `input_tokens` leaves out cached tokens."""
 
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -184,7 +184,7 @@ class ApiEvent(Struct):
 
 
 class Frame(Struct, kw_only=True):
-    """`parent_tool_use_id` marks the frames of a subagent."""
+    """A message of the CLI outside the control protocol. A subagent's has `parent_tool_use_id`."""
 
     uuid: str = ""
     parent_tool_use_id: str | None = None
@@ -233,7 +233,10 @@ class RateLimitEvent(Frame):
 
 
 class Result(Frame):
-    """The end of one of the CLI's turns. One with an `origin` and no prompt of ours is its own."""
+    """The end of one of the CLI's turns.
+
+    If it has an `origin` and names no prompt of ours, the CLI started that turn by itself.
+    """
 
     is_error: bool = False
     result: str | None = None

@@ -72,7 +72,7 @@ class Wire(msgspec.Struct, rename="camel"):
 
 
 class Address(Wire):
-    """Where a message belongs. The messages about a turn itself name it in `turn`."""
+    """The thread and the turn that a message is about. Some name the turn in `turn` instead."""
 
     thread_id: str | None = None
     turn_id: str | None = None
@@ -273,7 +273,7 @@ class Tokens(Wire):
 
 
 class TokenCounts(Wire):
-    """`total` spans the thread's life, and `last` is one model call."""
+    """Token counts: `total` for the thread's whole life, and `last` for one model call."""
 
     total: Tokens
     last: Tokens
