@@ -41,7 +41,7 @@ demo: setup
 	$(BIN)/harness-host demo
 
 test: setup
-	$(PYTEST) -n $(WORKERS) -m 'not natives and not repeat'
+	$(PYTEST) -n $(WORKERS) -m 'not (natives or repeat or slow)'
 
 test-all: natives
 	$(PYTEST) -n auto

@@ -10,17 +10,13 @@ from harness_host.testing import ScriptedModel, say
 
 PAGES = [programs.ROOT / "README.md", *sorted((programs.ROOT / "docs").glob("*.md"))]
 EXAMPLES = [
-    # tests/wire runs the conformance checks on the same example harness.
-    pytest.param(
-        code,
-        id=f"{page.stem}-{number}",
-        marks=[pytest.mark.repeat] if "assert_conforms" in code else [],
-    )
+    pytest.param(code, id=f"{page.stem}-{number}")
     for page in PAGES
     for number, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()), 1)
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_every_python_example_runs(code, home, workspace, monkeypatch):
     (workspace / "example.py").write_text(code)

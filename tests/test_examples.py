@@ -12,6 +12,7 @@ from harness_host.testing import ScriptedModel, call, say, shell
 EXAMPLES = programs.ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_the_support_bot_refunds_only_small_orders_and_remembers(home, monkeypatch):
     def bot(message):
         command = [sys.executable, EXAMPLES / "support_bot.py", "c-100"]

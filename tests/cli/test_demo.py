@@ -4,6 +4,8 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
+
 from cli.support import cli
 from programs import ROOT
 
@@ -34,6 +36,7 @@ def test_with_no_codex_the_demo_runs_on_embedded_and_says_so(home):
     assert all(fact in done.stderr for fact in (*WORK, "not installed", "· embedded"))
 
 
+@pytest.mark.slow
 def test_the_picture_shows_what_the_demo_leaves_on_a_terminal(home):
     def lines(path):
         texts = ElementTree.parse(path).iterfind(".//{*}text")

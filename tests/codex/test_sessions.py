@@ -80,6 +80,7 @@ async def test_killing_the_host_mid_turn_loses_no_ended_turn(open_host, model, r
     ]
 
 
+@pytest.mark.slow
 async def test_fifty_sessions_run_at_once_on_one_child(open_host, model):
     gate = Gate()
     model.script(default=lambda request: [wait(gate), echo(request)])
@@ -116,6 +117,7 @@ async def test_two_hosts_on_one_session_never_fork_it(open_host, model):
         assert conversation(request, *prompts) == prompts[:count]
 
 
+@pytest.mark.slow
 async def test_processes_that_race_for_a_session_take_turns(model, run_command):
     prompts = ["one", "two", "three"]
 

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 
 def run_pytest(folder, source, **env):
     (folder / "test_mine.py").write_text(source)
@@ -51,6 +53,7 @@ def test_the_environment_comes_back():
 """
 
 
+@pytest.mark.slow
 def test_the_fixtures_keep_away_from_the_users_state_and_login(tmp_path):
     personal = tmp_path / "personal"
     personal.mkdir()

@@ -39,6 +39,7 @@ async def test_a_stdio_servers_tools_work_and_it_ends_with_the_host(monkeypatch)
     assert not psutil.pid_exists(int(pid))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "words"), [("crash", "disk on fire"), ("freeze", "no answer")])
 async def test_a_dead_or_hung_server_fails_the_call_and_is_restarted(fault, words):
     async with shop(command=SERVER, timeoutSeconds=3) as bench:
@@ -49,6 +50,7 @@ async def test_a_dead_or_hung_server_fails_the_call_and_is_restarted(fault, word
         assert not psutil.pid_exists(int(before.split()[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
 async def test_an_http_server_gets_its_headers_and_its_death_is_a_failed_call(transport, path):
     with subprocess.Popen([*SERVER, path], stdout=subprocess.PIPE) as server:
@@ -88,6 +90,7 @@ async def test_a_silent_server_fails_the_turn(monkeypatch):
     assert not psutil.Process().children()
 
 
+@pytest.mark.slow
 async def test_the_limit_of_a_call_does_not_hurry_the_start():
     async with shop(command=SERVER, timeoutSeconds=0.01) as bench:
         await bench.calls()
@@ -121,6 +124,7 @@ async def test_a_missing_sdk_says_how_to_install_it(monkeypatch):
             await bench.calls()
 
 
+@pytest.mark.slow
 async def test_a_stubborn_server_does_not_outlive_a_killed_host(home):
     gate, stubborn = Gate(), ["sh", "-c", '"$@"; sleep 60', "sh", *SERVER]
     with ScriptedModel(call("shop__whoami"), wait(gate), say("ok")) as model:

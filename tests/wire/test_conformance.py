@@ -56,6 +56,7 @@ async def test_a_sound_harness_passes_every_check():
     assert named(report, "passed") == list(CHECK_NAMES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [*CHECK_NAMES, *OTHER_WAYS])
 def test_each_check_catches_the_harness_that_breaks_it(fault):
     check = fault.partition("/")[0]
@@ -81,6 +82,7 @@ async def test_a_harness_that_keeps_nothing_recalls_from_the_hosts_history(puppe
     assert (report["resume"].status, report["recall"].status) == ("not_tested", status)
 
 
+@pytest.mark.slow
 def test_the_examples_conform(echo):
     report = assert_conforms(echo, PLAIN)
     assert (report.name, report.version) == ("echo", "1.0.0")
