@@ -1,13 +1,17 @@
 """Background tasks that end with their owner, and whose failures do not reach that owner."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVarTuple
+from typing import TYPE_CHECKING, TypeVarTuple
 
 import anyio
-from anyio.abc import TaskGroup, TaskStatus
+
+if TYPE_CHECKING:  # Every command imports this module, and most start no task.
+    from anyio.abc import TaskGroup, TaskStatus
 
 Args = TypeVarTuple("Args")
 
