@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from harness_codex.testing import FakeCodex, call, say
 from harness_host import Host, Media, ToolResult, TurnContext, errors, events, hooks, tool
+from harness_host.config import load_config
 from harness_protocol import (
     Approval,
     Option,
@@ -233,6 +234,18 @@ async def test_policy_holds_for_host_and_native_tools(refund, ran, config, offer
     assert len(ran) == len(offered)
     assert attempt.check_tools
     assert tuple(refused) == attempt.denied_tools == (denied or natives)
+
+
+async def test_policy_follows_an_agents_replaced_rules(refund):
+    strict = load_config({"tools": {"deny": ["refund", "exec"]}}).agent().tool_rules
+    puppet = Puppet()
+    async with host_of(puppet, tools=[refund]) as host:
+        await host.run("hi")
+        host.config.default_agent = replace(host.config.agent(), tool_rules=strict)
+        await host.run("hi")
+    before, after = puppet.attempts
+    assert (len(before.tools), before.denied_tools) == (1, ())
+    assert (len(after.tools), after.denied_tools) == (0, ("exec",))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Agents, each with the defaults merged in."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,7 +30,7 @@ class Scope(Struct, frozen=True):
     keys: Mapping[str, str]
 
 
-class Agent(Struct, frozen=True, kw_only=True):
+class Agent(Struct, frozen=True, kw_only=True, dict=True):
     """An agent's settings, with the defaults merged in.
 
     `id` is None for the agent that is only `agents.defaults`. `tool_search` and `code_mode` are
@@ -50,7 +51,11 @@ class Agent(Struct, frozen=True, kw_only=True):
     code_mode: shape.CodeMode | None
     local_model_lean: bool
     scopes: tuple[Scope, ...]
-    tool_policy: ToolPolicy = ToolPolicy()
+
+    @cached_property
+    def tool_policy(self) -> ToolPolicy:
+        """What `tool_rules` allow. Every turn asks, so we work it out once."""
+        return ToolPolicy.of(self.tool_rules)
 
 
 def model_key(ref: str) -> str:
@@ -108,7 +113,6 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
     tool_layers = [*(layer.tools for layer in layers), tools]
     chains = [_chain(layer.model) for layer in layers]
     workspace = _first(layer.workspace for layer in layers)
-    tool_rules = tuple(rules for rules in reversed(tool_layers) if rules.allow or rules.deny)
     return Agent(
         id=name,
         model=_first(chain.primary for chain in chains) or DEFAULT_MODEL,
@@ -119,8 +123,7 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
         thinking=_thinking(layers),
         context_tokens=_first(layer.context_tokens for layer in layers),
         timeout=_first(layer.timeout_seconds for layer in layers),
-        tool_rules=tool_rules,
-        tool_policy=ToolPolicy.of(tool_rules),
+        tool_rules=tuple(rules for rules in reversed(tool_layers) if rules.allow or rules.deny),
         tool_search=_tool_search(tool_layers),
         code_mode=_code_mode(tool_layers),
         local_model_lean=bool(_first(layer.experimental.local_model_lean for layer in layers)),
