@@ -73,10 +73,9 @@ class Session:
         await self._choose_thinking()
         models = connection.models and replace(connection.models, current=None)
         await self._store(models=models)
-        told = _has_system_prompt(connection) or self._data.instructions == _digest(
-            attempt.instructions
-        )
-        return _prompt_blocks(attempt, self._history, None if told else attempt.instructions)
+        instructions = attempt.instructions
+        told = _has_system_prompt(connection) or self._data.instructions == _digest(instructions)
+        return _prompt_blocks(attempt, self._history, None if told else instructions)
 
     async def confirm(self, *, compacted: bool) -> None:
         """Record that the agent has the instructions. Only a completed turn shows that."""
@@ -95,9 +94,8 @@ class Session:
         connection = self._connection
         if not await connection.reopen_session(binding.thread, self._opening(data.instructions)):
             return False
-        connection.models = (
-            connection.models or data.models
-        )  # Some list their models only in a new session.
+        # Some agents list their models only in a new session.
+        connection.models = connection.models or data.models
         return True
 
     def _opening(self, earlier_instructions: str = "") -> dict[str, Any]:

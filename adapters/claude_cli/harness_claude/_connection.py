@@ -122,7 +122,6 @@ class ClaudeConnection(Connection):
 
     async def stop(self) -> None:
         """Interrupt the turn, so that the thread records it; then end the whole process tree."""
-        self.listener = None
         try:
             with anyio.move_on_after(INTERRUPT_SECONDS, shield=True), suppress(HostError):
                 await self.request("interrupt", {"cancel_queued": True}, object, lane="urgent")

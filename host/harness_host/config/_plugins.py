@@ -58,9 +58,10 @@ def read_sections(
     """Each section in `plugins.entries` as it was written, with its harness's id and its place."""
     kinds: list[type[HarnessSection]] = []
     for plugin in installed:
-        # If it cannot be imported, loading the plugins reports that, unless the config denies it.
-        with suppress(Exception):
-            kinds += plugin.point.load().sections if plugin.bundled else ()
+        if plugin.bundled:
+            # If its import fails, loading the plugins reports that, unless the config denies it.
+            with suppress(Exception):
+                kinds += plugin.point.load().sections
     for spelt, entry in entries.items():
         name, written = spelt.strip().lower(), entry.get("config") or {}
         for kind in kinds:
