@@ -1,14 +1,18 @@
 """Deciding, from a route, which schema dialect and which repairs its provider needs."""
 
 import re
+import zlib
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from harness_protocol._contract.plugin import Tool
 from harness_protocol._data.attempt import RepairPolicy, Route, RuntimePlan
 from harness_protocol._data.content import ToolSpec
-from harness_protocol.plan._schemas import SchemaDialect, fill_items, is_strict, normalize_schema
+
+if TYPE_CHECKING:
+    from harness_protocol.plan._schemas import SchemaDialect
 
 _ALTERNATING = RepairPolicy(call_ids="alphanumeric", user_first=True, merge_adjacent=True)
 _BY_API = {
@@ -16,6 +20,7 @@ _BY_API = {
     "anthropic-messages": _ALTERNATING,
     "google-generative-ai": _ALTERNATING,
 }
+_MAX_NAME_CHARS = 64
 _MISTRAL = "(?i)(?:mi|code|dev|magi|mini)stral|[mp]ixtral"
 
 
@@ -24,23 +29,24 @@ def build_plan(
 ) -> tuple[RuntimePlan, tuple[ToolSpec, ...]]:
     """The plan for one attempt, and its tools as the model will see them.
 
-    A tool whose schema no provider takes is left out. `diagnostics` says so, and says what the
-    other schemas lost. Arguments are still validated against the original schemas.
+    A tool whose schema is invalid is left out. `diagnostics` says so, and says what the
+    other schemas lost. Arguments are still validated against the original schemas. The tools
+    keep their order, but one whose name the provider refuses gets another.
     """
     dialect = schema_dialect(route)
     specs: list[ToolSpec] = []
     diagnostics: list[str] = []
     for tool in tools:
+        from harness_protocol.plan._schemas import tool_schema  # Many turns have no tools.
+
         try:
-            schema, notes = normalize_schema(tool.input_schema, dialect)
+            schema, strict, notes = tool_schema(tool.input_schema, dialect, route)
         except ValueError as error:
             diagnostics.append(f"tool {tool.name} is not offered: {error}")
             continue
         diagnostics += (f"tool {tool.name}: {note}" for note in notes)
-        if dialect != "plain":
-            fill_items(schema)
-        strict = dialect == "openai" and is_strict(schema)
-        specs.append(ToolSpec(tool.name, tool.description, schema, strict))
+        name = _gemini_name(tool.name, tools) if dialect == "gemini" else tool.name
+        specs.append(ToolSpec(name, tool.description, schema, strict))
     plan = RuntimePlan(
         provider=route.provider,
         model=route.model,
@@ -53,7 +59,16 @@ def build_plan(
     return plan, tuple(specs)
 
 
-def schema_dialect(route: Route) -> SchemaDialect:
+def _gemini_name(name: str, tools: Sequence[Tool]) -> str:
+    """Gemini refuses a name that begins with a digit or a hyphen."""
+    if not re.match("[0-9-]", name):
+        return name
+    if len(name) < _MAX_NAME_CHARS and all(tool.name != f"_{name}" for tool in tools):
+        return f"_{name}"
+    return f"_{name[: _MAX_NAME_CHARS - 10]}_{zlib.crc32(name.encode()):08x}"
+
+
+def schema_dialect(route: Route) -> "SchemaDialect":
     """The kind of JSON Schema that the route's provider accepts.
 
     Gemini is recognised by its model names too, since gateways serve it under any provider.
