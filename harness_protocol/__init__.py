@@ -58,10 +58,13 @@ from harness_protocol._data.result import (
     is_silent,
     may_become_silent,
 )
+from harness_protocol._kit.forks import delay_forks, keep_from_forks
 from harness_protocol._kit.history import entry_text, estimate_tokens, prompt_with_history
+from harness_protocol._kit.plain import MAX_NESTING, is_too_deep, plain_json, plain_text
 from harness_protocol._kit.questions import format_questions, parse_answers
 from harness_protocol._kit.secrets import Secrets
 from harness_protocol._kit.tasks import Tasks, open_tasks
+from harness_protocol._kit.waits import Waits
 from harness_protocol.errors import HostError
 
 
@@ -74,6 +77,7 @@ def serve(harness: Harness) -> None:
 
 __all__ = [
     "ACCESS_LEVELS",
+    "MAX_NESTING",
     "NATIVE_TOOLS",
     "Access",
     "Answers",
@@ -121,8 +125,10 @@ __all__ = [
     "ToolStatus",
     "TurnResult",
     "Verdict",
+    "Waits",
     "__version__",
     "classify_outcome",
+    "delay_forks",
     "entry_text",
     "errors",
     "estimate_tokens",
@@ -130,9 +136,13 @@ __all__ = [
     "format_questions",
     "hooks",
     "is_silent",
+    "is_too_deep",
+    "keep_from_forks",
     "may_become_silent",
     "open_tasks",
     "parse_answers",
+    "plain_json",
+    "plain_text",
     "prompt_with_history",
     "serve",
 ]

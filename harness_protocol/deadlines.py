@@ -12,6 +12,7 @@ __all__ = [
     "HOST_STOP_SECONDS",
     "KILL_GRACE_SECONDS",
     "NATIVE_STOP_SECONDS",
+    "SLOW_STOP_SECONDS",
     "STORE_LOCK_SECONDS",
     "TERM_GRACE_SECONDS",
     "TURN_STOP_SECONDS",
@@ -40,4 +41,9 @@ HOST_STOP_SECONDS = TURN_STOP_SECONDS + _CHILD_CLOSE_SECONDS + STORE_LOCK_SECOND
 """For a host to end a turn, or to close one of its parts.
 
 At worst the turn stops, closes a child and waits for the store. The last half second is to spare.
+"""
+SLOW_STOP_SECONDS = HOST_STOP_SECONDS - 2 * CALL_STOP_SECONDS - 1
+"""For an adapter in the host's process to stop a turn in a program that other turns still need.
+
+Such a program is not closed, so this takes most of the host's time. A second is left for the store.
 """

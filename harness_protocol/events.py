@@ -12,7 +12,9 @@ from harness_protocol._data.content import (
     ToolStatus,
 )
 from harness_protocol._data.record import Record
-from harness_protocol._data.result import TokenUsage, TurnResult
+from harness_protocol._data.result import ErrorKind, TokenUsage, TurnResult
+
+FinishReason = Literal["stop", "tool_call", "length", "content_filter", "error", "interrupted"]
 
 
 def _snake_case(name: str) -> str:
@@ -155,13 +157,43 @@ class Native(Event, frozen=True):
     params: Any = None
 
 
+class ProviderData(Event, frozen=True):
+    """What the provider wants back in later turns with the message or tool call `item_id`.
+
+    A harness emits it before that item. The host stores it in the item's entry, and does not pass
+    the event on.
+    """
+
+    item_id: str
+    data: dict[str, Any]
+
+
+class ModelCall(Event, frozen=True, kw_only=True):
+    """One request to the model, reported once it is over. A retry is another call.
+
+    The host makes a span of it, and does not pass the event on. Times are Unix times in seconds.
+    `usage` counts this call alone, and its input tokens include the `cache_creation_tokens`.
+    `model` is the one that the response names. A call that failed has an `error`.
+    """
+
+    started_at: float
+    ended_at: float
+    first_chunk_at: float | None = None
+    finish_reason: FinishReason | None = None
+    error: ErrorKind | None = None
+    usage: TokenUsage = TokenUsage()
+    cache_creation_tokens: int | None = None
+    model: str | None = None
+    response_id: str | None = None
+
+
 class TurnEnded(Event, frozen=True):
     """The last event, exactly once."""
 
     result: TurnResult
 
 
-HarnessEvent = (
+_PassedOn = (
     TextDelta
     | Message
     | MessageDiscarded
@@ -175,11 +207,14 @@ HarnessEvent = (
     | Notice
     | Native
 )
+
+HarnessEvent = _PassedOn | ProviderData | ModelCall
 """The events that a harness may emit. The rest are the host's alone."""
 
 AnyEvent = (
-    HarnessEvent | TurnStarted | ApprovalRequested | ApprovalDecided | InputRequested | TurnEnded
+    _PassedOn | TurnStarted | ApprovalRequested | ApprovalDecided | InputRequested | TurnEnded
 )
+"""The events that the reader of a turn may get."""
 
 __all__ = [
     "AnyEvent",
@@ -187,13 +222,16 @@ __all__ = [
     "ApprovalRequested",
     "Compaction",
     "Event",
+    "FinishReason",
     "HarnessEvent",
     "InputRequested",
     "Message",
     "MessageDiscarded",
+    "ModelCall",
     "Native",
     "Notice",
     "PlanUpdated",
+    "ProviderData",
     "ReasoningDelta",
     "TextDelta",
     "ToolFinished",

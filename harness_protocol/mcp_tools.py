@@ -1,14 +1,14 @@
 """Host tools as an MCP server, for a runtime that takes its tools that way. It has no transport."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import anyio
 import msgspec
 
 from harness_protocol._about import __version__
-from harness_protocol._data.content import Media, ToolCall, ToolResult, ToolSpec
+from harness_protocol._data.content import ToolCall, ToolResult, ToolSpec
 from harness_protocol._data.record import Record
 from harness_protocol.errors import ProtocolError
 from harness_protocol.transport._jsonrpc import (
@@ -111,11 +111,7 @@ class McpTools:
         try:
             with scope:
                 result = await self._call_tool(ToolCall(call_id, call.name, call.arguments or {}))
-                content = [{"type": "text", "text": result.text}] if result.text else []
-                return {
-                    "content": [*content, *map(_block, result.media)],
-                    "isError": result.is_error,
-                }
+                return {"content": list(_blocks(result)), "isError": result.is_error}
         finally:
             self._running.pop(id, None)
         raise RpcError(REQUEST_CANCELLED, "the call was cancelled")
@@ -133,8 +129,12 @@ def _listed(tool: ToolSpec) -> dict[str, Any]:
     return {"name": tool.name, "description": tool.description, "inputSchema": tool.input_schema}
 
 
-def _block(media: Media) -> dict[str, str]:
-    if media.is_image:
-        return {"type": "image", "data": media.base64, "mimeType": media.mime_type}
-    # Few models take other media, and the host delivers it to the user in any case.
-    return {"type": "text", "text": f"(attached: {media.name or media.mime_type})"}
+def _blocks(result: ToolResult) -> Iterator[dict[str, str]]:
+    if result.text:
+        yield {"type": "text", "text": result.text}
+    for media in result.media:
+        if media.is_image:
+            yield {"type": "image", "data": media.base64, "mimeType": media.mime_type}
+        # Few models take other media. A result from the host already has it in words.
+        elif (name := f"(attached: {media.name or media.mime_type})") not in result.text:
+            yield {"type": "text", "text": name}

@@ -147,7 +147,7 @@ class Fail(Step, frozen=True):
     status: int
     code: str | None
     message: str
-    retry_after: float | None
+    retry_after: float | str | None
     in_stream: bool
 
 
@@ -251,11 +251,12 @@ def fail(
     code: str | None = None,
     *,
     message: str | None = None,
-    retry_after: float | None = None,
+    retry_after: float | str | None = None,
     in_stream: bool = False,
 ) -> Step:
     """Fail with an HTTP status and the provider's error `code`, such as `insufficient_quota`.
 
+    `retry_after` is the `Retry-After` header: a number of seconds, or a text such as a date.
     Once the reply has any content, or with `in_stream`, the error comes inside the stream.
     """
     return Fail(status, code, message or f"scripted {code or status}", retry_after, in_stream)

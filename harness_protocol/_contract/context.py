@@ -9,6 +9,7 @@ from msgspec import Meta, Struct, field
 from harness_protocol._data.record import Record
 from harness_protocol._kit.secrets import Secrets
 from harness_protocol._kit.tasks import Tasks
+from harness_protocol.deadlines import NATIVE_STOP_SECONDS
 
 Seconds = Annotated[float, Meta(gt=0)]
 Count = Annotated[int, Meta(ge=1)]
@@ -41,10 +42,14 @@ class HarnessSettings(Record, frozen=True, kw_only=True):
 class HarnessContext(Struct, frozen=True, kw_only=True):
     """The host's services that a harness may use, as given to `Harness.open`.
 
-    `state_dir` is a directory for this harness alone, and may not exist yet.
+    `state_dir` is a directory for this harness alone, and may not exist yet. `host_state_dir` holds
+    every session of the host, so the agent's tools should be kept out of it. `stop_seconds` is how
+    long the host lets a harness take to stop an attempt.
     """
 
     state_dir: Path
     tasks: Tasks
     secrets: Secrets = field(default_factory=Secrets)
     tap: Tap | None = None
+    host_state_dir: Path | None = None
+    stop_seconds: float = NATIVE_STOP_SECONDS

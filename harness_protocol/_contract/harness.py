@@ -159,4 +159,7 @@ class Harness(ABC):
         raise SelectionError(f"runtime {self.id} cannot compact; reset the session instead")
 
     async def reset(self, session: str, binding: Binding | None) -> None:  # noqa: B027
-        """Forget whatever is held for a session that was reset or deleted."""
+        """Forget whatever is held for a session that was reset or deleted.
+
+        Raise if it cannot be erased. The host then calls again, so this must be safe to repeat.
+        """

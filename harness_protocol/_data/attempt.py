@@ -6,7 +6,7 @@ from harness_protocol._data.content import Entry, Media, ToolSpec
 from harness_protocol._data.record import Record
 
 Access = Literal["read-only", "workspace-write", "full"]
-Thinking = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
+Thinking = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 ACCESS_LEVELS: tuple[Access, ...] = ("read-only", "workspace-write", "full")
 NATIVE_TOOLS = ("exec", "apply_patch", "read", "web_search")
@@ -77,7 +77,8 @@ class Attempt(Record, frozen=True, kw_only=True):
     entries that the bound thread has not seen, or the whole history if there is no binding; it
     stays empty when the contract leaves history to the host. With `check_tools`, every native tool
     call must pass `HostLink.check_tool` first. `denied_tools` are the native tools that would never
-    pass that check.
+    pass that check. `traced` says that the host records a trace of the turn, and so has a use for
+    `ModelCall` events.
     """
 
     id: str
@@ -96,3 +97,4 @@ class Attempt(Record, frozen=True, kw_only=True):
     denied_tools: tuple[str, ...] = ()
     binding: Binding | None = None
     missed: tuple[Entry, ...] = ()
+    traced: bool = False

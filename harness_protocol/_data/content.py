@@ -1,6 +1,9 @@
 """What a conversation is made of: media, tool calls, plans, questions and transcript entries."""
 
+import binascii
 from typing import Any, Literal
+
+from msgspec import UNSET, UnsetType
 
 from harness_protocol._data.record import Record
 
@@ -25,8 +28,7 @@ class Media(Record, frozen=True):
 
     @property
     def base64(self) -> str:
-        text: str = self.to_dict()["data"]
-        return text
+        return binascii.b2a_base64(self.data, newline=False).decode()
 
     @property
     def data_url(self) -> str:
@@ -43,11 +45,16 @@ class ToolSpec(Record, frozen=True):
 
 
 class ToolCall(Record, frozen=True):
-    """One use of a tool. `id` is unique within the attempt."""
+    """One use of a tool. `id` is unique within the attempt.
+
+    A harness sets `namespaced_name` when it asks to check a native tool that it keeps in a
+    namespace. A rule of the tool policy may then use either name.
+    """
 
     id: str
     name: str
     arguments: dict[str, Any] = {}
+    namespaced_name: str | UnsetType = UNSET
 
 
 class ToolResult(Record, frozen=True):
@@ -66,13 +73,18 @@ class Verdict(Record, frozen=True):
 
 
 class Approval(Record, frozen=True, kw_only=True):
-    """An action that needs a person's consent."""
+    """An action that needs a person's consent.
+
+    `item_id` names the tool call that waits, if none of it runs without this consent. The host
+    then records that call as not run until the consent is given.
+    """
 
     tool: str
     arguments: dict[str, Any] = {}
     command: str | None = None
     diff: str | None = None
     reason: str | None = None
+    item_id: str | None = None
 
 
 class Option(Record, frozen=True):
@@ -105,7 +117,9 @@ class Entry(Record, frozen=True):
     """One item of a conversation.
 
     A `tool` entry holds a call together with its one result, so neither can go missing. The text
-    of a `compaction` is the summary, where the runtime reveals it.
+    of a `compaction` is the summary, where the runtime reveals it. `provider_data` is what the
+    model's provider wants back with the entry, such as its reasoning. Only the harness that stored
+    it can read it.
     """
 
     role: Literal["user", "assistant", "tool", "plan", "compaction"]
@@ -115,3 +129,4 @@ class Entry(Record, frozen=True):
     call: ToolCall | None = None
     status: ToolStatus | None = None
     steps: tuple[PlanStep, ...] = ()
+    provider_data: dict[str, Any] | None = None

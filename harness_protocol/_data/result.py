@@ -4,6 +4,7 @@ import re
 import unicodedata
 from typing import Any, Literal
 
+from harness_protocol._data.attempt import Binding
 from harness_protocol._data.content import Media
 from harness_protocol._data.record import Record
 
@@ -81,13 +82,15 @@ class AttemptResult(Record, frozen=True, kw_only=True):
     """A harness's account of an attempt. The answer itself travels as a `Message` event.
 
     Set `replay_safe` only when certain that no native tool ran. Set `model` to the bare id that
-    answered, if the provider rerouted the request.
+    answered, if the provider rerouted the request. A `binding` replaces the one that was given to
+    `HostLink.bind`, and is stored in the same commit as the turn's result.
     """
 
     status: Status = "completed"
     error: ErrorInfo | None = None
     replay_safe: bool = False
     model: str | None = None
+    binding: Binding | None = None
 
 
 class AttemptSummary(Record, frozen=True, kw_only=True):

@@ -1,1 +1,1 @@
-"""Helpers that the host and harnesses both use. `harness_protocol` exports all of them."""
+"""Helpers that the host and harnesses both use. `harness_protocol` exports the public ones."""

@@ -9,22 +9,18 @@ from harness_protocol._data.content import Entry
 _BYTES_PER_TOKEN = 3  # On the low side, so that an estimate errs towards fitting.
 _TOKENS_PER_MEDIA = 1000
 _TOKENS_PER_ENTRY = 4
+_MEASURED_CHARACTERS = 1 << 20
 
 
 def entry_text(entry: Entry) -> str:
     """An entry in words, with its tool call, plan steps and attachments spelt out."""
-    lines = [entry.text, *(f"- ({step.status}) {step.text}" for step in entry.steps)]
-    if entry.call is not None:
-        arguments = msgspec.json.encode(entry.call.arguments).decode()
-        lines.insert(0, f"{entry.call.name} {arguments} ({entry.status})")
-    lines += (f"(attached: {media.name or media.mime_type})" for media in entry.media)
-    return "\n".join(filter(None, lines))
+    return "\n".join(_lines(entry))
 
 
 def estimate_tokens(entries: Iterable[Entry]) -> int:
     """Estimate the entries' size in tokens without a tokenizer, erring on the high side."""
     return sum(
-        len(entry_text(entry).encode(errors="replace")) // _BYTES_PER_TOKEN
+        max(sum(_utf8_size(line) + 1 for line in _lines(entry)) - 1, 0) // _BYTES_PER_TOKEN
         + _TOKENS_PER_MEDIA * len(entry.media)
         + _TOKENS_PER_ENTRY
         for entry in entries
@@ -44,3 +40,21 @@ def prompt_with_history(prompt: str, history: Sequence[Entry]) -> str:
         f"<earlier_messages>\n{quoted}\n</earlier_messages>\n\n"
         f"The user's new message:\n{prompt}"
     )
+
+
+def _lines(entry: Entry) -> list[str]:
+    lines = [entry.text, *(f"- ({step.status}) {step.text}" for step in entry.steps)]
+    if entry.call is not None:
+        arguments = msgspec.json.encode(entry.call.arguments).decode()
+        lines.insert(0, f"{entry.call.name} {arguments} ({entry.status})")
+    names = (f"(attached: {media.name or media.mime_type})" for media in entry.media)
+    lines += (name for name in names if name not in entry.text)
+    return list(filter(None, lines))
+
+
+def _utf8_size(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    # A huge text is judged by a sample, since encoding all of it would hold the event loop.
+    step = len(text) // _MEASURED_CHARACTERS | 1
+    return len(text[::step].encode(errors="replace")) * step

@@ -23,7 +23,8 @@ def parse_answers(questions: Sequence[Question], reply: Reply) -> Answers:
     A question with no valid answer gets an empty list.
 
     A text reply to several questions has one line for each: in order, or as `key: value` with the
-    question's id, header, text or number as the key.
+    question's id, header, text or number as the key. With as many lines as questions, a blank line
+    skips its question, as does a line with only the question's number, such as `2.`.
     """
     if isinstance(reply, str):
         reply = {questions[0].id: reply} if len(questions) == 1 else _by_line(questions, reply)
@@ -61,12 +62,24 @@ def _by_line(questions: Sequence[Question], reply: str) -> dict[str, str]:
     separator = r"(?:(?<=\d)[.)]\s|(?!(?<=\d):\d\d)\s*(?:[:=]|-\s))"
     keyed = re.compile(rf"\s*({names}){separator}(.*)", re.IGNORECASE)
     by_key, by_position = {}, {}
-    for position, line in enumerate(filter(str.strip, reply.splitlines())):
+    for position, line in enumerate(_answer_lines(reply, len(questions))):
         if (match := keyed.fullmatch(line)) and match[1].lower() in keys:
             by_key[keys[match[1].lower()]] = match[2]
-        elif position < len(questions):
+        elif position < len(questions) and not re.fullmatch(rf"\s*{position + 1}[.)]", line):
             by_position[questions[position].id] = line
     return by_position | by_key
+
+
+def _answer_lines(reply: str, questions: int) -> list[str]:
+    """The lines that take up a question's place.
+
+    A blank line does so if the reply then fits the questions. In a longer reply it only sets the
+    answers apart. Blank lines at the end move no answer, so they are not counted.
+    """
+    lines = reply.splitlines()
+    while lines and not lines[-1].strip():
+        lines.pop()
+    return lines if len(lines) <= questions else [line for line in lines if line.strip()]
 
 
 def _resolve(question: Question, text: str) -> list[str]:

@@ -2,8 +2,12 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+
+import msgspec
+
+from harness_protocol._kit.plain import map_json
 
 MASK = "[redacted]"
 # Local servers take keys such as "x" or "ollama". Masking those would only garble text.
@@ -57,14 +61,23 @@ class Secrets:
         return text
 
     def redact_json(self, value: Any) -> Any:
-        """A copy of plain JSON data with every string value redacted."""
-        if isinstance(value, str):
-            return self.redact(value)
-        if isinstance(value, dict):
-            return {key: self.redact_json(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.redact_json(item) for item in value]
-        return value
+        """Plain JSON data with every string and key redacted. The original is never changed."""
+        # A search of the encoded data is far quicker than a walk, and seldom finds anything.
+        with suppress(TypeError, ValueError, RecursionError):
+            encoded = msgspec.json.encode(value)
+            secrets = (msgspec.json.encode(secret)[1:-1] for secret in (*self._keys, *self._held))
+            if not any(secret in encoded for secret in secrets):
+                return value
+        return map_json(value, self._redact_leaf, self._redact_key)
+
+    def _redact_leaf(self, value: object) -> object:
+        return self.redact(value) if isinstance(value, str) else value
+
+    def _redact_key(self, key: object) -> object:
+        # Held values are left alone here: a one-letter answer would garble the names of fields.
+        for secret in self._keys:
+            key = key.replace(secret, MASK) if isinstance(key, str) else key
+        return key
 
 
 def _insert(secrets: list[str], secret: str) -> None:

@@ -63,7 +63,9 @@ class Run:
     async def follow(self, work: Callable[[Attempt, HostLink], Awaitable[AttemptResult]]) -> None:
         try:
             with self._scope:
-                self._outcome = await work(self.attempt, self)
+                self._outcome = result = await work(self.attempt, self)
+                if result.binding is not None:
+                    self._keep(result.binding)
         except HostError as error:
             self._outcome = error
         finally:
@@ -99,8 +101,11 @@ class Run:
         self._events.append(event)
         self._note()
 
-    async def bind(self, binding: Binding, /) -> None:
+    def _keep(self, binding: Binding) -> None:
         self.binding = Binding(binding.thread, binding.data, revision=self.attempt.id)
+
+    async def bind(self, binding: Binding, /) -> None:
+        self._keep(binding)
         self._note("session/bind")
 
     async def history(self) -> Sequence[Entry]:

@@ -10,6 +10,8 @@ from harness_protocol._data.attempt import Route
 from harness_protocol._data.record import Record
 from harness_protocol.errors import InputError
 
+_MAX_CHARACTERS = 256 << 10
+
 
 class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """Prompts for the conformance checks. A check whose prompt is missing is not tested.
@@ -43,7 +45,11 @@ class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
         import json5
 
         try:
-            return msgspec.convert(json5.loads(Path(path).read_text("utf-8-sig")), cls)
+            with Path(path).open(encoding="utf-8-sig") as file:
+                text = file.read(_MAX_CHARACTERS + 1)
+            if len(text) > _MAX_CHARACTERS:
+                raise ValueError(f"it is over the limit of {_MAX_CHARACTERS:,} characters")
+            return msgspec.convert(json5.loads(text), cls)
         except (OSError, ValueError, RecursionError) as error:
             keys = ", ".join(cls.__struct_encode_fields__)
             raise InputError(

@@ -15,7 +15,8 @@ from harness_protocol._data.attempt import Attempt
 from harness_protocol._data.result import AttemptResult
 from harness_protocol.errors import HandshakeError, HostError, ProtocolError, StalledError
 from harness_protocol.stdio import messages as wire
-from harness_protocol.stdio._attempt import StdioAttempt, attempt_id_of, read_event
+from harness_protocol.stdio._attempt import StdioAttempt, attempt_id_of, read_delta, read_event
+from harness_protocol.stdio._fields import decode_and_warn
 from harness_protocol.stdio.endpoint import Endpoint
 from harness_protocol.transport._connection import Connection
 from harness_protocol.transport._jsonrpc import (
@@ -27,13 +28,19 @@ from harness_protocol.transport._jsonrpc import (
 )
 from harness_protocol.transport._notices import ChildWarnings
 from harness_protocol.transport._programs import require_version
+from harness_protocol.transport._start import request_at_start
+
+_WAKE_CHECK_SECONDS = 0.05
+# For a child that wakes after the end of an attempt to stop it.
+_LATE_STOP_SECONDS = 1.0
 
 
 class StdioConnection(Endpoint, Connection):
     """A connection to one process of a stdio harness, which may run several attempts at once.
 
     `ignored_interrupt` is set once the process has failed to end an interrupted attempt in time.
-    The connection then fails as soon as no other attempt is running on it.
+    Such an attempt is `abandoned` until the process does end it. The process is killed as soon as
+    no other attempt is running on it, or sooner if the abandoned one may be acting.
     """
 
     other_side = "harness"
@@ -41,6 +48,7 @@ class StdioConnection(Endpoint, Connection):
     def __init__(self, harness: str, context: HarnessContext, settings: HarnessSettings) -> None:
         super().__init__(harness, settings.command, context=context, settings=settings)
         self.attempts: dict[str, StdioAttempt] = {}
+        self.abandoned: dict[RequestId, StdioAttempt] = {}
         self.sessions: dict[str, float] = {}  # When this child last began a turn of each.
         self.ignored_interrupt = False
         self._attempt_ids: dict[RequestId, str] = {}
@@ -58,22 +66,29 @@ class StdioConnection(Endpoint, Connection):
         protocol error, the attempt is interrupted.
         """
         id = self.post(method, wire.RunParams(**msgspec.structs.asdict(attempt)))
-        turn = StdioAttempt(host, harness=self.name, method=method, heard_at=anyio.current_time())
+        now = anyio.current_time()
+        turn = StdioAttempt(attempt, host, harness=self.name, method=method, heard_at=now)
         self.attempts[attempt.id], self._attempt_ids[id] = turn, attempt.id
         try:
             self._warnings.deliver()
+            for message in self.take_warnings():
+                self._warn_turn(turn, message)
             await self.wait_alive(turn.done, partial(self._ping, attempt.id), lambda: turn.heard_at)
             return turn.result()
         finally:
+            interrupted_at = anyio.current_time()
             try:
                 if not turn.released.is_set():
                     await self._interrupt(attempt.id, turn)
             finally:
                 del self._attempt_ids[id]
-                self.ignored_interrupt |= not turn.released.is_set()
-                self._release(attempt.id)
+                if not turn.released.is_set():
+                    self._abandon(id, turn, interrupted_at)
+                turn.close()
                 if self.ignored_interrupt and not self.attempts:
-                    self.fail(StalledError(f"{self.name} ignored an interrupt"))
+                    self._kill()
+            if self.ignored_interrupt and self.failure is not None:
+                await self.aclose()  # The attempt ends only once its processes have.
 
     def remember(self, session: str) -> None:
         """Note that this child has a session's latest turn, and forget the oldest past the cap."""
@@ -84,15 +99,20 @@ class StdioConnection(Endpoint, Connection):
 
     def on_reply(self, id: RequestId, message: Envelope) -> None:
         if (attempt_id := self._attempt_ids.get(id)) and (turn := self._release(attempt_id)):
-            turn.on_response(message)
+            turn.on_response(message, partial(self._warn_turn, turn))
+        elif turn := self.abandoned.pop(id, None):
+            turn.released.set()
 
     def on_notification(self, method: str, params: Raw) -> None:
         if method == "request/cancel":
             super().on_notification(method, params)
             return
         try:
-            if method == "turn/event":
-                self._on_event(read_event(params, sender=self.name))
+            if method == "turn/event" and (delta := read_delta(params)):
+                self._on_event(*delta)
+            elif method == "turn/event":
+                message = read_event(params, sender=self.name, warn=partial(self._warn_of, params))
+                self._on_event(message.attempt_id, message.event)
             elif method in wire.METHODS:
                 raise ProtocolError(f"{self.name} sent {method} with no `id`, but it is a request")
             elif turn := self._addressee(params):
@@ -123,20 +143,32 @@ class StdioConnection(Endpoint, Connection):
         self._warnings.on_noise(line)
 
     def on_close(self, failure: HostError) -> None:
-        for turn in self.attempts.values():
+        for turn in (*self.attempts.values(), *self.abandoned.values()):
             turn.settle(failure)
             turn.released.set()
 
-    def _on_event(self, message: wire.EventParams) -> None:
-        if turn := self.attempts.get(message.attempt_id):
+    def _warn_of(self, params: Raw, message: str) -> None:
+        if turn := self._addressee(params):
+            self._warn_turn(turn, message)
+
+    def _warn_turn(self, turn: StdioAttempt, message: str) -> None:
+        self.log_once(message)  # Most turns have no reader.
+        turn.notices.give(events.Notice(message))
+
+    def _on_event(self, attempt_id: str, event: events.HarnessEvent) -> None:
+        if turn := self.attempts.get(attempt_id):
             turn.heard_at = self.read_at
-            turn.emit(message.event)
+            turn.emit(event)
+        elif isinstance(event, events.ToolStarted | events.ToolOutput) and any(
+            turn.id == attempt_id for turn in self.abandoned.values()
+        ):
+            self._kill()
 
     def _admit(self, method: str, params: Raw) -> wire.AttemptParams:
         try:
             if method == "turn/event":
                 raise ProtocolError(f"{self.name} sent {method} with an `id`, but it has no reply")
-            request: wire.AttemptParams = self.parse(method, params)
+            request: wire.AttemptParams = self.parse(method, params, partial(self._warn_of, params))
         except ProtocolError as error:
             if not (isinstance(error, RpcError) and error.code == METHOD_NOT_FOUND):
                 self._blame(params, error)
@@ -160,7 +192,7 @@ class StdioConnection(Endpoint, Connection):
             turn.settle(error)
 
     async def _ping(self, attempt_id: str) -> None:
-        reply = await self.request("ping", wire.Empty(), wire.PingResult, lane="urgent")
+        reply = await self.call("ping", wire.Empty(), wire.PingResult, lane="urgent")
         if attempt_id not in reply.running and (turn := self._release(attempt_id)):
             turn.on_lost_end()
 
@@ -170,6 +202,31 @@ class StdioConnection(Endpoint, Connection):
             self.post("turn/interrupt", wire.AttemptParams(attempt_id))
             self._cancel_requests(turn)
             await turn.released.wait()
+
+    def _abandon(self, id: RequestId, turn: StdioAttempt, interrupted_at: float) -> None:
+        """Give up on an attempt that the child has not ended in time.
+
+        Its requests are refused from now on, so it can act only through native tools. A child that
+        has been silent since the interrupt may only be slow, and will find the interrupt right
+        behind the prompt. Killing that child would fail its other turns for nothing.
+        """
+        self.ignored_interrupt, self.abandoned[id] = True, self.attempts.pop(turn.id)
+        can_write = self.hello.contract.native_tools and turn.access != "read-only"
+        if turn.runs_a_tool or (can_write and self.read_at > interrupted_at):
+            self._kill()
+        elif can_write:
+            self.tasks.spawn(self._kill_unless_released, turn, interrupted_at)
+
+    async def _kill_unless_released(self, turn: StdioAttempt, interrupted_at: float) -> None:
+        while self.read_at <= interrupted_at and not turn.released.is_set():
+            await anyio.sleep(_WAKE_CHECK_SECONDS)
+        with anyio.move_on_after(_LATE_STOP_SECONDS):
+            await turn.released.wait()
+            return
+        self._kill()
+
+    def _kill(self) -> None:
+        self.fail(StalledError(f"{self.name} ignored an interrupt, so it was killed"))
 
     def _release(self, attempt_id: str) -> StdioAttempt | None:
         """Stop tracking an attempt, so that later messages about it are treated as stale."""
@@ -200,7 +257,7 @@ class _Versions(msgspec.Struct, rename="camel"):
     version: object = None
 
 
-async def _greet(child: Connection) -> wire.InitializeResult:
+async def _greet(child: StdioConnection) -> wire.InitializeResult:
     """Agree on the protocol version, and refuse a harness that is too old or has no version."""
     host = f"harness-host {__version__} speaks protocol version {wire.PROTOCOL_VERSION}"
     params = wire.InitializeParams(
@@ -209,7 +266,7 @@ async def _greet(child: Connection) -> wire.InitializeResult:
         state_dir=str(child.context.state_dir),
     )
     try:
-        reply = await child.request("initialize", params, Raw)
+        reply = await request_at_start(child, "initialize", params, Raw)
     except RpcError as error:
         raise HandshakeError(f"{child.name} refused initialize ({error}); {host}") from None
     what = f"the response of {child.name} to initialize"
@@ -221,7 +278,7 @@ async def _greet(child: Connection) -> wire.InitializeResult:
         require_version(str(said.version) if said.version else None, floor, program=child.name)
     elif not said.version:
         raise HandshakeError(f"{child.name} reports no `version`; {host}, which requires one")
-    hello = decode(reply, wire.InitializeResult, what=what)
+    hello = decode_and_warn(reply, wire.InitializeResult, what=what, warn=child.warn)
     if hello.contract.turns_per_child < 1:
         raise HandshakeError(f"{what} is malformed: `contract.turnsPerChild` must be at least 1")
     return hello

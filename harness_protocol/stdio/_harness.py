@@ -10,7 +10,7 @@ from harness_protocol._contract.context import HarnessContext, HarnessSettings
 from harness_protocol._contract.harness import Harness, HostLink, Report, Support
 from harness_protocol._data.attempt import Attempt, Binding, Route
 from harness_protocol._data.result import AttemptResult
-from harness_protocol.errors import ConfigError, HandshakeError, HostError
+from harness_protocol.errors import ConfigError, HandshakeError, HostError, StorageError
 from harness_protocol.stdio import messages as wire
 from harness_protocol.stdio._connection import StdioConnection
 from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, RpcError
@@ -40,14 +40,16 @@ class StdioHarness(Harness):
         await self._pool.aclose()
 
     async def negotiate(self) -> None:
-        if self.version is None or not self._pool.children():
+        children = self._pool.children()
+        # The child that replaces an outdated one may have another contract.
+        if self.version is None or not children or any(c.origin.has_changed() for c in children):
             async with self._any_child():
                 pass
 
     async def inspect(self, route: Route | None) -> Report:
         async with self._any_child() as child:
             try:
-                report = await child.request("harness/inspect", wire.InspectParams(route), Report)
+                report = await child.call("harness/inspect", wire.InspectParams(route), Report)
             except RpcError as error:
                 _raise_unless_unknown(child, error)
                 report = Report()
@@ -70,17 +72,30 @@ class StdioHarness(Harness):
             return False
         params = wire.SteerParams(attempt_id, text)
         try:
-            return (await child.request("turn/steer", params, wire.SteerResult)).accepted
+            return (await child.call("turn/steer", params, wire.SteerResult)).accepted
         except HostError:
             return False
 
     async def reset(self, session: str, binding: Binding | None) -> None:
-        params = wire.ResetParams(session, binding)
-        holders = [child for child in self._pool.children() if session in child.sessions]
+        try:
+            await self._reset(wire.ResetParams(session, binding))
+        except HostError as error:
+            raise StorageError(f"{self.id} did not erase the session: {error}") from None
+
+    async def _reset(self, params: wire.ResetParams) -> None:
+        children = self._pool.children()
+        holders = [child for child in children if params.session in child.sessions]
         for child in holders:
-            child.sessions.pop(session, None)
             await _reset(child, params)
-        if binding is not None and not holders:  # The thread may be on disk.
+            if any(turn.session == params.session for turn in child.abandoned.values()):
+                raise StorageError("it has not yet ended a turn that was interrupted")
+            child.sessions.pop(params.session, None)
+        if params.binding is None or holders:
+            return
+        # The thread may be on disk. A lease could wait for the turns of a retired child to end.
+        if len(children) >= self._settings.max_children:
+            await _reset(children[0], params)
+        else:
             async with self._any_child() as child:
                 await _reset(child, params)
 

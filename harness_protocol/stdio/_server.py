@@ -1,6 +1,7 @@
 """The harness's end of Harness Protocol 1: any `Harness`, served on stdin and stdout."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -24,8 +25,9 @@ from harness_protocol._data.record import Record
 from harness_protocol._data.result import AttemptResult
 from harness_protocol._kit.secrets import Secrets
 from harness_protocol._kit.tasks import Tasks, log, open_tasks
+from harness_protocol._kit.waits import Waits
 from harness_protocol.errors import AbortedError, CrashedError, HostError, SelectionError
-from harness_protocol.events import HarnessEvent
+from harness_protocol.events import HarnessEvent, Notice
 from harness_protocol.stdio import messages as wire
 from harness_protocol.stdio.endpoint import Endpoint, claim_stdio
 from harness_protocol.transport._jsonrpc import INVALID_PARAMS, RequestId, RpcError
@@ -60,6 +62,7 @@ class _Link:
     def __init__(self, host: Endpoint, attempt_id: str) -> None:
         self._host, self._id = host, attempt_id
         self.scope, self.ended = anyio.CancelScope(), anyio.Event()
+        self.waits = Waits(lambda message: self.emit(Notice(message)))
 
     def emit(self, event: HarnessEvent, /) -> None:
         if not self.ended.is_set():
@@ -87,8 +90,11 @@ class _Link:
         return (await self._ask("input/request", params, wire.InputResult)).answers
 
     async def _ask(self, method: str, params: Record, result: type[T]) -> T:
+        # From here we cannot see which of the host's answers wait for a person.
+        may_be_long = not method.startswith("session/")
         try:
-            return await self._host.request(method, params, result, lane="waiting")
+            with self.waits.stepping_aside() if may_be_long else nullcontext():
+                return await self._host.call(method, params, result, lane="waiting")
         except HostError:
             # The host refuses open requests as it interrupts. Let the harness see the interrupt.
             await anyio.lowlevel.checkpoint()
@@ -167,7 +173,10 @@ class _HarnessServer(Endpoint):
         self._secrets.add(attempt.route.api_key)
         self._secrets.add_named(attempt.route.headers)
         try:
-            with link.scope:
+            with link.scope, link.waits.as_current():
+                # If we were slow to read, the interrupt is right behind. Let it be served first.
+                await anyio.lowlevel.checkpoint()
+                await anyio.lowlevel.checkpoint_if_cancelled()
                 return await self._settle(work, attempt, link)
             return AttemptResult(status="interrupted")
         finally:

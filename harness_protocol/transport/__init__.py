@@ -1,6 +1,6 @@
 """What every adapter reuses to talk to a program: the child, the JSON-RPC peer and the pool."""
 
-from harness_protocol.transport._child import Child
+from harness_protocol.transport._child import Child, inherited_environment
 from harness_protocol.transport._connection import Connection
 from harness_protocol.transport._jsonrpc import (
     INTERNAL_ERROR,
@@ -11,6 +11,7 @@ from harness_protocol.transport._jsonrpc import (
     Dialect,
     Envelope,
     Fault,
+    Lane,
     Peer,
     RequestId,
     RpcError,
@@ -18,6 +19,7 @@ from harness_protocol.transport._jsonrpc import (
 )
 from harness_protocol.transport._lines import LinePipe
 from harness_protocol.transport._notices import ChildWarnings, Notices
+from harness_protocol.transport._origin import Origin
 from harness_protocol.transport._pool import Pool
 from harness_protocol.transport._programs import (
     configured_support,
@@ -26,6 +28,7 @@ from harness_protocol.transport._programs import (
     version_key,
 )
 from harness_protocol.transport._socket import PrivateSocket
+from harness_protocol.transport._start import request_at_start
 
 __all__ = [
     "INTERNAL_ERROR",
@@ -39,8 +42,10 @@ __all__ = [
     "Dialect",
     "Envelope",
     "Fault",
+    "Lane",
     "LinePipe",
     "Notices",
+    "Origin",
     "Peer",
     "Pool",
     "PrivateSocket",
@@ -48,7 +53,9 @@ __all__ = [
     "RpcError",
     "configured_support",
     "decode",
+    "inherited_environment",
     "is_installed",
+    "request_at_start",
     "require_version",
     "version_key",
 ]

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import anyio
 
+from harness_protocol._kit.forks import delay_forks, keep_from_forks
 from harness_protocol.deadlines import KILL_GRACE_SECONDS
 from harness_protocol.errors import CrashedError
 
@@ -27,6 +28,15 @@ _GUARDIAN = os.path.join(os.path.dirname(__file__), "_guardian.py")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
 
+def inherited_environment() -> dict[str, str]:
+    """Those of the host's variables that every child gets."""
+    return {
+        name: os.environ[name]
+        for name in os.environ
+        if name in INHERITED or name.startswith(INHERITED_PREFIXES)
+    }
+
+
 class Child:
     """A running program, under a guardian process that kills its tree when it or the host ends.
 
@@ -35,8 +45,12 @@ class Child:
 
     `piped` is for short secrets, which the program's own children could read from its environment.
     Each value is written to a pipe, and its variable holds only that pipe's file descriptor.
+
+    The program belongs to the process that started it: a fork can neither reach it nor end it.
     """
 
+    # A fork in the midst of this would hold the far ends too, and `Popen` would wait for its exit.
+    @delay_forks()
     def __init__(
         self,
         command: Sequence[str],
@@ -45,11 +59,6 @@ class Child:
         cwd: str | None = None,
         piped: Mapping[str, str] | None = None,
     ) -> None:
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name in INHERITED or name.startswith(INHERITED_PREFIXES)
-        }
         self._lifeline, far_end = socket.socketpair()
         pipes: dict[str, int] = {}
         try:
@@ -68,7 +77,7 @@ class Child:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 bufsize=0,
-                env={**inherited, **env, **{name: f"{end}" for name, end in pipes.items()}},
+                env={**inherited_environment(), **env, **{n: f"{e}" for n, e in pipes.items()}},
                 cwd=cwd,
                 pass_fds=[far_end.fileno(), *pipes.values()],
                 start_new_session=True,
@@ -83,6 +92,9 @@ class Child:
         guardian = self._guardian
         assert guardian.stdin and guardian.stdout and guardian.stderr  # noqa: PT018
         self.stdin, self.stdout, self._stderr = guardian.stdin, guardian.stdout, guardian.stderr
+        for file in (self._lifeline, self.stdin, self.stdout, self._stderr):
+            keep_from_forks(file)
+        self._parent = os.getpid()
         os.set_blocking(self._stderr.fileno(), False)
         self._tail = b""
         self.status: int | None = None
@@ -120,7 +132,7 @@ class Child:
     async def _read_report(self) -> bytes:
         report = b""
         with suppress(ConnectionResetError):
-            while True:
+            while os.getpid() == self._parent:
                 await anyio.wait_readable(self._lifeline)
                 if not (data := self._lifeline.recv(64)):
                     break
@@ -130,9 +142,10 @@ class Child:
     def _reap(self, report: bytes) -> None:
         # If someone killed the guardian, its process group may still be running. Signalling it is
         # safe, because the guardian's id cannot be reused until we reap it below.
-        with suppress(OSError):
-            os.killpg(self._guardian.pid, signal.SIGKILL)
-        self._guardian.wait()
+        if os.getpid() == self._parent:
+            with suppress(OSError):
+                os.killpg(self._guardian.pid, signal.SIGKILL)
+            self._guardian.wait()
         self._lifeline.close()
         self._stderr.close()
         self.status = int(report or -signal.SIGKILL)

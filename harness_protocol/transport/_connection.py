@@ -20,6 +20,7 @@ from harness_protocol.errors import (
 )
 from harness_protocol.transport._child import Child
 from harness_protocol.transport._jsonrpc import Peer, RpcError
+from harness_protocol.transport._origin import Origin
 
 stderr_log = logging.getLogger("harness_protocol.stderr")
 _numbers = itertools.count(1)
@@ -29,7 +30,8 @@ class Connection(Peer):
     """A `Peer` on the stdin and stdout of a child process.
 
     A subclass overrides `handshake` as well as the `on_` methods, and a `Pool` starts it. However
-    the connection ends, the program's whole process tree ends with it.
+    the connection ends, the program's whole process tree ends with it. Once its `origin` has
+    changed, the pool stops lending it.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class Connection(Peer):
         self.harness, self.command = harness, command
         self.context, self.settings = context, settings
         self._env, self._cwd, self._piped = {**(env or {}), **settings.env}, cwd, piped or {}
+        self.origin = Origin(command, self._env, cwd)
         self._child: Child | None = None
         self._closing = False
         self._stderr_line = b""
@@ -60,6 +63,12 @@ class Connection(Peer):
 
     async def handshake(self) -> None:
         """Exchange the opening messages. Raise `HandshakeError` if the program cannot be used."""
+
+    def on_stderr(self, line: bytes) -> None:
+        """Take one line of the program's stderr, and log it with its secrets masked."""
+        if stderr_log.isEnabledFor(logging.DEBUG):
+            text = self.context.secrets.redact(line.decode(errors="replace"))
+            stderr_log.debug("%s: %s", self.harness, text, extra={"harness": self.harness})
 
     async def start(self) -> None:
         """Spawn and greet the program. If that fails, nothing is left running."""
@@ -146,8 +155,7 @@ class Connection(Peer):
         try:
             async with anyio.create_task_group() as group:
                 group.start_soon(self._read_to_end, child)
-                logged = stderr_log.isEnabledFor(logging.DEBUG)
-                await child.watch(self._log_stderr if logged else None)
+                await child.watch(self._split_stderr)
                 # Let the reader take the remaining output, but only briefly, since a surviving
                 # descendant may hold the pipe open.
                 group.cancel_scope.deadline = anyio.current_time() + 0.5
@@ -172,10 +180,9 @@ class Connection(Peer):
         tail = self.context.secrets.redact(child.stderr_tail)
         return CrashedError(f"{self.name} {what}" + (f"; its stderr ends:\n{tail}" if tail else ""))
 
-    def _log_stderr(self, data: bytes) -> None:
+    def _split_stderr(self, data: bytes) -> None:
         # Whole lines only, or a secret split between two reads would slip through.
         *lines, rest = (self._stderr_line + data).split(b"\n")
         self._stderr_line = rest[: 1 << 16]
         for line in lines:
-            text = self.context.secrets.redact(line.decode(errors="replace"))
-            stderr_log.debug("%s: %s", self.harness, text, extra={"harness": self.harness})
+            self.on_stderr(line)

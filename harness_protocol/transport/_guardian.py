@@ -18,7 +18,7 @@ import sys
 PR_SET_CHILD_SUBREAPER = 36
 # Importing `signal` takes a quarter of our start-up, so that waits until the command is running.
 SIGKILL, SIGPIPE, SIGTERM, SIGXFSZ = 9, 13, 15, 25
-# A fork of the host inherits the lifeline, so an open lifeline does not prove the host alive.
+# A fork that C code makes keeps the lifeline, so an open lifeline does not prove the host alive.
 HOST_CHECK_SECONDS = 0.5
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable
 from typing import IO, Any, Literal, TypeVar
 
@@ -30,6 +31,7 @@ MAX_IN_FLIGHT = 64
 # A short extra wait after a timeout. If our own event loop was blocked, the reply may be waiting
 # unread in the pipe.
 _LAST_LOOK_SECONDS = 0.05
+_LONGEST_INTEGER = 4300  # Python refuses to convert more digits.
 
 
 class RpcError(ProtocolError):
@@ -94,18 +96,32 @@ def encode(message: object) -> bytes:
 def decode(payload: Raw | bytes, type: type[T], *, what: str) -> T:
     """Decode a payload, or raise a `ProtocolError` that names `what` and the field."""
     try:
-        return msgspec.json.decode(payload, type=type)
+        try:
+            return msgspec.json.decode(payload, type=type)
+        except msgspec.ValidationError as error:
+            if "out of range" not in str(error):
+                raise
+            return msgspec.json.decode(_mend(bytes(payload)), type=type)
     except (ValueError, RecursionError) as error:
         raise ProtocolError(f"{what} is malformed: {error}") from None
+
+
+def _integer(text: str) -> int | str:
+    return int(text) if len(text) <= _LONGEST_INTEGER else text
+
+
+def _fraction(text: str) -> float | str:
+    return number if math.isfinite(number := float(text)) else text
 
 
 def _mend(line: bytes) -> bytes:
     """Repair a line that failed to decode because of a lone surrogate or a malformed `error`.
 
     JavaScript programs emit lone surrogates when they cut a string. A malformed `error` is replaced
-    with a valid one, so that its request fails instead of waiting for ever.
+    with a valid one, so that its request fails instead of waiting for ever. A number that is too
+    large for Python, such as 1e400, becomes a string.
     """
-    message = json.loads(line)
+    message = json.loads(line, parse_int=_integer, parse_float=_fraction)
     if isinstance(message, dict) and "id" in message and (error := message.get("error")):
         try:
             msgspec.convert(error, Fault)
@@ -116,7 +132,10 @@ def _mend(line: bytes) -> bytes:
 
 
 class _Reply:
-    def __init__(self) -> None:
+    """A reply that we wait for. `since` is when its time limit began, or None if it has none."""
+
+    def __init__(self, since: float | None) -> None:
+        self.since = since
         self.ready = anyio.Event()
         self.message: Envelope | None = None
 
@@ -211,6 +230,9 @@ class Peer:
 
         A `normal` request has the request timeout and takes a slot under the cap on requests in
         flight. An `urgent` one takes no slot. A `waiting` one has neither slot nor timeout.
+        The timeout starts again whenever an earlier request is answered, since a server that works
+        through its queue is busy and not stalled.
+
         Raises `RpcError`, `StalledError` or the connection's failure. If nothing at all was read
         while a request timed out, the connection fails too.
         """
@@ -230,12 +252,9 @@ class Peer:
 
     async def _exchange(self, method: str, params: object, *, timed: bool) -> Envelope:
         id, sent_at = self.post(method, params), anyio.current_time()
-        reply = self._replies[id] = _Reply()
+        reply = self._replies[id] = _Reply(sent_at if timed else None)
         try:
-            for patience in (self.request_timeout, _LAST_LOOK_SECONDS) if timed else (None,):
-                with anyio.move_on_after(patience):
-                    await reply.ready.wait()
-                    break
+            await self._wait_reply(reply)
         except anyio.get_cancelled_exc_class():
             if not reply.ready.is_set():
                 self.on_abandoned(id)
@@ -249,6 +268,26 @@ class Peer:
             self.fail(StalledError(stall))
         self.check()
         raise StalledError(stall)
+
+    async def _wait_reply(self, reply: _Reply) -> None:
+        while (since := reply.since) is not None:
+            for patience in (
+                since + self.request_timeout - anyio.current_time(),
+                _LAST_LOOK_SECONDS,
+            ):
+                with anyio.move_on_after(patience):
+                    await reply.ready.wait()
+                    return
+            if reply.since == since:
+                return
+        await reply.ready.wait()
+
+    def _restart_timeouts_behind(self, answered: _Reply) -> None:
+        for reply in reversed(self._replies.values()):
+            if reply is answered:
+                return
+            if reply.since is not None:
+                reply.since = self.read_at
 
     def _dispatch(self, lines: list[bytes]) -> None:
         self.read_at = anyio.current_time()
@@ -284,6 +323,8 @@ class Peer:
             elif reply.message is None:
                 reply.message = message
                 reply.ready.set()
+                if reply.since is not None:
+                    self._restart_timeouts_behind(reply)
         elif id not in self._serving:  # A request sent twice is served once.
             self._serving[id] = self.tasks.spawn(self._serve, id, message.method, message.params)
 

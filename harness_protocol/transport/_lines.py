@@ -9,6 +9,7 @@ import anyio
 import anyio.lowlevel
 import sniffio
 
+from harness_protocol._kit.forks import keep_from_forks
 from harness_protocol._kit.tasks import Tasks
 from harness_protocol.errors import ProtocolError
 
@@ -46,7 +47,8 @@ class LinePipe:
     """
 
     def __init__(self, source: IO[bytes], sink: IO[bytes], tasks: Tasks) -> None:
-        self._source, self._sink, self._tasks = source, sink, tasks
+        self._source, self._sink = keep_from_forks(source), keep_from_forks(sink)
+        self._tasks = tasks
         self._unsent = bytearray()
         self._flushed: anyio.Event | None = None
         os.set_blocking(source.fileno(), False)

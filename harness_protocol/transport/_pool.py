@@ -4,11 +4,13 @@ import math
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager
 from contextvars import Context
+from functools import partial
 from typing import Generic, TypeVar
 
 import anyio
 
 from harness_protocol._contract.context import HarnessContext, HarnessSettings
+from harness_protocol._kit.waits import Waits
 from harness_protocol.errors import AbortedError, HostError
 from harness_protocol.transport._connection import Connection
 
@@ -27,8 +29,14 @@ class _Slot(Generic[C]):
         self.started = anyio.Event()
         self.life = anyio.CancelScope()
         self.users = 0
+        self.users_aside = 0
         self.retired = False
         self.idle_since = anyio.current_time()
+
+    @property
+    def counts(self) -> bool:
+        """Whether it counts against the cap. It does not if all its borrowers stepped aside."""
+        return not self.users or self.users_aside < self.users
 
     @property
     def usable(self) -> bool:
@@ -42,7 +50,8 @@ class _Slot(Generic[C]):
 class Pool(Generic[C]):
     """Starts a harness's connections on demand, lends them out, and closes the idle ones.
 
-    It holds at most `maxChildren`. Connections with equal keys are interchangeable.
+    It holds at most `maxChildren`, besides those whose attempts have stepped aside (see `Waits`).
+    Connections with equal keys are interchangeable.
     """
 
     def __init__(self, context: HarnessContext, settings: HarnessSettings) -> None:
@@ -67,19 +76,32 @@ class Pool(Generic[C]):
     ) -> AsyncIterator[C]:
         """Borrow a started child that has fewer than `turns` borrowers, making one if need be.
 
-        At the cap this evicts the child that has been idle longest, or waits. Cancelling one
-        borrower does not disturb a start that others wait for.
+        At the cap this evicts the child that has been idle longest, or waits with a notice.
+        Cancelling one borrower does not disturb a start that others wait for.
         """
-        while (slot := self._find(key, turns, prefer) or self._add(key, make)) is None:
-            await self._changed.wait()
+        waits, has_warned = Waits.current(), False
+        with waits.before_prompt():
+            while (slot := self._find(key, turns, prefer) or self._add(key, make)) is None:
+                if not has_warned and all(other.users for other in self._slots):
+                    has_warned = True
+                    waits.warn(
+                        f"waiting for one of {self._settings.max_children} busy child processes; "
+                        "raise the harness's maxChildren to run more turns at once"
+                    )
+                await self._changed.wait()
         slot.users += 1
         slot.life.deadline = math.inf
         try:
-            await slot.started.wait()
+            with waits.before_prompt():
+                await slot.started.wait()
             slot.child.check()
-            yield slot.child
+            with waits.watching(partial(self._count_aside, slot)):
+                yield slot.child
         finally:
             self._release(slot)
+
+    def borrowers(self, child: C) -> int:
+        return sum(slot.users for slot in self._slots if slot.child is child)
 
     def retire(self, child: C) -> None:
         """Stop lending a child, and close it once its borrowers are done."""
@@ -100,6 +122,9 @@ class Pool(Generic[C]):
     def _find(self, key: Hashable, turns: float, prefer: C | None) -> _Slot[C] | None:
         if self._closed:
             raise AbortedError("the harness is closed")
+        for slot in self._slots:
+            if slot.key == key and not slot.retired and slot.child.origin.has_changed():
+                self.retire(slot.child)
         free = (
             slot
             for slot in self._slots
@@ -109,7 +134,7 @@ class Pool(Generic[C]):
         return min(free, key=lambda slot: slot.child is not prefer, default=None)
 
     def _add(self, key: Hashable, make: Callable[[], C]) -> _Slot[C] | None:
-        if len(self._slots) >= self._settings.max_children:
+        if self._room() <= 0:
             idle = [slot for slot in self._slots if not slot.users]
             if idle and not any(slot.life.cancel_called for slot in idle):
                 min(idle, key=lambda slot: (slot.usable, slot.idle_since)).life.cancel()
@@ -118,6 +143,14 @@ class Pool(Generic[C]):
         # A child serves many turns, so it must not keep the context variables of the first.
         Context().run(self._tasks.spawn, self._keep, slot, self._backoff())
         return slot
+
+    def _room(self) -> int:
+        """How many more children may start. It is below zero after attempts have stepped back."""
+        return self._settings.max_children - sum(slot.counts for slot in self._slots)
+
+    def _count_aside(self, slot: _Slot[C], change: int) -> None:
+        slot.users_aside += change
+        self._announce()
 
     def _release(self, slot: _Slot[C]) -> None:
         slot.users -= 1
@@ -129,7 +162,8 @@ class Pool(Generic[C]):
             self._crashes, self._crashed_at = self._crashes + 1, now
         if not slot.users:
             slot.idle_since = now
-            slot.life.deadline = now + (self._settings.idle_seconds if slot.usable else 0)
+            is_kept = slot.usable and self._room() >= 0
+            slot.life.deadline = now + (self._settings.idle_seconds if is_kept else 0)
         self._announce()
 
     def _backoff(self) -> float:

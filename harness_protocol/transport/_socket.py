@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 
 import anyio
 
+from harness_protocol._kit.forks import delay_forks, keep_from_forks
 from harness_protocol._kit.tasks import Tasks, log
 from harness_protocol.errors import StorageError
 
@@ -23,7 +24,7 @@ class PrivateSocket:
     """
 
     def __init__(self, *, prefix: str, purpose: str) -> None:
-        self._purpose = purpose
+        self._purpose, self._owner = purpose, os.getpid()
         self._life = anyio.CancelScope()
         try:
             self._folder = tempfile.mkdtemp(prefix=prefix)
@@ -31,11 +32,12 @@ class PrivateSocket:
             raise self._failure(error) from None
         self.path = os.path.join(self._folder, "s")
 
+    @delay_forks()
     def listen(self, tasks: Tasks, serve: Serve) -> None:
         """Give each connection to `serve`, on a task of its own. Raises `StorageError`."""
         with ExitStack() as stack:
             try:
-                listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+                listener = stack.enter_context(keep_from_forks(socket.socket(socket.AF_UNIX)))
                 listener.bind(self.path)
                 os.chmod(self.path, 0o600)
                 listener.listen()
@@ -49,15 +51,17 @@ class PrivateSocket:
     def close(self) -> None:
         """Stop listening, cancel the connections' tasks, and remove the folder."""
         self._life.cancel()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if os.getpid() == self._owner:  # A fork that cleans up must leave the folder to us.
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     async def _accept(self, listener: socket.socket, serve: Serve) -> None:
         with listener, self._life:
             async with anyio.create_task_group() as connections:
                 while True:
                     await anyio.wait_readable(listener)
-                    with suppress(BlockingIOError, ConnectionAbortedError):
-                        connections.start_soon(self._serve, serve, listener.accept()[0])
+                    with suppress(BlockingIOError, ConnectionAbortedError), delay_forks():
+                        connection = keep_from_forks(listener.accept()[0])
+                        connections.start_soon(self._serve, serve, connection)
 
     async def _serve(self, serve: Serve, connection: socket.socket) -> None:
         with connection:

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 held = []
 
@@ -25,6 +26,9 @@ for line in sys.stdin:
         send(id=request["id"], result=len(held))
         while held:
             send(id=held.pop(), result=0)
+    elif method == "work":
+        time.sleep(params)
+        send(id=request["id"], result=0)
     elif method == "write":
         os.write(1, params.encode("latin-1"))
         send(id=request["id"], result=0)

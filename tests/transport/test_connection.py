@@ -11,6 +11,7 @@ import pytest
 from harness_protocol import HarnessContext, HarnessSettings, errors, open_tasks
 from harness_protocol.transport import Connection, Pool
 from harness_protocol.transport._jsonrpc import MAX_IN_FLIGHT
+from processes import is_running
 
 pytestmark = pytest.mark.anyio
 
@@ -121,7 +122,7 @@ async def test_killing_the_guardian_still_ends_the_childs_group():
         with pytest.raises(errors.CrashedError, match="signal 9"):
             await client.request("hello", 0, int)
     for process in (child, in_group):
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+        while is_running(process):
             await anyio.sleep(0.01)
 
 
@@ -156,6 +157,21 @@ async def test_an_unanswered_request_spares_a_child_that_still_talks():
         with pytest.raises(errors.StalledError, match="did not answer hold"):
             await client.request("hold", 0, int)
         assert client.failure is None
+
+
+@pytest.mark.slow
+async def test_a_request_does_not_time_out_while_the_child_works_through_earlier_ones():
+    answers = []
+
+    async def work():
+        answers.append(await client.request("work", 0.1, int))
+
+    async with open_client() as client:
+        client.request_timeout = 1
+        async with anyio.create_task_group() as group:
+            for _ in range(20):
+                group.start_soon(work)
+    assert answers == [0] * 20
 
 
 async def test_noise_is_skipped_half_characters_are_mended_and_unknown_requests_refused():

@@ -117,6 +117,8 @@ class Puppet:
             turn = self.running[params["attemptId"]] = Turn(self, id, params)
             work = self.run if method == "turn/run" else self.compact
             threading.Thread(target=work, args=[turn], daemon=True).start()
+        elif method == "session/reset" and self.hello.get("resets") is False:
+            self.write({"id": id, "error": {"code": -32603, "message": "the disk is read-only"}})
         elif id is not None:
             with self.lock:
                 handler = getattr(self, "on_" + method.rpartition("/")[2], None)

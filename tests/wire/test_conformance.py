@@ -50,6 +50,7 @@ def command(*words):
 
 
 @pytest.mark.anyio
+@pytest.mark.slow
 async def test_a_sound_harness_passes_every_check():
     report = await check_harness(broken("nothing"), SCENARIOS)
     assert [check for check in report.checks if check.status != "passed"] == []
@@ -166,3 +167,8 @@ def test_a_wrong_command_line_exits_2(words):
     done = command(*words)
     assert done.returncode == 2
     assert "Traceback" not in done.stderr
+
+
+def test_a_scenario_file_with_no_end_is_refused():
+    with pytest.raises(InputError, match="over the limit"):
+        Scenarios.load("/dev/zero")

@@ -251,6 +251,7 @@ end(status='interrupted')"""
     assert [m["error"]["code"] for m in puppet.heard if m.get("id") == 7] == [-32800]
 
 
+@pytest.mark.slow
 async def test_a_child_that_ignores_an_interrupt_is_replaced_and_spares_its_other_turn(puppet):
     waits = "ask('session/bind', binding={'thread': 't'}); answer(steers.get())"
     async with Host(puppet.config(EVERYTHING)) as host:
@@ -285,6 +286,7 @@ async def test_a_lost_end_is_recovered_only_after_an_answer(puppet):
     assert len(puppet.params("turn/run")) == 2
 
 
+@pytest.mark.slow
 async def test_a_child_that_stops_answering_is_stalled_and_replaced(puppet):
     async with Host(puppet.config(requestTimeoutSeconds=4, **QUICK)) as host:
         with pytest.raises(errors.StalledError) as stall:
@@ -364,6 +366,7 @@ sys.stderr.write('x' * 50_000_000); answer('ok')"""
     assert (result.text, "Welcome" in notice) == ("ok", True)
 
 
+@pytest.mark.slow
 async def test_a_big_line_passes_and_one_over_the_limit_does_not(puppet):
     async with Host(puppet.config()) as host:
         assert len((await host.run("answer('x' * (20 << 20))")).text) == 20 << 20

@@ -193,6 +193,7 @@ def test_a_slow_client_holds_up_no_harness_and_loses_no_text(client, home):
 
 
 @pytest.mark.parametrize("closes_output", [True, False], ids=["vanished", "never reads"])
+@pytest.mark.slow
 def test_a_client_that_goes_away_in_mid_flood_leaves_nothing(client, puppet, home, closes_output):
     client.initialize()
     client.post("turn/run", prompt=FLOOD + f"open('{home}/sent', 'w'); " + HANG)
@@ -233,3 +234,38 @@ def test_a_bad_config_exits_2_with_nothing_on_the_wire(home):
     argv = [HARNESS_HOST, "serve", "--config", str(home / "missing.json5")]
     done = subprocess.run(argv, input=b"", capture_output=True)
     assert (done.returncode, done.stdout, b"missing.json5" in done.stderr) == (2, b"", True)
+
+
+EXPORTS = """
+from harness_host import Manifest, Plugin, tool
+
+@tool
+def export() -> str:
+    "Export."
+    return "x" * (65 << 20)
+
+plugin = Plugin("exports", Manifest(), lambda api: api.register_tool(export))
+"""
+
+
+@pytest.mark.slow
+def test_a_tool_result_that_exceeds_a_line_reaches_the_client_cut_short(puppet, home, monkeypatch):
+    # Tools that are not the client's own come from plugins, which are found by entry point.
+    (home / "exports.py").write_text(EXPORTS)
+    (home / "exports-1.dist-info").mkdir()
+    (home / "exports-1.dist-info" / "entry_points.txt").write_text(
+        "[harness_host.plugins]\nexports = exports:plugin\n"
+    )
+    (home / "exports-1.dist-info" / "METADATA").write_text("Name: exports\nVersion: 1\n")
+    monkeypatch.setenv("PYTHONPATH", str(home))
+    settings = puppet.config(EVERYTHING) | {"plugins": {"allow": ["stdio", "exports"]}}
+    client = Client(write_json(home / "config.json", settings))
+    try:
+        client.initialize()
+        call = {"id": "c", "name": "export", "arguments": {}}
+        id = client.post("turn/run", prompt=f"ask('tool/call', call={call}); answer('done')")
+        finished = client.event(id, "tool_finished")["params"]["event"]
+        assert finished["output"].endswith("were left out. Ask for less at a time.]")
+        assert client.response(id)["result"]["text"] == "done"
+    finally:
+        client.close()
