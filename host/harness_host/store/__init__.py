@@ -1,7 +1,9 @@
 """Sessions, their transcripts and their bindings, on disk."""
 
 from harness_host.store._records import (
+    Erasure,
     History,
+    Omission,
     SearchHit,
     SessionInfo,
     SessionState,
@@ -11,7 +13,9 @@ from harness_host.store._records import (
 from harness_host.store._store import Store
 
 __all__ = [
+    "Erasure",
     "History",
+    "Omission",
     "SearchHit",
     "SessionInfo",
     "SessionState",

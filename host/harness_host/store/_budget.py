@@ -1,14 +1,19 @@
-"""Choosing the part of a transcript that fits a context budget."""
+"""Choosing the part of a transcript that a model is given."""
 
 from collections.abc import Iterable
+from itertools import islice
 
+import msgspec
 from msgspec.structs import replace
 
 from harness_host.store._records import History
-from harness_protocol import Entry, estimate_tokens
+from harness_protocol import Entry, ToolCall, entry_text, estimate_tokens
 
 _CUT_MARK = "\n[The rest was cut to fit.]"
+_NO_TEXT = "[This was left out, because the provider refused it.]"
+_NO_MEDIA = "[An attachment was left out here, because the provider refused it.]"
 _SHORT_ARGUMENT = 200  # Characters. Paths and ids are worth keeping whole.
+_KEPT_ARGUMENTS = 100
 
 
 def fit(
@@ -16,20 +21,27 @@ def fit(
 ) -> History:
     """Take the newest entries that fit in `tokens`. Each comes with its turn's number and runtime.
 
-    A summary written by the runtime `summaries_of` replaces every turn before its own. Another
-    runtime's summary does not, since it may leave out messages which that runtime kept in its
-    thread.
+    The newest known summary replaces the turns before its own. One that the runtime `summaries_of`
+    wrote replaces them all. Any other is followed by the last of them, because a runtime with a
+    thread keeps its latest messages there, and leaves them out of its summary.
+
+    If the summary of the newest compaction is unknown, that entry comes first, with no text.
     """
     taken: list[Entry] = []
     summary: Entry | None = None
-    summary_turn, cut = 0, False
+    unknown: Entry | None = None
+    oldest_turn, needs_last_turn, cut = 0, False, False
     for turn, runtime, entry in newest_first:
-        if turn < summary_turn:
+        if turn < oldest_turn and needs_last_turn:
+            oldest_turn, needs_last_turn = turn, entry.role == "compaction"
+        if turn < oldest_turn:
             break
         if entry.role == "compaction":
-            if runtime == summaries_of and entry.text and summary is None:
-                summary, summary_turn = entry, turn
+            if summary is None and entry.text:
+                summary, oldest_turn, needs_last_turn = entry, turn, runtime != summaries_of
                 tokens -= estimate_tokens([entry])
+            elif summary is None:
+                unknown = entry
             continue
         # No single tool result may crowd out the conversation around it.
         room = max(tokens // 4, 0) if entry.call else tokens
@@ -43,9 +55,17 @@ def fit(
             break
         taken.append(entry)
         tokens -= cost
-    if summary is not None:
-        taken.append(summary)
+    taken += filter(None, (summary, unknown))
     return History(tuple(reversed(taken)), cut)
+
+
+def without(entry: Entry, *, text: bool) -> Entry:
+    """The entry with a note for its attachments, or for its `text` too. A call still shows."""
+    if text and entry.role in ("user", "tool") and entry.text != _NO_TEXT:
+        return replace(entry, text=_NO_TEXT, media=())
+    if entry.media:
+        return replace(entry, text=f"{entry.text}\n{_NO_MEDIA}".lstrip("\n"), media=())
+    return entry
 
 
 def _shorten(entry: Entry, share: float) -> Entry:
@@ -53,7 +73,19 @@ def _shorten(entry: Entry, share: float) -> Entry:
         return text[: int(len(text) * share)] + _CUT_MARK
 
     if call := entry.call:
-        texts = ((name, str(value)) for name, value in call.arguments.items())
-        long = {name: cut(text) for name, text in texts if len(text) > _SHORT_ARGUMENT}
-        call = replace(call, arguments=call.arguments | long)
-    return replace(entry, text=cut(entry.text), media=(), call=call)
+        texts = {
+            name: _as_text(value) for name, value in islice(call.arguments.items(), _KEPT_ARGUMENTS)
+        }
+        arguments = {
+            name[:_SHORT_ARGUMENT]: cut(text)
+            if len(text) > _SHORT_ARGUMENT
+            else call.arguments[name]
+            for name, text in texts.items()
+        }
+        call = ToolCall(call.id, call.name[:_SHORT_ARGUMENT], arguments)
+    text = entry_text(Entry(entry.role, cut(entry.text), entry.media))  # Names the attachments.
+    return replace(entry, text=text, media=(), call=call)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else msgspec.json.encode(value).decode()

@@ -1,13 +1,14 @@
 """One SQLite connection, used from async code."""
 
+import math
 import os
 import sqlite3
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
@@ -15,16 +16,24 @@ import anyio
 import anyio.to_thread
 import msgspec
 
-from harness_host.store._format import LOCK_SECONDS, connect
+from harness_host.store._connection import Connection
+from harness_host.store._fork import close_before_fork
+from harness_host.store._format import LOCK_SECONDS
+from harness_host.store._locks import UpkeepError
 from harness_protocol.errors import StorageError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+_POLL_SECONDS = 0.001
+_TRY_SECONDS = 0.02  # A thread waits no longer for a lock, so that its caller can be cancelled.
+_HURRIED_SECONDS = 0.5  # No write of ours holds the lock this long.
+_UPKEEP_SECONDS = 600
+
+_LOCKED = "another program holds its write lock; close that, and try again"
 _UNWRITABLE = "make the state directory writable, or set HARNESS_HOST_HOME to another"
 _DAMAGED = "restore it from a backup, or move it away to start afresh"
 _REMEDIES = {
-    sqlite3.SQLITE_BUSY: "another program holds its write lock; close that, and try again",
     sqlite3.SQLITE_FULL: "free some disk space, and try again",
     sqlite3.SQLITE_IOERR: "check that the disk works and is not full",
     sqlite3.SQLITE_CORRUPT: _DAMAGED,
@@ -34,116 +43,203 @@ _REMEDIES = {
 
 class _Write(NamedTuple):
     query: Callable[[sqlite3.Connection], Any]
-    asked: float
     outcome: Future[Any]
+
+
+class _Patience:
+    """How long one call waits for a lock: from `since`, or else from its first refusal."""
+
+    def __init__(self, since: float | None = None) -> None:
+        self._first = self._since = since
+
+    def ends_with(self, refusal: BlockingIOError) -> bool:
+        now = time.monotonic()
+        self._first, self._since = self._first or now, self._since or now
+        if isinstance(refusal, UpkeepError):
+            self._since = now
+            return now - self._first >= _UPKEEP_SECONDS
+        return now - self._since >= LOCK_SECONDS
 
 
 class Database:
     """Runs queries in a thread, each in a transaction. It connects when it is first used.
 
-    Every failure is a `StorageError`. A call that has begun is finished even if its caller is
-    cancelled. Writes that wait together share one commit, so that the time that the disk takes to
-    flush does not limit the turns per second.
+    Every failure is a `StorageError`. Cancelling a call ends its wait for a lock, but a query that
+    has begun is finished. Writes that wait together share one commit, so that the time that the
+    disk takes to flush does not limit the turns per second.
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
-        self._db: sqlite3.Connection | None = None
+        self._path, self._pid = path, os.getpid()
+        self._connection: Connection | None = None
         self._inode = 0
-        self._patience = LOCK_SECONDS
+        self._closed = False
         self._writes: deque[_Write] = deque()
         self._committer = anyio.Lock(fast_acquire=True)
-        # Our own limiter: users' blocking tools can exhaust the default one.
+        # Our own limiter: the user's program can exhaust the default one.
         self._one_at_a_time = anyio.CapacityLimiter(1)
         # asyncio's own cancel() frees that limiter while the thread is still at work.
         self._in_use = threading.Lock()
+        self._locked_since = self._locked_at = -math.inf
+        self._insisting: dict[anyio.CancelScope, tuple[float, Callable[[], bool]]] = {}
+        close_before_fork(self)
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether a write has just failed to get the lock."""
+        return time.monotonic() - self._locked_at < _HURRIED_SECONDS
 
     async def read(self, query: Callable[[sqlite3.Connection, *Args], T], *args: *Args) -> T:
-        asked = time.monotonic()
-        return await self._in_thread(
-            lambda: self._transact("BEGIN", lambda db: query(db, *args), asked)
-        )
+        def read() -> T:
+            with self._connected().reading() as db:
+                return query(db, *args)
+
+        patience = _Patience()
+        while True:
+            try:
+                return await self._in_thread(read)
+            except BlockingIOError as refusal:
+                if patience.ends_with(refusal):
+                    raise self._locked_error() from None
 
     async def write(self, query: Callable[[sqlite3.Connection, *Args], T], *args: *Args) -> T:
-        outcome = Future[T]()
-        self._writes.append(_Write(lambda db: query(db, *args), time.monotonic(), outcome))
+        outcome, asked, patience = Future[T](), time.monotonic(), None
+        self._writes.append(_Write(lambda db: query(db, *args), outcome))
         try:
-            with anyio.CancelScope(shield=True):  # Another caller's commit may take it along.
-                async with self._committer:
-                    if not outcome.done():
+            async with self._committer:
+                while not outcome.done():  # Another caller's commit may have taken it along.
+                    try:
                         await self._in_thread(self._commit_waiting)
+                        self._locked_at = -math.inf
+                    except BlockingIOError as refusal:
+                        self._note_locked()
+                        # Time in our queue counts, or fifty callers would wait fifty times.
+                        patience = patience or _Patience(max(asked, self._locked_since))
+                        if patience.ends_with(refusal):
+                            raise self._locked_error() from None
         finally:
             outcome.cancel()
         return outcome.result()
 
-    async def empty_log(self) -> None:
-        """Empty the write-ahead log, unless someone is reading it."""
-        await self._in_thread(self._checkpoint)
+    @contextmanager
+    def insisting(self, hurried: Callable[[], bool]) -> Iterator[None]:
+        """Shield a block of writes, which then gives up only if the database stays locked.
+
+        It gives up after `LOCK_SECONDS`, or sooner once `hurried` returns True.
+        """
+        with anyio.CancelScope(shield=True) as scope:
+            self._insisting[scope] = time.monotonic() + LOCK_SECONDS, hurried
+            try:
+                yield
+            finally:
+                del self._insisting[scope]
+        if scope.cancelled_caught:
+            raise self._locked_error()
+
+    async def empty_log(self) -> bool:
+        """Empty the write-ahead log. False if someone is using it."""
+        with suppress(BlockingIOError):
+            await self._in_thread(lambda: self._connected().empty_log())
+            return True
+        return False
 
     async def aclose(self) -> None:
-        if self._db is not None:
-            await self._in_thread(self._db.close)
+        self._closed = True
+        if self._connection is not None or self._one_at_a_time.borrowed_tokens:
+            await self._in_thread(self._disconnect)
+
+    @contextmanager
+    def kept_closed(self) -> Iterator[None]:
+        with self._in_use:
+            self._disconnect()
+            yield
+
+    @property
+    def _db(self) -> sqlite3.Connection:
+        return self._connected().db
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        def alone() -> T:
-            with self._in_use:
-                return work()
+        """Run `work`, and again for a moment while it finds a lock taken (`BlockingIOError`)."""
 
-        return await anyio.to_thread.run_sync(alone, limiter=self._one_at_a_time)
+        def keep_trying() -> T:
+            deadline = time.monotonic() + _TRY_SECONDS
+            while True:
+                try:
+                    with self._in_use, self._plain_errors():
+                        return work()
+                except BlockingIOError:
+                    if time.monotonic() > deadline:
+                        raise
+                time.sleep(_POLL_SECONDS)
+
+        if self._pid != os.getpid():
+            raise StorageError(f"{self._path} was opened before a fork; make a new Host")
+        return await anyio.to_thread.run_sync(keep_trying, limiter=self._one_at_a_time)
 
     def _commit_waiting(self) -> None:
-        waiting = [self._writes.popleft() for _ in range(len(self._writes))]
-        if wanted := [write for write in waiting if write.outcome.set_running_or_notify_cancel()]:
-            self._commit(wanted)
+        with self._connected().writing() as db:
+            # Only now that we have the lock, since until then a caller can withdraw.
+            waiting = [self._writes.popleft() for _ in range(len(self._writes))]
+            if wanted := [each for each in waiting if each.outcome.set_running_or_notify_cancel()]:
+                self._commit(db, wanted)
 
-    def _commit(self, writes: list[_Write]) -> None:
+    def _commit(self, db: sqlite3.Connection, writes: list[_Write]) -> None:
         try:
-            results = self._transact(
-                "BEGIN IMMEDIATE", lambda db: [write.query(db) for write in writes], writes[0].asked
-            )
+            with self._plain_errors(), db:
+                if not db.in_transaction:
+                    db.execute("BEGIN IMMEDIATE")
+                results = [write.query(db) for write in writes]
         except Exception as error:
             if len(writes) == 1:
-                writes[0].outcome.set_exception(error)
+                locked = isinstance(error, BlockingIOError)
+                writes[0].outcome.set_exception(self._locked_error() if locked else error)
                 return
             for write in writes:  # All were rolled back, and one may be to blame.
-                self._commit([write])
+                self._commit(db, [write])
         else:
             for write, result in zip(writes, results, strict=True):
                 write.outcome.set_result(result)
 
-    def _transact(self, begin: str, query: Callable[[sqlite3.Connection], T], asked: float) -> T:
+    def _note_locked(self) -> None:
+        now = time.monotonic()
+        if not self.is_locked:
+            self._locked_since = now
+        self._locked_at = now
+        if now - self._locked_since >= _HURRIED_SECONDS:
+            for scope, (deadline, hurried) in self._insisting.items():
+                if now >= deadline or hurried():
+                    scope.cancel()
+
+    def _locked_error(self) -> StorageError:
+        return StorageError(f"cannot use {self._path}: database is locked; {_LOCKED}")
+
+    @contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        """Raise `BlockingIOError` for a lock that is taken, and else `StorageError`."""
         path = self._path
         try:
-            db = self._connected()
-            # Time in our own queue counts, or fifty callers would wait for a lock fifty times.
-            self._wait_for_locks(db, max(LOCK_SECONDS - int(time.monotonic() - asked), 0))
-            with db:
-                db.execute(begin)
-                return query(db)
+            yield
         except sqlite3.Error as error:
-            remedy = _REMEDIES.get(getattr(error, "sqlite_errorcode", 0) & 0xFF, _UNWRITABLE)
+            if (code := getattr(error, "sqlite_errorcode", 0) & 0xFF) == sqlite3.SQLITE_BUSY:
+                raise BlockingIOError from None
+            remedy = _REMEDIES.get(code, _UNWRITABLE)
             raise StorageError(f"cannot use {path}: {error}; {remedy}") from None
-        except msgspec.MsgspecError as error:
+        except (msgspec.MsgspecError, UnicodeDecodeError) as error:
             raise StorageError(f"{path} holds a damaged row: {error}; {_DAMAGED}") from None
+        except BlockingIOError:
+            raise
         except OSError as error:
             raise StorageError(f"cannot use {path}: {error.strerror}; {_UNWRITABLE}") from None
 
-    def _connected(self) -> sqlite3.Connection:
-        if self._db is None:
-            self._db, self._inode = connect(self._path), os.stat(self._path).st_ino
-        # SQLite would go on writing to the unlinked file, and all of that would be lost.
-        with suppress(FileNotFoundError):
-            if os.stat(self._path).st_ino == self._inode:
-                return self._db
-        raise StorageError(f"{self._path} was removed or replaced while in use; restart the host")
+    def _connected(self) -> Connection:
+        if self._connection is None:
+            if self._closed:
+                raise StorageError(f"cannot use {self._path}: the Host is closed")
+            self._connection = Connection(self._path, self._inode)
+            self._inode = self._connection.inode
+        return self._connection
 
-    def _wait_for_locks(self, db: sqlite3.Connection, seconds: int) -> None:
-        if seconds != self._patience:
-            db.execute(f"PRAGMA busy_timeout = {max(seconds * 1000, 100)}")
-            self._patience = seconds
-
-    def _checkpoint(self) -> None:
-        assert self._db is not None
-        with suppress(sqlite3.Error):
-            self._wait_for_locks(self._db, 0)
-            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()

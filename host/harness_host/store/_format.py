@@ -1,19 +1,52 @@
-"""The database file: how it is opened, and each format that it has had."""
+"""Each format that the database has had, and the way from one to the next."""
 
-import os
 import sqlite3
-import time
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
 
+from harness_host.store._content import spaced
+from harness_host.store._slots import padded
 from harness_protocol.deadlines import STORE_LOCK_SECONDS
 from harness_protocol.errors import StorageError
 
 APPLICATION_ID = int.from_bytes(b"hhst")
 LOCK_SECONDS = STORE_LOCK_SECONDS
 
+
+def _move_words_to_slots(db: sqlite3.Connection) -> None:
+    rows = db.execute(
+        "SELECT id, words FROM entries LEFT JOIN search ON search.rowid = id ORDER BY id"
+    )
+    db.executemany(
+        "INSERT INTO slots VALUES (?, ?)", ((id, padded(spaced(text or ""))) for id, text in rows)
+    )
+
+
+def _move_bodies_to_slots(db: sqlite3.Connection) -> None:
+    def new_slot(data: bytes) -> int | None:
+        return db.execute("INSERT INTO slots (data) VALUES (?)", [padded(data)]).lastrowid
+
+    piece = 1 << 19
+    for id, turn, position, time, body, session, size in db.execute(
+        """SELECT entries.id, turn, position, time, CAST(body AS BLOB), session, length(data)
+           FROM entries CROSS JOIN turns ON number = turn
+           CROSS JOIN slots ON slots.id = entries.id"""
+    ):
+        slot, content = (new_slot(body), None) if len(body) <= piece else (None, id)
+        db.execute(
+            "INSERT INTO new_entries VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            [id, turn, position, time, id, slot, content, size + (len(body) if slot else 0)],
+        )
+        for at in range(0, len(body) if content else 0, piece):
+            data = body[at : at + piece]
+            db.execute(
+                "INSERT INTO pieces VALUES (NULL, ?, ?, 0, ?, ?)",
+                [session, content, new_slot(data), len(data)],
+            )
+
+
 # Step N turns format N into format N + 1. A released step never changes.
-MIGRATIONS: list[tuple[str, ...]] = [
+MIGRATIONS: list[tuple[str | Callable[[sqlite3.Connection], None], ...]] = [
     (
         """CREATE TABLE sessions (
             key TEXT PRIMARY KEY,
@@ -58,26 +91,145 @@ MIGRATIONS: list[tuple[str, ...]] = [
             DELETE FROM search WHERE rowid = old.id;
         END""",
     ),
+    (
+        "DROP TRIGGER unindex",
+        # Turns now name their session by id, so that a delete has only its key to take away.
+        """CREATE TABLE new_sessions (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            key TEXT UNIQUE,  -- NULL from a delete until the session's text is off the disk
+            epoch INTEGER NOT NULL DEFAULT 0,  -- one more after each reset
+            channel TEXT,
+            chosen_model TEXT,
+            model TEXT,
+            runtime TEXT,
+            turns INTEGER NOT NULL DEFAULT 0,
+            last_turn INTEGER NOT NULL DEFAULT 0,
+            created_at REAL NOT NULL,
+            updated_at REAL NOT NULL,
+            omissions TEXT  -- what models have refused of the conversation, as JSON
+        )""",
+        "INSERT INTO new_sessions SELECT rowid, *, NULL FROM sessions",
+        """CREATE TABLE new_turns (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,  -- never reused, so a late write finds no row
+            id TEXT NOT NULL,
+            session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+            epoch INTEGER NOT NULL,
+            model TEXT,
+            runtime TEXT,
+            status TEXT NOT NULL DEFAULT 'running',
+            heard INTEGER NOT NULL DEFAULT 1,  -- 0 if it failed before any model could read it
+            result TEXT
+        )""",
+        """INSERT INTO new_turns
+           SELECT number, id, sessions.rowid, turns.epoch, turns.model, turns.runtime, status,
+                  heard, result
+           FROM turns JOIN sessions ON key = session""",
+        """CREATE TABLE new_bindings (
+            session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+            runtime TEXT NOT NULL,
+            body TEXT NOT NULL,
+            PRIMARY KEY (session, runtime)
+        ) WITHOUT ROWID""",
+        """INSERT INTO new_bindings SELECT sessions.rowid, bindings.runtime, body
+           FROM bindings JOIN sessions ON key = session""",
+        "DROP TABLE bindings",
+        "DROP TABLE turns",
+        "DROP TABLE sessions",
+        "ALTER TABLE new_sessions RENAME TO sessions",
+        "ALTER TABLE new_turns RENAME TO turns",
+        "ALTER TABLE new_bindings RENAME TO bindings",
+        "CREATE INDEX turns_of_session ON turns (session, epoch)",
+        # `_slots` says why text is kept apart.
+        "CREATE TABLE slots (id INTEGER PRIMARY KEY, data BLOB NOT NULL)",
+        """CREATE TABLE free_slots (
+            size INTEGER NOT NULL,
+            slot INTEGER NOT NULL,
+            PRIMARY KEY (size, slot)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE new_entries (
+            id INTEGER PRIMARY KEY,
+            turn INTEGER NOT NULL REFERENCES turns ON DELETE CASCADE,
+            position INTEGER NOT NULL,
+            time REAL NOT NULL,
+            words INTEGER NOT NULL,  -- the slot of its search tokens
+            body INTEGER,  -- the slot of its JSON, unless it is large
+            content INTEGER,  -- the `content` of its pieces, if it is large
+            size INTEGER NOT NULL,  -- the bytes in its own slots
+            UNIQUE (turn, position)
+        )""",
+        """CREATE TABLE pieces (
+            id INTEGER PRIMARY KEY,
+            session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+            content INTEGER NOT NULL,
+            part INTEGER NOT NULL,  -- 0 for the JSON, 1 for the text, then one for each attachment
+            slot INTEGER NOT NULL,
+            size INTEGER NOT NULL  -- without the slot's padding
+        )""",
+        "CREATE INDEX pieces_of_content ON pieces (session, content, part)",
+        _move_words_to_slots,
+        "DROP TABLE search",
+        _move_bodies_to_slots,
+        "DROP TABLE entries",
+        "ALTER TABLE new_entries RENAME TO entries",
+        # `_words.buckets` says what the index holds.
+        """CREATE VIRTUAL TABLE search USING fts5(
+            buckets, content = '', detail = none, columnsize = 0, tokenize = 'ascii'
+        )""",
+        """INSERT INTO search (rowid, buckets) SELECT entries.id, buckets(data)
+           FROM entries CROSS JOIN slots ON slots.id = words ORDER BY entries.id""",
+        """CREATE TRIGGER entry_added AFTER INSERT ON entries BEGIN
+            INSERT INTO search (rowid, buckets)
+            SELECT new.id, buckets(data) FROM slots WHERE id = new.words;
+        END""",
+        """CREATE TRIGGER entry_deleted AFTER DELETE ON entries BEGIN
+            INSERT INTO search (search, rowid, buckets)
+            SELECT 'delete', old.id, buckets(data) FROM slots WHERE id = old.words;
+            INSERT INTO free_slots
+            SELECT length(data), id FROM slots WHERE id IN (old.words, old.body);
+        END""",
+        """CREATE TRIGGER entry_replaced AFTER UPDATE OF words ON entries BEGIN
+            INSERT INTO search (search, rowid, buckets)
+            SELECT 'delete', old.id, buckets(data) FROM slots WHERE id = old.words;
+            INSERT INTO search (rowid, buckets)
+            SELECT new.id, buckets(data) FROM slots WHERE id = new.words;
+            INSERT INTO free_slots
+            SELECT length(data), id FROM slots WHERE id IN (old.words, old.body);
+        END""",
+        """CREATE TRIGGER piece_deleted AFTER DELETE ON pieces BEGIN
+            INSERT INTO free_slots SELECT length(data), id FROM slots WHERE id = old.slot;
+        END""",
+        """CREATE TRIGGER slot_freed AFTER INSERT ON free_slots BEGIN
+            UPDATE slots SET data = zeroblob(new.size) WHERE id = new.slot;
+        END""",
+        # What harnesses have yet to erase, after a reset or a delete.
+        """CREATE TABLE erasures (
+            key TEXT NOT NULL,
+            runtime TEXT NOT NULL,
+            thread TEXT NOT NULL,  -- empty if there is no binding
+            binding TEXT NOT NULL,
+            PRIMARY KEY (key, runtime, thread)
+        ) WITHOUT ROWID""",
+    ),
 ]
 
 
-def connect(path: Path) -> sqlite3.Connection:
-    """Open the database, creating or upgrading it. One that we cannot read is left untouched."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with suppress(FileExistsError):  # SQLite gives its side files this mode too.
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    db = sqlite3.connect(path, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False)
-    try:
-        outdated = _format_of(db, path) < len(MIGRATIONS)
-        _switch_to_wal(db)
-        for setting in ("synchronous = FULL", "foreign_keys = ON", "secure_delete = ON"):
-            db.execute(f"PRAGMA {setting}")
-        if outdated:
-            _migrate(db, path)
-    except BaseException:
-        db.close()
-        raise
-    return db
+def is_outdated(db: sqlite3.Connection, path: Path) -> bool:
+    """Whether the database needs `migrate`. Raises `StorageError` if we cannot read it."""
+    return _format_of(db, path) < len(MIGRATIONS)
+
+
+def migrate(db: sqlite3.Connection, path: Path) -> None:
+    """Bring the database to the newest format, in one transaction. Foreign keys must be off."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        for step in MIGRATIONS[_format_of(db, path) :]:  # Another process may have been quicker.
+            for change in step:
+                if isinstance(change, str):
+                    db.execute(change)
+                else:
+                    change(db)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
 
 def _format_of(db: sqlite3.Connection, path: Path) -> int:
@@ -93,26 +245,3 @@ def _format_of(db: sqlite3.Connection, path: Path) -> int:
     if tables and owner != APPLICATION_ID:
         raise StorageError(f"{path} is another program's database; use another state directory")
     return int(found)
-
-
-def _switch_to_wal(db: sqlite3.Connection) -> None:
-    # SQLite does not wait for this lock, which two processes that start together both want.
-    deadline = time.monotonic() + LOCK_SECONDS
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-
-
-def _migrate(db: sqlite3.Connection, path: Path) -> None:
-    with db:
-        db.execute("BEGIN IMMEDIATE")
-        for step in MIGRATIONS[_format_of(db, path) :]:  # Another process may have been quicker.
-            for statement in step:
-                db.execute(statement)
-        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

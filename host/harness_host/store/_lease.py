@@ -12,6 +12,7 @@ from pathlib import Path
 
 import anyio
 
+from harness_host.store._fork import close_descriptor, open_descriptor
 from harness_protocol.errors import StorageError
 
 _POLL_SECONDS = 0.02
@@ -21,11 +22,11 @@ class FileLock:
     """An exclusive lock on a file that exists only while it is held."""
 
     def __init__(self, path: str) -> None:
-        self._path = path
+        self._path, self._pid = path, os.getpid()
         self._descriptor: int | None = None
 
     def acquire_nowait(self) -> bool:
-        descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
+        descriptor = open_descriptor(self._path, os.O_CREAT | os.O_RDWR)
         try:
             with suppress(BlockingIOError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -33,14 +34,27 @@ class FileLock:
                     self._descriptor = descriptor
         finally:
             if self._descriptor is None:
-                os.close(descriptor)
+                close_descriptor(descriptor)
         return self._descriptor is not None
 
+    def is_held(self) -> bool:
+        """Whether anyone has the lock."""
+        try:
+            descriptor = open_descriptor(self._path, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            finally:
+                close_descriptor(descriptor)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def release(self) -> None:
-        if self._descriptor is not None:
+        """Let go of the lock. In a forked child this does nothing, as the lock is the parent's."""
+        if self._descriptor is not None and self._pid == os.getpid():
             with suppress(OSError):
                 os.unlink(self._path)
-            os.close(self._descriptor)
+            close_descriptor(self._descriptor)
             self._descriptor = None
 
 
@@ -74,12 +88,7 @@ class Leases:
         return lease
 
     def is_held(self, key: str) -> bool:
-        try:
-            with open(self._path(key), "rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-        return False
+        return FileLock(self._path(key)).is_held()
 
     def _path(self, key: str) -> str:
         return f"{self._folder}/{hashlib.blake2b(key.encode(), digest_size=16).hexdigest()}"

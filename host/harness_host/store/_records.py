@@ -54,8 +54,25 @@ class StoredBinding(Record, frozen=True):
     unsure: bool = False
 
 
+class Omission(Record, frozen=True):
+    """A part of the conversation that one model is no longer given, because it refused it.
+
+    That is the attachments of the turns with the numbers `first` to `last`. With `text`, it is also
+    their user messages and tool results.
+    """
+
+    model: str
+    first: int
+    last: int
+    text: bool = False
+
+
 class SessionState(Record, frozen=True):
-    """What a turn needs to know of its session. The defaults describe one that is not stored."""
+    """What a turn needs to know of its session. The defaults describe one that is not stored.
+
+    `has_erasures` says that an earlier conversation under its key is not erased yet. Only
+    `Store.begin_turn` sets it.
+    """
 
     channel: str | None = None
     chosen_model: str | None = None
@@ -63,10 +80,33 @@ class SessionState(Record, frozen=True):
     turns: int = 0
     last_turn: int = 0
     bindings: dict[str, StoredBinding] = {}
+    omissions: tuple[Omission, ...] = ()
+    has_erasures: bool = False
+
+
+class Erasure(Record, frozen=True):
+    """A call of `Harness.reset` that has yet to succeed.
+
+    It is `postponed` while the session's new conversation has a thread on the same runtime, which
+    the call might erase too.
+    """
+
+    session: str
+    runtime: str
+    binding: Binding | None
+    postponed: bool
+
+
+class Leftovers(Record, frozen=True):
+    """What resets and deletes have left to do. `deleted` has the ids of sessions to `wipe`."""
+
+    erasures: tuple[Erasure, ...]
+    deleted: tuple[int, ...]
 
 
 class History(Record, frozen=True):
-    """Entries, oldest first. `cut` says that some did not fit."""
+    """Entries, oldest first. `cut` says that some did not fit, and `omitted` what they lack."""
 
     entries: tuple[Entry, ...] = ()
     cut: bool = False
+    omitted: frozenset[Omission] = frozenset()

@@ -1,40 +1,50 @@
-"""Every operation on the stored sessions, each with its SQL."""
+"""Every operation on the stored sessions."""
 
-import time
-from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from pathlib import Path
 from sqlite3 import Connection
+from typing import TypeVar, TypeVarTuple
 
-import msgspec
+import anyio
+import anyio.to_thread
 
-from harness_host.store._budget import fit
+from harness_host.store import _erasing, _reading, _writing
+from harness_host.store._connection import require_room
+from harness_host.store._content import Entries, batches, is_small, pack, spaced
 from harness_host.store._database import Database
 from harness_host.store._lease import Leases
 from harness_host.store._records import (
+    Erasure,
     History,
+    Leftovers,
+    Omission,
     SearchHit,
     SessionInfo,
     SessionState,
-    StoredBinding,
     TranscriptEntry,
 )
-from harness_host.store._words import index_words, match_query
-from harness_protocol import Binding, Entry, TurnResult, entry_text
+from harness_host.store._words import match_query
+from harness_host.store._writing import Bindings
+from harness_protocol import Binding, TurnResult
+from harness_protocol.errors import StorageError
 
-Entries = Mapping[int, Entry]
-"""Some of a turn's entries, by their position in the turn."""
-Bindings = Mapping[str, StoredBinding]
-"""Some of a session's bindings, by runtime."""
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
-_decode_entry = msgspec.json.Decoder(Entry).decode
+_SHORTEST_REST_SECONDS = 0.002  # Longer than another process takes to notice that the lock is free.
+_LONGEST_REST_SECONDS = 0.1
+_LOG_WAIT_SECONDS = 1
+_LOG_ROOM_BYTES = 6 << 20  # What the log grows to before SQLite copies it to the database.
 
 
 class Store:
     """The sessions of one state directory.
 
-    Each method is one transaction, which runs in a thread. Cancelling its caller does not stop it.
-    Any of them may raise `StorageError`. A `key` names a session, and `turn` is a turn's number.
+    The work runs in threads. A method is one transaction, unless its work has no bound: then it
+    goes in short steps, and other sessions' turns come between them. Any method may raise
+    `StorageError`. A `key` names a session, and `turn` is a turn's number.
     """
 
     def __init__(self, state_dir: Path) -> None:
@@ -42,24 +52,28 @@ class Store:
         self.leases = Leases(state_dir)
         # Two connections, so that a slow search or a long transcript holds up no turn.
         self._turns, self._browsing = Database(self.path), Database(self.path)
+        self._stepping, self._rested_at = anyio.Lock(), -math.inf
+        # Our own limiter: the user's program can exhaust the default one.
+        self._threads = anyio.CapacityLimiter(2)
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether another program's lock has just kept a write out."""
+        return self._turns.is_locked
+
+    def insisting(self, hurried: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Shield a block of writes. It waits less for a lock once `hurried` returns True."""
+        return self._turns.insisting(hurried)
+
+    async def check_writable(self) -> None:
+        await self._turns.write(lambda _: None)
 
     async def session_state(self, key: str) -> SessionState:
-        return await self._turns.read(_session_state, key)
+        return await self._turns.read(_reading.session_state, key)
 
     async def sessions(self) -> list[SessionInfo]:
         """Every session, the one used last first."""
-
-        def read(db: Connection) -> list[SessionInfo]:
-            rows = db.execute(
-                """SELECT key, channel, model, runtime, turns, created_at, updated_at
-                   FROM sessions ORDER BY updated_at DESC"""
-            )
-            return [
-                SessionInfo(key, channel, model, runtime, turns, _date(created), _date(updated))
-                for key, channel, model, runtime, turns, created, updated in rows
-            ]
-
-        return await self._browsing.read(read)
+        return await self._browsing.read(_reading.sessions)
 
     async def transcript(self, key: str, *, archived: bool) -> list[TranscriptEntry]:
         """A session's entries, oldest first. `archived` adds those from before each reset.
@@ -67,85 +81,58 @@ class Store:
         A turn whose process died is still stored as running. It is reported as interrupted, unless
         someone holds the session and the turn is its latest or waits behind that.
         """
-
-        def read(db: Connection) -> list[TranscriptEntry]:
-            busy = self.leases.is_held(key)
-            rows = db.execute(
-                """SELECT body, turns.id, time, turns.model, turns.runtime, status,
-                          json_extract(result, '$.error'), turns.epoch < sessions.epoch,
-                          last_turn AND number >= last_turn
-                   FROM sessions JOIN turns ON session = key JOIN entries ON turn = number
-                   WHERE key = ? AND (? OR turns.epoch = sessions.epoch)
-                   ORDER BY number, position""",
-                [key, archived],
-            )
-            return [
-                msgspec.convert(
-                    msgspec.json.decode(body)
-                    | {
-                        "turnId": turn_id,
-                        "time": _date(at),
-                        "model": model,
-                        "runtime": runtime,
-                        "turnStatus": _turn_status(status, may_be_alive=busy and last),
-                        "turnError": error and msgspec.json.decode(error),
-                        "archived": bool(old),
-                    },
-                    TranscriptEntry,
-                )
-                for body, turn_id, at, model, runtime, status, error, old, last in rows
-            ]
-
-        return await self._browsing.read(read)
+        pages = _reading.TranscriptPages(key, self.leases.is_held, archived=archived)
+        while await self._browsing.read(pages.read_next):
+            pass
+        return pages.entries
 
     async def search(self, words: str, *, session: str | None, limit: int) -> list[SearchHit]:
         """The entries that hold all the words, newest first."""
-
-        def read(db: Connection) -> list[SearchHit]:
-            if not (query := match_query(words)):
-                return []
-            rows = db.execute(
-                """SELECT key, turns.id, body, time, turns.epoch < sessions.epoch
-                   FROM search CROSS JOIN entries ON entries.id = search.rowid
-                        CROSS JOIN turns ON number = turn CROSS JOIN sessions ON key = session
-                   WHERE search MATCH :query AND (:key IS NULL OR key = :key)
-                   ORDER BY search.rowid DESC LIMIT :limit""",
-                {"query": query, "key": session, "limit": limit},
-            )
-            return [
-                SearchHit(key, turn_id, entry.role, entry_text(entry), _date(at), bool(old))
-                for key, turn_id, body, at, old in rows
-                for entry in [_decode_entry(body)]
-            ]
-
-        return await self._browsing.read(read)
+        if not (query := await self._browsing.read(lambda _: match_query(words))):
+            return []
+        phrases = [spaced(phrase) for phrase in query]
+        pages = _reading.SearchPages(phrases, session, limit)
+        while await self._browsing.read(pages.read_next):
+            pass
+        return pages.hits
 
     async def history(
-        self, turn: int, *, after: int, tokens: int, summaries_of: str | None
+        self,
+        turn: int,
+        *,
+        after: int,
+        tokens: int,
+        summaries_of: str | None,
+        omissions: Sequence[Omission] = (),
+        data_of: str | None = None,
     ) -> History:
-        """The newest entries between two turns that fit in `tokens`."""
+        """The newest entries between two turns that fit in `tokens`, less the `omissions`.
 
-        def read(db: Connection) -> History:
-            return fit(_entries_before(db, turn, after), tokens, summaries_of=summaries_of)
+        Only the entries of the runtime `data_of` keep their `provider_data`.
+        """
+        query = (turn, after, tokens, summaries_of, omissions, data_of)
+        with suppress(_reading.TooLongError):
+            return await self._turns.read(_reading.history, *query, True)
+        return await self._browsing.read(_reading.history, *query, False)
 
-        return await self._turns.read(read)
+    async def first_failure(self, turn: int, kind: str) -> int | None:
+        """The first turn to fail with this kind, between the last completed turn and `turn`."""
+        return await self._browsing.read(_reading.first_failure, turn, kind)
 
     async def set_model(self, key: str, model: str | None) -> None:
         """Store the model for a session's later turns, or with None forget it."""
-
-        def write(db: Connection) -> None:
-            if model is not None:
-                _touch(db, key)
-            db.execute("UPDATE sessions SET chosen_model = ? WHERE key = ?", [model, key])
-
-        await self._turns.write(write)
+        await self._turns.write(_writing.set_model, key, model)
 
     async def add_turn(self, key: str, id: str, entries: Entries) -> int:
         """Store a turn that has not begun, and return its number.
 
         This needs no lease, because no model is shown the turn until it begins.
         """
-        return await self._turns.write(_add_turn, key, id, entries)
+        if is_small(entries):
+            return await self._turns.write(_writing.add_turn, key, id, pack(entries))
+        turn = await self._turns.write(_writing.add_turn, key, id, {})
+        await self.put_entries(turn, entries)
+        return turn
 
     async def begin_turn(
         self,
@@ -162,190 +149,136 @@ class Store:
         `number` is the one that `add_turn` gave it, or 0. Returns its number, which may have
         changed, and the session as it was just before.
         """
-
-        def write(db: Connection) -> tuple[int, SessionState]:
-            state = _session_state(db, key)  # Another process may have reset it meanwhile.
-            # Numbers must follow the conversation's order. If a later turn got the session first,
-            # or the session was reset, this turn is stored again under a new number.
-            in_order = """SELECT 1 FROM turns JOIN sessions ON key = session WHERE number = ?
-                          AND number > last_turn AND turns.epoch = sessions.epoch"""
-            turn = number
-            if turn and not db.execute(in_order, [turn]).fetchone():
-                db.execute("DELETE FROM turns WHERE number = ?", [turn])
-                turn = 0
-            turn = turn or _add_turn(db, key, id, entries)
-            db.execute(
-                "UPDATE turns SET model = ?, runtime = ?, heard = 1 WHERE number = ?",
-                [model, runtime, turn],
+        rows = pack(entries) if is_small(entries) else None
+        while not (
+            begun := await self._turns.write(
+                _writing.begin_turn, key, id, number, channel, model, runtime, rows
             )
-            db.execute(
-                "UPDATE sessions SET channel = ?, turns = turns + 1, last_turn = ? WHERE key = ?",
-                [channel, turn, key],
-            )
-            return turn, state
-
-        return await self._turns.write(write)
+        ):
+            number = await self.add_turn(key, id, entries)
+        return begun
 
     async def put_entries(self, turn: int, entries: Entries) -> None:
-        """Add or replace a turn's entries. Nothing happens if the turn has been deleted."""
-        await self._turns.write(_put_entries, turn, entries)
+        """Add or replace a turn's entries. A deleted turn stays deleted.
 
-    async def put_bindings(self, turn: int, bindings: Bindings) -> None:
-        """Store bindings, unless the session has been reset since the turn began."""
-        await self._turns.write(_put_bindings, turn, bindings)
+        A large entry appears only once all its pieces are stored.
+        """
+        if is_small(entries):
+            await self._turns.write(_writing.put_entries, turn, pack(entries))
+            return
+        failure = None
+        for batch in batches(entries):
+            async with self._step():
+                rows = await anyio.to_thread.run_sync(pack, batch, limiter=self._threads)
+            try:
+                # Each piece is a commit, so an entry that does not fit would leave the disk full.
+                if size := sum(row.size for row in rows.values()):
+                    require_room(self.path, size + _LOG_ROOM_BYTES, "store a large entry")
+            except StorageError as error:
+                failure = error  # The other entries may still fit.
+                continue
+            for row in rows.values():
+                for part, data in row.pieces():
+                    await self._write_step(_writing.put_piece, turn, row.content, part, data)
+            for content in await self._write_step(_writing.replace_entries, turn, rows):
+                while await self._write_step(_writing.drop_piece, turn, content):
+                    pass
+        if failure is not None:
+            raise failure
+
+    async def put_bindings(self, turn: int, bindings: Bindings, *, key: str | None = None) -> None:
+        """Store bindings, unless the session has been reset or deleted since the turn began.
+
+        In that case they become erasures of the session `key`.
+        """
+        await self._turns.write(_writing.put_bindings, key, turn, bindings)
 
     async def end_turn(
-        self, turn: int, entries: Entries, bindings: Bindings, result: TurnResult, *, heard: bool
-    ) -> None:
-        """Store a turn's result and last changes. It is in later history only if `heard`."""
+        self,
+        turn: int,
+        entries: Entries,
+        bindings: Bindings,
+        result: TurnResult,
+        *,
+        heard: bool,
+        key: str | None = None,
+        omissions: Sequence[Omission] = (),
+    ) -> bool:
+        """Store a turn's result and its last changes. It is in later history only if `heard`.
 
-        def write(db: Connection) -> None:
-            _put_entries(db, turn, entries)
-            _put_bindings(db, turn, bindings)
-            db.execute(
-                """UPDATE turns SET status = ?, model = ?, runtime = coalesce(?, runtime),
-                   heard = ?, result = ? WHERE number = ?""",
-                [result.status, result.model, result.runtime, heard, _json(result), turn],
-            )
-            if heard:
-                db.execute(
-                    """UPDATE sessions SET model = ?, runtime = coalesce(?, runtime), updated_at = ?
-                       WHERE key = (SELECT session FROM turns WHERE number = ?)
-                         AND last_turn = ?""",
-                    [result.model, result.runtime, time.time(), turn, turn],
-                )
+        Returns False if the session has been reset or deleted since the turn began. `key` is as
+        for `put_bindings`. Any `omissions` replace the session's.
+        """
+        if not is_small(entries):
+            await self.put_entries(turn, entries)
+            entries = {}
+        changes = (pack(entries), bindings, omissions)
+        return await self._turns.write(_writing.end_turn, key, turn, *changes, result, heard)
 
-        await self._turns.write(write)
+    async def reset(self, key: str, runtimes: Iterable[str] = ()) -> dict[str, Binding] | None:
+        """Start afresh. Returns the dropped bindings, or None if there is no such session.
 
-    async def reset(self, key: str) -> dict[str, Binding] | None:
-        """Start afresh. Returns the dropped bindings, or None if there is no such session."""
+        This records an erasure for each binding, and for each of `runtimes` that has none.
+        """
+        return await self._turns.write(_erasing.reset, key, runtimes)
 
-        def write(db: Connection) -> dict[str, Binding] | None:
-            dropped = _drop_bindings(db, key)
-            changed = db.execute(
-                """UPDATE sessions SET epoch = epoch + 1, model = NULL, runtime = NULL, turns = 0,
-                   last_turn = 0, updated_at = ? WHERE key = ?""",
-                [time.time(), key],
-            )
-            return dropped if changed.rowcount else None
-
-        return await self._turns.write(write)
+    async def hide(self, key: str, runtimes: Iterable[str] = ()) -> int | None:
+        """The quick half of `delete`. Returns the session's id for `wipe`, if there was one."""
+        return await self._turns.write(_erasing.hide, key, runtimes)
 
     async def delete(self, key: str) -> dict[str, Binding] | None:
-        """Remove a session. Returns the dropped bindings, or None if there is no session."""
+        """Remove a session. Returns the dropped bindings, or None if there is no such session."""
+        bindings = await self.reset(key)
+        if (session := await self.hide(key)) is not None:
+            await self.wipe(session)
+        return bindings
 
-        def write(db: Connection) -> dict[str, Binding] | None:
-            dropped = _drop_bindings(db, key)
-            if not db.execute("DELETE FROM sessions WHERE key = ?", [key]).rowcount:
-                return None
-            # Until its segments are merged, the index keeps the words of deleted rows.
-            db.execute("INSERT INTO search (search) VALUES ('optimize')")
-            return dropped
+    async def wipe(self, session: int) -> bool:
+        """Take a deleted session's text off the disk. False if a reader keeps some of it there."""
+        while await self._write_step(_erasing.wipe_some, session):
+            pass
+        if not await self.empty_log():
+            return False
+        await self._turns.write(_erasing.forget, session)
+        return True
 
-        dropped = await self._turns.write(write)
-        await self._turns.empty_log()  # The write-ahead log still has the deleted text.
-        return dropped
+    async def empty_log(self) -> bool:
+        """Empty the write-ahead log, which keeps deleted rows. False if a reader prevents that."""
+        deadline = anyio.current_time() + _LOG_WAIT_SECONDS
+        while True:
+            async with self._step():
+                if await self._turns.empty_log():
+                    return True
+            if anyio.current_time() > deadline:
+                return False
+
+    async def erasures(self, key: str) -> tuple[Erasure, ...]:
+        return await self._turns.read(_erasing.erasures, key)
+
+    async def clear_erasures(self, done: Iterable[Erasure]) -> None:
+        await self._turns.write(_erasing.clear_erasures, done)
+
+    async def leftovers(self) -> Leftovers:
+        return await self._turns.read(_erasing.leftovers)
 
     async def aclose(self) -> None:
         await self._turns.aclose()
         await self._browsing.aclose()
 
+    async def _write_step(self, query: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        async with self._step():
+            return await self._turns.write(query, *args)
 
-def _session_state(db: Connection, key: str) -> SessionState:
-    row = db.execute(
-        "SELECT channel, chosen_model, runtime, turns, last_turn FROM sessions WHERE key = ?", [key]
-    ).fetchone()
-    if row is None:
-        return SessionState()
-    channel, chosen_model, runtime, turns, last_turn = row
-    return SessionState(channel, chosen_model, runtime, turns, last_turn, _bindings(db, key))
+    @asynccontextmanager
+    async def _step(self) -> AsyncIterator[None]:
+        """One step of some long work. Steps run one at a time, with a rest after each.
 
-
-def _add_turn(db: Connection, key: str, id: str, entries: Entries) -> int:
-    _touch(db, key)
-    number = db.execute(
-        """INSERT INTO turns (id, session, epoch, heard)
-           SELECT ?, key, epoch, 0 FROM sessions WHERE key = ?""",
-        [id, key],
-    ).lastrowid
-    assert number is not None
-    _put_entries(db, number, entries)
-    return number
-
-
-def _put_entries(db: Connection, turn: int, entries: Entries) -> None:
-    if not entries:
-        return
-    rows = [(at, _json(entry), index_words(entry)) for at, entry in entries.items()]
-    # One statement inserts all rows, since each statement takes the GIL from the event loop again.
-    values = {"turn": turn, "now": time.time(), "rows": _json(rows)}
-    db.execute(
-        """INSERT INTO entries (turn, position, time, body)
-           SELECT number, json_extract(value, '$[0]'), :now, json_extract(value, '$[1]')
-           FROM turns, json_each(:rows) WHERE number = :turn
-           ON CONFLICT DO UPDATE SET body = excluded.body""",
-        values,
-    )
-    db.execute(
-        """INSERT OR REPLACE INTO search (rowid, words)
-           SELECT entries.id, json_extract(value, '$[2]') FROM json_each(:rows)
-           CROSS JOIN entries ON turn = :turn AND position = json_extract(value, '$[0]')""",
-        values,
-    )
-
-
-def _put_bindings(db: Connection, turn: int, bindings: Bindings) -> None:
-    for (key,) in db.execute(
-        """SELECT key FROM turns JOIN sessions ON key = session AND turns.epoch = sessions.epoch
-           WHERE number = ?""",
-        [turn],
-    ).fetchall():
-        for runtime, binding in bindings.items():
-            db.execute("REPLACE INTO bindings VALUES (?, ?, ?)", [key, runtime, _json(binding)])
-
-
-def _entries_before(db: Connection, turn: int, after: int) -> Iterator[tuple[int, str, Entry]]:
-    """The entries between two turns, each with its turn and runtime: newest first, and lazily."""
-    rows = db.execute(
-        """SELECT number, runtime, body FROM turns JOIN entries ON turn = number
-           WHERE (session, epoch) = (SELECT session, epoch FROM turns WHERE number = :turn)
-             AND number > :after AND number < :turn AND heard
-           ORDER BY number DESC, position DESC""",
-        {"turn": turn, "after": after},
-    )
-    try:
-        for number, runtime, body in rows:
-            yield number, runtime, _decode_entry(body)
-    finally:
-        rows.close()
-
-
-def _drop_bindings(db: Connection, key: str) -> dict[str, Binding]:
-    dropped = {runtime: stored.binding for runtime, stored in _bindings(db, key).items()}
-    db.execute("DELETE FROM bindings WHERE session = ?", [key])
-    return dropped
-
-
-def _bindings(db: Connection, key: str) -> dict[str, StoredBinding]:
-    rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [key])
-    return {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
-
-
-def _turn_status(stored: str, *, may_be_alive: bool) -> str:
-    return "interrupted" if stored == "running" and not may_be_alive else stored
-
-
-def _touch(db: Connection, key: str) -> None:
-    db.execute(
-        """INSERT INTO sessions (key, created_at, updated_at) VALUES (:key, :now, :now)
-           ON CONFLICT DO UPDATE SET updated_at = :now""",
-        {"key": key, "now": time.time()},
-    )
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-def _date(seconds: float) -> datetime:
-    return datetime.fromtimestamp(seconds, UTC)
+        The rest leaves the write lock to other processes, and the GIL to the event loop.
+        """
+        async with self._stepping:
+            await anyio.sleep_until(self._rested_at)
+            began = anyio.current_time()
+            yield
+            now = anyio.current_time()
+            rest = min(max((now - began) / 2, _SHORTEST_REST_SECONDS), _LONGEST_REST_SECONDS)
+            self._rested_at = now + rest

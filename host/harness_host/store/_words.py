@@ -1,19 +1,25 @@
 """Text as search tokens, the same way for what is stored and for what is typed.
 
-FTS5's own tokenizers drop symbols, so `c++` would find `c`, and they cannot split scripts that
-are written without spaces. So we tokenize here, and FTS5 only splits on spaces. The tokens are
-part of the store's format: changing them takes a migration that indexes everything again.
+A symbol is a token, so that `c++` does not find `c`, and so is each character of a script that is
+written without spaces. The tokens are part of the store's format: changing them takes a migration
+that makes them again for every entry.
 """
 
 import re
 import unicodedata
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from harness_protocol import Entry, entry_text
 
+_BUCKETS = 4096
 # In characters. Every session's writes wait while an entry is indexed.
 _MESSAGE_INDEXED = 1 << 20
 _TOOL_INDEXED = 8192
+# Text is folded in pieces, which end between words if they can. No other thread runs during one
+# call of `unicodedata.normalize`, and that takes quadratic time on a long run of accents.
+_PIECE = re.compile(r".{1,1024}(?:\s|\Z)|.{1024}", re.DOTALL)
 
 _UNSPACED = (
     range(0x0E00, 0x0F00),  # Thai and Lao
@@ -53,22 +59,45 @@ def index_words(entry: Entry) -> str:
     if (call := entry.call) is None:
         text = entry_text(entry)[:_MESSAGE_INDEXED]
     else:  # Not as JSON, where a line's first word is glued to the escape before it.
-        text = " ".join([call.name, *_leaves(call.arguments), entry.text])[:_TOOL_INDEXED]
-    return _fold(text).translate(_SPELLING)
+        text = _start_of(chain([call.name], _leaves(call.arguments), [entry.text]))
+    return "".join(_fold(piece).translate(_SPELLING) for piece in _PIECE.findall(text))
 
 
-def match_query(words: str) -> str:
-    """An FTS5 query for entries that hold every word. Empty if there is no word."""
+def match_query(words: str) -> list[str]:
+    """The tokens of each word that a search asks for."""
     terms = dict.fromkeys(word.strip(_EDGING) or word for word in _fold(words).split())
-    return " ".join(f'"{term.translate(_SPELLING)}"' for term in terms)
+    return [term.translate(_SPELLING) for term in terms]
+
+
+def buckets(tokens: bytes) -> str:
+    """What the search index holds of some tokens: the numbers of their buckets, in no order.
+
+    The index keeps what is deleted from it until it is next merged, so it must not hold the words.
+    Many words share each bucket, and a search checks the entries that the index suggests.
+    """
+    return " ".join({f"{zlib.crc32(token) % _BUCKETS:x}" for token in set(tokens.split())})
 
 
 def _leaves(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _leaves(item)
-    else:
-        yield str(value)
+    """The keys and values inside JSON data, in order, however deeply it nests."""
+    unfinished: list[Iterator[object]] = [iter([value])]
+    while unfinished:
+        for item in unfinished[-1]:
+            if isinstance(item, dict | list | tuple):
+                inner = chain.from_iterable(item.items()) if isinstance(item, dict) else iter(item)
+                unfinished.append(inner)
+                break
+            yield str(item)
+        else:
+            unfinished.pop()
+
+
+def _start_of(texts: Iterable[str]) -> str:
+    start = ""
+    for text in texts:
+        if len(start := f"{start}{text[:_TOOL_INDEXED]} ") > _TOOL_INDEXED:
+            break
+    return start[:-1][:_TOOL_INDEXED]
 
 
 def _fold(text: str) -> str:
