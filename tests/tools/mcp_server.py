@@ -1,4 +1,7 @@
-"""A real MCP server: on stdio, or with the argument `http` or `sse` on a port that it prints."""
+"""A real MCP server: on stdio, or with the argument `http` or `sse` on a port that it prints.
+
+A second argument is the descriptor of a socket to listen on.
+"""
 
 import os
 import signal
@@ -6,7 +9,7 @@ import socket
 import sys
 
 import uvicorn
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("shop")
@@ -45,13 +48,30 @@ def freeze() -> str:
     return "thawed"
 
 
+@server.tool()
+async def grow(context: Context) -> list[int]:
+    server.add_tool(lambda: "new", name="fresh")
+    await context.notify_tools_changed()
+    return [1, 2]
+
+
+@server.tool()
+async def grow_and_announce(context: Context) -> None:
+    """Tell a client that connected with `initialize`, which has no subscriptions."""
+    server.add_tool(lambda: "new", name="fresh")
+    await context.session.send_tool_list_changed()
+
+
 def serve_http(app):
     async def guarded(scope, receive, send):
         if scope["type"] == "http":
             assert (b"x-team", b"blue") in scope["headers"]
         await app(scope, receive, send)
 
-    listener = socket.create_server(("127.0.0.1", 0))
+    if sys.argv[2:]:
+        listener = socket.socket(fileno=int(sys.argv[2]))
+    else:
+        listener = socket.create_server(("127.0.0.1", 0))
     print(listener.getsockname()[1], flush=True)
     uvicorn.Server(uvicorn.Config(guarded, log_level="critical")).run([listener])
 

@@ -2,6 +2,7 @@ import json
 import socket
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import anyio
@@ -23,6 +24,7 @@ def shop(**settings):
     return open_bench(mcp={"servers": {"shop": settings}})
 
 
+@pytest.mark.slow
 async def test_a_stdio_servers_tools_work_and_it_ends_with_the_host(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "made-up-key")
     async with shop(command=SERVER, env={"SHOP": "open"}) as bench:
@@ -65,6 +67,38 @@ async def test_an_http_server_gets_its_headers_and_its_death_is_a_failed_call(tr
             server.kill()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("transport", "path"), [("streamable-http", "mcp"), ("sse", "sse")])
+async def test_an_http_servers_changed_tools_and_its_restart_are_followed(transport, path):
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+
+        async def start():
+            fd = listener.fileno()
+            server = subprocess.Popen(
+                [*SERVER, path, str(fd)], stdout=subprocess.PIPE, pass_fds=[fd]
+            )
+            stack.enter_context(server)
+            stack.callback(server.kill)
+            return server, int(await anyio.to_thread.run_sync(server.stdout.readline))
+
+        server, port = await start()
+        url = f"http://127.0.0.1:{port}/{path}"
+        async with shop(url=url, transport=transport, headers={"x-team": "blue"}) as bench:
+            await bench.calls()
+            with anyio.fail_after(30):  # The news comes on a stream of its own, once that is open.
+                while "shop__fresh" not in bench.request.tools:
+                    await bench.calls(call("shop__grow_and_announce"))
+            assert await bench.calls(call("shop__fresh")) == ["new"]
+
+            server.kill()
+            server.wait()
+            server, _ = await start()
+            [me] = await bench.calls(call("shop__whoami"))
+            assert me.startswith(f"{server.pid} ")
+            await bench.calls()
+            assert "shop__fresh" not in bench.request.tools
+
+
 @pytest.mark.parametrize(
     ("settings", "error", "words"),
     [
@@ -101,6 +135,24 @@ async def test_the_limit_of_a_call_does_not_hurry_the_start():
 async def test_servers_of_either_era_work_and_may_send_broken_text(habit):
     async with shop(command=[*PLAIN, habit]) as bench:
         assert await bench.calls(call("shop__snip")) == ["half an emoji: ?"]
+
+
+@pytest.mark.slow
+async def test_a_modern_servers_changed_tools_are_followed():
+    refuses_initialize = """
+        read -r first
+        case "$first" in *'"initialize"'*)
+            id=$(echo "$first" | sed 's/.*"id":\\([0-9]*\\).*/\\1/')
+            echo '{"jsonrpc":"2.0","id":'$id',"error":{"code":-32601,"message":"no"}}'
+            cat >/dev/null; exit;;
+        esac
+        { echo "$first"; cat; } | "$@"
+    """
+    async with shop(command=["sh", "-c", refuses_initialize, "sh", *SERVER]) as bench:
+        assert await bench.calls(call("shop__grow")) == ["1\n2"]
+        with anyio.fail_after(20):  # The news comes on a stream of its own.
+            while "shop__fresh" not in bench.request.tools:
+                await bench.calls()
 
 
 async def test_a_server_need_not_have_tools():

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness_protocol import Entry, Route, Tool, ToolCall
+from harness_protocol import MAX_NESTING, Entry, Route, Tool, ToolCall
 from harness_protocol.plan import build_plan, normalize_schema, repair_history, repair_policy
+from odd_values import nested
 
 CASES = json.loads((Path(__file__).parents[1] / "cases/tool_schema.json").read_text())
 OPENAI = Route(provider="openai", model="gpt-5.5", api="openai-responses")
@@ -72,6 +73,16 @@ def test_one_malformed_schema_does_not_spoil_the_plan(route, odd):
     broken = {"properties": {"a": {"additionalProperties": False, **odd}}, "required": ["a"]}
     _, specs = planned(route, {**broken, "additionalProperties": False}, {})
     assert specs[-1].name == "t1"
+
+
+@pytest.mark.parametrize("route", [OPENAI, CLAUDE, GEMINI])
+@pytest.mark.parametrize("levels", [MAX_NESTING + 1, 5000])
+def test_a_schema_that_nests_too_deeply_costs_only_its_own_tool(route, levels):
+    plan, specs = planned(route, nested(levels), {})
+    assert [spec.name for spec in specs] == ["t1"]
+    assert plan.diagnostics == (
+        "tool t0 is not offered: its schema nests more than 800 levels deep",
+    )
 
 
 def test_turns_alternate_only_where_the_api_demands_it():

@@ -151,6 +151,7 @@ weather(city="Oslo")
     assert (len(bench.result.media), len(bench.request.images)) == (1, 1)
 
 
+@pytest.mark.slow
 async def test_code_meets_its_limits_and_the_turn_goes_on():
     limits = {"timeoutMs": 300, "maxOutputBytes": 500, "maxToolCalls": 2}
     expected = {

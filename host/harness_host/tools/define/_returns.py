@@ -6,7 +6,7 @@ from pathlib import Path
 import anyio
 
 from harness_host.tools._types import to_json
-from harness_protocol import Media, ToolResult
+from harness_protocol import Media, ToolResult, plain_json
 
 MAX_FILE_BYTES = 32 << 20
 
@@ -35,7 +35,12 @@ async def as_result(value: object) -> ToolResult:
 def _text(value: object) -> str:
     # Make a plain `str`, since a subclass could not be stored. `str(value)` would not do: it gives
     # the name of a `(str, Enum)` member, not its value.
-    return str.__str__(value) if isinstance(value, str) else to_json(value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    try:
+        return to_json(value)
+    except (UnicodeEncodeError, RecursionError):  # The tool has run, and must not seem to fail.
+        return to_json(plain_json(value))
 
 
 def _read(path: Path) -> Media:

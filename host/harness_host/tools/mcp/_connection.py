@@ -1,11 +1,11 @@
 """One connection to an MCP server, through the official SDK."""
 
-import base64
 import json
 import logging
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import anyio
@@ -14,15 +14,20 @@ import mcp
 import pydantic
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from mcp import types
+from mcp.client import NotificationFilter
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.shared.message import SessionMessage
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
 from harness_host.config import McpServer
 from harness_host.tools._process import LineProcess, open_process
-from harness_host.tools._types import to_json
-from harness_protocol import Media, ToolResult, __version__, open_tasks
+from harness_host.tools.mcp._middleware import AS_TASK, ORIGINAL, keep_originals
+from harness_host.tools.mcp._results import read_result
+from harness_protocol import Tasks, ToolResult, __version__, open_tasks
+from harness_protocol.errors import ConfigError
+from harness_protocol.http import Network
 
 START_SECONDS = 30
 PROBE_SECONDS = 5
@@ -35,19 +40,23 @@ log = logging.getLogger("harness_host")
 class McpConnection:
     """A connection to one MCP server, which stays open while one task runs `hold`.
 
-    Once `settled` is set, either `tools` holds the server's tools or `problem` says what went
-    wrong. `mode` is the SDK's handshake mode. `was_refused` says that the server answered with an
-    error while we were connecting.
+    Once `settled` is set, either `tools` holds the tools as the server listed them, or `problem`
+    says what went wrong. `mode` is the SDK's handshake mode. `was_refused` says that the server
+    answered with an error while we were connecting, and `is_misconfigured` that the fault is in the
+    settings or the environment.
     """
 
-    def __init__(self, settings: McpServer, mode: str) -> None:
-        self._settings, self.mode = settings, mode
+    def __init__(self, settings: McpServer, mode: str, tasks: Tasks) -> None:
+        self._settings, self._mode, self._tasks = settings, mode, tasks
         self._life = anyio.CancelScope(deadline=anyio.current_time() + START_SECONDS)
         self._closing, self._closed = anyio.Event(), anyio.Event()
-        self._is_suspect = self.was_refused = False
+        self._is_suspect = self.was_refused = self.is_misconfigured = False
+        self._tools_changed = self._misses_changes = False
+        self._relisted: anyio.Event | None = None
+        self._relisting_deadline, self._relisting_problem = 0.0, ""
         self.settled = anyio.Event()
-        self.tools: list[types.Tool] = []
-        self.problem = ""
+        self.tools: list[object] = []
+        self.instructions = self.problem = ""
 
     @property
     def is_over(self) -> bool:
@@ -64,6 +73,7 @@ class McpConnection:
                     await self._closing.wait()
         except Exception as error:
             self.was_refused = not self.is_over and isinstance(_cause(error), MCPError)
+            self.is_misconfigured = isinstance(_cause(error), ConfigError)
             self._end(_describe(error))
         finally:
             self._end(f"it gave no answer within {START_SECONDS:g} s")
@@ -74,16 +84,44 @@ class McpConnection:
         self._end("it was stopped")
         await self._closed.wait()
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        """Call one of the server's tools. Raises `ConnectionError` if it gives no result."""
+    async def refresh_tools(self) -> str:
+        """Bring `tools` up to date if the server has changed them. Returns what went wrong.
+
+        Callers share one request, and one short wait for it, so a slow server delays few turns.
+        """
+        is_due = (self._tools_changed or self._misses_changes) and not self.is_over
+        if is_due and self._relisted is None:
+            self._relisted = anyio.Event()
+            self._relisting_deadline = anyio.current_time() + PROBE_SECONDS
+            self._tasks.spawn(self._relist, self._relisted)
+        if self._relisted is None:
+            return ""
+        with anyio.CancelScope(deadline=self._relisting_deadline):
+            await self._relisted.wait()
+            return self._relisting_problem
+        return f"it gave no answer within {PROBE_SECONDS:g} s"
+
+    async def call(self, name: str, arguments: dict[str, Any], *, as_task: bool) -> ToolResult:
+        """Call one of the server's tools. Raises `ConnectionError` if it gives no result.
+
+        That is a `ConnectionRefusedError` if an HTTP server has forgotten our session, as after a
+        restart, and so did not run the tool.
+        """
+        failure = ConnectionError
+        meta: Any = {AS_TASK: True} if as_task else None
         try:
             with anyio.move_on_after(self._settings.timeout_seconds):
-                return _as_result(await self._client.call_tool(name, arguments))
+                return read_result(
+                    _original(await self._client.call_tool(name, arguments, meta=meta))
+                )
             problem = f"it gave no answer within {self._settings.timeout_seconds:g} s"
         except Exception as error:
             problem = self.problem or _describe(error)
+            # A task may have begun before the session was lost.
+            if isinstance(error, SessionNotFoundError) and not as_task:
+                failure = ConnectionRefusedError
         self._is_suspect = True
-        raise ConnectionError(problem)
+        raise failure(problem)
 
     async def close_if_hung(self) -> None:
         """After a failed call, probe the server, and close the connection if the probe fails too.
@@ -107,28 +145,91 @@ class McpConnection:
     async def _connect(self, stack: AsyncExitStack) -> None:
         me = types.Implementation(name="harness-host", version=__version__)
         client = mcp.Client(
-            await self._transport(stack), client_info=me, cache=None, mode=self.mode
+            await self._transport(stack),
+            client_info=me,
+            cache=None,
+            mode=self._mode,
+            middleware=[keep_originals, NotificationFilter(self._on_notification)],
+            validate_tool_results=False,
         )
         self._client = await stack.enter_async_context(client)
+        self.instructions = client.instructions or ""
+        tools = client.server_capabilities.tools
+        if client.protocol_version in MODERN_PROTOCOL_VERSIONS and tools and tools.list_changed:
+            (await stack.enter_async_context(open_tasks())).spawn(self._subscribe)
         try:
-            page = await self._client.list_tools()
+            await self._list_tools()
         except MCPError as error:
-            if error.code != types.METHOD_NOT_FOUND:
+            if error.code != types.METHOD_NOT_FOUND:  # Then it has only resources or prompts.
                 raise
-            return  # It has only resources or prompts.
-        self.tools += page.tools
-        while page.next_cursor:
+
+    def _on_notification(self, message: Any) -> Any:
+        self._tools_changed |= message.method == "notifications/tools/list_changed"
+        return message
+
+    async def _subscribe(self) -> None:
+        """Ask to hear of changed tools, which a modern server does not announce otherwise."""
+        with suppress(Exception):
+            async with self._client.listen(tools_list_changed=True) as changes:
+                self._tools_changed = True
+                async for _ in changes:
+                    self._tools_changed = True
+        self._misses_changes = True
+
+    async def _list_tools(self) -> None:
+        self._tools_changed = False
+        page = await self._client.list_tools()
+        tools, cursors = [*page.tools], set()
+        while page.next_cursor and page.next_cursor not in cursors:
+            cursors.add(page.next_cursor)
             page = await self._client.list_tools(cursor=page.next_cursor)
-            self.tools += page.tools
+            tools += page.tools
+        self.tools = [_original(tool) for tool in tools]
+
+    async def _relist(self, done: anyio.Event) -> None:
+        problem = f"it gave no answer within {self._settings.timeout_seconds:g} s"
+        try:
+            with anyio.move_on_after(self._settings.timeout_seconds):
+                await self._list_tools()
+                problem = ""
+        except Exception as error:
+            problem = self.problem or _describe(error)
+        self._tools_changed |= bool(problem)
+        self._relisted, self._relisting_problem = None, problem
+        done.set()
 
     async def _transport(self, stack: AsyncExitStack) -> Any:
         url, headers = self._settings.url, self._settings.headers
         if url is None:
             return self._open_stdio()
+        options = await anyio.to_thread.run_sync(Network.of(url).client_options)
+        new_client = partial(httpx2.AsyncClient, **options)
         if self._settings.transport == "sse":
-            return sse_client(url, headers, max_sse_event_size=_MAX_EVENT_BYTES)
-        http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
+            return self._open_sse(url, new_client)
+        http = await stack.enter_async_context(new_client(headers=headers, timeout=None))
         return streamable_http_client(url, http_client=http, max_sse_event_size=_MAX_EVENT_BYTES)
+
+    @asynccontextmanager
+    async def _open_sse(self, url: str, new_client: Any) -> AsyncIterator[tuple[Any, Any]]:
+        """The SDK's SSE transport, which by itself would not tell us that its stream has ended."""
+        heard, incoming = anyio.create_memory_object_stream[Any](math.inf)
+
+        async def relay(events: AsyncIterable[object]) -> None:
+            with heard, suppress(anyio.BrokenResourceError):
+                async for event in events:
+                    await heard.send(event)
+                self._end("it closed the connection")
+
+        transport = sse_client(
+            url,
+            self._settings.headers,
+            httpx_client_factory=new_client,
+            max_sse_event_size=_MAX_EVENT_BYTES,
+        )
+        with heard, incoming:
+            async with transport as (events, outgoing), open_tasks() as tasks:
+                tasks.spawn(relay, events)
+                yield incoming, outgoing
 
     @asynccontextmanager
     async def _open_stdio(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -171,6 +272,10 @@ async def _speak(program: LineProcess, said: ObjectReceiveStream[SessionMessage]
             program.write(item.message.model_dump_json(by_alias=True, exclude_unset=True).encode())
 
 
+def _original(stand_in: types.Tool | types.CallToolResult) -> Any:
+    return (stand_in.meta or {})[ORIGINAL]
+
+
 def _cause(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
@@ -185,25 +290,3 @@ def _describe(error: BaseException) -> str:
             f"its {cause.title} is not valid at {'.'.join(map(str, first['loc']))}: {first['msg']}"
         )
     return str(cause) or type(cause).__name__
-
-
-def _as_result(result: types.CallToolResult) -> ToolResult:
-    parts = [_part(block) for block in result.content]
-    texts = [part for part in parts if isinstance(part, str)]
-    if not parts and result.structured_content is not None:
-        texts.append(to_json(result.structured_content))
-    media = tuple(part for part in parts if isinstance(part, Media))
-    return ToolResult("\n".join(texts), media, result.is_error)
-
-
-def _part(block: types.ContentBlock) -> str | Media:
-    if isinstance(block, types.TextContent):
-        return block.text
-    if isinstance(block, types.ImageContent | types.AudioContent):
-        return Media(base64.b64decode(block.data), block.mime_type)
-    if isinstance(block, types.ResourceLink):
-        return f"{block.name}: {block.uri}"
-    if isinstance(resource := block.resource, types.TextResourceContents):
-        return resource.text
-    mime_type = resource.mime_type or "application/octet-stream"
-    return Media(base64.b64decode(resource.blob), mime_type, resource.uri.rpartition("/")[2])

@@ -1,51 +1,64 @@
 """Tools from the config's `mcp.servers`. All sessions share one connection to each server."""
 
-import hashlib
 import importlib
 import importlib.util
-import re
-from functools import partial
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import Context
 from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 import anyio
 
 from harness_host.config import Config, McpServer
-from harness_protocol import Secrets, Tasks, Tool, ToolResult
-from harness_protocol.errors import ConfigError, HandshakeError
+from harness_host.tools.mcp._listing import ListedTool, Listing
+from harness_protocol import Secrets, Tasks, Tool, ToolResult, Waits, delay_forks, plain_text
+from harness_protocol.errors import AbortedError, ConfigError, HandshakeError, HostError
 from harness_protocol.hooks import TurnContext
-from harness_protocol.transport import is_installed
+from harness_protocol.http import Network
+from harness_protocol.transport import Origin, is_installed
 
 if TYPE_CHECKING:
     from harness_host.tools.mcp._connection import McpConnection
 
+# How long turns wait for the start of a server that is not required.
+PATIENCE_SECONDS = 10.0
+FIRST_BACKOFF_SECONDS = 5.0
+_LONGEST_BACKOFF_SECONDS = 300.0
 _CONNECTION_MODULE = "harness_host.tools.mcp._connection"
-_MAX_NAME_CHARS = 64
 
 
 class McpServers:
     """The config's MCP servers, which are started when their tools are first needed."""
 
     def __init__(self, config: Config, tasks: Tasks, secrets: Secrets) -> None:
-        self._config = config
-        self._servers = [
-            _Server(name, settings, tasks, secrets) for name, settings in config.mcp.servers.items()
-        ]
-        self._tools: list[Tool] | None = None
+        self._servers = [_Server(name, config, tasks, secrets) for name in config.mcp.servers]
+        self._has_sdk = False
 
     async def tools(self) -> list[Tool]:
-        """Every server's tools, fetched once.
+        """The tools that the servers have now. The current `Waits` is warned of any left out.
 
-        Raises `ConfigError` or `HandshakeError`. A failure is not cached, so a later call tries
-        again.
+        Raises `ConfigError` or `HandshakeError` if a required server does not start. A later call
+        tries again.
         """
-        if self._tools is None:
-            for server in self._servers:
-                self._config.require("mcp", "servers", server.name)
+        if not self._has_sdk:
             await _import_sdk()
-            for server in self._servers:
-                server.start()
-            self._tools = [tool for server in self._servers for tool in await server.tools()]
-        return self._tools
+            self._has_sdk = True
+        for server in self._servers:
+            server.start_for_turn()
+        tools: dict[str, Tool] = {}
+        for server in self._servers:
+            for tool in await server.tools():
+                if tools.setdefault(tool.name, tool) is not tool:
+                    Waits.current().warn(
+                        f"the tool {tool.name} of MCP server {server.name} is left out: "
+                        "a tool of another server has that name"
+                    )
+        return list(tools.values())
+
+    def instructions(self, offered: Collection[str]) -> str:
+        """What the servers tell a model that has the `offered` tools."""
+        return "\n\n".join(filter(None, (each.instructions(offered) for each in self._servers)))
 
     async def aclose(self) -> None:
         async with anyio.create_task_group() as group:
@@ -58,78 +71,195 @@ async def _import_sdk() -> None:
         raise ConfigError("mcp.servers needs the MCP SDK: pip install 'harness-host[mcp]'")
     # The import takes most of a second, so it runs on a thread, where it blocks no other session.
     await anyio.to_thread.run_sync(
-        importlib.import_module, _CONNECTION_MODULE, abandon_on_cancel=True
+        delay_forks()(importlib.import_module), _CONNECTION_MODULE, abandon_on_cancel=True
     )
 
 
-class _Server:
-    """One configured MCP server, which is reconnected when it is needed and has gone away."""
+def _watch(settings: McpServer) -> Callable[[], bool]:
+    """A check of whether anything that a start depends on has changed since now."""
+    if (url := settings.url) is None:
+        return Origin(settings.command, settings.env, settings.cwd).has_changed
+    try:
+        network = Network.of(url)
+    except ValueError:  # The URL is not valid, which the start will report.
+        return lambda: False
+    return lambda: Network.of(url) != network
 
-    def __init__(self, name: str, settings: McpServer, tasks: Tasks, secrets: Secrets) -> None:
-        self.name, self._settings, self._tasks, self._secrets = name, settings, tasks, secrets
+
+class _Start:
+    """One try to start a server. Once it is `done`, it has a `connection` or a `failure`.
+
+    Turns that can do without the server wait for it only until `deadline`.
+    """
+
+    def __init__(self, settings: McpServer, patience: float) -> None:
+        self.is_outdated = _watch(settings)
+        self.deadline = anyio.current_time() + patience
+        self.done = anyio.Event()
+        self.connection: McpConnection | None = None
+        self.failure: HostError | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.done.is_set() and (self.connection is None or self.connection.is_over)
+
+    async def wait(self) -> "McpConnection":
+        await self.done.wait()
+        if self.failure is not None:
+            raise HostError.from_info(self.failure.info)  # A copy: each turn attaches its result.
+        assert self.connection is not None
+        return self.connection
+
+
+class _Server:
+    """One configured MCP server, which is started again when it has gone away or is outdated.
+
+    A server may keep state from one call to the next, such as an open page. So an outdated one is
+    kept until the attempts that have called it are over.
+    """
+
+    def __init__(self, name: str, config: Config, tasks: Tasks, secrets: Secrets) -> None:
+        self.name, self._config, self._tasks, self._secrets = name, config, tasks, secrets
+        self._settings = settings = config.mcp.servers[name]
+        self._start: _Start | None = None
         self._connection: McpConnection | None = None
-        # `initialize` comes first: the newer `server/discover` makes some servers hang or exit.
-        self._mode = "legacy"
+        self._listing: Listing | None = None
+        self._instructions = ""
+        self._failure: HostError | None = None
+        self._retry_at, self._backoff = 0.0, FIRST_BACKOFF_SECONDS
+        self._listers = 0
+        self._callers: WeakSet[Waits] = WeakSet()
+        self._closed = False
         secrets.add_named(settings.env)
         secrets.add_named(settings.headers)
         secrets.add((settings.url or "").partition("?")[2])
 
-    def start(self) -> "McpConnection":
-        from harness_host.tools.mcp._connection import McpConnection
-
-        if self._connection is None or self._connection.is_over:
-            command = self._settings.command
-            if command and not is_installed(command[0], self._settings.env):
-                raise ConfigError(f"mcp.servers.{self.name}.command: {command[0]} is not installed")
-            self._connection = McpConnection(self._settings, self._mode)
-            self._tasks.spawn(self._connection.hold)
-        return self._connection
+    def start_for_turn(self) -> None:
+        """Start the server if a new turn calls for that. It does not wait."""
+        start = self._start
+        if start is None or (start.done.is_set() and self._is_idle and start.is_outdated()):
+            self._listing = self._failure = None
+            self._begin()
+        elif start.is_over and self._settings.required:
+            if self._listing is None:  # Otherwise the next call of one of its tools starts it.
+                self._begin()
+        elif start.is_over and anyio.current_time() >= self._retry_at:
+            self._begin()
 
     async def tools(self) -> list[Tool]:
-        connection = await self._wait_ready(self._connection or self.start())
-        return [
-            Tool(
-                name=_tool_name(self.name, listed.name),
-                description=listed.description or "",
-                input_schema=listed.input_schema,
-                run=partial(self._call, listed.name),
-                # The connection applies the timeout itself, so that it can tell one from an
-                # interrupt.
-                timeout=0,
-            )
-            for listed in connection.tools
-        ]
+        assert self._start is not None
+        start, warn = self._start, Waits.current().warn
+        with self._while_listing():
+            if self._settings.required and self._listing is None:
+                await start.wait()
+            elif not self._settings.required:
+                with anyio.CancelScope(deadline=start.deadline):
+                    await start.done.wait()
+                if start.failure or not start.done.is_set():
+                    problem = self._failure or f"MCP server {self.name} is still starting"
+                    warn(f"{problem}; this turn runs without its tools")
+                    return []
+            if start.connection is not None:
+                if problem := await start.connection.refresh_tools():
+                    warn(f"MCP server {self.name} did not list its changed tools: {problem}")
+                self._adopt(start.connection)
+        assert self._listing is not None
+        for warning in self._listing.warnings:
+            warn(warning)
+        return self._listing.tools
+
+    def instructions(self, offered: Collection[str]) -> str:
+        tools = self._listing.tools if self._listing and self._instructions else ()
+        if not any(tool.name in offered for tool in tools):
+            return ""
+        return f"The MCP server {self.name} says this about its tools:\n{self._instructions}"
 
     async def aclose(self) -> None:
+        self._closed = True
         if self._connection is not None:
             await self._connection.aclose()
 
-    async def _wait_ready(self, connection: "McpConnection") -> "McpConnection":
-        await connection.settled.wait()
-        if connection.was_refused and connection.mode == "legacy":
-            self._mode = "auto"
-            return await self._wait_ready(self.start())
-        if connection.is_over:
-            problem = self._secrets.redact(connection.problem)
-            raise HandshakeError(
-                f"MCP server {self.name} did not start: {problem}; check mcp.servers.{self.name}"
-            )
-        return connection
+    @property
+    def _is_idle(self) -> bool:
+        return not self._listers and all(caller.is_over for caller in self._callers)
 
-    async def _call(self, name: str, arguments: dict[str, Any], _: TurnContext) -> ToolResult:
-        await self.start().close_if_hung()
-        connection = await self._wait_ready(self.start())
+    @contextmanager
+    def _while_listing(self) -> Iterator[None]:
+        self._listers += 1
         try:
-            return await connection.call(name, arguments)
+            yield
+        finally:
+            self._listers -= 1
+
+    def _begin(self) -> _Start:
+        # A server that failed last time is not waited for again.
+        self._start = _Start(self._settings, 0 if self._failure else PATIENCE_SECONDS)
+        # A server serves many turns, so it must not keep the context variables of the first.
+        Context().run(self._tasks.spawn, self._settle, self._start)
+        return self._start
+
+    async def _settle(self, start: _Start) -> None:
+        try:
+            start.connection = await self._connect()
+            self._adopt(start.connection)
+            self._failure, self._backoff = None, FIRST_BACKOFF_SECONDS
+        except HostError as error:
+            start.failure = self._failure = error
+            self._retry_at = anyio.current_time() + self._backoff
+            self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF_SECONDS)
+        finally:
+            start.done.set()
+
+    async def _connect(self) -> "McpConnection":
+        from harness_host.tools.mcp._connection import McpConnection
+
+        # `initialize` comes first: the newer `server/discover` makes some servers hang or exit.
+        for mode in ("legacy", "auto"):
+            if self._connection is not None:
+                await self._connection.aclose()  # It may hold a port or a lock.
+            self._check_settings()
+            connection = self._connection = McpConnection(self._settings, mode, self._tasks)
+            self._tasks.spawn(connection.hold)
+            await connection.settled.wait()
+            if not connection.is_over:
+                return connection
+            if not connection.was_refused:
+                break
+        failure = (
+            f"MCP server {self.name} did not start: {self._secrets.redact(connection.problem)}"
+        )
+        if connection.is_misconfigured:
+            raise ConfigError(failure)
+        raise HandshakeError(f"{failure}; check mcp.servers.{self.name}")
+
+    def _check_settings(self) -> None:
+        if self._closed:
+            raise AbortedError("the host is closed")
+        self._config.require("mcp", "servers", self.name)
+        command = self._settings.command
+        if command and not is_installed(command[0], self._settings.env):
+            raise ConfigError(f"mcp.servers.{self.name}.command: {command[0]} is not installed")
+
+    def _adopt(self, connection: "McpConnection") -> None:
+        self._instructions = plain_text(connection.instructions).strip()
+        if self._listing is None or self._listing.listed is not connection.tools:
+            self._listing = Listing(self.name, self._settings, connection.tools, self._call)
+
+    async def _call(
+        self, tool: ListedTool, arguments: dict[str, Any], _: TurnContext
+    ) -> ToolResult:
+        self._callers.add(Waits.current())
+        try:
+            with suppress(ConnectionRefusedError):  # It did not run, so a new session may try.
+                return await self._try_call(tool, arguments)
+            return await self._try_call(tool, arguments)
         except ConnectionError as error:
             problem = self._secrets.redact(str(error))
             return ToolResult(f"MCP server {self.name} failed: {problem}", is_error=True)
 
-
-def _tool_name(server: str, tool: str) -> str:
-    """`server__tool`. A name that had to be changed ends in a hash, so that no two collide."""
-    name = f"{server}__{tool}"
-    valid = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    if valid == name and len(name) <= _MAX_NAME_CHARS:
-        return name
-    return f"{valid[: _MAX_NAME_CHARS - 7]}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    async def _try_call(self, tool: ListedTool, arguments: dict[str, Any]) -> ToolResult:
+        assert self._start is not None
+        if self._start.connection is not None:
+            await self._start.connection.close_if_hung()
+        connection = await (self._begin() if self._start.is_over else self._start).wait()
+        return await connection.call(tool.name, arguments, as_task=tool.needs_task)

@@ -9,9 +9,11 @@ from typing import Any
 import msgspec
 
 from harness_host.config import CodeMode
+from harness_host.tools._attachments import label, text_of
 from harness_host.tools._process import open_process
 from harness_protocol import Media, ToolResult
 from harness_protocol.errors import ConfigError
+from harness_protocol.transport import decode
 
 CallTool = Callable[[str, dict[str, Any]], Awaitable[ToolResult]]
 
@@ -52,7 +54,7 @@ async def run_code(code: str, tools: Iterable[str], limits: CodeMode, call: Call
     async with open_process(_SANDBOX, env={"PYTHONPATH": ":".join(filter(None, sys.path))}) as box:
         box.write(msgspec.json.encode(job))
         async for line in box.lines:
-            message = msgspec.json.decode(line, type=_Call | _Done)
+            message: _Call | _Done = decode(line, _Call | _Done, what="a message of the sandbox")  # type: ignore[arg-type]
             if isinstance(message, _Done):
                 return ToolResult(message.text, tuple(media), message.failed)
             if (calls := calls + 1) > limits.max_tool_calls:
@@ -62,5 +64,10 @@ async def run_code(code: str, tools: Iterable[str], limits: CodeMode, call: Call
                 return ToolResult(problem, tuple(media), is_error=True)
             result = await call(message.name, message.arguments)
             media += result.media
-            box.write(msgspec.json.encode({"text": result.text, "isError": result.is_error}))
+            box.write(msgspec.json.encode({"text": _value(result), "isError": result.is_error}))
         return ToolResult(f"The sandbox failed: {await box.stop()}", is_error=True)
+
+
+def _value(result: ToolResult) -> str:
+    """What a call gives the code. Nothing is added to a tool's text, which the code may parse."""
+    return result.text or "\n".join(text_of(item) or label(item) for item in result.media)

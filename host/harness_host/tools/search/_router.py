@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -15,6 +16,8 @@ from harness_host.tools.search._catalog import Catalog, summary
 from harness_host.tools.search._code import require_sandbox, run_code
 from harness_protocol import Tool, ToolCall, ToolResult
 from harness_protocol.errors import HostError
+
+Invoke = Callable[[ToolCall], Awaitable[ToolResult]]
 
 # OpenClaw's names for the tools that small models handle worst.
 _HEAVY = frozenset(
@@ -41,18 +44,22 @@ class ToolRouter:
     """Decides which tools the model sees in one attempt, and routes its calls.
 
     With tool search or code mode, `visible` holds only the control tools, and `instructions` tells
-    the model how to use them. Every call of a real tool goes through `invoke`. `reserved` are the
-    names that the runtime keeps for its own tools.
+    the model how to use them. Every call of a real tool goes through `invoke`, or through
+    `invoke_whole` if code made it, and then the code's result goes through `for_model`. `reserved`
+    are the names that the runtime keeps for its own tools.
     """
 
     def __init__(
         self,
         tools: Sequence[Tool],
         agent: Agent,
-        invoke: Callable[[ToolCall], Awaitable[ToolResult]],
-        reserved: Sequence[str] = (),
+        invoke: Invoke,
+        reserved: Sequence[str],
+        invoke_whole: Invoke,
+        for_model: Callable[[ToolResult], ToolResult],
     ) -> None:
-        self._agent, self._invoke = agent, invoke
+        self._agent, self._invoke, self._invoke_whole = agent, invoke, invoke_whole
+        self._for_model = for_model
         self._catalog = Catalog(tool for tool in tools if not _is_left_out(tool, agent))
         self._search = agent.tool_search
         if agent.local_model_lean and len(self._catalog.tools) > _LEAN_VISIBLE:
@@ -68,8 +75,8 @@ class ToolRouter:
     async def call(self, call: ToolCall) -> ToolResult:
         """Answer a call of a control tool, or run a real tool, even one that is hidden."""
         if (control := self._controls.get(call.name)) is None:
-            return await self._run(call)
-        if problem := check_arguments(control, call.arguments):
+            return await self._run(self._invoke, call)
+        if problem := await check_arguments(control, call.arguments):
             return ToolResult(problem, is_error=True)
         result: ToolResult = await control(**control.signature.keywords(call.arguments, None))
         return result
@@ -103,7 +110,7 @@ class ToolRouter:
     @tool
     async def tool_call(self, id: str, args: dict[str, Any] | None = None) -> ToolResult:
         """Run the tool `id` with the arguments `args`."""
-        return await self._run_hidden(id, args or {})
+        return await self._run_hidden(self._invoke, id, args or {})
 
     @tool
     async def run_code(self, code: str) -> ToolResult:
@@ -116,9 +123,9 @@ class ToolRouter:
         """
         assert self._agent.code_mode is not None
         try:
-            return await run_code(
-                code, self._catalog.tools, self._agent.code_mode, self._run_hidden
-            )
+            call = partial(self._run_hidden, self._invoke_whole)
+            result = await run_code(code, self._catalog.tools, self._agent.code_mode, call)
+            return self._for_model(result)
         except HostError as error:
             return ToolResult(f"The sandbox failed: {error}", is_error=True)
 
@@ -137,15 +144,20 @@ class ToolRouter:
             count=len(self._catalog.tools), finder=self._finder
         )
 
-    async def _run_hidden(self, name: str, arguments: dict[str, Any]) -> ToolResult:
-        return await self._run(ToolCall(f"hidden-{next(self._numbers)}", name, arguments))
+    async def _run_hidden(self, invoke: Invoke, name: str, arguments: dict[str, Any]) -> ToolResult:
+        return await self._run(invoke, ToolCall(f"hidden-{next(self._numbers)}", name, arguments))
 
-    async def _run(self, call: ToolCall) -> ToolResult:
+    async def _run(self, invoke: Invoke, call: ToolCall) -> ToolResult:
         if call.name in self._left_out:
             return ToolResult(f"Not run: there is no tool called {call.name}.", is_error=True)
-        result = await self._invoke(call)
+        result = await invoke(call)
         found = self._catalog.tools.get(call.name)
-        if self._controls and found and result.is_error and check_arguments(found, call.arguments):
+        if (
+            self._controls
+            and found
+            and result.is_error
+            and await check_arguments(found, call.arguments)
+        ):
             # The model may have guessed, since it never saw the schema.
             text = f"{result.text}\nIts schema is {to_json(found.input_schema)}"
             return ToolResult(text, is_error=True)
