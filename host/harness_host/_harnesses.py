@@ -1,7 +1,6 @@
 """The life of the registered harnesses: opened when first needed, and closed with the host."""
 
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import anyio
@@ -9,6 +8,7 @@ import anyio
 from harness_host._background import run_bounded
 from harness_host.telemetry._recorder import Recorder
 from harness_protocol import Binding, Harness, HarnessContext, Secrets, Tasks
+from harness_protocol.deadlines import HOST_STOP_SECONDS, SLOW_STOP_SECONDS
 
 
 class Harnesses:
@@ -27,6 +27,8 @@ class Harnesses:
         self._tasks, self._secrets, self._recorder = tasks, secrets, recorder
         self._opening = {id: anyio.Lock() for id in registered}
         self._opened: dict[str, Harness] = {}
+        self._resetting: dict[str, set[anyio.CancelScope]] = {id: set() for id in registered}
+        self.ids = tuple(registered)
 
     async def open(self, harness: Harness) -> None:
         """Call `Harness.open`, unless that has been done."""
@@ -36,17 +38,21 @@ class Harnesses:
                     await harness.open(self._context(harness))
                     self._opened[harness.id] = harness
 
-    async def reset(self, session: str, bindings: Mapping[str, Binding]) -> None:
-        """Tell every harness that a session starts afresh. A failure is logged."""
+    async def reset(self, id: str, session: str, binding: Binding | None) -> None:
+        """Call `Harness.reset`, and raise whatever that raises, or `TimeoutError` if it hangs.
 
-        async def reset(harness: Harness) -> None:
-            await self.open(harness)
-            await harness.reset(session, bindings.get(harness.id))
-
-        async with anyio.create_task_group() as group:
-            for id, harness in self._registered.items():
-                work = partial(reset, harness)
-                group.start_soon(run_bounded, f"resetting {id}", work, self._secrets)
+        A harness may take many resets one by one. So the time starts again whenever one succeeds.
+        """
+        harness, waiting = self._registered[id], self._resetting[id]
+        with anyio.fail_after(HOST_STOP_SECONDS) as limit:
+            waiting.add(limit)
+            try:
+                await self.open(harness)
+                await harness.reset(session, binding)
+            finally:
+                waiting.remove(limit)
+        for limit in waiting:
+            limit.deadline = anyio.current_time() + HOST_STOP_SECONDS
 
     async def aclose(self) -> None:
         """Close the open harnesses, all at once. A failure is logged."""
@@ -60,4 +66,6 @@ class Harnesses:
             tasks=self._tasks,
             secrets=self._secrets,
             tap=self._recorder.tap if self._recorder else None,
+            host_state_dir=self._state_dir,
+            stop_seconds=SLOW_STOP_SECONDS,
         )

@@ -62,7 +62,7 @@ class TurnOptions(Options, total=False):
     """The options of a turn. `output` is a type or a JSON Schema."""
 
     images: Sequence[Media | str | os.PathLike[str]] | None
-    output: type | Mapping[str, Any] | None
+    output: type | Mapping[str, Any] | bool | None
     if_busy: IfBusy | None
 
 
@@ -145,6 +145,8 @@ def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
     """
     data: dict[str, Any] = {**options, **fields}
     output = data.pop("output", None)
+    if output is True:  # The schema that everything matches.
+        output = {}
     if isinstance(output, Mapping):
         data["output_schema"], output = dict(output), None
     handlers = Handlers(
@@ -173,7 +175,10 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
     if wanted is not None:
         from harness_host.tools._output import OutputSchema  # Most turns want plain text.
 
-        output = OutputSchema(wanted)
+        if spec.output_schema is None:
+            output = OutputSchema(wanted)
+        else:  # Checking a big schema takes seconds.
+            output = await anyio.to_thread.run_sync(OutputSchema, wanted, abandon_on_cancel=True)
     timeout = agent.timeout if spec.timeout is None else spec.timeout
     return TurnSettings(
         spec=spec,

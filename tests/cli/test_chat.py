@@ -87,6 +87,36 @@ def test_history_is_private_and_outlives_the_chat(fake_codex):
     assert stat.S_IMODE(history.stat().st_mode) == 0o600
 
 
+def typed(session, *messages):
+    with Terminal("chat", "--session", session) as terminal:
+        for keys in messages:
+            terminal.expect(PROMPT)
+            terminal.type(keys + "\n")
+            terminal.expect("afresh" if keys == "/reset" else " s ")
+        terminal.expect(PROMPT)
+        terminal.type("\x04")
+        assert terminal.wait() == 0
+
+
+def test_deleting_a_session_erases_its_lines_from_the_history(fake_codex):
+    typed("kept", "apple")
+    typed("gone", "  zebra café ", "/reset", "\x1b[200~pasted zebra\ranother zebra\x1b[201~")
+    history = Path(os.environ["HARNESS_HOST_HOME"], "chat-history")
+    assert history.read_text().count("zebra") == 3
+    assert cli("sessions", "delete", "gone").returncode == 0
+    assert history.read_text().split() == ["apple", "/reset"]
+    typed("kept", "\x1b[A\x1b[A")
+    assert fake_codex.turns[-1].prompt == "apple"
+
+
+def test_a_history_that_cannot_be_erased_is_reported_and_the_session_still_goes(fake_codex):
+    cli("chat", "--session", "gone", input="zebra\n")
+    Path(os.environ["HARNESS_HOST_HOME"], "chat-history").mkdir()
+    done = cli("sessions", "delete", "gone")
+    assert (done.returncode, "chat-history" in done.stderr) == (0, True)
+    assert json.loads(cli("sessions", "list", "--json").stdout) == []
+
+
 def test_sigterm_ends_the_chat(fake_codex):
     fake_codex.script(wait(gate := Gate()))
     with Terminal("chat") as terminal:

@@ -12,6 +12,7 @@ from programs import ROOT
 WORK = ("I will look", "✓ Find the open orders", "✓ $ grep", "9,tray,backordered", "are scripted")
 
 
+@pytest.mark.slow
 def test_the_demo_runs_real_codex_and_ignores_the_users_config_and_state(home, monkeypatch):
     (home / "broken.json5").write_text("{")
     (home / ".profile").write_text("echo from-the-profile")
@@ -26,6 +27,7 @@ def test_the_demo_runs_real_codex_and_ignores_the_users_config_and_state(home, m
     assert sorted(path.name for path in home.rglob("*")) == [".profile", "broken.json5", "tmp"]
 
 
+@pytest.mark.slow
 def test_with_no_codex_the_demo_runs_on_embedded_and_says_so(home):
     (home / "sitecustomize.py").write_text("import sys; sys.modules['codex_cli_bin'] = None")
     (home / "bin").mkdir()

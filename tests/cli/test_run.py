@@ -181,6 +181,7 @@ def test_the_flags_reach_the_runtime(fake_codex, workspace):
     assert "turn/start" in (workspace / "wire").read_text()
 
 
+@pytest.mark.slow
 def test_an_output_schema_is_enforced(fake_codex, home):
     (home / "schema.json").write_text('{"type": "object", "required": ["n"]}', "utf-8-sig")
     fake_codex.script(say('{"n": 1}'), say("{}"))

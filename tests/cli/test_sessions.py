@@ -17,6 +17,7 @@ def parsed(*words):
     return json.loads(cli("sessions", *words, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_run_continues_a_session_and_list_counts_its_turns(work):
     cli("run", "--session", "work", "And then?")
     cli("run", "A one-off")
@@ -25,6 +26,7 @@ def test_run_continues_a_session_and_list_counts_its_turns(work):
     assert cli("sessions", "list").stdout.splitlines()[1].split()[:2] == ["work", "2"]
 
 
+@pytest.mark.slow
 def test_show_and_export_hold_the_whole_turn(work):
     entries = parsed("show", "work")
     assert [entry["role"] for entry in entries] == ["user", "plan", "tool", "assistant"]
@@ -45,6 +47,7 @@ def test_search_words_are_text(work):
     assert "Use c++ -x." in cli("sessions", "search", "c++").stdout
 
 
+@pytest.mark.slow
 def test_reset_keeps_the_transcript_searchable_and_delete_does_not(work):
     assert parsed("reset", "work") == {"session": "work", "reset": True}
     assert parsed("show", "work") == []
@@ -61,6 +64,7 @@ def test_an_unknown_session_is_an_error(verb):
     assert "nope" in done.stderr
 
 
+@pytest.mark.slow
 def test_what_is_stored_is_never_interpreted(fake_codex):
     fake_codex.script(say(f"needle {HOSTILE}"))
     cli("run", "--session", HOSTILE, "hi")

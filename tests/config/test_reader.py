@@ -173,7 +173,7 @@ def test_an_agent_inherits_what_it_does_not_set(load):
     assert (own.model, own.fallbacks, own.timeout, own.instructions) == ("p/3", (), 0, "Hi")
     assert [(rules.allow, rules.deny) for rules in own.tool_rules] == [((), ("a",)), (("b",), ())]
     assert (own.tool_search.mode, own.code_mode, own.local_model_lean) == ("directory", None, False)
-    assert (same.model, same.fallbacks, same.thinking) == ("p/1", ("p/2",), "xhigh")
+    assert (same.model, same.fallbacks, same.thinking) == ("p/1", ("p/2",), "max")
     assert (same.code_mode.timeout_ms, same.local_model_lean) == (10_000, True)
     assert config.agent().id is None
     with pytest.raises(ConfigError, match="did you mean 'same'"):
@@ -225,9 +225,18 @@ def test_openclaws_own_keys_are_not_taken_for_slips(place, keys):
     assert config.unused == tuple(".".join((*place, key)) for key in keys.split())
 
 
-def test_an_mcp_entry_from_another_host_may_keep_its_timeout():
-    config = load_config({"mcp": {"servers": {"a": {"command": "x", "timeout": 5}}}})
-    assert config.unused == ("mcp.servers.a.timeout",)
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("timeout", 5),
+        ("requires", {"bins": ["x"]}),
+        ("requireApproval", False),
+        ("require_approval", "never"),
+    ],
+)
+def test_an_mcp_entry_from_another_host_may_keep_a_key_that_restricts_nothing(key, value):
+    config = load_config({"mcp": {"servers": {"a": {"command": "x", key: value}}}})
+    assert config.unused == (f"mcp.servers.a.{key}",)
 
 
 @pytest.mark.parametrize(

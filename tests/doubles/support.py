@@ -4,9 +4,8 @@ import itertools
 import json
 import subprocess
 import time
-from contextlib import suppress
 
-import psutil
+from processes import is_running
 
 ANSWER = {
     "decision": "accept",
@@ -96,14 +95,6 @@ class Client:
     def items(self, kind):
         items = [params["item"] for params in self.notified("item/completed")]
         return [item for item in items if item["type"] == kind]
-
-
-def is_running(process):
-    with suppress(psutil.NoSuchProcess):
-        # A process reads as a zombie while its other threads still hold its pipes.
-        ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
-        return process.is_running() and not ended
-    return False
 
 
 def survivors(processes, within=2):

@@ -173,3 +173,17 @@ def test_a_misplaced_or_unknown_fault_says_what_to_do():
         t.fault("stubborn")
     with pytest.raises(ValueError, match="choose from crash"):
         t.fault("crsh")
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_codex_settings_of_whoever_runs_a_test_do_not_apply(home, caplog):
+    (home / ".codex").mkdir()
+    (home / ".codex" / "config.toml").write_text(
+        'sandbox_mode = "read-only"\ndeveloper_instructions = "Mine."\nmodel_provider = "corp"\n'
+        'model_providers.corp = { name = "Corp", env_key = "UNSET_KEY" }'
+    )
+    with t.FakeCodex(t.say("ok")) as fake:
+        async with Host(fake.config()) as host:
+            await host.run("go", access="full", instructions="Ours.")
+    assert (fake.turns[0].instructions, caplog.messages) == ("Ours.", [])

@@ -45,11 +45,20 @@ def strands(events):
     return usage, [event for event in events if event["type"] != "usage"]
 
 
-def test_a_recorded_real_turn_replays_to_the_same_events(codex_command, workspace):
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [
+        ("extra", "gpt-5.5"),
+        pytest.param("extra", "gpt-6-sol", marks=pytest.mark.repeat),
+        pytest.param("0.125.0", "gpt-5.5", marks=pytest.mark.natives),
+        pytest.param("newest", "gpt-6-sol", marks=pytest.mark.natives),
+    ],
+)
+def test_a_recorded_real_turn_replays_to_the_same_events(workspace, release, name):
     steps = [t.think("Let me see."), t.plan("Look", "Write"), t.shell("echo hello")]
     steps += [t.call("order_status", order_id="7"), t.patch("a.txt", "a\n"), t.say("All done.")]
     with t.ScriptedModel(*steps) as model:
-        config = model.config("codex", codex_command)
+        config = model.config("codex", programs.codex(release), model=name)
         recorded = run(workspace, config, "--record", "turn.jsonl")
     (workspace / "a.txt").unlink()
 
@@ -67,6 +76,7 @@ def test_a_recorded_real_turn_replays_to_the_same_events(codex_command, workspac
     ("name", "kind"),
     [("crash", "crashed"), ("hang", "stalled"), ("lost-end", None), ("noise", None)],
 )
+@pytest.mark.slow
 async def test_a_recorded_fault_replays_as_that_fault(name, kind, tmp_path):
     async def outline(fake, **options):
         async with open_host(fake, WATCHFUL, **options) as host:

@@ -119,6 +119,7 @@ EVENTS = st.one_of(
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.lists(EVENTS, max_size=12), st.booleans())
+@pytest.mark.slow
 def test_any_events_in_any_order_make_a_well_formed_turn(emitted, crashes):
     result = errors.CrashedError("gone") if crashes else None
     seen = anyio.run(lambda: played(*emitted, result=result))

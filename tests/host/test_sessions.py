@@ -3,7 +3,7 @@ import pytest
 from msgspec.structs import replace
 
 from harness_host import errors, events
-from harness_protocol import Binding
+from harness_protocol import AttemptResult, Binding
 from puppet import ABLE, Hold, Puppet, echo, emitting, events_of, host_of, of_type
 
 pytestmark = pytest.mark.anyio
@@ -176,6 +176,36 @@ async def test_a_steer_joins_the_running_turn():
         assert (await turn.wait()).text == "heard also"
         assert not await turn.steer("too late")
         assert texts(await host.session("s").transcript()) == ["one", "also", "heard also"]
+
+
+async def test_a_steer_that_the_harness_takes_is_recorded_although_its_caller_gave_up():
+    class SlowToTake(Puppet):
+        async def steer(self, attempt_id, text):
+            caller.cancel()
+            await gave_up.wait()
+            return await super().steer(attempt_id, text)
+
+    async def play(attempt, host):
+        await puppet.steered.wait()
+
+    puppet, caller, gave_up = SlowToTake(play), anyio.CancelScope(), anyio.Event()
+    async with host_of(puppet) as host:
+        turn = await host.session("s").start("one")
+        with caller:
+            await turn.steer("also")
+        gave_up.set()
+        with anyio.fail_after(10):
+            await turn.wait()
+        assert texts(await host.session("s").transcript()) == ["one", "also"]
+
+
+async def test_a_results_binding_replaces_the_one_that_was_bound():
+    puppet = Puppet(emitting(result=AttemptResult(binding=Binding("t", {"ends": 1}))))
+    for prompt in ("one", "two"):
+        async with host_of(puppet) as host:
+            await host.session("s").run(prompt)
+    first, second = puppet.attempts
+    assert second.binding == Binding("t", {"ends": 1}, revision=first.id)
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ async def test_a_later_format_migrates_all_or_nothing(database, monkeypatch):
     _format.MIGRATIONS[-1] = (step,)
     assert (await one_turn()).thread == "resumed"
     with closing(sqlite3.connect(database)) as db:
-        assert db.execute("PRAGMA user_version").fetchone() == (2,)
+        assert db.execute("PRAGMA user_version").fetchone() == (len(_format.MIGRATIONS),)
 
 
 @pytest.mark.parametrize(

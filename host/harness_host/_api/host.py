@@ -40,6 +40,9 @@ class Host:
 
     `config` is a path or a mapping, by default the user's own file. `record` names a file for
     the children's wire traffic. Raises `ConfigError` for a bad config or plugin.
+
+    An open host belongs to its process. A forked child makes its own, and using the parent's
+    there raises `RuntimeError`.
     """
 
     def __init__(
@@ -74,12 +77,18 @@ class Host:
             raise RuntimeError("a Host can be opened only once; make a new one")
         async with AsyncExitStack() as stack:
             self._build_parts(await stack.enter_async_context(open_tasks()))
-            self._state = "open"
+            self._state, self._pid = "open", os.getpid()
             stack.push_async_callback(self.aclose)
             self._stack = stack.pop_all()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(
+        self, _: object = None, error: BaseException | None = None, *__: object
+    ) -> None:
+        if self._pid != os.getpid():
+            from harness_host._api.fork import end_fork
+
+            end_fork(error)
         await self._stack.aclose()
 
     async def aclose(self) -> None:
@@ -88,7 +97,7 @@ class Host:
         This takes a bounded time, can be repeated, and is safe from any task, even a cancelled one.
         Closing waits for tools and hooks, so a call from one of those returns at once.
         """
-        if self._state == "new":
+        if self._state == "new" or self._pid != os.getpid():
             return
         with anyio.CancelScope(shield=True):
             if self._scheduler.takes_turns:
@@ -156,6 +165,8 @@ class Host:
         from harness_host.plugins._hooks import Hooks
         from harness_host.store import Store
         from harness_host.telemetry._recorder import Recorder
+        from harness_host.turns._eraser import Eraser
+        from harness_host.turns._lines import Lines
         from harness_host.turns._prepare import Preparer
         from harness_host.turns._runner import Runner
         from harness_host.turns._scheduler import Scheduler
@@ -187,6 +198,15 @@ class Host:
             mcp=self._mcp,
             secrets=secrets,
         )
+        lines = Lines[Runner]()
+        self._eraser = Eraser(
+            store=self._store,
+            harnesses=self._harnesses,
+            lines=lines,
+            secrets=secrets,
+            tasks=tasks,
+            background=self._background,
+        )
         new_runner = partial(
             Runner,
             config=config,
@@ -195,16 +215,13 @@ class Host:
             hooks=hooks,
             engine=engine,
             store=self._store,
+            eraser=self._eraser,
             secrets=secrets,
             tasks=tasks,
             background=self._background,
         )
         self._scheduler = Scheduler(
-            new_runner,
-            store=self._store,
-            reset_harnesses=self._harnesses.reset,
-            tasks=tasks,
-            background=self._background,
+            new_runner, store=self._store, lines=lines, eraser=self._eraser, tasks=tasks
         )
 
     async def _close(self) -> None:
@@ -214,6 +231,7 @@ class Host:
 
         try:
             with anyio.CancelScope(shield=True):
+                self._eraser.retries = False
                 await self._scheduler.interrupt_all()
                 with anyio.move_on_after(OBSERVE_SECONDS):
                     await self._background.drain()
@@ -235,13 +253,18 @@ class Host:
             raise RuntimeError("the Host is not open; use it as `async with Host(...) as host:`")
         if self._state == "closed":
             raise RuntimeError("the Host is closed")
+        if self._pid != os.getpid():
+            raise RuntimeError("the Host was opened before a fork; make a new one in the child")
 
     def _open_scheduler(self) -> Scheduler:
         self._require_open()
         return self._scheduler
 
-    def _open_store(self) -> Store:
+    def _open_store(self, *, tidy: bool = True) -> Store:
+        """The store. With `tidy`, the erasures of earlier hosts go on in the background."""
         self._require_open()
+        if tidy:
+            self._eraser.resume()
         return self._store
 
     def _open_inventory(self) -> Inventory:

@@ -40,7 +40,7 @@ class _Host(Protocol):
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection: ...
     def _open_scheduler(self) -> Scheduler: ...
-    def _open_store(self) -> Store: ...
+    def _open_store(self, *, tidy: bool = True) -> Store: ...
 
 
 class Session:
@@ -106,7 +106,7 @@ class Session:
 
     async def status(self) -> SessionStatus:
         """What the session's next turn would run on. This starts no process, and stores nothing."""
-        store, scheduler = self._host._open_store(), self._host._open_scheduler()
+        store, scheduler = self._host._open_store(tidy=False), self._host._open_scheduler()
         state = await store.session_state(self.key)
         stored = {
             "model": state.chosen_model or self._host._options.get("model"),
@@ -128,12 +128,16 @@ class Session:
     async def reset(self) -> bool:
         """Interrupt its turns and start afresh. The old transcript stays searchable.
 
-        False if no such session is stored.
+        False if no such session is stored. As with `delete`, a harness that cannot erase its own
+        copy now is asked again later.
         """
         return await self._host._open_scheduler().clear(self.key, delete=False)
 
     async def delete(self) -> bool:
-        """Interrupt its turns and remove it, transcript and all. False if it is not stored."""
+        """Interrupt its turns and remove it, transcript and all. False if it is not stored.
+
+        Text that cannot be erased now is logged as a warning, and erased later.
+        """
         return await self._host._open_scheduler().clear(self.key, delete=True)
 
     def _submit(

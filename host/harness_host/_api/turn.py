@@ -32,7 +32,7 @@ class Turn:
 
     async def wait(self) -> TurnResult:
         """Wait for the end. A failed turn raises its `HostError`. Cancelling leaves it running."""
-        await self._runner.wait_for(State.ENDED)
+        await self._own_runner().wait_for(State.ENDED)
         if (info := self.result.error) is not None:
             error = HostError.from_info(info)
             error.result = self.result
@@ -41,13 +41,20 @@ class Turn:
 
     async def interrupt(self) -> None:
         """Stop the turn, and wait until it has ended. Harmless if it already has."""
-        self._runner.stopper.stop()
+        self._own_runner().stopper.stop()
         await self._runner.wait_for(State.ENDED)
 
     async def steer(self, text: str) -> bool:
         """Add a message to the turn. False if it has ended or its runtime cannot be steered."""
         check_prompt(text)
-        return await self._runner.steer(text)
+        return await self._own_runner().steer(text)
+
+    def _own_runner(self) -> Runner:
+        if self._runner.is_inherited:
+            raise RuntimeError(
+                "this turn runs in the parent process, so a forked child cannot use it"
+            )
+        return self._runner
 
     def _hide_messages(self) -> None:
         """Say that the reader shows only the result, so that a retry would repeat no message."""
@@ -62,6 +69,7 @@ class Turn:
         while True:
             for event in events.batch:
                 return event
+            self._own_runner()
             if not await events.refill():
                 await self.wait()
                 raise StopAsyncIteration
@@ -74,7 +82,7 @@ async def open_turn(submit: Callable[[], Runner]) -> AsyncIterator[Turn]:
     try:
         yield Turn(runner)
     finally:
-        if not runner.has_reached(State.ENDED):
+        if not (runner.has_reached(State.ENDED) or runner.is_inherited):
             runner.stopper.stop()
             with anyio.move_on_after(HOST_STOP_SECONDS, shield=True):
                 await runner.wait_for(State.ENDED)

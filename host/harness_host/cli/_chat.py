@@ -13,6 +13,7 @@ import click
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from harness_host import Host, Session
+from harness_host._chat_history import history_path
 from harness_host.cli._exit import INTERRUPTED, exit_code, turn_exit_code
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._line_editor import LineEditor, PipedLines
@@ -96,7 +97,7 @@ class _Chat:
         status = self._portal.call(self._session.status)
         print_note(f"{status.model} on {status.runtime} · session {status.session}")
         print_note("/help lists the commands. Ctrl-C interrupts a turn, and Ctrl-D leaves.")
-        return LineEditor(self._host.state_dir / "chat-history", _HELP)
+        return LineEditor(history_path(self._host.state_dir), _HELP)
 
     def _handle(self, line: str) -> int:
         try:

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from harness_host.cli._print import paint, print_warning
+from harness_host.cli._stdin import MAX_STDIN_BYTES
+from harness_protocol.errors import InputError
 
 _HISTORY_LINES = 1000
 
@@ -13,8 +15,10 @@ _HISTORY_LINES = 1000
 class PipedLines:
     def read(self) -> str:
         """The next line. Raises `EOFError` after the last."""
-        if not (line := sys.stdin.buffer.readline()):
+        if not (line := sys.stdin.buffer.readline(MAX_STDIN_BYTES + 1)):
             raise EOFError
+        if len(line) > MAX_STDIN_BYTES:
+            raise InputError(f"a line of stdin is over the limit of {MAX_STDIN_BYTES >> 20} MiB")
         return line.decode("utf-8-sig", "surrogateescape")  # The host refuses bad bytes.
 
 
@@ -41,6 +45,9 @@ class LineEditor:
             readline.read_history_file(history)
         except OSError as error:
             self._give_up(error)
+        for index in reversed(range(readline.get_current_history_length())):
+            if (readline.get_history_item(index + 1) or "").isspace():  # Its session was deleted.
+                readline.remove_history_item(index)
 
     def read(self) -> str:
         """The next line. Ctrl-C drops what was typed; Ctrl-D raises `EOFError`."""

@@ -11,6 +11,7 @@ import msgspec
 
 from harness_host import Host
 from harness_host.cli._exit import turn_exit_code
+from harness_host.cli._input_files import read_limited
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._options import config_path, examples
 from harness_host.cli._stage import Stage
@@ -83,8 +84,12 @@ def run_turn(
         return anyio.run(play)
 
 
-def _read_schema(path: Path) -> dict[str, Any]:
+def _read_schema(path: Path) -> dict[str, Any] | bool:
+    from harness_host.tools._output import MAX_SCHEMA_BYTES  # Most turns want plain text.
+
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
+        text = read_limited(path, MAX_SCHEMA_BYTES).decode("utf-8-sig")
+        schema: dict[str, Any] | bool = msgspec.json.decode(text, type=dict[str, Any] | bool)
+        return schema
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path} must hold a JSON Schema object: {error}") from None

@@ -10,7 +10,7 @@ import click
 from harness_host.cli._print import print_note, print_warning
 from harness_protocol.errors import InputError
 
-_MAX_BYTES = 64 * 2**20  # Bounds an endless pipe. The host has its own limit for a prompt.
+MAX_STDIN_BYTES = 64 << 20  # Bounds an endless pipe. The host has its own limit for a prompt.
 
 
 def read_prompt(words: tuple[str, ...]) -> str:
@@ -41,8 +41,8 @@ def warn_of_unread_input() -> bool:
 def _read() -> str:
     if sys.stdin.isatty():
         print_note("Type the prompt, then Ctrl-D.")
-    data = sys.stdin.buffer.read(_MAX_BYTES + 1)
-    if len(data) > _MAX_BYTES:
+    data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
+    if len(data) > MAX_STDIN_BYTES:
         raise InputError("stdin holds over 64 MiB; put it in a file, and name that in the prompt")
     try:
         return data.decode("utf-8-sig").removesuffix("\n")

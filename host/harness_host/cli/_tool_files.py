@@ -6,8 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
+from harness_host.cli._input_files import read_limited
 from harness_protocol import Tool
 from harness_protocol.errors import ConfigError
+
+_MAX_BYTES = 16 << 20
 
 
 def load_tools(paths: Iterable[str]) -> list[Tool]:
@@ -28,7 +31,7 @@ def _execute(path: Path, name: str) -> ModuleType:
     # The folder goes last on the path, so that the files in it cannot shadow a library.
     sys.path.append(str(path.parent))
     try:
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+        exec(compile(read_limited(path, _MAX_BYTES), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]

@@ -90,7 +90,7 @@ def _title(started: events.ToolStarted) -> Text:
     detail = started.title.strip() or (to_json(started.arguments) if started.arguments else "")
     if len(detail) > _LINE_CHARACTERS:
         detail = detail[:_LINE_CHARACTERS] + "…"
-    name = "$" if started.name == "exec" else one_line(started.name)
+    name = "$" if started.name == "exec" else one_line(started.name[:_LINE_CHARACTERS])
     return Text.assemble((name, "bold"), " " + safe(detail).replace("\n", " ↵ ") if detail else "")
 
 

@@ -148,7 +148,7 @@ def _thinking(layers: list[shape.AgentSettings]) -> Thinking | None:
     level = _first(layer.thinking_default for layer in layers)
     if level == "adaptive":
         return None
-    return "xhigh" if level == "max" or level == "ultra" else level
+    return "max" if level == "ultra" else level
 
 
 def _tool_search(layers: list[shape.Tools]) -> shape.ToolSearch | None:

@@ -16,6 +16,8 @@ from harness_protocol import HarnessSettings
 # OpenClaw has no further keys in these, so anything unknown is a mistake.
 _CLOSED = (HarnessSettings, shape.RuntimePin, shape.EmbeddedHarness)
 
+_APPROVAL_KEYS = ("needsapproval", "requireapproval", "requiresapproval")
+
 # Keys that people often guess wrongly, each with the prefixes of those wrong names.
 _GUESSES = {
     "deny": ("den", "block", "disallow", "disable", "exclude", "forbid", "blacklist"),
@@ -23,6 +25,7 @@ _GUESSES = {
     "agentRuntime": ("runtime", "harness", "agentharness"),
     "enabled": ("disable",),
     "fallbacks": ("fallback",),
+    "needsApproval": _APPROVAL_KEYS,
     "thinkingDefault": ("thinking",),
     "timeoutSeconds": ("timeout",),
 }
@@ -40,6 +43,7 @@ _HOMES = {
     "tools": "the top level, or an agent",
     "providers": "models.providers",
     "mcpServers": "mcp.servers",
+    "needsApproval": "mcp.servers.<name>",
     "harnesses": "the top level",
     "runtimeSelection": "the top level",
 }
@@ -127,7 +131,10 @@ def _refuse_buried_pin(value: Any, place: Place) -> None:
 def _only_looks_like_ours(section: type, key: str, value: Any) -> bool:
     if section is shape.AgentEntry and key == "runtime":
         return isinstance(value, dict) and "type" in value  # OpenClaw's own key, not a pin.
-    return section is shape.McpServer and key in ("timeout", "timeoutMs")  # Other hosts' keys.
+    if key.replace("_", "").lower() in _APPROVAL_KEYS and value in (False, "never", []):
+        return True  # It asks for no approval, so no rule is lost with it.
+    # Other hosts' keys.
+    return section is shape.McpServer and key in ("timeout", "timeoutMs", "requires")
 
 
 def _nearest(letters: str, names: Collection[str]) -> str | None:

@@ -127,7 +127,7 @@ class AgentSettings(Section, frozen=True, kw_only=True):
     workspace: str | None = None
     access: Access | None = None
     instructions: str | None = None
-    thinking_default: Literal[Thinking, "adaptive", "max", "ultra"] | None = None
+    thinking_default: Literal[Thinking, "adaptive", "ultra"] | None = None
     context_tokens: Count | None = None
     timeout_seconds: Annotated[float, Meta(ge=0)] | None = None
     tools: Tools = Tools()
@@ -174,9 +174,15 @@ class Plugins(Section, frozen=True, kw_only=True):
 
 
 class McpServer(Section, frozen=True, kw_only=True):
-    """A server of tools: a `command` to start, or a `url` to reach."""
+    """A server of tools: a `command` to start, or a `url` to reach.
+
+    `needsApproval` is true for all of its tools, or lists some. If a server that is not `required`
+    does not start, turns run without it.
+    """
 
     enabled: bool = True
+    required: bool = True
+    needs_approval: bool | tuple[str, ...] = False
     command: tuple[str, ...] = ()
     args: tuple[str, ...] = ()
     env: dict[str, str] = {}

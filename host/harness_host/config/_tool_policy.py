@@ -1,5 +1,6 @@
 """`tools.allow` and `tools.deny`, for host and native tools alike."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -40,10 +41,28 @@ GROUPS = [name for name in _ALSO_MEANS if name.startswith("group:")]
 def matches_tool(name: str, patterns: Iterable[str]) -> bool:
     """Whether any pattern names the tool. Case does not count, and `*` is a wildcard."""
     return any(
-        fnmatchcase(name.lower(), meaning)
+        _matches(name.lower(), meaning)
         for pattern in (written.strip().lower() for written in patterns)
         for meaning in (pattern, *_ALSO_MEANS.get(pattern, ()))
     )
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A rule spells an MCP server and its tool as they call themselves, but `name` may not."""
+    if fnmatchcase(name, pattern):
+        return True
+    if name.startswith("mcp__"):  # A runtime's own server. Codex rewrites even a hyphen.
+        return fnmatchcase(re.sub(r"[^a-z0-9_]", "_", name), _rewritten(pattern, keep=""))
+    if "__" not in pattern:
+        return False
+    # The host ends a name that it has rewritten with a hash.
+    rewritten = re.sub("^mcp__+", "mcp_", _rewritten(pattern, keep="-"))
+    return rewritten != pattern and fnmatchcase(name, f"{rewritten}_{'[0-9a-f]' * 6}")
+
+
+def _rewritten(pattern: str, *, keep: str) -> str:
+    """The pattern with `_` for each character that a rewritten name cannot have."""
+    return re.sub(rf"(\[.+?\])|[^a-z0-9_*?{keep}]", lambda match: match[1] or "_", pattern)
 
 
 class ToolPolicy(Struct, frozen=True):
@@ -68,11 +87,12 @@ class ToolPolicy(Struct, frozen=True):
         """
         return bool(self.denied_native) or any(layer.allow for layer in self.layers)
 
-    def refusal(self, name: str) -> str | None:
-        """Why the tool may not be used, or None if it may."""
+    def refusal(self, name: str, alias: str | None = None) -> str | None:
+        """Why the tool may not be used, or None if it may. A rule may also name it by `alias`."""
+        names = (name, alias) if alias else (name,)
         for layer in self.layers:
-            if matches_tool(name, layer.deny):
+            if any(matches_tool(each, layer.deny) for each in names):
                 return f"{name} is denied by tools.deny"
-            if layer.allow and not matches_tool(name, layer.allow):
+            if layer.allow and not any(matches_tool(each, layer.allow) for each in names):
                 return f"{name} is not in tools.allow"
         return None

@@ -15,15 +15,19 @@ from harness_host.doctor._runtimes import RuntimeChecks
 from harness_host.plugins._discovery import discover
 from harness_host.plugins._registry import Registry
 from harness_host.selection._pins import ignored_pins
-from harness_host.store import Store
+from harness_host.store import Erasure, Store
 from harness_host.turns._prepare import Preparer
+from harness_host.turns._schemas import usable_names
+from harness_protocol import Waits
 from harness_protocol.errors import HostError
+
+_RETRY = "run `harness-host sessions list`, which tries again"
 
 
 async def examine(host: Host) -> list[Finding]:
     """Check an open host. This starts its programs, but runs no turn."""
     # The checks use the host's own parts, so that they find what a turn would find.
-    inventory, store = host._open_inventory(), host._open_store()
+    inventory, store = host._open_inventory(), host._open_store(tidy=False)
     config, registry, preparer = host.config, host._registry, host._preparer
     tools, tool_findings = await _check_tools(preparer)
     runtimes = RuntimeChecks(config, registry.harnesses, host._selector, inventory, preparer, tools)
@@ -32,7 +36,7 @@ async def examine(host: Host) -> list[Finding]:
         *_check_older_forms(config, registry),
         *await runtimes.run(),
         *tool_findings,
-        await _check_store(store),
+        *await _check_store(store),
     ]
     redacted = (replace(each, message=host._secrets.redact(each.message)) for each in findings)
     return list(dict.fromkeys(redacted))
@@ -71,18 +75,39 @@ def _check_older_forms(config: Config, registry: Registry) -> Iterator[Finding]:
 
 async def _check_tools(preparer: Preparer) -> tuple[list[str], list[Finding]]:
     """The names of the tools of plugins and MCP servers, and how fetching them went."""
+    warnings: list[str] = []
     try:
-        names = list(await preparer.tools())
+        with Waits(warnings.append).as_current():
+            tools = await preparer.tools()
+            names = list(await usable_names(list(tools.values())))
     except HostError as error:
         return [], [Finding("tools", "host tools", "error", error.message)]
-    return names, [Finding("tools", "host tools", "ok", ", ".join(names))] if names else []
+    findings = [Finding("tools", "host tools", "ok", ", ".join(names))] if names else []
+    return names, findings + [Finding("tools", "host tools", "warning", text) for text in warnings]
 
 
-async def _check_store(store: Store) -> Finding:
+async def _check_store(store: Store) -> list[Finding]:
+    path = str(store.path)
     try:
-        await store.reset("")  # No session has this key, so it only takes the write lock.
-        sessions = await store.sessions()
+        await store.check_writable()
+        sessions, left = await store.sessions(), await store.leftovers()
     except HostError as error:
-        return Finding("store", str(store.path), "error", error.message)
-    held = "1 session" if len(sessions) == 1 else f"{len(sessions)} sessions"
-    return Finding("store", str(store.path), "ok", f"writable, with {held}")
+        return [Finding("store", path, "error", error.message)]
+    findings = [Finding("store", path, "ok", f"writable, with {_sessions(len(sessions))}")]
+    if left.deleted:
+        problem = f"the text of {_sessions(len(left.deleted))} is deleted but not erased yet"
+        remedy = f"close any other program that reads the database, and {_RETRY}"
+        findings.append(Finding("store", path, "warning", f"{problem}; {remedy}"))
+    return [*findings, *map(_pending, left.erasures)]
+
+
+def _pending(erasure: Erasure) -> Finding:
+    problem = f"{erasure.runtime} has not erased its earlier conversation yet"
+    remedy = f"with that runtime configured, {_RETRY}"
+    if erasure.postponed:
+        remedy = "erasing now could harm the new conversation, so reset or delete the session again"
+    return Finding("store", f"session {erasure.session}", "warning", f"{problem}; {remedy}")
+
+
+def _sessions(count: int) -> str:
+    return "1 session" if count == 1 else f"{count} sessions"

@@ -12,7 +12,7 @@ from harness_host.config._agents import DEFAULT_PROVIDER
 from harness_host.config._places import Place, mistake
 from harness_host.config._shape import Endpoint, ModelEntry, ProviderEntry
 from harness_protocol import Provider, Route
-from harness_protocol.errors import InputError
+from harness_protocol.errors import ConfigError, InputError
 
 Settings = tuple[Place, ModelEntry | Endpoint]
 
@@ -20,6 +20,10 @@ Settings = tuple[Place, ModelEntry | Endpoint]
 _NOT_SENT = frozenset(
     {"thinking", "fastMode", "cacheRetention", "cacheControlTtl", "context1m", "transport"}
 )
+
+_URL = re.compile(r"(?i)https?://[^\s/]\S*")
+_BAD_URL = "expected a URL that starts with http:// or https://"
+_BAD_HEADER = "an HTTP header takes one line of ASCII; retype it"
 
 
 class Routes:
@@ -72,6 +76,7 @@ class Routes:
         self._config.require("models", "providers", route.provider)
         key = self._entry(route.provider).api_key or self._default_key(route)
         route = replace(route, api_key=key.strip() if key else None)
+        self._check_variables(route)
         _check_sendable(route)
         return route
 
@@ -106,6 +111,17 @@ class Routes:
             return None, None
         return provider.api, os.environ.get(provider.base_url_env or "") or provider.base_url
 
+    def _check_variables(self, route: Route) -> None:
+        """Blame the environment for a bad value that came from there, and not the config."""
+        provider, entry = self._providers.get(route.provider), self._entry(route.provider)
+        if provider is None:
+            return
+        url = os.environ.get(provider.base_url_env or "")
+        if url and url == route.base_url != entry.base_url and not _URL.fullmatch(url):
+            raise ConfigError(f"the variable {provider.base_url_env}: {_BAD_URL}")
+        if route.api_key and not entry.api_key and not _is_header_text(route.api_key):
+            raise ConfigError(f"the variable {provider.key_env}: {_BAD_HEADER}")
+
     def _default_key(self, route: Route) -> str | None:
         """The key in the provider's environment variable, which goes only to the provider's URL.
 
@@ -118,12 +134,16 @@ class Routes:
 
 def _check_sendable(route: Route) -> None:
     place = ("models", "providers", route.provider)
-    if route.base_url and not re.fullmatch(r"(?i)https?://[^\s/]\S*", route.base_url):
-        raise mistake((*place, "baseUrl"), "expected a URL that starts with http:// or https://")
+    if route.base_url and not _URL.fullmatch(route.base_url):
+        raise mistake((*place, "baseUrl"), _BAD_URL)
     texts: dict[Place, str] = {("headers", k): k + v for k, v in route.headers.items()}
     for key, text in (texts | {("apiKey",): route.api_key or ""}).items():
-        if not (text.isascii() and text.isprintable()):
-            raise mistake((*place, *key), "an HTTP header takes one line of ASCII; retype it")
+        if not _is_header_text(text):
+            raise mistake((*place, *key), _BAD_HEADER)
+
+
+def _is_header_text(text: str) -> bool:
+    return text.isascii() and text.isprintable()
 
 
 def _unaliased(ref: str, agent: Agent) -> str:

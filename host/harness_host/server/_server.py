@@ -50,10 +50,15 @@ class Server(Endpoint):
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         self._unanswered.add(answered := anyio.Event())
         try:
-            request = self.parse(method, params)
+            warnings: list[str] = []
+            request = self.parse(method, params, warnings.append)
             if (self._hello is None) != (method == "initialize"):
                 raise out_of_order(method)
-            return await self._answer(method, request, id)
+            for message in warnings:
+                self.warn(message)
+            result = await self._answer(method, request, id)
+            # A member of the result, since a client may take the next line for its response.
+            return result.to_dict() | {"warnings": warnings} if warnings else result
         finally:
             self._unanswered.remove(answered)
             answered.set()
@@ -139,4 +144,5 @@ def _complaint(line: bytes) -> Fault | None:
         message = decode(line, Envelope, what="a message")
     except ProtocolError as error:
         return Fault(INVALID_REQUEST, error.message)
-    return None if message.error else Fault(INVALID_REQUEST, "a message needs `method` or `id`")
+    needs = "a message needs a `method`, or an `id` with a `result` or an `error`"
+    return None if message.error else Fault(INVALID_REQUEST, needs)

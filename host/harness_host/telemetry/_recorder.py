@@ -6,7 +6,7 @@ import os
 import msgspec
 
 from harness_host._files import open_private
-from harness_protocol import Secrets
+from harness_protocol import Secrets, keep_from_forks
 from harness_protocol.errors import ConfigError
 
 log = logging.getLogger("harness_host")
@@ -22,7 +22,7 @@ class Recorder:
     def __init__(self, path: str | os.PathLike[str], secrets: Secrets) -> None:
         self._secrets = secrets
         try:
-            self._file = open_private(path, "wb")
+            self._file = keep_from_forks(open_private(path, "wb"))
         except OSError as error:
             raise ConfigError(f"cannot record to {path}: {error.strerror}") from None
 

@@ -72,7 +72,8 @@ class _Handler(BaseHTTPRequestHandler):
             pass
         if failure := reply.refusal:
             delay = failure.retry_after
-            headers = {} if delay is None else {"retry-after": f"{delay:g}"}
+            text = f"{delay:g}" if isinstance(delay, int | float) else delay
+            headers = {} if text is None else {"retry-after": text}
             self._send(failure.status, reply.dialect.error(failure), headers)
         elif reply.is_cut:
             self.close_connection = True

@@ -14,6 +14,8 @@ _OK = say("ok")
 # The user agents of programs that also send side requests, as for a title or a verdict. They always
 # offer tools in a turn, so a request with none is a side request.
 _ASK_ON_THE_SIDE = ("claude-cli", "opencode", "geminicli")
+# codex-acp asks for its title in a thread like any other, with tools.
+_TITLE_PROMPT = "Your task is to generate a very short title for a conversation"
 _MODELS = {
     "openai-responses": "gpt-5.5",
     "openai-completions": "gpt-5.5",
@@ -130,4 +132,5 @@ def _check_playable(steps: Sequence[Step]) -> None:
 
 def _is_on_the_side(request: ModelRequest) -> bool:
     agent = request.headers.get("user-agent", "").lower()
-    return not request.tools and agent.startswith(_ASK_ON_THE_SIDE)
+    is_toolless = not request.tools and agent.startswith(_ASK_ON_THE_SIDE)
+    return is_toolless or request.prompt.startswith(_TITLE_PROMPT)

@@ -52,8 +52,9 @@ class Reply:
                     yield from self._text(step, self._steps[index:])
                 case script.ToolUse() | script.Together():
                     yield from self._end_message()
-                    for use in step.uses if isinstance(step, script.Together) else [step]:
-                        yield from self.dialect.call(resolve(use, self._request))
+                    uses = step.uses if isinstance(step, script.Together) else [step]
+                    for call in resolve(uses, self._request):
+                        yield from self.dialect.call(call)
                 case script.Fail():
                     yield self.dialect.stream_error(step)
                     return

@@ -9,15 +9,16 @@ from harness_host._handlers import ApprovalRequest, Handlers, InputRequest
 from harness_host.plugins._hooks import call_user_code
 from harness_host.turns._control import Clock
 from harness_host.turns._event_log import EventLog
-from harness_protocol import Answers, Approval, Question, format_questions, parse_answers
+from harness_protocol import Answers, Approval, Question, Waits, format_questions, parse_answers
 from harness_protocol.events import ApprovalDecided, ApprovalRequested, InputRequested
 
 
 class Approvals(Struct, kw_only=True):
     """Puts one turn's approvals and questions to the caller's `approve` and `ask` handlers.
 
-    A handler that is missing, or that fails, counts as a refusal. The turn's clock stands still
-    while a handler runs. `mask` is given the answers to secret questions.
+    A handler that is missing, or that fails, counts as a refusal. While a handler runs, the turn's
+    clock stands still, and the turn counts against no cap. `mask` is given the answers to secret
+    questions.
     """
 
     turn_id: str
@@ -37,7 +38,7 @@ class Approvals(Struct, kw_only=True):
                 reason = "no approve handler is set"
                 return False
             request = ApprovalRequest(id=id, session=self.session, turn_id=self.turn_id, **facts)
-            with self.clock.paused():
+            with self.clock.paused(), Waits.current().stepping_aside():
                 answer = await call_user_code(approve, request)
             if not isinstance(answer, bool):  # The string "no" would count as true.
                 raise TypeError("approve must return True or False")
@@ -62,7 +63,7 @@ class Approvals(Struct, kw_only=True):
         try:
             if (ask := self.handlers.ask) is None:
                 return self._unanswered(questions, "no ask handler is set")
-            with self.clock.paused():
+            with self.clock.paused(), Waits.current().stepping_aside():
                 answers = parse_answers(questions, await call_user_code(ask, request) or {})
         except Exception as error:
             # We name only the error's type, because its text may quote a secret answer.

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from harness_host._spec import TurnSettings
 from harness_host.plugins._hooks import HookQueue, Hooks, call_user_code
 from harness_host.selection._selector import Choice
-from harness_host.telemetry._tracing import Span
 from harness_host.tools._pipeline import Pipeline
+from harness_host.tools._plain import plain_record
 from harness_host.turns._approvals import Approvals
 from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._event_log import EventLog
@@ -33,7 +33,9 @@ from harness_protocol import (
     ToolCall,
     ToolResult,
     Verdict,
+    Waits,
     classify_outcome,
+    is_too_deep,
     parse_answers,
 )
 from harness_protocol.deadlines import CALL_STOP_SECONDS
@@ -42,6 +44,7 @@ from harness_protocol.events import HarnessEvent
 from harness_protocol.hooks import OutputEvent, PromptEvent, TurnContext
 
 if TYPE_CHECKING:
+    from harness_host.telemetry._spans import TurnTrace
     from harness_host.tools.search._router import ToolRouter
 
 A = TypeVar("A")
@@ -72,7 +75,7 @@ class AttemptRunner:
         hook_queue: HookQueue,
         events: EventLog,
         transcript: Transcript,
-        turn_span: Span,
+        trace: "TurnTrace | None",
     ) -> None:
         self.id, self.choice, self.context, self.thread = id, choice, context, thread
         self.harness = choice.harness
@@ -82,8 +85,10 @@ class AttemptRunner:
         self.underway = anyio.Event()
         self.began = self.closed = False
         self.result = AttemptResult(status="interrupted")
-        self._span = turn_span.of_attempt(choice.route, self.harness.id)
-        observer = Observer(context, self._span, hook_queue)
+        self._trace = trace
+        if trace is not None:
+            trace.use_route(choice.route, self.harness.id)
+        observer = Observer(context, trace, hook_queue)
         self.projection = Projection(
             events, lambda key, entry: transcript.record(f"{id} {key}", entry), observer.observe
         )
@@ -92,16 +97,23 @@ class AttemptRunner:
             policy=settings.agent.tool_policy,
             hooks=hooks,
             approve=approvals.approve,
-            emit=self.projection.emit,
+            record=self.projection,
+            commit=transcript.commit,
             span_of=observer.span_of,
         )
         self._router: ToolRouter | None = None
         self._link: _Link | None = None
+        self._waits = Waits(events.warn)
+
+    @property
+    def was_stopped_early(self) -> bool:
+        """Whether the attempt was stopped while the harness had yet to send its prompt."""
+        return self._waits.was_stopped_early and not self.projection.model_spoke
 
     @property
     def replay_safe(self) -> bool:
         """Whether trying the prompt again can repeat no action, and no message that was shown."""
-        if not self.began:
+        if not self.began or self.was_stopped_early:
             return True
         native_ran = self.projection.native_calls > 0
         shown = self.projection.messages.delivered and self._events.shows_messages
@@ -124,6 +136,10 @@ class AttemptRunner:
 
     async def run(self) -> None:
         """Prepare the attempt, give it to the harness, and set `result`. Cancelling interrupts."""
+        with self._waits.as_current():
+            await self._run()
+
+    async def _run(self) -> None:
         attempt, self._router = await self._preparer.prepare(
             self.id,
             self.choice,
@@ -132,12 +148,16 @@ class AttemptRunner:
             thread=self.thread,
             pipeline=self._pipeline,
         )
+        if self._trace is not None:
+            attempt = replace(attempt, traced=True)
+            self._trace.begin_attempt(attempt, wants_json=self._settings.output is not None)
         self._link = _Link(
             emit=self.projection.emit,
             thread=self.thread,
             approvals=self._approvals,
             call_tool=(self._router or self._pipeline).call,
             check_tool=self._pipeline.check,
+            approve=self._pipeline.approve_native,
             on_bound=self.underway.set,
         )
         if self._has_prompt:
@@ -148,10 +168,11 @@ class AttemptRunner:
         self.result = await self._call_harness(attempt, self._link)
 
     def fail(self, error: HostError) -> None:
-        self.result = error.as_result(replay_safe=error.info.never_began)
+        self.result = plain_record(error.as_result(replay_safe=error.info.never_began))
 
     def cancel_calls(self) -> None:
         """Cancel the tool calls, approvals and questions that the harness has open."""
+        self._waits.is_stopping = True
         if self._link is not None:
             self._link.cancel()
 
@@ -167,11 +188,12 @@ class AttemptRunner:
         seen.close()
         if completed:
             seen.messages.complete()
+        if self.result.binding is not None:
+            self.thread.rebind(self.result.binding)
         if completed or seen.model_spoke:
             self.thread.confirm()
-        self._span.set_usage(seen.usage)
-        self._span.set({"gen_ai.response.model": self.result.model})
-        self._span.end(self.result.error.kind if self.result.error else None)
+        if self._trace is not None and self.result.error is not None:
+            self._trace.fail_attempt(self.result.error.kind)
         if self.began and self._has_prompt:
             output = OutputEvent(self.context, seen.messages.answer_text, seen.usage)
             self._hook_queue.add("llm_output", output)
@@ -182,10 +204,9 @@ class AttemptRunner:
         if not self.thread.is_native or attempt.binding is not None:
             self.underway.set()
         work = self.harness.run if self._has_prompt else self.harness.compact
-        with self._span.current():
-            result = await call_user_code(work, attempt, link)
+        result = await call_user_code(work, attempt, link)
         if isinstance(result, AttemptResult) and (result.status != "failed" or result.error):
-            return result
+            return plain_record(result)
         raise ProtocolError(
             f"runtime {self.harness.id} must return an AttemptResult, with any error in it"
         )
@@ -213,11 +234,12 @@ class _Link:
         approvals: Approvals,
         call_tool: Callable[[ToolCall], Awaitable[ToolResult]],
         check_tool: Callable[[ToolCall], Awaitable[Verdict]],
+        approve: Callable[[Approval], Awaitable[bool]],
         on_bound: Callable[[], None],
     ) -> None:
         self.emit = emit  # Every delta comes this way, so we spare it a method call.
         self._thread, self._approvals, self._on_bound = thread, approvals, on_bound
-        self._call_tool, self._check_tool = call_tool, check_tool
+        self._call_tool, self._check_tool, self._approve = call_tool, check_tool, approve
         self._calls: dict[str, _Call] = {}
         self._open: set[anyio.CancelScope] = set()
         self._unwound = anyio.Event()
@@ -235,7 +257,8 @@ class _Link:
 
     async def call_tool(self, call: ToolCall, /) -> ToolResult:
         if earlier := self._calls.get(call.id):
-            if earlier.call == call:  # The harness sent the same call twice. It runs once.
+            if not is_too_deep(call.arguments) and earlier.call == call:
+                # The harness sent the same call twice. It runs once.
                 while earlier.result is None:
                     earlier.done = earlier.done or anyio.Event()
                     await earlier.done.wait()
@@ -255,7 +278,7 @@ class _Link:
         return await self._serve(self._check_tool, call, Verdict(False, _OVER))
 
     async def approve(self, approval: Approval, /) -> bool:
-        return await self._serve(self._approvals.approve, approval, False)
+        return await self._serve(self._approve, approval, False)
 
     async def ask(self, questions: Sequence[Question], /) -> Answers:
         return await self._serve(self._approvals.ask, questions, parse_answers(questions, {}))

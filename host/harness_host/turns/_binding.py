@@ -1,12 +1,14 @@
 """Keeping a runtime's native thread in step with the session's transcript."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from harness_host.plugins._context_engine import GuardedEngine
-from harness_host.store import StoredBinding
+from harness_host.store import History, Omission, StoredBinding
+from harness_host.tools._attachments import Attachments
+from harness_host.tools._plain import plain_record
 from harness_host.turns._transcript import Transcript
 from harness_protocol import Assembled, Binding, Entry, Harness, RuntimePlan, ThreadState
 from harness_protocol.hooks import TurnContext
@@ -41,6 +43,11 @@ class ThreadBinding(Struct, kw_only=True):
         """Whether the harness keeps a thread of its own."""
         return self.harness.contract.history == "harness"
 
+    @property
+    def was_resumed(self) -> bool:
+        """Whether the attempt ran on a thread that earlier turns had written to."""
+        return self.is_native and self.state == "resumed"
+
     async def prepare(self, plan: RuntimePlan) -> Assembled:
         """Load the binding. Returns what the thread has missed, and the engine's instructions."""
         self._plan = plan
@@ -62,9 +69,13 @@ class ThreadBinding(Struct, kw_only=True):
 
     async def bind(self, binding: Binding) -> None:
         """Store the link to the thread that the harness is about to use."""
-        self.binding = binding
-        self._advance(binding, unsure=self._handed_history)
+        self.rebind(binding)
         await self.transcript.store_bindings()
+
+    def rebind(self, binding: Binding) -> None:
+        """Change the link. That reaches the store with the turn's result."""
+        self.binding = binding = plain_record(binding)
+        self._advance(binding, unsure=self._handed_history)
 
     def confirm(self) -> None:
         """The model answered on this thread, which proves that the thread has the history."""
@@ -75,7 +86,30 @@ class ThreadBinding(Struct, kw_only=True):
         """Stop using a thread that holds this turn's message, or the next model gets it twice."""
         stored = self.transcript.binding(self.harness.id)
         if stored is not None and stored.covered == self.transcript.number:
+            self.discard()
+
+    def discard(self) -> None:
+        """Have the next attempt on this runtime start a new thread, from the transcript."""
+        if (stored := self.transcript.binding(self.harness.id)) is not None:
             self.transcript.set_binding(self.harness.id, replace(stored, unsure=True))
+
+    async def that_change_history(self, omissions: Sequence[Omission]) -> list[Omission]:
+        """Those omissions that each give a history of their own, unlike today's."""
+        seen, changing = [(await self._read(after=0)).entries], []
+        for omission in omissions:
+            if (entries := (await self._read(omission, after=0)).entries) not in seen:
+                seen.append(entries)
+                changing.append(omission)
+        return changing
+
+    def tell_of(self, omissions: Collection[Omission]) -> None:
+        """Warn the user that the model is not given these parts."""
+        what = "messages" if any(each.text for each in omissions) else "attachments"
+        self.warn(
+            f"{self.context.model} refused earlier {what} of this conversation"
+            f"{'' if what == 'messages' else ', such as an image'}, so they are left out "
+            "for it; the transcript keeps them"
+        )
 
     def _advance(self, binding: Binding, *, unsure: bool) -> None:
         binding = replace(binding, revision=self.attempt_id)
@@ -90,21 +124,51 @@ class ThreadBinding(Struct, kw_only=True):
                 self.state = "rebuilt" if has_past else "new"
         return self._whole
 
+    @property
+    def _tokens(self) -> int:
+        assert self._plan is not None
+        return int(self._plan.context_tokens * (_SHARE_FOR_NATIVE_HISTORY if self.is_native else 1))
+
+    async def _read(self, *more: Omission, after: int) -> History:
+        known = (each for each in self.transcript.omissions if each.model == self.context.model)
+        return await self.transcript.history(
+            after=after,
+            tokens=self._tokens,
+            summaries_of=None if self.is_native else self.harness.id,
+            omissions=(*known, *more),
+            data_of=self.harness.id,
+        )
+
     async def _assemble(self, *, after: int) -> Assembled:
         """The history since the turn with the number `after`, ready for the model's API."""
         assert self._plan is not None
-        window = self._plan.context_tokens
-        tokens = int(window * (_SHARE_FOR_NATIVE_HISTORY if self.is_native else 1))
-        found = await self.transcript.history(
-            after=after, tokens=tokens, summaries_of=None if self.is_native else self.harness.id
-        )
+        found = await self._read(after=after)
         if found.cut:
             self.warn(
-                f"part of the earlier conversation was cut to fit {window} "
+                f"part of the earlier conversation was cut to fit {self._plan.context_tokens} "
                 "tokens (contextTokens); the transcript keeps all of it"
             )
-        if not (found.entries or self.engine.is_custom):
+        entries = [entry for entry in found.entries if entry.role != "compaction" or entry.text]
+        # A harness without a thread gets the history in every turn, but the user is told once.
+        is_handover = self.is_native or self.transcript.session.runtime != self.harness.id
+        if len(entries) < len(found.entries) and is_handover and not after:
+            self.warn(
+                "an earlier compaction was lost, because its runtime did not reveal the summary; "
+                "the model is given the longer history, which you can compact again"
+            )
+        # An omission that this turn is only trying out is reported once it has helped.
+        omitted = found.omitted.intersection(self.transcript.session.omissions)
+        is_new = any(each.last == self.transcript.session.last_turn for each in omitted)
+        if is_new or (omitted and is_handover):
+            self.tell_of(omitted)
+        if not (entries or self.engine.is_custom):
             return Assembled(())
-        assembled = await self.engine.assemble(self.context, found.entries, tokens, self.warn)
-        self._handed_history |= self.is_native and bool(found.entries)
-        return replace(assembled, history=repair_history(assembled.history, self._plan.repair))
+        assembled = await self.engine.assemble(
+            self.context, tuple(entries), self._tokens, self.warn
+        )
+        self._handed_history |= self.is_native and bool(entries)
+        # A thread is rebuilt from text, so it gets no image of an earlier tool call.
+        shows_images = self.harness.contract.images and not self.is_native
+        attachments = Attachments(shows_images, self._plan.context_tokens)
+        history = attachments.in_history(assembled.history, self._tokens)
+        return replace(assembled, history=repair_history(history, self._plan.repair))

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterator
 import anyio
 from msgspec.structs import replace
 
+from harness_host.tools._plain import plain_record
 from harness_protocol import Secrets, TurnResult
 from harness_protocol.errors import HostError, StalledError
 from harness_protocol.events import (
     AnyEvent,
     ApprovalDecided,
+    InputRequested,
+    Native,
     Notice,
     ReasoningDelta,
     TextDelta,
@@ -81,7 +84,10 @@ class EventLog:
         if isinstance(event, ToolFinished):
             if self._characters > MAX_UNREAD_CHARACTERS:
                 self._on_overflow(_unread(f"{MAX_UNREAD_CHARACTERS >> 20} Mi characters"))
-            self._characters += len(event.output)
+            # One result must never be enough to overflow: the reader has had no chance to take it.
+            self._characters += min(len(event.output), MAX_UNREAD_CHARACTERS // 2)
+        elif isinstance(event, Notice | Native | ApprovalDecided | InputRequested):
+            event = plain_record(event)  # No other step has checked these.
         self._end_merging()
         self._waiting.append(self._redacted(event))
         self._wake()

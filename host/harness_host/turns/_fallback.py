@@ -12,7 +12,15 @@ from harness_host.turns._attempt import AttemptRunner
 from harness_host.turns._control import Stopper
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._transcript import Transcript
-from harness_protocol import AttemptSummary, Entry, ErrorInfo, TokenUsage, TurnResult, is_silent
+from harness_protocol import (
+    AttemptSummary,
+    Entry,
+    ErrorInfo,
+    Tasks,
+    TokenUsage,
+    TurnResult,
+    is_silent,
+)
 from harness_protocol.deadlines import CALL_STOP_SECONDS
 from harness_protocol.errors import AbortedError, HostError, InvalidOutputError
 from harness_protocol.events import Notice
@@ -24,6 +32,8 @@ Begin = Callable[[Choice], Awaitable[None]]
 
 # The failures that another model, or another provider, may not have.
 _MODEL_FAILURES = ("auth", "rate_limit", "usage_limit", "overloaded")
+# The failures that a part of the conversation can cause.
+_REFUSALS = ("model", "context_overflow", "overloaded")
 
 
 class Fallback:
@@ -42,15 +52,19 @@ class Fallback:
         stopper: Stopper,
         events: EventLog,
         transcript: Transcript,
+        tasks: Tasks,
     ) -> None:
+        self._tasks = tasks
         self._select, self._new_attempt, self._output = select, new_attempt, output
         self._stopper, self._events, self._transcript = stopper, events, transcript
         self.attempts: list[AttemptRunner] = []
         self._steering = anyio.Lock(fast_acquire=True)
+        self._steer_answered = anyio.Event()
+        self._steer_answered.set()
         self._steered = False
 
     async def run(self, models: Sequence[str], begin: Begin) -> TurnResult:
-        """Try each model at most once. `begin` is awaited at the start of the first attempt."""
+        """Try each model in turn. `begin` is awaited at the start of each attempt."""
         reason = None
         for model in models:
             try:
@@ -63,34 +77,57 @@ class Fallback:
                 continue
             if reason:
                 self._give_up_last_attempt(choice, reason)
-            await self._try(choice, None if self.attempts else begin)
+            await self._try(choice, begin)
+            last = self.attempts[-1]
+            if last.began and last.result.error and last.result.error.kind in _REFUSALS:
+                await self._recover(last, begin)
             if not (reason := self._reason_to_fall_back()):
                 break
-        return self._with_output(self._with_answer(self._sum_up()))
+        return await self._with_output(self._with_answer(self._sum_up()))
 
     async def steer(self, text: str) -> bool:
         """Add a user's message to the running attempt. False if the model will not see it there."""
+        outcome: list[bool | Exception] = [False]
+
+        async def send(attempt: AttemptRunner, answered: anyio.Event) -> None:
+            try:
+                outcome[0] = await self._send_steer(attempt, text)
+            except Exception as error:
+                outcome[0] = error
+            finally:
+                answered.set()
+
         async with self._steering:
             attempt = self.attempts[-1]
             await attempt.underway.wait()
-            if self._stopper.stopped or attempt.closed or not attempt.harness.contract.steering:
-                return False
-            try:
-                if not await attempt.harness.steer(attempt.id, text):
-                    return False
-            except HostError:
-                return False  # The turn itself reports what went wrong.
-            self._steered = True
-            self._transcript.record(f"steer {len(self._transcript.entries)}", Entry("user", text))
-            return True
+            await self._steer_answered.wait()
+            # This has a task of its own. The harness may take the message although our caller is
+            # cancelled, and the transcript must then have it too.
+            self._steer_answered = anyio.Event()
+            self._tasks.spawn(send, attempt, self._steer_answered)
+            await self._steer_answered.wait()
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
 
-    async def _try(self, choice: Choice, begin: Begin | None) -> None:
+    async def _send_steer(self, attempt: AttemptRunner, text: str) -> bool:
+        if self._stopper.stopped or attempt.closed or not attempt.harness.contract.steering:
+            return False
+        try:
+            if not await attempt.harness.steer(attempt.id, text):
+                return False
+        except HostError:
+            return False  # The turn itself reports what went wrong.
+        self._steered = True
+        self._transcript.record(f"steer {len(self._transcript.entries)}", Entry("user", text))
+        return True
+
+    async def _try(self, choice: Choice, begin: Begin) -> None:
         stopper, runtime = self._stopper, choice.harness.id
         self.attempts.append(attempt := self._new_attempt(len(self.attempts) + 1, choice))
         with stopper.stoppable(f"runtime {runtime}", attempt.cancel_calls):
             try:
-                if begin is not None:
-                    await begin(choice)
+                await begin(choice)
                 for warning in choice.warnings:
                     self._events.warn(warning)
                 await attempt.run()
@@ -103,15 +140,36 @@ class Fallback:
                 attempt.fail(stopper.failure)
         await attempt.close()
         # If the harness has just accepted a steer, that message belongs in this turn's transcript.
-        if self._steering.locked():
+        if not self._steer_answered.is_set():
             with anyio.move_on_after(CALL_STOP_SECONDS):
-                async with self._steering:
-                    pass
+                await self._steer_answered.wait()
+
+    async def _recover(self, refused: AttemptRunner, begin: Begin) -> None:
+        from harness_host.turns._recovery import recover
+
+        async def retry() -> AttemptRunner | None:
+            last = self.attempts[-1]
+            if not self._may_retry or last.result.error is None:
+                return None
+            last.projection.messages.take_back()
+            message = (
+                f"{last.choice.route.ref} refused the conversation ({last.result.error.message}); "
+                "trying again with it rebuilt from the transcript"
+            )
+            self._events.put(Notice(message, "retry"))
+            await self._try(last.choice, begin)
+            return self.attempts[-1]
+
+        await recover(refused, self._transcript, retry)
+
+    @property
+    def _may_retry(self) -> bool:
+        # After a steer we stay, because the next attempt would not be given the steered message.
+        return self.attempts[-1].replay_safe and not (self._stopper.stopped or self._steered)
 
     def _reason_to_fall_back(self) -> str | None:
         last = self.attempts[-1]
-        # After a steer we stay, because the next model would not be given the steered message.
-        if not last.replay_safe or self._stopper.stopped or self._steered:
+        if not self._may_retry:
             return None
         if (error := last.result.error) is not None:
             return error.message or error.kind if error.kind in _MODEL_FAILURES else None
@@ -152,11 +210,11 @@ class Fallback:
             replay_safe=last.replay_safe,
         )
 
-    def _with_output(self, result: TurnResult) -> TurnResult:
+    async def _with_output(self, result: TurnResult) -> TurnResult:
         if self._output is None or result.status != "completed":
             return result
         try:
-            return replace(result, output=self._output.parse(result.text))
+            return replace(result, output=await self._output.read(result.text))
         except InvalidOutputError as error:
             return as_failed(result, error.info)
 

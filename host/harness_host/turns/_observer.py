@@ -1,4 +1,6 @@
-"""Reporting an attempt's tool calls and compactions to the tracer and to the observer hooks."""
+"""Reporting an attempt's model calls, tool calls and compactions to the trace and the hooks."""
+
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -7,24 +9,34 @@ from harness_host.telemetry._tracing import UNTRACED, Span
 from harness_protocol import ToolCall, ToolResult, events
 from harness_protocol.hooks import CompactionEvent, ToolResultEvent, TurnContext
 
+if TYPE_CHECKING:
+    from opentelemetry import trace
+
+    from harness_host.telemetry._spans import TurnTrace
+
 
 class Observer(Struct):
-    """Gives each tool call a span under the attempt's `span`, and queues the hooks."""
+    """Gives each call a span if the turn is traced, and queues the observer hooks."""
 
     context: TurnContext
-    span: Span
+    turn_trace: "TurnTrace | None"
     hook_queue: HookQueue
-    _running: dict[str, tuple[events.ToolStarted, Span]] = {}
+    _running: dict[str, events.ToolStarted] = {}
+    _spans: "dict[str, trace.Span]" = {}
 
     def span_of(self, item_id: str) -> Span:
-        return self._running[item_id][1] if item_id in self._running else UNTRACED
+        return Span(self._spans[item_id]) if item_id in self._spans else UNTRACED
 
     def observe(self, event: events.HarnessEvent) -> None:
         match event:
             case events.ToolStarted():
-                self._running[event.item_id] = event, self.span.of_tool(event)
+                self._running[event.item_id] = event
+                if self.turn_trace is not None:
+                    self._spans[event.item_id] = self.turn_trace.start_tool(event)
             case events.ToolFinished():
                 self._finished(event)
+            case events.ModelCall() if self.turn_trace is not None:
+                self.turn_trace.add_model_call(event)
             case events.Compaction(phase="started"):
                 self.hook_queue.add(
                     "before_compaction", CompactionEvent(self.context, event.summary)
@@ -35,12 +47,12 @@ class Observer(Struct):
                 )
 
     def _finished(self, end: events.ToolFinished) -> None:
-        started, span = self._running.pop(end.item_id)
-        failed = end.status != "completed"
-        span.end(end.status if failed else None)
+        started = self._running.pop(end.item_id)
+        if self.turn_trace is not None:
+            self.turn_trace.end_tool(self._spans.pop(end.item_id), started, end)
         if started.native:  # For a host tool, the pipeline has already run the hook.
             call = ToolCall(started.item_id, started.name, started.arguments)
-            result = ToolResult(end.output, end.media, is_error=failed)
+            result = ToolResult(end.output, end.media, is_error=end.status != "completed")
             self.hook_queue.add(
                 "after_tool_call", ToolResultEvent(self.context, call, True, result)
             )

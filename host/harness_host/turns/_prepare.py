@@ -14,12 +14,13 @@ from harness_host.config._tool_policy import matches_tool
 from harness_host.plugins._context_engine import GuardedEngine
 from harness_host.plugins._hooks import Hooks
 from harness_host.selection._selector import Choice, Selector
+from harness_host.tools._attachments import Attachments
 from harness_host.tools._pipeline import Pipeline
 from harness_host.turns._binding import ThreadBinding
-from harness_protocol import Attempt, Harness, Route, Secrets, Tool
+from harness_host.turns._schemas import plan_attempt, usable_names, with_plain_roots
+from harness_protocol import Attempt, Harness, Route, Secrets, Tool, plain_text
 from harness_protocol.errors import ConfigError, SelectionError
 from harness_protocol.hooks import PromptEvent, TurnContext
-from harness_protocol.plan import build_plan
 
 if TYPE_CHECKING:
     from harness_host.tools.mcp._servers import McpServers
@@ -67,21 +68,24 @@ class Preparer:
         harness, policy = choice.harness, settings.agent.tool_policy
         route = await self._open_route(choice)
         tools = await self.tools(settings.tools)
-        allowed = tuple(name for name in tools if not policy.refusal(name))
+        allowed = await usable_names(
+            [tool for name, tool in tools.items() if not policy.refusal(name)]
+        )
         built = await self._build_prompt(context, settings, allowed, harness)
         pipeline.tools = {name: tools[name] for name in built.tools}
+        pipeline.for_child = harness.placement == "child process"
+        pipeline.attachments = Attachments(harness.contract.images, settings.context_tokens)
         self.require_contract(harness, settings, built.tools)
-        router = _tool_router(settings, pipeline, harness)
-        plan, specs = build_plan(
-            route,
-            harness=harness.id,
-            context_tokens=settings.context_tokens,
-            tools=router.visible if router else list(pipeline.tools.values()),
+        router = await _tool_router(settings, pipeline, harness)
+        visible = router.visible if router else list(pipeline.tools.values())
+        output = settings.output if harness.contract.output_schema else None
+        plan, specs = await plan_attempt(
+            route, harness.id, settings.context_tokens, visible, output
         )
+        pipeline.aliases = {s.name: t.name for s, t in zip(specs, visible, strict=True)}
         for diagnostic in plan.diagnostics:
             log.debug("%s", diagnostic)
         missed = await thread.prepare(plan)
-        output = settings.output if harness.contract.output_schema else None
         hooked = self._hooks.has("before_tool_call") or self._hooks.has("after_tool_call")
         attempt = Attempt(
             id=id,
@@ -93,7 +97,10 @@ class Preparer:
             session=context.session,
             images=settings.images,
             instructions=_paragraphs(
-                built.instructions, router.instructions if router else "", missed.instructions
+                built.instructions,
+                self._mcp.instructions(built.tools) if self._mcp else "",
+                router.instructions if router else "",
+                missed.instructions,
             ),
             thinking=settings.thinking,
             output_schema=output.schema if output else None,
@@ -170,10 +177,10 @@ class Preparer:
         if settings.output is not None and not harness.contract.output_schema:
             schema = msgspec.json.encode(settings.output.schema).decode()
             prompt = _paragraphs(prompt, f"Answer with JSON alone, matching this schema:\n{schema}")
-        return PromptEvent(context, prompt, instructions, tools)
+        return PromptEvent(context, plain_text(prompt), plain_text(instructions), tools)
 
 
-def _tool_router(
+async def _tool_router(
     settings: TurnSettings, pipeline: Pipeline, harness: Harness
 ) -> "ToolRouter | None":
     agent = settings.agent
@@ -181,8 +188,11 @@ def _tool_router(
         return None
     from harness_host.tools.search._router import ToolRouter
 
-    tools = list(pipeline.tools.values())
-    return ToolRouter(tools, agent, pipeline.call, harness.contract.reserved_names)
+    tools = await with_plain_roots(list(pipeline.tools.values()))
+    reserved = harness.contract.reserved_names
+    return ToolRouter(
+        tools, agent, pipeline.call, reserved, pipeline.call_whole, pipeline.for_model
+    )
 
 
 def _check_tool_name(name: str, harness: Harness) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
+from harness_host.tools._plain import plain_record
 from harness_host.turns._event_log import EventLog
 from harness_protocol import (
     Entry,
@@ -15,20 +16,25 @@ from harness_protocol import (
     events,
     is_silent,
     may_become_silent,
+    plain_text,
 )
 from harness_protocol.errors import ProtocolError
 
 # Up to this size, a held message is checked for `NO_REPLY` after every delta. Past it, as in a long
 # <think> block, it is checked ever more rarely, or holding it would take quadratic time.
 _ALWAYS_JUDGED_BYTES = 512
+_NOT_RUN = "Not run: the turn ended before the call was allowed."
+_DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
+# `EventLog` makes these plain, and only if they have a reader.
+_UNSTORED = (events.Notice, events.Native)
 
 
 class Projection:
     """Makes the events of one attempt well formed. It is a state machine with no I/O.
 
-    Repeats are dropped, every tool call that starts also finishes, once, and nothing passes after
-    `close`. `record` adds a transcript entry, or replaces the one with the same key. `observe` is
-    given the starts and ends of tool calls and compactions.
+    Values are made storable, repeats are dropped, every tool call that starts also finishes, once,
+    and nothing passes after `close`. `record` adds a transcript entry, or replaces the one with the
+    same key. `observe` is given model calls, and the starts and ends of tool calls and compactions.
     """
 
     def __init__(
@@ -38,9 +44,7 @@ class Projection:
         observe: Callable[[events.HarnessEvent], None],
     ) -> None:
         self._events, self._record, self._observe = event_log, record, observe
-        self.messages = Messages(
-            event_log.put, event_log.put_delta, lambda id, e: record(f"text {id}", e)
-        )
+        self.messages = Messages(event_log.put, event_log.put_delta, self._record_message)
         self.native_calls = 0  # The native calls that may have run. Denied ones do not count.
         self.media: list[Media] = []
         self.usage = TokenUsage()
@@ -48,6 +52,10 @@ class Projection:
         self.reasoning = ""
         self._tool_ids: set[str] = set()
         self._running: dict[str, events.ToolStarted] = {}
+        self._claimed: set[str] = set()
+        self._held: set[str] = set()
+        self._ran: set[str] = set()
+        self._provider_data: dict[str, dict[str, Any]] = {}
         self._last_plan: events.PlanUpdated | None = None
         self._compactions = 0
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -61,6 +69,8 @@ class Projection:
             events.ToolFinished: self._tool_finished,
             events.Compaction: self._compaction,
             events.Usage: self._usage,
+            events.ProviderData: self._keep_provider_data,
+            events.ModelCall: observe,
             events.Notice: event_log.put,
             events.Native: event_log.put,
         }
@@ -71,15 +81,49 @@ class Projection:
 
     def emit(self, event: events.HarnessEvent, /) -> None:
         if handler := self._handlers.get(type(event)):
-            handler(event)
+            handler(event if _needs_no_copy(event) else plain_record(event))
         elif self._handlers:
             raise ProtocolError(f"a harness cannot emit {type(event).__name__}")
 
+    def claim(self, item_id: str, name: str) -> str:
+        """An id for a host call. One that is taken will not do, as it would count as a repeat."""
+        item_id = plain_text(item_id)
+        # The harness may have announced this very call, though it need not.
+        announced = self._running.get(item_id)
+        if not (announced and announced.name == name) or item_id in self._claimed:
+            while item_id in self._tool_ids:
+                item_id = f"{item_id}-{len(self._tool_ids)}"
+        self._claimed.add(item_id)
+        return item_id
+
+    def hold(self, item_id: str) -> None:
+        """Note that a call, which need not have started yet, cannot run until `release`.
+
+        This does nothing for a call that has given output.
+        """
+        if item_id not in self._ran:
+            self._held.add(item_id)
+            self._record_open(item_id)
+
+    def release(self, item_id: str) -> bool:
+        """Note that a call may run from now on. Returns whether it was held."""
+        if was_held := item_id in self._held:
+            self._held.remove(item_id)
+            self._record_open(item_id)
+        return was_held
+
     def close(self) -> None:
-        """End the tool calls that are still open as `unknown`, and drop any later event."""
+        """End the tool calls that are still open, and drop any later event."""
         for item_id in list(self._running):
             self._tool_finished(events.ToolFinished(item_id, "unknown"))
         self._handlers.clear()
+
+    def _keep_provider_data(self, kept: events.ProviderData) -> None:
+        self._provider_data[kept.item_id] = kept.data
+
+    def _record_message(self, item_id: str, entry: Entry) -> None:
+        data = self._provider_data.get(item_id)
+        self._record(f"text {item_id}", replace(entry, provider_data=data))
 
     def _reasoning(self, delta: events.ReasoningDelta) -> None:
         self.reasoning = self.reasoning or delta.text.strip()  # We only need to know of any.
@@ -99,28 +143,43 @@ class Projection:
             self._tool_ids.add(started.item_id)
             self._running[started.item_id] = started
             self.native_calls += started.native
-            # We store it as `unknown` now, so that it has a result even if the host is killed.
-            self._record_tool(started, events.ToolFinished(started.item_id, "unknown"))
+            self._record_open(started.item_id)
             self._observe(started)
             self._events.put(started)
 
     def _tool_output(self, output: events.ToolOutput) -> None:
         if output.item_id in self._running:
+            self._ran.add(output.item_id)  # Whatever the harness asked, the call runs.
+            self.release(output.item_id)
             self._events.put_delta(output)
 
     def _tool_finished(self, finished: events.ToolFinished) -> None:
         self._tool_started(events.ToolStarted(finished.item_id, finished.name or "unknown"))
         if started := self._running.pop(finished.item_id, None):
-            finished = replace(finished, name=started.name)
+            finished = replace(self._explained(finished), name=started.name)
             self.native_calls -= started.native and finished.status == "denied"
             self.media += finished.media
             self._record_tool(started, finished)
             self._observe(finished)
             self._events.put(finished)
 
+    def _explained(self, end: events.ToolFinished) -> events.ToolFinished:
+        """The end of a call that was never released is known, even if the harness cannot tell."""
+        if end.status == "unknown" and end.item_id in self._held:
+            return replace(end, status="denied", output=_NOT_RUN)
+        return end
+
+    def _record_open(self, item_id: str) -> None:
+        """Store an open call as if it ended now, so that it has a result if the host is killed."""
+        if started := self._running.get(item_id):
+            self._record_tool(started, self._explained(events.ToolFinished(item_id, "unknown")))
+
     def _record_tool(self, started: events.ToolStarted, end: events.ToolFinished) -> None:
         call = ToolCall(started.item_id, started.name, started.arguments)
-        entry = Entry("tool", end.output, end.media, call=call, status=end.status)
+        data = self._provider_data.get(call.id)
+        entry = Entry(
+            "tool", end.output, end.media, call=call, status=end.status, provider_data=data
+        )
         self._record(f"tool {call.id}", entry)
 
     def _compaction(self, compaction: events.Compaction) -> None:
@@ -134,6 +193,13 @@ class Projection:
         if (counts := TokenUsage(*astuple(usage))) != self.usage:
             self.usage = counts
             self._events.put(usage)
+
+
+def _needs_no_copy(event: events.HarnessEvent) -> bool:
+    if isinstance(event, _DELTAS):
+        text, item_id = event.text, event.item_id
+        return type(text) is type(item_id) is str and text.isascii() and item_id.isascii()
+    return isinstance(event, _UNSTORED)
 
 
 class _Draft:

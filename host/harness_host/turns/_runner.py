@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from functools import partial
 
@@ -17,17 +17,19 @@ from harness_host.plugins._context_engine import GuardedEngine
 from harness_host.plugins._hooks import HookQueue, Hooks
 from harness_host.selection._selector import Choice, Selector
 from harness_host.store import Store
-from harness_host.telemetry._tracing import Span
+from harness_host.telemetry._tracing import start_trace
 from harness_host.turns._approvals import Approvals
 from harness_host.turns._attempt import AttemptRunner
 from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._control import Clock, Stopper
+from harness_host.turns._eraser import Eraser
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._fallback import Fallback, as_failed
 from harness_host.turns._prepare import Preparer
 from harness_host.turns._transcript import Transcript
 from harness_protocol import Entry, ErrorInfo, Secrets, Tasks, TurnResult, events
-from harness_protocol.errors import HostError, InputError
+from harness_protocol.deadlines import STORE_LOCK_SECONDS
+from harness_protocol.errors import ConfigError, HostError, InputError, StorageError
 from harness_protocol.hooks import EndEvent, TurnContext
 
 
@@ -78,6 +80,7 @@ class Runner:
         hooks: Hooks,
         engine: GuardedEngine,
         store: Store,
+        eraser: Eraser,
         secrets: Secrets,
         tasks: Tasks,
         background: Background,
@@ -87,21 +90,36 @@ class Runner:
         self.result: TurnResult | None = None
         self._config, self._selector, self._preparer = config, selector, preparer
         self._hooks, self._engine, self._tasks = hooks, engine, tasks
+        self._store, self._eraser, self._pid = store, eraser, os.getpid()
         self._secrets = Secrets(secrets)
         self._secret_answers = ExitStack()
         self.stopper, self._clock = Stopper(), Clock()
         self.events = EventLog(self._secrets, self.stopper.stop, has_reader=stream)
-        self._transcript = Transcript(self.id, spec.session, store, self._secrets, tasks)
+        self._transcript = Transcript(
+            self.id, spec.session, store, self._secrets, tasks, lambda: self.stopper.stopped
+        )
         self._hook_queue = HookQueue(hooks, background)
-        self._span = Span.of_turn(self.id, spec.session)
+        agent = _agent_id(config, spec)
+        self._span, self._trace = start_trace(self.id, spec.session, agent, self._secrets)
         self._asked_at = anyio.current_time()
         self._states = [State.NEW]
         self._state_changed = anyio.Event()
         self._fallback: Fallback | None = None
+        self._store_late: Callable[[TurnResult], Awaitable[None]] | None = None
 
     @property
     def is_stored(self) -> bool:
         return self._transcript.number > 0
+
+    @property
+    def was_cleared(self) -> bool:
+        """Whether another process reset or deleted the session while the turn ran."""
+        return self._transcript.was_cleared
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether we are in a forked child, where nothing runs the turn."""
+        return self._pid != os.getpid()
 
     def has_reached(self, *states: State) -> bool:
         """Whether the turn is in one of these states, or has been."""
@@ -150,6 +168,10 @@ class Runner:
             result = self._failed(result, self.stopper.blame("the host", error))
         finally:
             self._end(result)
+        if self._store_late is not None:
+            # The caller has its error. What ran is still worth storing, if the lock goes soon.
+            with suppress(StorageError), anyio.move_on_after(STORE_LOCK_SECONDS):
+                await self._store_late(result)
 
     def _advance(self, state: State) -> None:
         if state not in NEXT_STATES[self._states[-1]]:
@@ -181,6 +203,7 @@ class Runner:
             stopper=self.stopper,
             events=self.events,
             transcript=self._transcript,
+            tasks=self._tasks,
         )
         return await self._fallback.run(self._models(settings), self._begin)
 
@@ -247,33 +270,52 @@ class Runner:
             hook_queue=self._hook_queue,
             events=self.events,
             transcript=self._transcript,
-            turn_span=self._span,
+            trace=self._trace,
         )
 
     async def _begin(self, choice: Choice) -> None:
-        """The first model has its runtime, so the turn can be announced and stored."""
-        self._announce(choice.selection.model, choice.selection.runtime)
-        await self._transcript.begin(choice.selection)
-        self._advance(State.RUNNING)
+        """A model has its runtime. If it is the first, the turn can be announced and stored."""
+        if not self.has_reached(State.RUNNING):
+            self._announce(choice.selection.model, choice.selection.runtime)
+            await self._transcript.begin(choice.selection)
+            self._advance(State.RUNNING)
+        runtime, session = choice.harness.id, self.spec.session
+        has_thread = self._transcript.binding(runtime) is not None
+        if self._transcript.session.has_erasures and session is not None and not has_thread:
+            # Now or never: once the new conversation has a thread, erasing could harm it.
+            await self._eraser.erase(session, self.events.warn, runtime)
 
     async def _settle(self, result: TurnResult) -> TurnResult:
         """Store the result, and tell the context engine and the hooks."""
-        self._clock.stop()
         self._advance(State.SETTLING)
         if self.stopper.failure is not None:
             result = self._failed(result, self.stopper.failure)
         result = _redacted(result, self._secrets)
         attempts = self._fallback.attempts if self._fallback else []
+        was_sent = not all(attempt.was_stopped_early for attempt in attempts)
+        try:
+            result = await self._store_end(result, heard=was_sent and _may_be_heard(result))
+        finally:
+            self._clock.stop()  # Only now, since the time limit also ends the wait for a lock.
+        if attempts:
+            await self._tell_plugins(attempts[-1].context, result)
+        if self._trace is not None and self.spec.kind == "prompt":
+            self._trace.add_messages(self._transcript.entries, result)
+        return result
+
+    async def _store_end(self, result: TurnResult, *, heard: bool) -> TurnResult:
+        """Store the result and return it, or else return the failure to store it."""
         try:
             if self._was_stopped_in_line(result):
                 await self._transcript.store_waiting()
-            await self._transcript.end(result, heard=bool(attempts) and _may_be_heard(result))
+            await self._transcript.end(result, heard=heard)
         except HostError as failure:
-            result = self._failed(result, failure)
-        if attempts:
-            await self._tell_plugins(attempts[-1].context, result)
-        if self.spec.kind == "prompt":
-            self._span.set_content(self.spec.prompt, result.text, self._secrets)
+            if not self.is_stored and result.error:
+                return result  # It timed out before anything ran, and its caller has the message.
+            if self.is_stored and self._store.is_locked:
+                self._transcript.mask_unwritten()
+                self._store_late = partial(self._transcript.write_end, heard=heard)
+            return self._failed(result, failure)
         return result
 
     def _was_stopped_in_line(self, result: TurnResult) -> bool:
@@ -306,9 +348,17 @@ class Runner:
             self._advance(State.SETTLING)
         self._announce(result.model, result.runtime)
         self.events.end(result)
-        self._span.set_usage(result.usage)
-        self._span.end(result.error.kind if result.error else None)
+        if self._trace is not None:
+            self._trace.end(result)
         self._advance(State.ENDED)
+
+
+def _agent_id(config: Config, spec: TurnSpec) -> str | None:
+    """None for an agent with no name, and for one that `resolve` is going to refuse."""
+    if isinstance(spec.agent, str | None):
+        with suppress(ConfigError):
+            return config.agent(spec.agent).id
+    return None
 
 
 def _may_be_heard(result: TurnResult) -> bool:

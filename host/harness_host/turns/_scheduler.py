@@ -1,6 +1,5 @@
 """Accepting turns, and giving each session to one of them at a time."""
 
-from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
@@ -8,12 +7,13 @@ from typing import Protocol
 
 import anyio
 
-from harness_host._background import Background
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSpec
 from harness_host.store import Store
+from harness_host.turns._eraser import Eraser
+from harness_host.turns._lines import Lines, Ticket
 from harness_host.turns._runner import Runner, State
-from harness_protocol import Binding, Tasks
+from harness_protocol import Tasks
 from harness_protocol.deadlines import HOST_STOP_SECONDS
 from harness_protocol.errors import BusyError
 
@@ -24,22 +24,6 @@ class NewRunner(Protocol):
     """`Runner`, with the host's parts filled in by `Host._build_parts`."""
 
     def __call__(self, spec: TurnSpec, handlers: Handlers, *, stream: bool) -> Runner: ...
-
-
-class _Ticket:
-    """A place in a session's line. It is a turn's, or with no `runner`, a reset's or a delete's."""
-
-    def __init__(self, session: str, line: list["_Ticket"], runner: Runner | None) -> None:
-        self.session, self.line, self.runner = session, line, runner
-        self.left = anyio.Event()
-
-    @property
-    def ahead(self) -> list["_Ticket"]:
-        return self.line[: self.line.index(self)]
-
-    async def wait_first(self) -> None:
-        while place := self.line.index(self):
-            await self.line[place - 1].left.wait()
 
 
 class Scheduler:
@@ -54,14 +38,13 @@ class Scheduler:
         new_runner: NewRunner,
         *,
         store: Store,
-        reset_harnesses: Callable[[str, Mapping[str, Binding]], Awaitable[None]],
+        lines: Lines[Runner],
+        eraser: Eraser,
         tasks: Tasks,
-        background: Background,
     ) -> None:
-        self._new_runner, self._store, self._reset_harnesses = new_runner, store, reset_harnesses
-        self._tasks, self._background = tasks, background
+        self._new_runner, self._store, self._lines = new_runner, store, lines
+        self._eraser, self._tasks = eraser, tasks
         self._runners: set[Runner] = set()
-        self._lines: dict[str, list[_Ticket]] = {}
         self.takes_turns = True
 
     @property
@@ -74,58 +57,48 @@ class Scheduler:
         if not self.takes_turns:
             raise RuntimeError("the Host is closed")
         runner = self._new_runner(spec, handlers, stream=stream)
-        ticket = None if spec.session is None else self._join(spec.session, runner)
+        ticket = None
+        if spec.session is not None:
+            ticket = self._lines.join(spec.session, runner)
+            self._eraser.resume()
         self._runners.add(runner)
         self._tasks.spawn(self._run, runner, ticket)
         return runner
 
     def runners(self, session: str) -> list[Runner]:
         """A session's turns in this process: the running one, then those that wait."""
-        return [ticket.runner for ticket in self._lines.get(session, ()) if ticket.runner]
+        in_line = (ticket.runner for ticket in self._lines.of(session))
+        return [runner for runner in in_line if runner and not runner.has_reached(State.ENDED)]
 
     async def clear(self, session: str, *, delete: bool) -> bool:
         """Interrupt a session's turns, then reset or delete it. False if it is not stored."""
         for runner in self.runners(session):
             runner.stopper.stop()
-        ticket = self._join(session, None)
-        outcome: list[bool | Exception] = []
-
-        async def work() -> None:
-            try:
-                await ticket.wait_first()
-                bindings = await (self._store.delete if delete else self._store.reset)(session)
-                await self._reset_harnesses(session, bindings or {})
-                outcome.append(bindings is not None)
-            except Exception as error:
-                outcome.append(error)
-            finally:
-                self._leave(ticket)
-
-        # This has a task of its own, because the caller may be a tool of a turn that we stopped.
-        await self._background.spawn(work).wait()
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+        existed = await self._eraser.clear(session, delete=delete)
+        self._eraser.resume()
+        return existed
 
     async def interrupt_all(self) -> None:
         """Interrupt every turn, and wait, within a bound, until they have ended."""
         for runner in self._runners:
             runner.stopper.stop()
         with anyio.move_on_after(HOST_STOP_SECONDS):
-            while self._runners:
-                await next(iter(self._runners)).wait_for(State.ENDED)
+            for runner in list(self._runners):
+                await runner.wait_for(State.ENDED)
 
-    async def _run(self, runner: Runner, ticket: _Ticket | None) -> None:
+    async def _run(self, runner: Runner, ticket: Ticket[Runner] | None) -> None:
         _current.set(self)
         # No other task runs between the turn's end and these releases, so whoever waits for that
-        # end finds the session free.
+        # end finds the session free. The exception is a turn whose end a locked store kept out.
         with ExitStack() as held:
             held.callback(self._runners.remove, runner)
             if ticket is not None:
-                held.callback(self._leave, ticket)
+                held.callback(self._lines.leave, ticket)
             await runner.run(partial(self._admit, runner, ticket, held))
+        if runner.was_cleared:  # Whoever did that could erase nothing while we had the session.
+            self._eraser.sweep_soon()
 
-    async def _admit(self, runner: Runner, ticket: _Ticket | None, held: ExitStack) -> bool:
+    async def _admit(self, runner: Runner, ticket: Ticket[Runner] | None, held: ExitStack) -> bool:
         """Wait until the turn has its session. False if it was steered into another turn."""
         if ticket is None:
             return True
@@ -137,17 +110,6 @@ class Scheduler:
         lease = await self._store.leases.acquire(ticket.session, partial(_queue_or_reject, runner))
         held.callback(lease.release)
         return True
-
-    def _join(self, session: str, runner: Runner | None) -> _Ticket:
-        line = self._lines.setdefault(session, [])
-        line.append(ticket := _Ticket(session, line, runner))
-        return ticket
-
-    def _leave(self, ticket: _Ticket) -> None:
-        ticket.line.remove(ticket)
-        ticket.left.set()
-        if not ticket.line:
-            del self._lines[ticket.session]
 
 
 async def _queue_or_reject(runner: Runner, *, behind: Runner | None = None) -> None:
@@ -161,7 +123,7 @@ async def _queue_or_reject(runner: Runner, *, behind: Runner | None = None) -> N
     await runner.queue()
 
 
-async def _steer_first_in_line(runner: Runner, ticket: _Ticket) -> bool:
+async def _steer_first_in_line(runner: Runner, ticket: Ticket[Runner]) -> bool:
     """Add the turn's prompt to the session's running turn. False if that cannot take it."""
     first = next((earlier.runner for earlier in ticket.ahead), None)
     if first is None or runner.spec.images or _terms(runner) != _terms(first):

@@ -1,0 +1,227 @@
+"""Resetting and deleting sessions, and seeing to it that their text is erased in the end."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+import anyio.to_thread
+
+from harness_host._background import Background
+from harness_host._chat_history import blank_out, history_path
+from harness_host._harnesses import Harnesses
+from harness_host.store import Erasure, Store
+from harness_host.turns._lines import Lines, Ticket
+from harness_protocol import Secrets, Tasks
+from harness_protocol.errors import BusyError, HostError, StorageError
+
+_FIRST_RETRY_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 300
+_LEASE_WAIT_SECONDS = 0.1  # Long enough for someone who only looks whether the session is busy.
+
+log = logging.getLogger("harness_host")
+
+
+class Eraser:
+    """Carries out resets and deletes. What it cannot finish at once, it tries again later.
+
+    The store records what is left to do, in the same transaction as the reset or delete, so any
+    later host can finish it. Harnesses are asked to erase only under the session's lease. Without
+    it, a turn of another process could write the text again, or lose its new thread.
+    """
+
+    def __init__(
+        self,
+        *,
+        store: Store,
+        harnesses: Harnesses,
+        lines: Lines[Any],
+        secrets: Secrets,
+        tasks: Tasks,
+        background: Background,
+    ) -> None:
+        self._store, self._harnesses, self._lines = store, harnesses, lines
+        self._secrets, self._tasks, self._background = secrets, tasks, background
+        self._has_resumed = self._will_retry = False
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self.retries = True
+
+    def resume(self) -> None:
+        """Take up what earlier hosts left undone. Only the first call does anything."""
+        if not self._has_resumed:
+            self._has_resumed = True
+            self.sweep_soon()
+
+    def sweep_soon(self) -> None:
+        """Try, in the background, all that is left to do."""
+        with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.
+            self._background.spawn(self._sweep)
+
+    async def clear(self, session: str, *, delete: bool) -> bool:
+        """Reset or delete a session, after its turns in this process. False if it is not stored."""
+        ticket = self._lines.join(session)
+        outcome: list[bool | Exception] = [RuntimeError("the Host is closed")]
+
+        async def work() -> None:
+            try:
+                outcome[0] = await (self._delete if delete else self._reset)(ticket)
+            except Exception as error:
+                outcome[0] = error
+
+        # This has a task of its own, because the caller may be a tool of a turn that we stopped.
+        await self._background.spawn(work).wait()
+        if isinstance(outcome[0], Exception):
+            raise outcome[0]
+        return outcome[0]
+
+    async def erase(
+        self, session: str, warn: Callable[[str], None], runtime: str | None = None
+    ) -> None:
+        """Have one runtime, or all, erase what they can. The caller holds the session's lease.
+
+        `warn` is told of each failure.
+        """
+        done: list[Erasure] = []
+
+        async def attempt(erasure: Erasure) -> None:
+            try:
+                await self._harnesses.reset(erasure.runtime, session, erasure.binding)
+                done.append(erasure)
+            except Exception as error:
+                reason = error.message if isinstance(error, HostError) else repr(error)
+                warn(_not_erased(session, f"{erasure.runtime} failed: {reason}"))
+
+        recorded = await self._store.erasures(session)
+        due = [each for each in recorded if self._is_due(each) and runtime in (None, each.runtime)]
+        async with anyio.create_task_group() as group:
+            for erasure in due:
+                group.start_soon(attempt, erasure)
+        if done:
+            await self._store.clear_erasures(done)
+        if len(done) < len(due):
+            self._retry_later()
+
+    async def _reset(self, ticket: Ticket[Any]) -> bool:
+        try:
+            await ticket.wait_first()
+            dropped = await self._store.reset(ticket.session, self._harnesses.ids)
+            await self._erase_now(ticket.session)
+        finally:
+            self._lines.leave(ticket)
+        return dropped is not None
+
+    async def _delete(self, ticket: Ticket[Any]) -> bool:
+        try:
+            await ticket.wait_first()
+            await self._erase_typed_lines(ticket.session)
+            deleted = await self._store.hide(ticket.session, self._harnesses.ids)
+            await self._erase_now(ticket.session)
+        finally:
+            self._lines.leave(ticket)  # A new conversation need not wait for the wiping.
+        await self._wipe(deleted, partial(self._warn_of, ticket.session))
+        return deleted is not None
+
+    async def _erase_typed_lines(self, session: str) -> None:
+        """This comes first in a delete, since only the transcript tells which lines they are."""
+        history = history_path(self._store.path.parent)
+        try:
+            if history.exists():
+                entries = await self._store.transcript(session, archived=True)
+                messages = [entry.text for entry in entries if entry.role == "user"]
+                # Not the default limiter, which the user's program can exhaust.
+                limiter = anyio.CapacityLimiter(1)
+                await anyio.to_thread.run_sync(blank_out, history, messages, limiter=limiter)
+        except (OSError, StorageError) as error:
+            self._warn(f"{history} may still hold lines of session {session} ({error}); remove it")
+
+    async def _erase_now(self, session: str) -> None:
+        await self._erase_unless_busy(session)
+        with suppress(StorageError):  # If the store is failing, that has just been reported.
+            for erasure in await self._store.erasures(session):
+                if erasure.binding and erasure.runtime not in self._harnesses.ids:
+                    self._warn_of(session, f"this host has no runtime {erasure.runtime}")
+
+    async def _erase_unless_busy(self, session: str) -> None:
+        deadline = anyio.current_time() + _LEASE_WAIT_SECONDS
+
+        async def on_wait() -> None:
+            if anyio.current_time() > deadline:
+                raise BusyError("another process is using it")
+
+        try:
+            lease = await self._store.leases.acquire(session, on_wait)
+            try:
+                await self.erase(session, self._warn)
+            finally:
+                lease.release()
+        except HostError as error:
+            self._warn_of(session, error.message)
+            self._retry_later()
+
+    async def _wipe(self, deleted: int | None, warn: Callable[[str], None]) -> None:
+        """Wipe a deleted session, or with None only the log, which names erased sessions."""
+        try:
+            if await (self._store.empty_log() if deleted is None else self._store.wipe(deleted)):
+                return
+            problem = f"a reader keeps the log of {self._store.path} from being emptied"
+        except StorageError as error:
+            problem = error.message
+        if deleted is not None:
+            warn(problem)
+            self._retry_later()
+
+    async def _sweep(self) -> None:
+        try:
+            left = await self._store.leftovers()
+        except StorageError:  # Whoever uses the store is told of that.
+            self._retry_later()
+            return
+        sessions = {erasure.session for erasure in left.erasures if self._is_due(erasure)}
+        if not (sessions or left.deleted):
+            self._retry_seconds = _FIRST_RETRY_SECONDS
+            return
+        async with anyio.create_task_group() as group:
+            for session in sessions:
+                group.start_soon(self._erase_unless_in_line, session)
+        for deleted in left.deleted or [None]:
+            await self._wipe(deleted, partial(log.warning, "deleted text is not erased yet: %s"))
+
+    async def _erase_unless_in_line(self, session: str) -> None:
+        if self._lines.of(session):
+            self._retry_later()
+            return
+        ticket = self._lines.join(session)
+        try:
+            await self._erase_unless_busy(session)
+        finally:
+            self._lines.leave(ticket)
+
+    def _retry_later(self) -> None:
+        async def wait() -> None:
+            await anyio.sleep(self._retry_seconds)
+            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            self._will_retry = False
+            if self.retries:
+                self.sweep_soon()
+
+        if self.retries and not self._will_retry:
+            self._will_retry = True
+            self._tasks.spawn(wait)
+
+    def _is_due(self, erasure: Erasure) -> bool:
+        return not erasure.postponed and erasure.runtime in self._harnesses.ids
+
+    def _warn_of(self, session: str, problem: str) -> None:
+        self._warn(_not_erased(session, problem))
+
+    def _warn(self, message: str) -> None:
+        log.warning("%s", self._secrets.redact(message))
+
+
+def _not_erased(session: str, problem: str) -> str:
+    return (
+        f"the earlier conversation of session {session} is not erased yet ({problem}); "
+        "`harness-host doctor` lists it until it is"
+    )
