@@ -1,32 +1,32 @@
+from functools import partial
+
 import pytest
 
 import programs
+from codex.support import VARIANTS
 from harness_host import Host
 from harness_host.testing import ScriptedModel
 
 
-@pytest.fixture(
-    params=[
-        ("extra", "asyncio"),
-        pytest.param(("extra", "trio"), marks=pytest.mark.repeat),
-        pytest.param(("0.125.0", "trio"), marks=pytest.mark.natives),
-        pytest.param(("newest", "asyncio"), marks=pytest.mark.natives),
-    ],
-    ids="-".join,
-)
-def release_and_loop(request):
-    """Every release and both loops, without every pair of them: real programs are slow."""
+@pytest.fixture(params=VARIANTS, ids="-".join)
+def variant(request):
+    """Every release, loop and kind of model, but not every combination: real programs are slow."""
     return request.param
 
 
 @pytest.fixture
-def anyio_backend(release_and_loop):
-    return release_and_loop[1]
+def release(variant):
+    return variant[0]
 
 
 @pytest.fixture
-def release(release_and_loop):
-    return release_and_loop[0]
+def anyio_backend(variant):
+    return variant[1]
+
+
+@pytest.fixture
+def model_name(variant):
+    return variant[2]
 
 
 @pytest.fixture
@@ -35,8 +35,9 @@ def codex_command(release):
 
 
 @pytest.fixture
-def model():
+def model(model_name):
     with ScriptedModel() as model:
+        model.config = partial(model.config, model=model_name)
         yield model
 
 

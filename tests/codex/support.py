@@ -1,9 +1,38 @@
-from contextlib import suppress
+import base64
+import signal
+from contextlib import contextmanager
 
 import anyio
-import psutil
+import pytest
 
-from harness_protocol import Manifest, Plugin
+from harness_protocol import Manifest, Plugin, events
+from processes import descendants, send_to_all
+
+PIXEL = base64.b64decode(
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR4nGP4z8DwHwAFAAH/iZk9HQAAAABJRU5ErkJggg=="
+)
+
+# gpt-5.5 calls its tools directly. The other models call them from scripts.
+_DEFAULT = ("extra", "asyncio", "gpt-5.5")
+_RELEASES = [
+    _DEFAULT,
+    pytest.param(("0.125.0", "trio", "gpt-5.5"), marks=pytest.mark.natives),
+    pytest.param(("newest", "asyncio", "gpt-5.5"), marks=pytest.mark.natives),
+]
+_SCRIPT_MODEL = ("extra", "trio", "gpt-6-sol")
+_NEWEST_MODEL = pytest.param(("newest", "asyncio", "gpt-6.3-astra"), marks=pytest.mark.natives)
+VARIANTS = [*_RELEASES, pytest.param(_SCRIPT_MODEL, marks=pytest.mark.repeat)]
+"""What a test runs on, unless it has one of the marks below."""
+
+
+def _on(*variants):
+    return pytest.mark.parametrize("variant", variants, ids="-".join)
+
+
+ON_ONE_RELEASE = _on(_DEFAULT)
+ON_EACH_RELEASE = _on(*_RELEASES)
+ON_SCRIPT_MODELS = _on(_SCRIPT_MODEL, _NEWEST_MODEL)
+ON_THE_NEWEST_MODEL_TOO = _on(*VARIANTS, _NEWEST_MODEL)
 
 
 async def events_of(runner, prompt="go", **options):
@@ -13,6 +42,14 @@ async def events_of(runner, prompt="go", **options):
 
 def only(kind, seen):
     return [event for event in seen if isinstance(event, kind)]
+
+
+def outcomes(seen):
+    return [(event.name, event.status) for event in only(events.ToolFinished, seen)]
+
+
+def is_subagent(request):
+    return "x-openai-subagent" in request.headers
 
 
 def answering(answer, asked=None):
@@ -30,18 +67,20 @@ def hooking(name, hook):
     return Plugin("hooks", Manifest(), lambda api: api.register_hook(name, hook))
 
 
-def descendants(matches):
-    """Those living processes under this one whose command line `matches`."""
-    found = []
-    for process in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            if process.status() != psutil.STATUS_ZOMBIE and matches(process.cmdline()):
-                found.append(process)
-    return found
-
-
 def sleepers():
     return descendants(lambda argv: argv == ["sleep", "654"])
+
+
+@contextmanager
+def frozen():
+    """Stops the host's only child for the length of the block, as a machine under load may."""
+    (guardian,) = guardians()
+    processes = guardian.children(recursive=True)
+    send_to_all(processes, signal.SIGSTOP)
+    try:
+        yield processes
+    finally:
+        send_to_all(processes, signal.SIGCONT)
 
 
 def guardians():

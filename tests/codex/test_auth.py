@@ -3,9 +3,9 @@ import stat
 
 import pytest
 
-from codex.support import descendants
 from harness_host import Host, errors
 from harness_host.testing import say, shell
+from processes import command_lines
 
 pytestmark = pytest.mark.anyio
 
@@ -48,6 +48,7 @@ def files_holding(secret, folder):
     return [path for path in files if secret.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 async def test_the_configs_key_beats_the_login_which_beats_the_variable(
     official, model, users_codex, monkeypatch, home
 ):
@@ -110,7 +111,7 @@ async def test_secrets_stay_out_of_argv_the_shell_and_the_disk(
     model.script(shell("env"), say("done"))
     async with Host(config, workspace=workspace, access="full") as host:
         await host.session("s").run("go")
-        argv = str([process.cmdline() for process in descendants(bool)])
+        argv = str(command_lines())
 
     request = model.requests[-1]
     assert request.headers["authorization"] == f"Bearer {model.api_key}"

@@ -1,14 +1,16 @@
 import json
 import shutil
+import signal
 import subprocess
 
 import anyio
 import pytest
 
 import programs
-from codex.support import conversation, events_of, guardians, only, until
+from codex.support import ON_THE_NEWEST_MODEL_TOO, conversation, events_of, guardians, only, until
 from harness_host import events, tool
 from harness_host.testing import Gate, call, say, usage, wait
+from processes import send_to_all
 
 pytestmark = pytest.mark.anyio
 
@@ -26,6 +28,7 @@ def run_command(model, codex_command, workspace, home):
     return [programs.HARNESS_HOST, "run", *options]
 
 
+@pytest.mark.slow
 async def test_a_second_process_resumes_the_thread(open_host, model, run_command):
     model.script(default=echo)
     first = await anyio.run_process([*run_command, "one"], stdin=subprocess.DEVNULL)
@@ -37,6 +40,7 @@ async def test_a_second_process_resumes_the_thread(open_host, model, run_command
     assert second.usage.total_tokens == 10
 
 
+@pytest.mark.slow
 async def test_a_thread_whose_files_are_gone_is_rebuilt(open_host, model, home):
     @tool
     def lookup() -> str:
@@ -59,6 +63,7 @@ async def test_a_thread_whose_files_are_gone_is_rebuilt(open_host, model, home):
     assert model.requests[-1].tool_results == ["shipped"]
 
 
+@pytest.mark.slow
 async def test_killing_the_host_mid_turn_loses_no_ended_turn(open_host, model, run_command):
     gate = Gate()
     model.script(say("re: one"), wait(gate), say("never heard"))
@@ -93,6 +98,7 @@ async def test_fifty_sessions_run_at_once_on_one_child(open_host, model):
     assert answers == [f"re: turn {n}" for n in range(50)]
 
 
+@pytest.mark.slow
 async def test_turns_over_the_cap_on_threads_wait(open_host, model):
     gate = Gate()
     model.script(default=lambda request: [wait(gate), echo(request)])
@@ -105,6 +111,7 @@ async def test_turns_over_the_cap_on_threads_wait(open_host, model):
         assert (await host.session("s0").run("again")).thread == "resumed"
 
 
+@pytest.mark.slow
 async def test_two_hosts_on_one_session_never_fork_it(open_host, model):
     prompts = [f"turn {n}" for n in range(4)]
     async with open_host() as one, open_host() as other:
@@ -135,8 +142,7 @@ async def test_a_child_killed_while_idle_is_replaced(open_host, model):
     async with open_host() as host:
         await host.session("s").run("one")
         (guardian,) = guardians()
-        for process in guardian.children(recursive=True):
-            process.kill()
+        send_to_all(guardian.children(recursive=True), signal.SIGKILL)
         await until(lambda: not guardians())
         assert (await host.session("s").run("two")).thread == "resumed"
     assert conversation(model.requests[-1], "one", "two") == ["one", "two"]
@@ -155,6 +161,7 @@ async def test_changed_tools_rebuild_the_thread(open_host, model):
     assert conversation(model.requests[-1], "one", "two") == ["one", "two"]
 
 
+@ON_THE_NEWEST_MODEL_TOO
 async def test_changed_settings_reach_the_model_and_outlast_a_compaction(open_host, model):
     async with open_host() as host:
         session = host.session("s")
@@ -200,7 +207,8 @@ def files_holding(folder, word):
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["same-host", "new-host"])
-async def test_deleting_a_session_erases_all_its_threads(open_host, model, home, release, restart):
+@pytest.mark.slow
+async def test_deleting_a_session_erases_all_its_threads(open_host, model, home, restart):
     @tool
     def lookup() -> str:
         """Look it up."""
@@ -227,7 +235,5 @@ async def test_deleting_a_session_erases_all_its_threads(open_host, model, home,
         await host.session("s").delete()
         left = files_holding(codex_files, b"zebra")
         assert (await host.session("kept").run("more")).thread == "resumed"
-    if release == "0.125.0" and not restart:  # It writes its log some seconds late.
-        left = [name for name in left if not name.startswith("logs_")]
     assert left == []
     assert conversation(model.requests[-1], "giraffe") == ["giraffe"]

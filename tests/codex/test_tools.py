@@ -6,11 +6,22 @@ from pathlib import Path
 import anyio
 import pytest
 
-from codex.support import answering, descendants, events_of, hooking, only, sleepers, until
+from codex.support import (
+    ON_THE_NEWEST_MODEL_TOO,
+    PIXEL,
+    answering,
+    events_of,
+    hooking,
+    only,
+    outcomes,
+    sleepers,
+    until,
+)
 from harness_host import errors, events, tool
 from harness_host.testing import Gate, call, patch, plan, question, say, shell, wait
-from harness_protocol import Manifest, Plugin, ToolResult
+from harness_protocol import Manifest, Media, Plugin, ToolResult
 from harness_protocol.hooks import ToolDecision
+from processes import descendants
 
 pytestmark = pytest.mark.anyio
 
@@ -35,10 +46,6 @@ def with_booking(codex_command):
     server = json.dumps([str(Path(__file__).with_name("booking_server.py"))])
     setting = f'mcp_servers.booking={{command="{sys.executable}",args={server}}}'
     return {"command": [*codex_command, "-c", setting]}
-
-
-def outcomes(seen):
-    return [(event.name, event.status) for event in only(events.ToolFinished, seen)]
 
 
 def hook_processes():
@@ -169,6 +176,19 @@ async def test_a_deny_rule_stops_a_tool_of_codexs_mcp_server(open_host, model, w
     assert outcomes(seen) == [("mcp__booking__book", "denied")]
 
 
+@pytest.mark.slow
+async def test_a_deny_rule_holds_for_a_server_whose_name_codex_respells(
+    open_host, model, with_booking
+):
+    *command, setting = with_booking["command"]
+    harness = {"command": [*command, setting.replace("servers.booking", "servers.my-booking")]}
+    model.script(call("book"), say("done"))
+    config = {"tools": {"deny": ["mcp__my-booking__*"]}}
+    async with open_host(config=config, harness=harness, access="full") as host:
+        seen = await events_of(host, model=PLAIN_MODEL)
+    assert [status for _, status in outcomes(seen)] == ["denied"]
+
+
 async def test_denying_read_hides_the_tool_or_refuses_the_turn(open_host, model, release):
     async with open_host(config={"tools": {"deny": ["read"]}}) as host:
         if release == "0.125.0":
@@ -293,3 +313,22 @@ async def test_an_mcp_servers_form_is_put_to_the_person(open_host, model, with_b
     (finished,) = only(events.ToolFinished, seen)
     assert finished.name == "mcp__booking__book"
     assert json.loads(finished.output)["content"] == {"seats": 4, "window": False}
+
+
+@pytest.mark.slow
+@ON_THE_NEWEST_MODEL_TOO
+async def test_a_tools_attachments_reach_the_model(open_host, model):
+    @tool
+    def report() -> ToolResult:
+        """Make the report."""
+        table = Media(b"city,cards\nOslo,1\n", "text/csv", name="cards.csv")
+        document = Media(b"%PDF-1.7\n\xff\xfe", "application/pdf", name="report.pdf")
+        return ToolResult("", media=(table, document, Media(PIXEL, "image/png")))
+
+    model.script(default=[call("report"), say("done")])
+    async with open_host(tools=[report]) as host:
+        assert (await host.run("go")).text == "done"
+    request = model.requests[-1]
+    (result,) = request.tool_results
+    assert ("Oslo,1" in result, "report.pdf" in result, "base64" in result) == (True, True, False)
+    assert (len(request.images), request.prompt) == (1, "go")

@@ -137,3 +137,17 @@ DROPPED = error("other", "stream disconnected before completion: reset")
 )
 def test_a_turn_is_unsafe_to_replay_if_a_command_could_hide_in_it(access, messages, safe):
     assert translate(*messages, access=access)[1].replay_safe is safe
+
+
+def test_a_script_that_calls_a_tool_after_the_answer_does_not_displace_it():
+    seen = []
+    translator = Translator(seen.append, access="full")
+    for kind, id in (
+        ("commandExecution", "exec-1"),
+        ("agentMessage", "answer"),
+        ("commandExecution", "exec-2"),
+    ):
+        item = {"type": kind, "id": id, "text": "Done."}
+        translator.feed("item/completed", Raw(json.dumps({"item": item}).encode()))
+    translator.close()
+    assert seen[-1] == events.Message("answer", "Done.", "final")

@@ -1,10 +1,9 @@
-import base64
 import socket
 from dataclasses import dataclass
 
 import pytest
 
-from codex.support import answering, events_of, only, sleepers, until
+from codex.support import PIXEL, answering, events_of, only, sleepers, until
 from harness_host import Host, errors, events
 from harness_host.testing import (
     Gate,
@@ -26,10 +25,6 @@ from harness_host.testing import (
 from harness_protocol import Media, PlanStep
 
 pytestmark = pytest.mark.anyio
-
-PIXEL = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR4nGP4z8DwHwAFAAH/iZk9HQAAAABJRU5ErkJggg=="
-)
 
 
 async def test_a_turn_streams_what_codex_does(open_host, model, workspace):
@@ -68,7 +63,7 @@ async def test_a_turn_streams_what_codex_does(open_host, model, workspace):
     assert (result.usage.input_tokens, result.usage.cached_input_tokens) == (307, 2)
 
 
-async def test_the_turns_options_reach_the_model(open_host, model, workspace):
+async def test_the_turns_options_reach_the_model(open_host, model, model_name, workspace):
     @dataclass
     class Count:
         count: int
@@ -78,7 +73,7 @@ async def test_the_turns_options_reach_the_model(open_host, model, workspace):
         result = await host.run("How many?", images=[Media(PIXEL, "image/png")], output=Count)
 
     (request,) = model.requests
-    assert (request.model, request.body["reasoning"]["effort"]) == ("gpt-5.5", "high")
+    assert (request.model, request.body["reasoning"]["effort"]) == (model_name, "high")
     assert "Be terse." in request.instructions
     assert f"<cwd>{workspace}</cwd>" in str(request.body["input"])
     assert len(request.images) == 1
@@ -97,6 +92,7 @@ async def test_a_dropped_reply_is_retried_and_its_text_discarded(open_host, mode
     assert (seen[-1].result.text, seen[-1].result.model) == ("A whole answer.", "local/gpt-5.2")
 
 
+@pytest.mark.slow
 async def test_model_failures_are_classified_and_safe_to_replay(open_host, model):
     expected = [
         (fail(401), "auth"),
@@ -115,6 +111,7 @@ async def test_model_failures_are_classified_and_safe_to_replay(open_host, model
             assert "Reconnecting" not in raised.value.message
 
 
+@pytest.mark.slow
 async def test_an_unreachable_provider_fails_the_turn(model, codex_command, workspace):
     config = model.config("codex", codex_command)
     with socket.socket() as not_listening:
@@ -160,6 +157,7 @@ async def test_approvals_decide_what_leaves_the_sandbox(open_host, model, worksp
     assert edit.diff == f"--- /dev/null\n+++ {workspace}/no.txt\n@@ -0,0 +1,1 @@\n+a\n"
 
 
+@pytest.mark.slow
 async def test_each_turn_has_its_own_access(open_host, model, workspace, home):
     async with open_host() as host:
         for access in ("full", "read-only", "workspace-write"):
@@ -191,6 +189,7 @@ async def test_a_background_command_ends_with_its_idle_thread(open_host, model):
         await until(lambda: not sleepers())
 
 
+@pytest.mark.slow
 async def test_an_interrupt_just_after_the_start_is_not_lost(open_host, model):
     model.script(default=lambda r: [wait(Gate())] if r.prompt == "stop" else [say(r.prompt)])
     async with open_host() as host:

@@ -1,6 +1,8 @@
 """One attempt as a Codex turn: started, watched, steered and, if need be, stopped."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 
 import anyio
 import msgspec
@@ -8,72 +10,118 @@ from msgspec import Raw
 
 from harness_codex import _wire
 from harness_codex._connection import CodexConnection
+from harness_codex._host_tools import HostTools
+from harness_codex._late import LateNews
+from harness_codex._model_calls import ModelCalls
 from harness_codex._params import text_input
 from harness_codex._permissions import Permissions
+from harness_codex._retries import Delay, Retries
+from harness_codex._rollout import read_commands
+from harness_codex._routes import is_official
+from harness_codex._subagents import Subagents
 from harness_codex._threads import Thread
 from harness_codex._translator import Translator
-from harness_protocol import Attempt, AttemptResult, HostError, HostLink, ToolCall, ToolResult
+from harness_protocol import (
+    Attempt,
+    AttemptResult,
+    HostError,
+    HostLink,
+    Waits,
+)
 from harness_protocol.deadlines import NATIVE_STOP_SECONDS
-from harness_protocol.errors import InputError, OverloadedError, ProtocolError, StalledError
+from harness_protocol.errors import (
+    AbortedError,
+    InputError,
+    OverloadedError,
+    ProtocolError,
+    StalledError,
+)
 from harness_protocol.transport import RpcError, decode
 
-_STOP_TICK_SECONDS = 0.25
+_FIRST_STOP_PAUSE_SECONDS, _LONGEST_STOP_PAUSE_SECONDS = 0.25, 4.0
 # Codex marks a thread idle just before it reports the end of the turn.
 _END_GRACE_SECONDS = 0.1
+_LATE_END_SECONDS = 1.0
 
 
 class CodexAttempt:
-    """Runs one turn on a loaded thread.
+    """Runs one turn on a loaded thread. `LateNews` can make that several of Codex's turns.
 
-    `turn_id` is Codex's id for the turn, once we have learnt it. After `run`, `stopped` says
-    whether we are certain that Codex has finished with the turn.
+    `turn_id` is Codex's id for the turn, once we have learnt it. `quiet` is set once we are certain
+    that Codex has finished with the turn and its subagents. If Codex is too slow to say so, that
+    comes after `run` has returned, and a task goes on stopping the turn until then.
+    `has_neighbours` says whether the child has turns that are not being stopped.
     """
 
     def __init__(
-        self, connection: CodexConnection, thread: Thread, attempt: Attempt, host: HostLink
+        self,
+        connection: CodexConnection,
+        thread: Thread,
+        attempt: Attempt,
+        host: HostLink,
+        has_neighbours: Callable[[], bool],
     ) -> None:
-        self._connection, self._thread, self._host = connection, thread, host
+        self._has_neighbours = has_neighbours
+        self._connection, self._thread = connection, thread
         self.emit = host.emit
         self.translator = Translator(
             host.emit,
             access=attempt.access,
             hooked=connection.guard.hooked,
+            # An older Codex counts tokens in a race with its tools, so its calls blur together.
+            calls=ModelCalls(host.emit) if attempt.traced and connection.is_modern else None,
+            change_of_model=_change_of_model(attempt),
+            doubts_images=not is_official(attempt.route),
             total=thread.total,
             total_comes_first=thread.resumed and thread.total is None and not connection.is_modern,
         )
-        self.permissions = Permissions(
-            attempt, host, self.translator, hooked=connection.guard.hooked
+        missed = (media for entry in attempt.missed for media in entry.media if media.is_image)
+        self.translator.has_new_images = any(chain(attempt.images, missed))
+        self._late = late = LateNews(
+            host,
+            self.translator,
+            connection.tasks,
+            steer=self.steer,
+            on_change=self._update,
+            wait_change=self._wait_change,
         )
+        self.translator.must_go_on = lambda: bool(late.waits or late.is_due)
+        self.permissions = Permissions(
+            attempt, host, self.translator, late, hooked=connection.guard.hooked
+        )
+        self._retries = Retries(self.translator, connection.tasks, self._update)
+        self._host_tools = HostTools(
+            connection, thread.id, attempt.tools, host, self.translator, late
+        )
+        self._params: _wire.Json = {}
+        self.subagents = Subagents(connection, thread, self.translator)
         self.turn_id: str | None = None
         self.heard_at = anyio.current_time()
-        self.stopped = False
+        self.quiet = anyio.Event()
+        self._stopped = False
         self._early: list[tuple[str, str, Raw]] = []
         self._begun = False
+        self._steers = 0
+        self._caught_up_at: float | None = None  # When Codex had read past our first interrupt.
         self._settled = anyio.Event()
         self._changed: anyio.Event | None = None
 
-    async def run(self, method: str, params: _wire.Json) -> AttemptResult:
-        """Send the request that starts the turn, and wait for its result."""
+    async def run(self, method: str, params: _wire.Json, place: object) -> AttemptResult:
+        """Send the request that starts the turn, and wait for its result.
+
+        `place` is the one that the caller has taken among the connection's `turn_starts`.
+        """
         connection, thread = self._connection, self._thread
-        connection.check()
         connection.listeners[thread.id] = self
-        if connection.warnings.pending:
-            connection.warnings.deliver()
-        # The request has its own task. If we are cancelled, its reply still tells us which turn
-        # to interrupt.
-        connection.tasks.spawn(self._start, method, {**params, "threadId": thread.id})
+        # The request has its own task, so that we hear its reply even if we are cancelled.
+        self._params = {**params, "threadId": thread.id}
+        connection.tasks.spawn(self._start, method, self._params, place)
         try:
+            if connection.warnings.pending:
+                connection.warnings.deliver()
             await connection.wait_alive(self._settled, self._probe, lambda: self.heard_at)
         finally:
-            try:
-                if not self.stopped:
-                    with anyio.move_on_after(NATIVE_STOP_SECONDS, shield=True):
-                        await self._stop()
-            finally:
-                connection.streaming.pop(thread.id, None)
-                del connection.listeners[thread.id]
-                thread.last_turn = self.turn_id
-                thread.total = self.translator.total
+            await self._end()
         assert self.translator.result is not None
         return self.translator.result
 
@@ -91,6 +139,7 @@ class CodexAttempt:
             await self._connection.call("turn/steer", params, Raw)
         except RpcError:
             return False
+        self._steers += 1
         return True
 
     async def wait_turn_id(self) -> str | None:
@@ -105,6 +154,10 @@ class CodexAttempt:
         Until we know our own turn's id we cannot tell, so such notifications are kept for later.
         """
         self.heard_at = self._connection.read_at
+        if turn_id != self.turn_id and turn_id in self.permissions.turn_ids:
+            self.translator.feed_tool(method, params)  # A script of our earlier Codex turn goes on.
+            self._update()
+            return
         if self.turn_id is None and turn_id is not None:
             if method != "turn/started" or turn_id == self._thread.last_turn:
                 self._early.append((method, turn_id, params))
@@ -112,56 +165,95 @@ class CodexAttempt:
             self._learn_turn_id(turn_id)
         if turn_id in (None, self.turn_id):
             self._begun |= turn_id is not None
-            self.translator.feed(method, params)
+            if self.translator.result is None:
+                self._feed(method, params)
+            else:
+                self.translator.feed_late(method, params)
             self._update()
         elif method == "thread/tokenUsage/updated":
             report = msgspec.json.decode(params, type=_wire.UsageReport)
             self.translator.total = report.token_usage.total
+
+    def hear_delay(self, delay: Delay) -> None:
+        """Take a line of the child's log, which may be about any turn."""
+        if self.turn_id is None:
+            self._connection.tasks.spawn(self._hear_early_delay, delay)
+        elif delay.turn_id == self.turn_id:
+            self._retries.hear_delay(delay)
 
     async def serve(self, method: str, params: Raw) -> object:
         """Answer a request that Codex makes during this turn."""
         self.heard_at = self._connection.read_at
         if method == "item/tool/call":
             request = decode(params, _wire.ToolRequest, what=f"Codex's request {method}")
-            return await self._call_tool(request)
+            return await self._host_tools.serve(request)
         return await self.permissions.serve(method, params)
 
     def lose(self, failure: HostError) -> None:
         """Hear that the child is gone."""
-        self.stopped = True
+        self._stopped = True
         self.translator.fail(failure)
         self._update()
 
-    async def _call_tool(self, request: _wire.ToolRequest) -> _wire.Json:
-        if isinstance(request.arguments, dict | None):
-            call = ToolCall(request.call_id, request.tool, request.arguments or {})
-            result = await self._host.call_tool(call)
-        else:
-            result = ToolResult("Error: the arguments must be a JSON object.", is_error=True)
-        content = [{"type": "inputText", "text": result.text}]
-        content += [
-            {"type": "inputImage", "imageUrl": m.data_url} for m in result.media if m.is_image
-        ]
-        return {"success": not result.is_error, "contentItems": content}
+    def _feed(self, method: str, params: Raw) -> None:
+        seen, retrying = self.translator, self.translator.retrying
+        seen.feed(method, params)
+        if seen.retrying is not None and seen.retrying is not retrying:
+            self._retries.hear_notification(seen.retrying)
+        while seen.questions:
+            self._late.ask(seen.questions.pop(0))
 
-    async def _start(self, method: str, params: _wire.Json) -> None:
+    async def _hear_early_delay(self, delay: Delay) -> None:
+        if await self.wait_turn_id():
+            self.hear_delay(delay)
+
+    async def _go_on(self) -> None:
+        """Start a further Codex turn, in which the model hears what it did not wait for."""
+        connection, (items, text) = self._connection, self._late.take()
         try:
-            reply = await self._connection.call(method, params, _wire.Address)
-        except (RpcError, OverloadedError, InputError) as error:
-            if self.turn_id is None:
-                self.stopped = True
-                self.translator.fail(_refusal(error), replay_safe=True)
+            if items:
+                params = {"threadId": self._thread.id, "items": items}
+                await connection.call("thread/inject_items", params, Raw)
+            place = await connection.turn_starts.enter()
         except HostError as error:
-            if self.turn_id is None:  # The turn may still begin, so it is not `stopped`.
-                self.translator.fail(error)
+            self.translator.fail(error)
+            self._update()
+            return
+        if self._settled.is_set():
+            connection.turn_starts.leave(place)
+            return
+        self._late.waits -= 1
+        self._thread.ends += 1
+        self._steers += bool(text)
+        self.turn_id, self._begun, self._stopped = None, False, False
+        self.translator.reopen()
+        await self._start(
+            "turn/start", self._params | {"input": text_input(text) if text else []}, place
+        )
+
+    async def _start(self, method: str, params: _wire.Json, place: object) -> None:
+        connection = self._connection
+        try:
+            reply = await connection.call(
+                method, params, _wire.Address, is_wanted=lambda: not self._settled.is_set()
+            )
+        except HostError as error:
+            if self.turn_id is None:
+                # After any other error the request may have arrived, and the turn may still begin.
+                refused = isinstance(error, RpcError | OverloadedError | InputError | AbortedError)
+                self._stopped |= refused or connection.failure is not None
+                is_first = self.translator.turns == 1
+                self.translator.fail(_refusal(error), replay_safe=refused and is_first)
         else:
-            is_running = self._connection.listeners.get(self._thread.id) is self
-            if self.turn_id is None and reply.turn and is_running:
+            if self.turn_id is None and reply.turn and not self.quiet.is_set():
                 self._learn_turn_id(reply.turn.id)
+        finally:
+            connection.turn_starts.leave(place)
         self._update()
 
     def _learn_turn_id(self, id: str) -> None:
         self.turn_id = id
+        self.permissions.turn_ids.add(id)
         if not self._settled.is_set():
             self._connection.streaming[self._thread.id] = self
         early, self._early = self._early, []
@@ -169,7 +261,14 @@ class CodexAttempt:
             self.hear(*message)
 
     def _update(self) -> None:
-        self.stopped |= self.translator.ended
+        seen = self.translator
+        self._stopped |= seen.ended
+        if seen.is_paused and not self._late.waits and seen.result is None:
+            if self._late.is_due:
+                self._late.waits += 1
+                self._connection.tasks.spawn(self._go_on)
+            else:
+                seen.complete()
         if self.translator.result is not None and not self._settled.is_set():
             self._connection.streaming.pop(self._thread.id, None)
             self._settled.set()
@@ -183,17 +282,13 @@ class CodexAttempt:
 
     async def _probe(self) -> None:
         """Ask Codex about a silent turn. If its thread is idle, we have missed the turn's end."""
-        begun, ids = self._begun, {"threadId": self._thread.id}
-        reply = await self._connection.request("thread/read", ids, _wire.ThreadReply, lane="urgent")
-        if (
-            self.turn_id is None
-            or reply.thread.status is None
-            or reply.thread.status.type == "active"
-        ):
+        begun, turn_id = self._begun, self.turn_id
+        status = (await self._connection.read_thread(self._thread.id)).status
+        if self.turn_id is None or status is None or status.type == "active":
             return
         await anyio.sleep(_END_GRACE_SECONDS)
         stored = await self._stored_state()
-        if not self.stopped and (begun or stored):
+        if not self._stopped and (begun or stored) and turn_id in (None, self.turn_id):
             self.translator.recover(stored)
             self._update()
 
@@ -206,49 +301,106 @@ class CodexAttempt:
                     return turn
         return None
 
-    async def _stop(self) -> None:
-        """Interrupt the turn and its subagents, then kill the commands that this leaves running."""
-        # Nobody reads this failure. It only keeps the translator from emitting anything more.
-        self.translator.fail(StalledError("the turn was stopped"))
-        self._update()
-        async with anyio.create_task_group() as group:
-            for subagent in self._thread.subagents:
-                group.start_soon(self._stop_subagent, subagent)
-            while not self.stopped:
-                await self._interrupt()
-                if not self.stopped:
-                    with anyio.move_on_after(_STOP_TICK_SECONDS), suppress(HostError):
-                        await self._probe()
-            await self._kill_commands(self._thread.id)
+    async def _end(self) -> None:
+        """Stop whatever still runs, and wait within a bound until Codex has confirmed that."""
+        seen = self.translator
+        if seen.result is None:
+            # Nobody reads this failure. It only keeps the rest of the answer from being emitted.
+            seen.fail(StalledError("the turn was stopped"))
+            self._update()
+        is_cut_short = not self._stopped or (self._begun and not seen.ran_to_its_end)
+        has_commands = is_cut_short or seen.has_open_calls
+        if not (has_commands or self.subagents.any):
+            self._detach()
+            seen.close()
+            return
+        if not self._stopped:
+            self._interrupt()
+        self.subagents.interrupt()
+        self._connection.tasks.spawn(self._stop, has_commands)
+        with anyio.CancelScope(shield=True):
+            await self._wait_quiet()
+            if not self.quiet.is_set():
+                await self._connection.killer.kill(self._thread.id, *self._thread.subagents)
+            if is_cut_short:
+                seen.report_unannounced(await read_commands(self._thread.path, [self.turn_id]))
+        if is_cut_short and self._steers and seen.user_messages <= self._steers:
+            Waits.current().warn("the turn ended early, so Codex may not have kept a steer")
+        seen.close()
 
-    async def _interrupt(self) -> None:
-        """Try to interrupt the turn, for one tick.
+    async def _wait_quiet(self) -> None:
+        """Wait for Codex to confirm the stop, within a bound.
 
-        Codex refuses if the turn has yet to begin, and may never reply if it has just ended.
+        A Codex that is frozen or far behind may start a command before it comes to our interrupt.
+        If it cannot be killed, the turn stays open for longer, so that this is still on its record.
         """
-        with anyio.move_on_after(_STOP_TICK_SECONDS):
-            while self.turn_id is None and not self.stopped:
-                await self._wait_change()
-            while not self.stopped:
-                params = {"threadId": self._thread.id, "turnId": self.turn_id}
-                with suppress(HostError):
-                    await self._connection.request("turn/interrupt", params, Raw, lane="urgent")
-                    break
-                await anyio.sleep(_STOP_TICK_SECONDS / 10)
-            while not self.stopped:
-                await self._wait_change()
+        connection, began = self._connection, anyio.current_time()
+        is_right_behind = not self._begun and connection.heavy_requests <= 1
+        connection.stopping += 1
+        try:
+            with anyio.move_on_at(began + connection.context.stop_seconds):
+                while not self.quiet.is_set():
+                    until = (self._caught_up_at or began) + NATIVE_STOP_SECONDS
+                    if anyio.current_time() >= until:
+                        if self._caught_up_at or is_right_behind or not self._has_neighbours():
+                            return
+                        until = anyio.current_time() + _FIRST_STOP_PAUSE_SECONDS
+                    with anyio.move_on_at(until):
+                        await self.quiet.wait()
+        finally:
+            connection.stopping -= 1
 
-    async def _stop_subagent(self, thread_id: str) -> None:
-        if turn_id := self._connection.other_turns.get(thread_id):
-            params = {"threadId": thread_id, "turnId": turn_id}
-            with anyio.move_on_after(_STOP_TICK_SECONDS), suppress(HostError):
-                await self._connection.request("turn/interrupt", params, Raw, lane="urgent")
-        await self._kill_commands(thread_id)
+    async def _stop(self, has_commands: bool) -> None:
+        """Keep interrupting until the turn has ended, then stop its subagents and its commands."""
+        try:
+            pause = _FIRST_STOP_PAUSE_SECONDS
+            while not self._stopped:
+                begun = self._begun
+                with anyio.move_on_after(pause):
+                    while not self._stopped and begun == self._begun:
+                        await self._wait_change()
+                if not self._stopped:
+                    self._interrupt()
+                if not self._stopped and begun == self._begun:
+                    # Waiting for the probe's reply keeps us from flooding a child that is behind.
+                    with suppress(HostError):
+                        await self._probe()
+                    self._caught_up_at = self._caught_up_at or anyio.current_time()
+                    pause = min(2 * pause, _LONGEST_STOP_PAUSE_SECONDS)
+            if has_commands:
+                await self._connection.kill_commands(self._thread.id)
+            if self.translator.ran_to_its_end:  # A command's end can be reported after its turn's.
+                with anyio.move_on_after(_LATE_END_SECONDS):
+                    while self.translator.has_running_commands:
+                        await self._wait_change()
+            await self.subagents.stop()
+        finally:
+            self._detach()
 
-    async def _kill_commands(self, thread_id: str) -> None:
-        method = "thread/backgroundTerminals/clean"
-        with suppress(HostError):
-            await self._connection.request(method, {"threadId": thread_id}, Raw, lane="urgent")
+    def _interrupt(self) -> None:
+        if not self._begun:
+            self._connection.interrupt(self._thread.id)
+        if self.turn_id is not None:
+            self._connection.interrupt(self._thread.id, self.turn_id)
+
+    def _detach(self) -> None:
+        thread = self._thread
+        self._connection.streaming.pop(thread.id, None)
+        self._connection.runaways.pop(thread.id, None)
+        del self._connection.listeners[thread.id]
+        thread.last_turn, thread.total = self.turn_id, self.translator.total
+        thread.ends += self.translator.ran_to_its_end
+        self.quiet.set()
+
+
+def _change_of_model(attempt: Attempt) -> str | None:
+    before = attempt.binding and attempt.binding.data.get("model")
+    if not before or before == attempt.route.model:
+        return None
+    return (
+        f"Codex is compacting the conversation, because the model changed from {before} to "
+        f"{attempt.route.model}"
+    )
 
 
 def _refusal(error: HostError) -> HostError:

@@ -1,8 +1,6 @@
 """One `codex app-server` child: its handshake, and the routing of its messages to attempts."""
 
 import logging
-import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol, TypeVar
@@ -11,39 +9,38 @@ import anyio
 import msgspec
 from msgspec import Raw
 
-from harness_codex import _launch, _wire
+from harness_codex import _conflicts, _versions, _wire
+from harness_codex._commands import CommandKiller
+from harness_codex._launch import Launch
+from harness_codex._pacer import Pacer
 from harness_codex._permissions import Guard, Permissions
-from harness_codex._program import Program
-from harness_codex._routes import Account
+from harness_codex._retries import Delay, read_delay
+from harness_codex._settings import without_settings
+from harness_codex._setup import Configuration, Setup
+from harness_codex._subagents import Strays, Subagents
 from harness_codex._threads import Thread, Threads
 from harness_codex._translator import Translator
 from harness_protocol import HarnessContext, HarnessSettings, HostError, Verdict, __version__
-from harness_protocol.errors import OverloadedError, ProtocolError
+from harness_protocol.errors import AbortedError, OverloadedError, ProtocolError
 from harness_protocol.events import HarnessEvent, TextDelta
 from harness_protocol.transport import (
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
     ChildWarnings,
     Connection,
+    Lane,
     RequestId,
     RpcError,
     decode,
+    request_at_start,
     require_version,
     version_key,
 )
 
 T = TypeVar("T")
 
-MIN_VERSION = "0.125.0"
-MODERN_VERSION = "0.167.0"
-"""The first release known to unload a thread on request, and to keep a tool's schema whole."""
-FAIL_CLOSED_VERSION = "0.177.3"
-"""The first release known to block a call whose hook cannot start."""
-
 _OVERLOADED = -32001
 _OVERLOAD_PAUSES = (0.05, 0.2, 1.0)
-# Only the first token is Codex's own: the terminal's, further on, has a version too.
-_USER_AGENT = re.compile(r"[^/\s]+/(\S+)")
 
 _decode_delta = msgspec.json.Decoder(_wire.MessageDelta).decode
 _decode_address = msgspec.json.Decoder(_wire.Address).decode
@@ -59,8 +56,10 @@ class Listener(Protocol):
     emit: Callable[[HarnessEvent], None]
     translator: Translator
     permissions: Permissions
+    subagents: Subagents
 
     def hear(self, method: str, turn_id: str | None, params: Raw) -> None: ...
+    def hear_delay(self, delay: Delay) -> None: ...
     def lose(self, failure: HostError) -> None: ...
     async def serve(self, method: str, params: Raw) -> object: ...
     async def wait_turn_id(self) -> str | None: ...
@@ -69,43 +68,47 @@ class Listener(Protocol):
 class CodexConnection(Connection):
     """A running Codex, shared by all attempts that have the same account and guard.
 
-    `thread_config` holds the settings that each of its threads must be started with.
+    After the handshake, `needs` is what it should have been started with. If its launch lacked any
+    of that, it must run no turn.
     """
 
     def __init__(
-        self,
-        program: Program,
-        account: Account,
-        guard: Guard,
-        *,
-        context: HarnessContext,
-        settings: HarnessSettings,
+        self, launch: Launch, guard: Guard, *, context: HarnessContext, settings: HarnessSettings
     ) -> None:
-        env = _launch.environment(account, context.state_dir)
-        if program.helpers:
-            env["PATH"] = os.environ.get("PATH", os.defpath) + os.pathsep + program.helpers
-        overrides = _launch.overrides(account, env | settings.env)
         self._relay = None
         if guard.hooked:
             from harness_codex._relay import Relay
 
             self._relay = Relay(self._judge)
-            overrides |= self._relay.overrides
-        command = [*program.command, *_launch.as_arguments(overrides)]
-        super().__init__("codex", command, context=context, settings=settings, env=env)
-        context.secrets.add(account.key)
-        self.account, self.guard = account, guard
+        command = launch.command(self._relay.overrides if self._relay else {})
+        super().__init__("codex", command, context=context, settings=settings, env=launch.env)
+        context.secrets.add(launch.account.key)
+        if tap := self.tap:
+            self.tap = lambda sent, line: tap(sent, without_settings(line))
+        launch.watch(self.origin)
+        self.launch, self.account, self.guard = launch, launch.account, guard
+        self.setup = Setup(self, launch)
         self.version: str | None = None
         self.is_modern = self.hooks_fail_closed = False
         self.lacks_login = False
-        self.thread_config: _wire.Json = {}
+        self.needs = launch.needs
+        self.hook_trust: _wire.Json = {}
+        """The settings that make a thread trust our hooks."""
+        self.announced: set[str] = set()
+        """The notices about its settings that some turn has had."""
+        # Two pacers, so that a turn on a loaded thread does not wait behind other threads' loads.
+        self.loads, self.turn_starts = Pacer(self), Pacer(self)
         self.threads = Threads(self, settings.max_threads)
+        self.killer = CommandKiller()
+        self._strays = Strays(self, self._adopt, self._route_notification)
         self.listeners: dict[str, Listener] = {}
         """The running attempts, by thread."""
         self.streaming: dict[str, Listener] = {}
         """Those of them that take deltas: their turn has an id, and no result yet."""
-        self.other_turns: dict[str, str] = {}
-        """The running turn of each thread that we did not start, such as a subagent's."""
+        self.stopping = 0
+        """How many attempts are waiting for Codex to confirm that their turn has stopped."""
+        self.runaways: dict[str, float] = {}
+        """The threads whose turn we have ended while Codex has not, each with the time of that."""
         self.warnings = ChildWarnings(
             "Codex",
             context.secrets,
@@ -113,30 +116,55 @@ class CodexConnection(Connection):
             each_line=True,
         )
 
+    @property
+    def worn_out(self) -> bool:
+        """Whether the child should take no more turns, so that it can be closed."""
+        overdue = anyio.current_time() - self.request_timeout
+        return self.threads.worn_out or any(since < overdue for since in self.runaways.values())
+
+    @property
+    def heavy_requests(self) -> int:
+        """How many thread loads and turn starts Codex has yet to answer."""
+        return self.loads.taken + self.turn_starts.taken
+
     async def handshake(self) -> None:
         await self._greet()
-        self.thread_config = self.guard.thread_config(modern=self.is_modern)
+        self.setup.for_policy = self.guard.thread_config(modern=self.is_modern)
+        if self._relay:
+            self.setup.for_policy |= self._relay.overrides
+        found = await self.setup.read(None)
+        self.needs = found.needs
         if self.account.source == "login":
             with suppress(ProtocolError):  # If it cannot tell us, the first turn will.
                 login = await self.call("account/read", {}, _wire.AccountReply)
                 self.lacks_login = login.requires_openai_auth and not login.account
-        if self.account.has_own_provider and self.account.base_url is None:
-            # Our provider replaces Codex's built-in one, so it follows the user's URL for that.
-            with suppress(ProtocolError):  # A Codex that cannot read its config starts no thread.
-                stock = await self.call("config/read", {}, _wire.ConfigReply)
-                if url := stock.config.get("openai_base_url"):
-                    self.thread_config[f"model_providers.{_launch.PROVIDER}.base_url"] = url
+                kind = login.account.type if login.account else None
+                _conflicts.require_login_method(found.own, kind, "its present login")
         if self._relay:
             self._relay.listen(self.tasks)
-            # A release that cannot list hooks does not ask for trust either.
-            if listed := await self.call_if_known("hooks/list", {}, _wire.HookList):
-                self.thread_config["hooks.state"] = self._relay.trust(listed)
+            self.origin.add_file(self._relay.path)
+            if self.needs == self.launch.needs and (listed := await self._list_hooks(found)):
+                self.hook_trust["hooks.state"] = self._relay.trust(listed)
 
-    async def call(self, method: str, params: object, result: type[T]) -> T:
-        """Send a request, and retry while Codex's queue is full. A refusal names the method."""
+    async def call(
+        self,
+        method: str,
+        params: object,
+        result: type[T],
+        *,
+        is_wanted: Callable[[], bool] | None = None,
+    ) -> T:
+        """Send a request, and retry while Codex's queue is full. A refusal names the method.
+
+        With `is_wanted`, each try goes out at once if that says yes, and otherwise the call raises
+        `AbortedError`. So no try can follow a later request that is meant to undo it.
+        """
         for pause in _OVERLOAD_PAUSES:
+            if is_wanted and not is_wanted():
+                raise AbortedError(f"{method} was withdrawn")
             try:
-                return await self.request(method, params, result)
+                lane: Lane = "urgent" if is_wanted else "normal"
+                return await self.request(method, params, result, lane=lane)
             except RpcError as error:
                 if error.code != _OVERLOADED:
                     message = f"{self.name} refused {method}: {error}"
@@ -152,6 +180,26 @@ class CodexConnection(Connection):
             if error.code == METHOD_NOT_FOUND or f"unknown variant `{method}`" in error.message:
                 return None
             raise
+
+    def interrupt(self, thread_id: str, turn_id: str = "") -> None:
+        """Ask Codex to interrupt a turn. We do not wait, since it may never reply.
+
+        With no `turn_id`, Codex queues the interrupt behind whatever the thread was given before,
+        so it also stops a turn that has yet to begin. It would refuse one that names such a turn.
+        """
+        with suppress(HostError):
+            self.post("turn/interrupt", {"threadId": thread_id, "turnId": turn_id})
+
+    async def read_thread(self, thread_id: str) -> _wire.ThreadState:
+        params = {"threadId": thread_id}
+        return (await self.request("thread/read", params, _wire.ThreadReply, lane="urgent")).thread
+
+    async def kill_commands(self, thread_id: str) -> None:
+        """End the commands that a thread left running, which an interrupt does not do."""
+        method = "thread/backgroundTerminals/clean"
+        with suppress(HostError):
+            await self.request(method, {"threadId": thread_id}, Raw, lane="urgent")
+        await self.killer.kill(thread_id)
 
     def on_notification(self, method: str, params: Raw) -> None:
         try:
@@ -179,6 +227,12 @@ class CodexConnection(Connection):
     def on_noise(self, line: bytes) -> None:
         self.warnings.on_noise(line)
 
+    def on_stderr(self, line: bytes) -> None:
+        super().on_stderr(line)
+        if delay := read_delay(line):
+            for listener in list(self.listeners.values()):
+                listener.hear_delay(delay)
+
     def on_close(self, failure: HostError) -> None:
         if self._relay:
             self._relay.close()
@@ -187,27 +241,50 @@ class CodexConnection(Connection):
 
     async def _greet(self) -> None:
         params = {
-            "clientInfo": {"name": "harness-host", "version": __version__},
+            "clientInfo": {"name": _versions.CLIENT_NAME, "version": __version__},
             "capabilities": {"experimentalApi": True, "optOutNotificationMethods": _wire.MUTED},
         }
-        # We parse these first, so that `packaging` is imported while Codex is still starting.
-        modern, fails_closed = map(version_key, (MODERN_VERSION, FAIL_CLOSED_VERSION))
-        greeting = await self.request("initialize", params, _wire.Greeting)
-        found = _USER_AGENT.match(greeting.user_agent or "")
-        for floor in filter(None, (MIN_VERSION, self.settings.min_version)):
-            self.version = require_version(found[1] if found else None, floor, program=self.name)
-        release = version_key(self.version or "")
-        assert release and modern and fails_closed  # noqa: PT018
-        self.is_modern, self.hooks_fail_closed = release >= modern, release >= fails_closed
+        version_key(_versions.MIN_VERSION)  # This imports `packaging` while Codex is starting.
+        greeting = await request_at_start(self, "initialize", params, _wire.Greeting)
+        found = _versions.version_in(greeting.user_agent or "")
+        for floor in filter(None, (_versions.MIN_VERSION, self.settings.min_version)):
+            self.version = require_version(found, floor, program=self.name)
+        self.is_modern = not _versions.is_before(found, _versions.MODERN_VERSION)
+        self.hooks_fail_closed = not _versions.is_before(found, _versions.FAIL_CLOSED_VERSION)
         self.notify("initialized", {})
+
+    async def _list_hooks(self, found: Configuration) -> _wire.HookList | None:
+        """The hooks with their hashes. None if this child cannot tell, or asks for no trust."""
+        if self.launch.needs.flags or not self.is_modern:
+            listed = await self.call_if_known("hooks/list", {}, _wire.HookList)
+            if listed is not None:  # An older release lists only the hooks that it started with.
+                self.needs = self.needs._replace(flags=True)
+            return listed if self.launch.needs.flags else None
+        # Codex lists only a loaded thread's hooks, and a thread needs their trust as it is loaded.
+        quiet = {f"mcp_servers.{name}.enabled": False for name in found.own.table("mcp_servers")}
+        params = {"ephemeral": True, "serviceName": "harness-host-hooks"}
+        thread = await self.threads.start(params | {"config": found.config | quiet})
+        try:
+            return await self.call_if_known("hooks/list", {"threadId": thread.id}, _wire.HookList)
+        finally:
+            self.threads.release(thread)
+
+    def _hear_config_warning(self, warning: _wire.Json) -> None:
+        summary = self.context.secrets.redact(str(warning.get("summary")))
+        if summary.startswith("Invalid configuration"):
+            self.setup.complaint = warning.get("details")
+        elif summary.startswith("Codex is ignoring"):
+            self.warnings.warn(summary)
+        else:  # It is about the machine, and comes at every start.
+            log.info("Codex warns: %s", summary)
 
     def _route_notification(self, method: str, params: Raw) -> None:
         address = _decode_address(params)
         turn_id = address.turn.id if address.turn else address.turn_id
         if method == "serverRequest/resolved":
             self.cancel_request(msgspec.json.decode(params, type=_wire.Resolved).request_id)
-        elif method == "configWarning":  # It is about the machine, and comes at every start.
-            log.info("Codex warns: %s", self.context.secrets.redact(str(params, "utf-8")))
+        elif method == "configWarning":
+            self._hear_config_warning(msgspec.json.decode(params, type=_wire.Json))
         elif address.thread_id is None:
             for listener in list(self.listeners.values()):
                 if turn_id:
@@ -215,24 +292,34 @@ class CodexConnection(Connection):
                 else:
                     listener.translator.feed(method, params)
         elif (thread := self.threads.loaded.get(address.thread_id)) is None:
-            self._track_other_turn(method, address)
-        elif thread.id != address.thread_id:  # It is about one of that thread's subagents.
-            self._track_other_turn(method, address)
-            self._note_item(thread, method, params)
-            if (parent := self.listeners.get(thread.id)) and method == "hook/completed":
-                parent.translator.feed(method, params)
+            self._strays.hear(address.thread_id, method, params)
         else:
             self._note_item(thread, method, params)
-            if running := self.listeners.get(thread.id):
-                running.hear(method, turn_id, params)
-            elif method == "thread/tokenUsage/updated":
-                thread.total = msgspec.json.decode(params, type=_wire.UsageReport).token_usage.total
+            self._hear(thread, address.thread_id, method, turn_id, params)
 
-    def _track_other_turn(self, method: str, address: _wire.Address) -> None:
-        if address.thread_id and address.turn and method == "turn/started":
-            self.other_turns[address.thread_id] = address.turn.id
-        elif address.thread_id and method == "turn/completed":
-            self.other_turns.pop(address.thread_id, None)
+    def _hear(
+        self, thread: Thread, about: str, method: str, turn_id: str | None, params: Raw
+    ) -> None:
+        """Take a notification that is `about` a thread of ours, or one of its subagents."""
+        if listener := self.listeners.get(thread.id):
+            if about == thread.id:
+                listener.hear(method, turn_id, params)
+            else:
+                listener.subagents.hear(about, method, turn_id, params)
+        elif method == "turn/started":  # Nothing may run on a thread between our turns.
+            self.interrupt(about)
+        elif method == "thread/tokenUsage/updated" and about == thread.id:
+            thread.total = msgspec.json.decode(params, type=_wire.UsageReport).token_usage.total
+
+    def _adopt(self, parent_id: str, subagent: str) -> bool:
+        """Note that a thread has started a subagent. False if that thread is not loaded."""
+        if (thread := self.threads.loaded.get(parent_id)) is None:
+            return False
+        if self.threads.adopt(thread, subagent):
+            if listener := self.listeners.get(thread.id):
+                listener.subagents.add(subagent)
+            self._strays.replay(subagent)
+        return True
 
     def _note_item(self, thread: Thread, method: str, params: Raw) -> None:
         """Keep what later requests refer to: the ids of subagents, and the changes of a patch."""
@@ -240,7 +327,7 @@ class CodexConnection(Connection):
             return
         item = msgspec.json.decode(params, type=_wire.ItemLinksReport).item
         for subagent in filter(None, (item.agent_thread_id, *item.receiver_thread_ids)):
-            self.threads.adopt(thread, subagent)
+            self._adopt(thread.id, subagent)
         if (listener := self.listeners.get(thread.id)) and item.type == "fileChange":
             listener.permissions.changes[item.id] = item.changes
 

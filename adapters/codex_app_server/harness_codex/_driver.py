@@ -1,21 +1,25 @@
-"""Finding each attempt its account, its child and its thread."""
+"""Finding each attempt its thread on a child, and running it there."""
 
-import math
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 
 import anyio
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness_codex import _params, _wire
 from harness_codex._attempt import CodexAttempt
+from harness_codex._children import Children
 from harness_codex._connection import CodexConnection
 from harness_codex._home import list_thread
-from harness_codex._launch import PROVIDER
 from harness_codex._permissions import Guard
-from harness_codex._program import Program, how_to_log_in
-from harness_codex._routes import Account, accounts_for
+from harness_codex._program import how_to_log_in
+from harness_codex._rollout import count_ends
+from harness_codex._sandbox import Sandbox
+from harness_codex._settings import settings_error
+from harness_codex._setup import Configuration
+from harness_codex._thinking import UNIVERSAL, nearest_level
 from harness_codex._threads import Thread
 from harness_protocol import (
     Attempt,
@@ -29,15 +33,15 @@ from harness_protocol import (
     HostLink,
     Report,
     Route,
+    Waits,
 )
 from harness_protocol.errors import AuthError
-from harness_protocol.transport import Pool
 
-_CREDENTIALS = {
-    "route": "the provider's config",
-    "login": "the Codex login",
-    "environment": "OPENAI_API_KEY",
-}
+LOCK_PATIENCE_SECONDS = 4.0
+
+_UNCONFIRMED = (
+    "Codex has not yet confirmed that the turn stopped, so the turn's record may be incomplete"
+)
 
 
 class _Running:
@@ -49,33 +53,43 @@ class _Running:
 
 
 class Driver:
-    """Runs attempts on a pool of Codex children. `version` is that of the child used last."""
+    """Runs attempts on Codex children."""
 
-    def __init__(
-        self, program: Program, context: HarnessContext, settings: HarnessSettings
-    ) -> None:
-        self._program, self._settings = program, settings
-        self._make = partial(CodexConnection, program, context=context, settings=settings)
-        self._pool = Pool[CodexConnection](context, settings)
+    def __init__(self, context: HarnessContext, settings: HarnessSettings) -> None:
+        self._settings = settings
+        self._children = Children(context, settings)
+        self._pool = self._children.pool
         self._running: dict[str, _Running] = {}
-        self._logged_out: set[Account] = set()
-        self.version: str | None = None
+
+    @property
+    def version(self) -> str | None:
+        return self._children.version
 
     async def aclose(self) -> None:
         await self._pool.aclose()
 
     async def run(self, attempt: Attempt, host: HostLink, *, compact: bool) -> AttemptResult:
         running = self._running[attempt.id] = _Running()
+        is_stale = partial(_has_stale_thread, attempt)
+        lease = self._children.lease(attempt.route, Guard.of(attempt), attempt.workspace, is_stale)
+        connection = None
         try:
-            async with self._lease(attempt.route, Guard.of(attempt), attempt.binding) as connection:
+            async with lease as (connection, found):
                 if connection.lacks_login:
                     raise AuthError(f"Codex is not logged in; {how_to_log_in(self._settings)}")
-                return await self._run_on(connection, attempt, host, running, compact=compact)
+                result = await self._run_on(connection, found, attempt, host, running, compact)
+                ran, binding = running.attempt, attempt.binding
+                if ran and binding and ran.translator.failed_to_change_model:
+                    # A binding with no data fits no attempt, so the thread is rebuilt.
+                    anew = replace(attempt, binding=replace(binding, data={}))
+                    running.attempt = None
+                    result = await self._run_on(connection, found, anew, host, running, compact)
         except HostError as error:  # Nothing has run: a turn that began returns a result.
-            return error.as_result(replay_safe=True)
+            result = error.as_result(replay_safe=True)
         finally:
             del self._running[attempt.id]
             running.known.set()
+        return self._review(connection, result) if connection else result
 
     async def steer(self, attempt_id: str, text: str) -> bool:
         if (running := self._running.get(attempt_id)) is None:
@@ -89,101 +103,191 @@ class Driver:
             await connection.threads.wait_released(thread_id)
 
     async def inspect(self, route: Route) -> Report:
-        async with self._lease(route, Guard(), None) as connection:
-            auth = AuthState("ready", _CREDENTIALS[connection.account.source])
+        async with self._children.lease(route, Guard()) as (connection, _):
+            auth = AuthState("ready", connection.account.credential)
             if connection.lacks_login:
                 auth = AuthState("missing", how_to_log_in(self._settings))
-            models = await _list_models(connection)
-        return Report(program=self._program.command[0], auth=auth, models=models)
+            models = tuple(m.model for m in await connection.setup.models() if not m.hidden)
+        return Report(program=connection.command[0], auth=auth, models=models)
 
     def _release(self, thread_id: str) -> None:
         for connection in self._pool.children():
             connection.threads.release_idle(thread_id)
 
-    @asynccontextmanager
-    async def _lease(
-        self, route: Route, guard: Guard, binding: Binding | None
-    ) -> AsyncIterator[CodexConnection]:
-        """Borrow a child of the first account that has a credential, or else of the last one."""
-        *preferred, last = accounts_for(route, self._settings)
-        while True:
-            account = next((a for a in preferred if a not in self._logged_out), last)
-            make = partial(self._make, account, guard)
-            async with self._pool.lease((account, guard), make, turns=math.inf) as connection:
-                self.version = connection.version
-                # An older Codex cannot drop its stale copy of a thread.
-                stale = (
-                    binding and not connection.is_modern and connection.threads.is_behind(binding)
-                )
-                # A child reads the login only once, so a later `codex login` needs a new one.
-                if stale or connection.lacks_login or connection.threads.worn_out:
-                    self._pool.retire(connection)
-                if connection.lacks_login and account != last:
-                    self._logged_out.add(account)
-                elif not stale and not connection.threads.worn_out:
-                    yield connection
-                    return
+    def _review(self, connection: CodexConnection, result: AttemptResult) -> AttemptResult:
+        """Act on a failure that lies with the child's login or its settings."""
+        if (error := result.error) is None:
+            return result
+        if error.kind == "auth" and connection.account.source == "login":
+            self._pool.retire(connection)  # The keyring or the file may have better tokens by now.
+        home = connection.launch.home
+        if error.kind == "protocol" and (cause := settings_error(error.message, home)):
+            return replace(result, error=cause.info)
+        return result
 
     async def _run_on(
         self,
         connection: CodexConnection,
+        found: Configuration,
         attempt: Attempt,
         host: HostLink,
         running: _Running,
-        *,
         compact: bool,
     ) -> AttemptResult:
+        sandbox = _sandbox(attempt, connection, found)
         guarded = connection.guard.turn_params(
-            attempt.access, modern=connection.is_modern, fails_closed=connection.hooks_fail_closed
+            sandbox.access, modern=connection.is_modern, fails_closed=connection.hooks_fail_closed
         )
-        data = _params.fingerprint(attempt)
-        resumed = await self._resume(connection, attempt, data)
-        thread = resumed or await connection.threads.start(
-            {
-                **_params.start_params(attempt, connection.is_modern),
-                "config": connection.thread_config,
-            }
-        )
+        data, waits = _params.fingerprint(attempt), Waits.current()
+        config = found.config | connection.hook_trust
+        loading = _params.thread_params(attempt, sandbox, found.own, config)
+        setup = _setup_of(attempt, found, sandbox)
+        if connection.is_modern:  # After a compaction, a thread has those that it was loaded with.
+            setup = setup, attempt.instructions
+        with waits.before_prompt():
+            attempt = await _with_nearest_level(attempt, connection)
+            resumed = await self._resume(connection, attempt, data, loading, setup, compact)
+            thread = resumed or await connection.threads.start(
+                loading | _params.start_params(attempt, connection.is_modern)
+            )
+        thread.setup = setup
+        _announce(connection, found, sandbox, is_new=not resumed)
         try:
-            if not resumed and attempt.session is not None and connection.account.source == "route":
-                list_thread(connection.context.state_dir, attempt.session, thread.id)
-            missed: Sequence[Entry] = attempt.missed
-            if attempt.binding and not resumed:
-                missed = await host.history()
-            elif attempt.binding and attempt.binding.data.get("setup") != data["setup"]:
-                data["setup"] = None  # From now on, every turn sends its own setup.
-            await _catch_up(connection, thread, attempt, host, data, missed)
-            running.attempt = on_thread = CodexAttempt(connection, thread, attempt, host)
+            with waits.before_prompt():
+                told = await _catch_up(connection, thread, attempt, host, data, is_new=not resumed)
+                params = _params.turn_params(attempt, sandbox, found.own)
+                if data["setup"] is None:
+                    params |= _params.setup_params(attempt, found.own, connection.is_modern)
+                place = await connection.turn_starts.enter()
+            if connection.failure is not None:
+                connection.turn_starts.leave(place)
+                connection.check()
+            request = ("thread/compact/start", {}) if compact else ("turn/start", params | guarded)
+            running.attempt = on_thread = CodexAttempt(
+                connection,
+                thread,
+                replace(attempt, access=sandbox.access, missed=tuple(told)),
+                host,
+                lambda: self._pool.borrowers(connection) > connection.stopping,
+            )
             running.known.set()
-            if compact:
-                return await on_thread.run("thread/compact/start", {})
-            params = _params.turn_params(attempt, override_setup=data["setup"] is None)
-            return await on_thread.run("turn/start", params | guarded)
+            with waits.watching(connection.threads.allow_more):
+                result = await on_thread.run(*request, place)
+            if attempt.session is None:
+                return result
+            return replace(result, binding=thread.binding(data))
         finally:
-            runaway = running.attempt is not None and not running.attempt.stopped
-            if runaway:
-                self._pool.retire(connection)
-            if runaway or attempt.session is None:
+            if thread.subagents:
+                thread.subagent_rights = _rights(attempt)
+            if running.attempt is not None and not running.attempt.quiet.is_set():
+                connection.threads.release(thread, after=running.attempt.quiet)
+                connection.runaways[thread.id] = anyio.current_time()
+                if self._pool.borrowers(connection) > 1:
+                    waits.warn(_UNCONFIRMED)
+            elif attempt.session is None or _must_unload(connection, thread, running.attempt):
                 connection.threads.release(thread)
             else:
                 connection.threads.give_back(thread)
 
     async def _resume(
-        self, connection: CodexConnection, attempt: Attempt, data: _wire.Json
+        self,
+        connection: CodexConnection,
+        attempt: Attempt,
+        data: _wire.Json,
+        params: _wire.Json,
+        setup: object,
+        compact: bool,
     ) -> Thread | None:
-        """The bound thread, unless it is gone or cannot serve this attempt."""
+        """The bound thread, unless it is gone, lacks a turn or cannot serve this attempt."""
         if (binding := attempt.binding) is None:
             return None
-        fits = all(binding.data.get(key) == data[key] for key in ("provider", "tools"))
-        if fits and (thread := connection.threads.take(binding)):
+        fits = binding.data.get("provider") == data["provider"]
+        # A compaction calls no tool, so the thread will do with whatever tools it has.
+        fits &= compact or binding.data.get("tools") == data["tools"]
+        if fits and (thread := connection.threads.take(binding, setup)):
             return thread
-        self._release(binding.thread)
         if not fits:
+            self._release(binding.thread)
             return None
-        params = {**_params.thread_params(attempt), "config": connection.thread_config}
-        if connection.account.has_own_provider:
-            params["modelProvider"] = PROVIDER
-        return await connection.threads.resume(binding.thread, params)
+        with anyio.move_on_after(connection.request_timeout) as wait:
+            await self.unload(binding.thread)
+        if wait.cancelled_caught:  # An earlier turn ignores its interrupt, and keeps the thread.
+            return None
+        # In our private home the holder can only be another host, which is about to let go.
+        is_private = connection.account.source == "route"
+        patience = connection.request_timeout if is_private else LOCK_PATIENCE_SECONDS
+        thread = await connection.threads.resume(binding, params, patience=patience)
+        return thread and await _unless_incomplete(connection, thread, binding)
+
+
+def _sandbox(attempt: Attempt, connection: CodexConnection, found: Configuration) -> Sandbox:
+    modern, hooked = connection.is_modern, connection.guard.hooked
+    return Sandbox(attempt.access, attempt.workspace, found.own, modern=modern, hooked=hooked)
+
+
+def _setup_of(attempt: Attempt, found: Configuration, sandbox: Sandbox) -> object:
+    """What a loaded thread must have been loaded with. A profile is bound to its workspace."""
+    return found.own.config, sandbox.config, sandbox.config and attempt.workspace
+
+
+def _has_stale_thread(attempt: Attempt, connection: CodexConnection, found: Configuration) -> bool:
+    """Whether the child has a copy of the thread that will not do, and is too old to drop it."""
+    if connection.is_modern or attempt.binding is None:
+        return False
+    setup = _setup_of(attempt, found, _sandbox(attempt, connection, found))
+    return connection.threads.is_stale(attempt.binding, _rights(attempt), setup)
+
+
+async def _with_nearest_level(attempt: Attempt, connection: CodexConnection) -> Attempt:
+    if attempt.thinking is None or attempt.thinking in UNIVERSAL:
+        return attempt
+    # The catalogue says nothing of what another server means by a model's name.
+    catalogue = [] if connection.account.base_url else await connection.setup.models()
+    model = attempt.route.model
+    level = nearest_level(attempt.thinking, model, catalogue, modern=connection.is_modern)
+    return replace(attempt, thinking=level)
+
+
+def _announce(
+    connection: CodexConnection, found: Configuration, sandbox: Sandbox, *, is_new: bool
+) -> None:
+    """Tell every turn of its limits. The rest is for a new thread, or else once for each child."""
+    standing = [*sandbox.overrides, *found.notices]
+    news = [notice for notice in standing if is_new or notice not in connection.announced]
+    connection.announced.update(news)
+    for notice in (*sandbox.limits, *news):
+        Waits.current().warn(notice)
+
+
+def _rights(attempt: Attempt) -> tuple[str, str]:
+    return attempt.access, attempt.workspace
+
+
+def _must_unload(connection: CodexConnection, thread: Thread, ran: CodexAttempt | None) -> bool:
+    """Whether a thread holds something that only unloading it ends.
+
+    A subagent keeps the access of the turn that started it. A script, from which newer models call
+    their tools, can outlast its turn, and Codex does not say whether one is still running.
+    """
+    may_have_script = ran is not None and ran.translator.may_have_used_tools
+    return connection.is_modern and (may_have_script or bool(thread.subagents))
+
+
+async def _unless_incomplete(
+    connection: CodexConnection, thread: Thread, binding: Binding
+) -> Thread | None:
+    """The resumed thread, or None if its file lacks part of a turn, as after a full disk."""
+    expected = binding.data.get("ends", 0)
+    try:
+        found = await count_ends(thread.path)
+    except BaseException:
+        connection.threads.release(thread)
+        raise
+    thread.ends = expected if found is None else found
+    if thread.ends >= expected:
+        return thread
+    connection.threads.release(thread)
+    return None
 
 
 async def _catch_up(
@@ -192,16 +296,33 @@ async def _catch_up(
     attempt: Attempt,
     host: HostLink,
     data: _wire.Json,
-    missed: Sequence[Entry],
-) -> None:
-    """Bind the thread before anything is written to it, then tell it what it missed."""
+    *,
+    is_new: bool,
+) -> Sequence[Entry]:
+    """Bind the thread before anything is written to it, then tell and return what it missed.
+
+    `data` is what the attempt would start a thread with. It is changed to what this thread has.
+    """
+    missed: Sequence[Entry] = attempt.missed
+    news: list[list[_wire.Json]] = []
+    if is_new and attempt.session is not None and connection.account.source == "route":
+        list_thread(connection.context.state_dir, attempt.session, thread.id)
+    if attempt.binding and is_new:
+        missed = await host.history()
+    elif attempt.binding:
+        data["tools"] = attempt.binding.data.get("tools")
+        if attempt.binding.data.get("setup") != data["setup"]:
+            data["setup"] = None  # From now on, every turn sends its own setup.
+            told = attempt.binding.data.get("instructions")
+            if connection.is_modern and told != data["instructions"]:
+                news = [[_params.instructions_message(attempt.instructions)]]
     thread.revision = attempt.id
     if attempt.session is not None:
-        await host.bind(Binding(thread.id, data))
-    for items in _params.history_batches(missed):
-        await connection.call("thread/inject_items", {"threadId": thread.id, "items": items}, Raw)
-
-
-async def _list_models(connection: CodexConnection) -> tuple[str, ...]:
-    page = await connection.call_if_known("model/list", {"limit": 1000}, _wire.ModelPage)
-    return tuple(entry.model for entry in page.data) if page else ()
+        await host.bind(thread.binding(data | {"instructions": None} if news else data))
+    for items in chain(_params.history_batches(missed), news):
+        params, place = {"threadId": thread.id, "items": items}, await connection.loads.enter()
+        try:
+            await connection.call("thread/inject_items", params, Raw)
+        finally:
+            connection.loads.leave(place)
+    return missed

@@ -2,8 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import anyio.to_thread
-
 from harness_codex._program import Program, find_program, why_missing
 from harness_codex._routes import why_not
 from harness_protocol import (
@@ -20,7 +18,6 @@ from harness_protocol import (
     Route,
     Support,
 )
-from harness_protocol.errors import SelectionError
 
 if TYPE_CHECKING:
     from harness_codex._driver import Driver
@@ -77,30 +74,36 @@ class CodexHarness(Harness):
         return Support(True, 100, "Codex runs this Responses route", missing)
 
     async def open(self, context: HarnessContext) -> None:
+        from harness_codex._eraser import Eraser
+
         self._context = context
+        self._eraser = Eraser(context)
 
     async def aclose(self) -> None:
         if self._driver:
             await self._driver.aclose()
+        if hasattr(self, "_eraser"):  # It may be closed without ever being opened.
+            await self._eraser.aclose()
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        return await self._require_driver().run(attempt, host, compact=False)
+        with self._eraser.using_home():
+            return await self._require_driver().run(attempt, host, compact=False)
 
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        return await self._require_driver().run(attempt, host, compact=True)
+        with self._eraser.using_home():
+            return await self._require_driver().run(attempt, host, compact=True)
 
     async def steer(self, attempt_id: str, text: str) -> bool:
         return self._driver is not None and await self._driver.steer(attempt_id, text)
 
     async def reset(self, session: str, binding: Binding | None) -> None:
-        from harness_codex._home import erase_threads
-
         if self._driver and binding:
             await self._driver.unload(binding.thread)
-        await anyio.to_thread.run_sync(erase_threads, self._context.state_dir, session)
+        await self._eraser.erase(session)
 
     async def inspect(self, route: Route | None) -> Report:
-        return await self._require_driver().inspect(route or Route(provider="openai", model=""))
+        with self._eraser.using_home():
+            return await self._require_driver().inspect(route or Route(provider="openai", model=""))
 
     def _find_program(self) -> Program | None:
         self._program = self._program or find_program(self._settings)
@@ -110,7 +113,5 @@ class CodexHarness(Harness):
         if self._driver is None:
             from harness_codex._driver import Driver
 
-            if (program := self._find_program()) is None:
-                raise SelectionError(why_missing(self._settings))
-            self._driver = Driver(program, self._context, self._settings)
+            self._driver = Driver(self._context, self._settings)
         return self._driver

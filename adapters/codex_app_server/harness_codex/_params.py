@@ -6,16 +6,17 @@ import zlib
 from collections.abc import Iterator, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from harness_codex._routes import is_official
+from harness_codex._sandbox import Sandbox
+from harness_codex._schemas import dynamic_tools, with_strict_output
+from harness_codex._settings import Settings
+from harness_codex._thinking import effort_of
+from harness_codex._tools import offered_names
 from harness_codex._wire import Json
 from harness_protocol import Attempt, Entry, entry_text
 
-_SANDBOXES = {
-    "read-only": "readOnly",
-    "workspace-write": "workspaceWrite",
-    "full": "dangerFullAccess",
-}
 _BATCH_BYTES = 8 << 20
 
 
@@ -31,6 +32,8 @@ def fingerprint(attempt: Attempt) -> Json:
         "provider": "openai" if is_official(route) else route.provider,
         "tools": _digest(sorted(attempt.tools, key=lambda tool: tool.name)),
         "setup": _digest((attempt.instructions, attempt.thinking is None)),
+        "instructions": _digest(attempt.instructions),
+        "model": route.model,
     }
 
 
@@ -39,86 +42,76 @@ def _digest(value: object) -> str:
     return f"{len(data)}:{zlib.crc32(data):08x}"
 
 
-def _common(attempt: Attempt) -> Json:
+def _common(attempt: Attempt, sandbox: Sandbox) -> Json:
     return {
         "model": attempt.route.model,
         "cwd": attempt.workspace,
-        "approvalPolicy": "never" if attempt.access == "full" else "on-request",
+        "approvalPolicy": sandbox.approval_policy,
         "approvalsReviewer": "user",
     }
 
 
-def thread_params(attempt: Attempt) -> Json:
-    # Each turn brings its own sandbox. A writable one here would make Codex record the workspace
-    # as trusted in the user's config, and then obey whatever config the agent leaves in it.
+def thread_params(attempt: Attempt, sandbox: Sandbox, own: Settings, config: Json) -> Json:
+    """The params for starting or resuming a thread."""
+    # Ours take the place of the user's own instructions, so they must include them.
+    instructions = filter(None, (own.get("developer_instructions"), attempt.instructions))
     return {
-        **_common(attempt),
-        "sandbox": "read-only",
-        "developerInstructions": attempt.instructions or None,
+        **_common(attempt, sandbox),
+        **sandbox.thread,
+        # A resumed thread would otherwise stay with the provider that it began on.
+        "modelProvider": config.get("model_provider", own.provider),
+        "developerInstructions": "\n\n".join(instructions) or None,
+        "config": config | sandbox.config,
     }
 
 
 def start_params(attempt: Attempt, modern: bool) -> Json:
-    tools = [
-        {
-            "name": tool.name,
-            "description": tool.description,
-            "inputSchema": tool.input_schema if modern else _spelt_out(tool.input_schema),
-        }
-        for tool in attempt.tools
-    ]
-    return {**thread_params(attempt), "dynamicTools": tools, "ephemeral": attempt.session is None}
-
-
-def _spelt_out(root: Json) -> object:
-    """The schema with no `$ref` or `oneOf`. Older releases turn those into plain strings."""
-
-    def rewrite(part: object, inside: tuple[str, ...]) -> object:
-        match part:
-            case {"$ref": str(ref), **rest}:
-                *_, section, name = f"/{ref}".split("/")
-                target = root.get(section, {}).get(name)
-                if not isinstance(target, dict) or ref in inside:
-                    return {"type": "object", "additionalProperties": True}
-                return rewrite({**target, **rest}, (*inside, ref))
-            case {"oneOf": list(variants), **rest}:
-                return rewrite({**rest, "anyOf": variants}, inside)
-            case dict():
-                return {key: rewrite(value, inside) for key, value in part.items()}
-            case list():
-                return [rewrite(value, inside) for value in part]
-        return part
-
-    return rewrite({k: v for k, v in root.items() if k not in ("$defs", "definitions")}, ())
+    """The further params for starting one."""
+    names = offered_names(attempt.tools)
+    tools = dynamic_tools([replace(t, name=names[t.name]) for t in attempt.tools], modern=modern)
+    return {"dynamicTools": tools, "ephemeral": attempt.session is None}
 
 
 def text_input(text: str) -> list[Json]:
     return [{"type": "text", "text": text}]
 
 
-def turn_params(attempt: Attempt, *, override_setup: bool) -> Json:
+def turn_params(attempt: Attempt, sandbox: Sandbox, own: Settings) -> Json:
+    attempt = with_strict_output(attempt)
     images = [{"type": "image", "url": image.data_url} for image in attempt.images]
     params = {
-        **_common(attempt),
+        **_common(attempt, sandbox),
+        **sandbox.turn,
         "input": text_input(attempt.prompt) + images,
-        "sandboxPolicy": {"type": _SANDBOXES[attempt.access]},
     }
-    if attempt.thinking == "off":
-        params["effort"] = "none"
-    elif attempt.thinking:
-        params |= {"effort": attempt.thinking, "summary": "auto"}
+    if attempt.thinking:
+        params["effort"] = effort_of(attempt.thinking)
+    if attempt.thinking not in (None, "off"):
+        params["summary"] = own.get("model_reasoning_summary") or "auto"
     if attempt.output_schema is not None:
         params["outputSchema"] = attempt.output_schema
-    if override_setup:
-        # We send the setup as a collaboration mode. That is the only form which takes effect at
-        # once, survives a compaction, and can unset the effort.
-        settings = {
-            "model": attempt.route.model,
-            "reasoning_effort": params.get("effort"),
-            "developer_instructions": _superseding(attempt.instructions),
-        }
-        params["collaborationMode"] = {"mode": "default", "settings": settings}
     return params
+
+
+def setup_params(attempt: Attempt, own: Settings, modern: bool) -> Json:
+    """The further params for a turn whose setup is not the one that its thread began with.
+
+    Only a collaboration mode can unset the effort, or change the instructions of a thread that an
+    older Codex has loaded. A newer one is sent an `instructions_message`.
+    """
+    effort = effort_of(attempt.thinking) if attempt.thinking else own.get("model_reasoning_effort")
+    settings = {
+        "model": attempt.route.model,
+        "reasoning_effort": effort,
+        "developer_instructions": "" if modern else _superseding(attempt.instructions),
+    }
+    return {"collaborationMode": {"mode": "default", "settings": settings}}
+
+
+def instructions_message(instructions: str) -> Json:
+    """New instructions as an item. Newer models have their own text for a collaboration mode."""
+    content = [{"type": "input_text", "text": _superseding(instructions)}]
+    return {"type": "message", "role": "developer", "content": content}
 
 
 def _superseding(instructions: str) -> str:
@@ -145,7 +138,11 @@ def _history_items(entry: Entry) -> list[Json]:
     if entry.call is not None:
         call_id = f"call_{uuid.uuid4().hex}"  # Our own ids are unique only within a turn.
         name = re.sub(r"[^\w-]", "_", entry.call.name, flags=re.ASCII)[:64]
-        arguments = msgspec.json.encode(entry.call.arguments).decode()
+        given = entry.call.arguments
+        # A model would copy the call, and to the newer ones `exec` is the tool that runs a script.
+        if name == "exec" and "command" in given:
+            name, given = "exec_command", {"cmd": given["command"]}
+        arguments = msgspec.json.encode(given).decode()
         output = entry.text if entry.status == "completed" else f"({entry.status}) {entry.text}"
         return [
             {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments},

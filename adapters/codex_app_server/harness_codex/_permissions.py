@@ -4,10 +4,18 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness_codex import _wire
-from harness_codex._forms import form_content, form_questions
-from harness_codex._tools import as_arguments, script_of, unified_diff
+from harness_codex._late import LateNews
+from harness_codex._tools import (
+    as_arguments,
+    hooked_call,
+    is_from_script,
+    is_host_tool,
+    script_of,
+    unified_diff,
+)
 from harness_codex._translator import Translator
 from harness_codex._wire import Json
 from harness_protocol import (
@@ -21,11 +29,12 @@ from harness_protocol import (
 )
 from harness_protocol.errors import SelectionError
 from harness_protocol.events import ToolFinished, ToolStarted
+from harness_protocol.forms import form_content, form_questions
 from harness_protocol.transport import METHOD_NOT_FOUND, RpcError, decode
 
-_OUR_NAMES = {"Bash": "exec", "view_image": "read"}
 # The policy does not apply to these tools, which touch nothing outside the conversation.
 _UNCHECKED = ("update_plan", "request_user_input", "tool_search")
+_OVER = Verdict(False, "the turn has ended")
 
 
 class Guard(NamedTuple):
@@ -82,14 +91,21 @@ class Permissions:
     """Answers the hooks, approvals and questions of one attempt's thread and its subagents."""
 
     def __init__(
-        self, attempt: Attempt, host: HostLink, translator: Translator, *, hooked: bool
+        self,
+        attempt: Attempt,
+        host: HostLink,
+        translator: Translator,
+        late: LateNews,
+        *,
+        hooked: bool,
     ) -> None:
         self._attempt, self._host, self._translator = attempt, host, translator
-        self._hooked = hooked
+        self._late, self._hooked = late, hooked
         # With full access, we make Codex ask only so that the policy sees every call. No person
         # needs to be asked as well.
         self._policy_decides = hooked and attempt.access == "full"
-        self._cleared: set[str] = set()
+        self.turn_ids: set[str | None] = set()
+        """The Codex turns of the attempt's own thread, as opposed to those of its subagents."""
         self.changes: dict[str, list[_wire.Change]] = {}
         """Each patch's changes, by item. An approval names the item, but lacks its diff."""
 
@@ -102,43 +118,63 @@ class Permissions:
 
     async def judge(self, hook: _wire.HookInput) -> Verdict:
         """Answer a hook: check a native call before it runs, or report it afterwards."""
-        name, arguments = hook.tool_name, as_arguments(hook.tool_input)
         # Some releases run hooks for host tools too, which the host checks when they are called.
-        if name in _UNCHECKED or self._is_host_tool(name):
+        if hook.tool_name in _UNCHECKED or is_host_tool(hook.tool_name, self._attempt.tools):
             return Verdict(True)
-        call = ToolCall(hook.tool_use_id, _OUR_NAMES.get(name, name), arguments)
+        call = hooked_call(hook)
         if hook.hook_event_name == "PostToolUse":
             # Codex leaves out the item of a command that its sandbox stopped.
             self._report(call, ToolFinished(call.id, "failed", str(hook.tool_response or "")))
             return Verdict(True)
-        return await self._check(call)
+        if self._translator.is_completed:
+            return _OVER  # Reporting a call now would turn the answer into commentary.
+        if not self._is_own_script(call.id, hook.turn_id):
+            return await self._check(call)
+        with self._late.waiting():
+            verdict = await self._check(call)
+            if self._translator.is_paused and verdict.allowed:
+                self._late.follow(call)
+            elif self._translator.is_paused:
+                self._late.add_refusal(call, verdict.reason or "")
+        return verdict
+
+    def _is_own_script(self, call_id: str, turn_id: str | None) -> bool:
+        return is_from_script(call_id) and turn_id in self.turn_ids
 
     async def _check(self, call: ToolCall) -> Verdict:
+        if self._translator.calls is not None:
+            self._translator.calls.note_tool_call()  # Its item waits for the check, and any person.
         verdict = await self._host.check_tool(call)
         if verdict.allowed:
-            self._cleared.add(call.id)
+            self._translator.cleared[call.id] = _started(call)
             self._translator.acted = True
         else:
             self._report(call, ToolFinished(call.id, "denied", verdict.reason or ""))
         return verdict
 
-    def _is_host_tool(self, name: str) -> bool:
-        return name not in _OUR_NAMES and any(tool.name == name for tool in self._attempt.tools)
-
     def _report(self, call: ToolCall, finished: ToolFinished) -> None:
-        title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
-        started = ToolStarted(call.id, call.name, call.arguments, title)
-        self._translator.report_unlisted(started, finished)
+        self._translator.report_unlisted(_started(call), finished)
 
-    async def _decide(self, item_id: str, approval: Approval) -> Json:
+    async def _decide(self, request: _wire.ApprovalRequest, approval: Approval) -> Json:
+        if not self._is_own_script(request.item_id, request.turn_id):
+            accepted = await self._is_accepted(request.item_id, approval)
+        else:
+            with self._late.waiting():
+                accepted = await self._is_accepted(request.item_id, approval)
+                if not self._policy_decides:
+                    self._late.follow(ToolCall(request.item_id, approval.tool, approval.arguments))
+        return {"decision": "accept" if accepted else "decline"}
+
+    async def _is_accepted(self, item_id: str, approval: Approval) -> bool:
         """Nobody can approve what the policy denies, even if no hook has run for the call."""
-        allowed = not self._hooked or item_id in self._cleared
+        if "network" not in approval.arguments:  # A command asks for that while it runs.
+            approval = replace(approval, item_id=item_id)
+        allowed = not self._hooked or item_id in self._translator.cleared
         if not allowed:
             patch = {"diff": approval.diff} if approval.diff else {}
             call = ToolCall(item_id, approval.tool, approval.arguments | patch)
             allowed = (await self._check(call)).allowed
-        accepted = allowed and (self._policy_decides or await self._host.approve(approval))
-        return {"decision": "accept" if accepted else "decline"}
+        return allowed and (self._policy_decides or await self._host.approve(approval))
 
     async def _approve_command(self, request: _wire.ApprovalRequest) -> Json:
         command = script_of(request.command) if request.command else None
@@ -151,7 +187,7 @@ class Permissions:
         approval = Approval(
             tool="exec", arguments=arguments, command=command, reason=request.reason
         )
-        return await self._decide(request.item_id, approval)
+        return await self._decide(request, approval)
 
     async def _approve_patch(self, request: _wire.ApprovalRequest) -> Json:
         changes = self.changes.pop(request.item_id, [])
@@ -160,7 +196,7 @@ class Permissions:
         approval = Approval(
             tool="apply_patch", arguments=arguments, diff=diff, reason=request.reason
         )
-        return await self._decide(request.item_id, approval)
+        return await self._decide(request, approval)
 
     async def _grant(self, request: _wire.ApprovalRequest) -> Json:
         wanted = _given(**(request.permissions or {}))
@@ -201,6 +237,11 @@ class Permissions:
             ):
                 content = {}
         return {"action": "decline" if content is None else "accept", "content": content}
+
+
+def _started(call: ToolCall) -> ToolStarted:
+    title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
+    return ToolStarted(call.id, call.name, call.arguments, title)
 
 
 def _given(**values: object) -> Json:

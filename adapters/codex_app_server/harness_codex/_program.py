@@ -3,7 +3,11 @@
 import importlib.util
 import os
 import shutil
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from harness_protocol import HarnessSettings
 
@@ -28,6 +32,30 @@ def find_program(settings: HarnessSettings) -> Program | None:
         folder = os.path.dirname(extra.origin)
         command = (os.path.join(folder, "bin", "codex"), *arguments)
         return Program(command, os.path.join(folder, "codex-path"))
+    return None
+
+
+def package_files(program: Program) -> list[Path]:
+    """The manifest of the package that the program is part of, then the binaries that it starts.
+
+    npm's `codex` is only a launcher, which an upgrade may leave as it was.
+    """
+    for word in program.command[:2]:  # The first may be `node`.
+        path = Path(os.path.realpath(word))
+        package = path.parent.parent
+        if path.name == "codex":
+            return [package / "codex-package.json"]
+        if path.name == "codex.js":
+            places = ("vendor", "../codex-*/vendor", "node_modules/@openai/codex-*/vendor")
+            binaries = (found for place in places for found in package.glob(f"{place}/*/*/codex"))
+            return [package / "package.json", *binaries]
+    return []
+
+
+def packaged_version(program: Program) -> str | None:
+    """The version that the program's package declares. Only a running Codex knows for certain."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        return str(msgspec.json.decode(package_files(program)[0].read_bytes())["version"])
     return None
 
 

@@ -47,7 +47,8 @@ class Relay:
     def __init__(self, judge: Callable[[HookInput], Awaitable[Verdict]]) -> None:
         self._judge = judge
         self._socket = PrivateSocket(prefix="harness-host-", purpose="Codex's hooks")
-        ask = [os.path.realpath(sys.executable), "-ISc", _SCRIPT, self._socket.path]
+        self.path = self._socket.path
+        ask = [os.path.realpath(sys.executable), "-ISc", _SCRIPT, self.path]
         self._before = shlex.join(["exec", "/bin/sh", "-c", _FAIL_CLOSED, "sh", *ask])
         self._after = shlex.join(ask)
 

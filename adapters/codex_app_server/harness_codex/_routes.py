@@ -1,10 +1,10 @@
 """Which routes Codex can run, and on whose account."""
 
-import os
-from pathlib import Path
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 from harness_codex._program import how_to_log_in
+from harness_codex._user_files import SYSTEM_FOLDER, read_config, users_home, variable
 from harness_protocol import AuthState, HarnessSettings, Route
 
 RESPONSES_API = "openai-responses"
@@ -17,13 +17,16 @@ _OWN_PROVIDERS = ("openai", *LEGACY_PROVIDERS)
 class Account(NamedTuple):
     """The credential and the URL that a child runs on.
 
-    `source` is where the credential comes from. A `base_url` of None is OpenAI's own.
+    `source` is where the credential comes from. A `base_url` of None is OpenAI's own, for
+    which `default_url` may stand in. `credential` names the credential to a person.
     """
 
     source: Literal["route", "login", "environment"]
     base_url: str | None = None
     key: str | None = None
     headers: tuple[tuple[str, str], ...] = ()
+    default_url: str | None = None
+    credential: str = "the provider's config"
 
     def __repr__(self) -> str:
         return f"Account({self.source!r})"
@@ -32,6 +35,9 @@ class Account(NamedTuple):
     def has_own_provider(self) -> bool:
         """Whether we must define a provider for it, because Codex's built-in one would not do."""
         return self.source != "login" or bool(self.headers)
+
+    def has_private_home(self, settings: HarnessSettings) -> bool:
+        return self.source == "route" and "CODEX_HOME" not in settings.env
 
 
 def is_official(route: Route) -> bool:
@@ -61,46 +67,61 @@ def accounts_for(route: Route, settings: HarnessSettings) -> list[Account]:
     headers = tuple(route.headers.items())
     if not is_official(route):
         return [Account("route", route.base_url, route.api_key, headers)]
+    # As in OpenAI's SDKs, this variable says where an API key is to go.
+    url = None if route.base_url else variable("OPENAI_BASE_URL", settings)
     if route.api_key:
-        return [Account("route", None, route.api_key, headers)]
-    login = Account("login", headers=headers)
-    if not (key := _variable("OPENAI_API_KEY", settings)):
+        return [Account("route", None, route.api_key, headers, url)]
+    login = Account("login", headers=headers, credential="the Codex login")
+    if _own_provider(settings) and not headers:  # No key may take that provider's place.
         return [login]
-    keyed = Account("environment", None, key, headers)
+    if key := variable("CODEX_API_KEY", settings):  # `codex exec` too prefers it to the login.
+        return [Account("environment", None, key, headers, None, "CODEX_API_KEY")]
+    if not (key := variable("OPENAI_API_KEY", settings)):
+        return [login]
+    keyed = Account("environment", None, key, headers, url, "OPENAI_API_KEY")
     return [login, keyed] if may_have_login(settings) else [keyed]
 
 
-def _variable(name: str, settings: HarnessSettings) -> str | None:
-    """A variable of the harness's `env`, else of the host's environment."""
-    return settings.env.get(name, os.environ.get(name)) or None
-
-
 def may_have_login(settings: HarnessSettings) -> bool:
-    """Whether the user's Codex has a login on disk, or keeps its logins in the keyring."""
-    home = _users_home(settings)
-    if (home / "auth.json").is_file():
-        return True
-    import tomllib
-
-    try:
-        config = tomllib.loads((home / "config.toml").read_text("utf-8"))
-    except (OSError, ValueError):
-        return False
-    return config.get("cli_auth_credentials_store") in ("keyring", "auto")
+    return _has_login(settings) or _uses_keyring(settings)
 
 
 def guess_auth(settings: HarnessSettings) -> AuthState:
     """The auth state of the official route, as far as it shows without starting Codex."""
-    if (_users_home(settings) / "auth.json").is_file():
+    if provider := _own_provider(settings):
+        return AuthState("unknown", f"Codex's settings choose the provider {provider}")
+    if variable("CODEX_API_KEY", settings):
+        return AuthState("ready", "CODEX_API_KEY")
+    if _has_login(settings):
         return AuthState("ready", "the Codex login")
-    if may_have_login(settings):
+    if _uses_keyring(settings):
         return AuthState("unknown", "Codex keeps its login in the keyring")
-    if _variable("OPENAI_API_KEY", settings):
+    if variable("OPENAI_API_KEY", settings):
         return AuthState("ready", "OPENAI_API_KEY")
     return AuthState("missing", how_to_log_in(settings))
 
 
-def _users_home(settings: HarnessSettings) -> Path:
-    if home := _variable("CODEX_HOME", settings):
-        return Path(home)
-    return Path(_variable("HOME", settings) or Path.home(), ".codex")
+def _has_login(settings: HarnessSettings) -> bool:
+    tokens = (variable(n, settings) for n in ("CODEX_ACCESS_TOKEN", "OPENAI_FEDERATION_RULE_ID"))
+    return (users_home(settings) / "auth.json").is_file() or any(tokens)
+
+
+def _uses_keyring(settings: HarnessSettings) -> bool:
+    return _setting("cli_auth_credentials_store", settings) in ("keyring", "auto")
+
+
+def _own_provider(settings: HarnessSettings) -> object:
+    """The provider that the user's Codex is set to, unless that is OpenAI."""
+    provider = _setting("model_provider", settings)
+    return None if provider == "openai" else provider
+
+
+def _setting(key: str, settings: HarnessSettings) -> object:
+    """A setting of the user's, as far as their command and their files show it."""
+    for word in reversed(settings.command):
+        if word.startswith(f"{key}="):
+            return word.partition("=")[2].strip("\"'")
+    config = read_config(SYSTEM_FOLDER) | read_config(users_home(settings))
+    with suppress(LookupError, TypeError):
+        return config["profiles"][config["profile"]][key]
+    return config.get(key)

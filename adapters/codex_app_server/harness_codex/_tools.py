@@ -1,4 +1,4 @@
-"""Codex's native tool items, as our tool events."""
+"""Codex's names and items for tools, as ours."""
 
 import re
 import shlex
@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import msgspec
 
-from harness_codex._wire import Change, Item, Json
-from harness_protocol import Media, ToolStatus
+from harness_codex._wire import Change, HookInput, Item, Json
+from harness_protocol import Media, ToolCall, ToolSpec, ToolStatus
 from harness_protocol.events import ToolFinished, ToolStarted
 
 # We strip only the system's shells from a command. The model can choose another shell, and whoever
@@ -20,6 +20,69 @@ _STATUSES: dict[str | None, ToolStatus] = {
     "failed": "failed",
     "declined": "denied",
 }
+_OUR_NAMES = {"Bash": "exec", "view_image": "read"}
+# A hook joins a tool's namespace and its name with nothing between, and a user can rename the
+# namespace of the subagents' tools.
+_RENAMED_IN_NAMESPACE = {"webrun": "web_search", "image_genimagegen": "image_generation"}
+_IN_NAMESPACE = re.compile(
+    r"(?!mcp__).+((spawn|wait|close|resume|interrupt)_agent|list_agents|followup_task|send_input"
+    r"|send_message|(?<=clock)(sleep|curr_time))"
+)
+_ACTIVITIES = {
+    "started": "spawn_agent",
+    "interacted": "send_message",
+    "interrupted": "interrupt_agent",
+}
+# In a script, a host tool would lose to these tools of Codex's, or take their place.
+_SCRIPT_NAMES = (
+    "apply_patch clock__curr_time exec_command image_gen__imagegen list_agent_models "
+    "list_mcp_resource_templates list_mcp_resources read_mcp_resource request_permissions "
+    "request_user_input_async send_message_to_user_async update_plan view_image wait web__run "
+    "write_stdin"
+)
+
+
+def hooked_call(hook: HookInput) -> ToolCall:
+    """The native call that a hook is about, under the name that its events have."""
+    hooked, arguments = hook.tool_name, as_arguments(hook.tool_input)
+    found = _IN_NAMESPACE.fullmatch(hooked)
+    if name := found[1] if found else _RENAMED_IN_NAMESPACE.get(hooked):
+        return ToolCall(hook.tool_use_id, name, arguments, namespaced_name=hooked)
+    return ToolCall(hook.tool_use_id, _OUR_NAMES.get(hooked, hooked), arguments)
+
+
+def is_host_tool(hooked: str, tools: Sequence[ToolSpec]) -> bool:
+    return hooked not in _OUR_NAMES and hooked in offered_names(tools).values()
+
+
+def offered_names(tools: Sequence[ToolSpec]) -> dict[str, str]:
+    """The name under which Codex gets each host tool.
+
+    Codex makes a JavaScript identifier of each name, and silently drops a tool whose identifier is
+    taken. Such a tool gets a prefix.
+    """
+
+    def identifier(name: str) -> str:
+        return re.sub(r"^\d|-", "_", name)
+
+    taken, offered = set(_SCRIPT_NAMES.split()), {}
+    for name in sorted((tool.name for tool in tools), key=lambda n: (identifier(n) != n, n)):
+        offered[name] = name
+        while identifier(offered[name]) in taken:
+            offered[name] = f"host_{offered[name]}"
+        taken.add(identifier(offered[name]))
+    return offered
+
+
+def is_from_script(call_id: str) -> bool:
+    return call_id.startswith("exec-")
+
+
+def image_message(tool: str, media: Sequence[Media]) -> Json:
+    """A message that shows the model the images in a tool's result."""
+    label = {"type": "input_text", "text": f'<tool_images tool="{tool}" />'}
+    images = [{"type": "input_image", "image_url": m.data_url} for m in media if m.is_image]
+    return {"type": "message", "role": "user", "content": [label, *images]}
 
 
 def script_of(command: str) -> str:
@@ -69,19 +132,35 @@ def _mcp_call(item: Item) -> ToolStarted:
 
 
 def _subagent(item: Item) -> ToolStarted:
-    name = re.sub("(?=[A-Z])", "_", item.tool).lower()
+    name = "wait_agent" if item.tool == "wait" else re.sub("(?=[A-Z])", "_", item.tool).lower()
     return ToolStarted(item.id, name, {"prompt": item.prompt}, item.prompt or "")
 
 
-TOOL_ITEMS: dict[str, Callable[[Item], ToolStarted]] = {
+def _activity(item: Item) -> ToolStarted:
+    return ToolStarted(item.id, _ACTIVITIES[item.kind], {"agent": item.agent_path}, item.agent_path)
+
+
+_TOOL_ITEMS: dict[str, Callable[[Item], ToolStarted]] = {
     "commandExecution": _command,
     "fileChange": _patch,
     "mcpToolCall": _mcp_call,
     "collabAgentToolCall": _subagent,
+    "subAgentActivity": _activity,
     "webSearch": lambda item: ToolStarted(item.id, "web_search", {"query": item.query}, item.query),
     "imageView": lambda item: ToolStarted(item.id, "read", {"path": item.path}, item.path),
     "imageGeneration": lambda item: ToolStarted(item.id, "image_generation"),
 }
+
+
+def is_tool(item: Item) -> bool:
+    # The second kind of subagent reports its calls as activity, but also that it has finished.
+    if item.type == "subAgentActivity":
+        return isinstance(item.kind, str) and item.kind in _ACTIVITIES
+    return item.type in _TOOL_ITEMS
+
+
+def tool_started(item: Item) -> ToolStarted:
+    return _TOOL_ITEMS[item.type](item)
 
 
 def tool_finished(item: Item) -> ToolFinished:

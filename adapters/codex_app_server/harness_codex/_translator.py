@@ -1,6 +1,7 @@
 """One turn's notifications, as our events and its one result. A state machine with no I/O."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -8,13 +9,14 @@ from msgspec import Raw
 from msgspec.json import Decoder
 
 from harness_codex import _failures, _wire
-from harness_codex._tools import TOOL_ITEMS, tool_finished
+from harness_codex._model_calls import ModelCalls
+from harness_codex._tools import is_from_script, is_tool, tool_finished, tool_started
 from harness_protocol import Access, AttemptResult, HostError, PlanStep, TokenUsage, errors, events
 from harness_protocol.transport import Notices
 
 _PLAN_STATUSES: dict[str, Any] = {"inProgress": "in_progress", "completed": "completed"}
-_ECHOES = ("userMessage", "hookPrompt", "functionCallOutput")
 _HARMLESS = ("dynamicToolCall", "sleep")
+_ABOUT_TOOLS = ("item/started", "item/completed", "item/commandExecution/outputDelta")
 
 
 class _UnknownItem(Exception):
@@ -24,12 +26,18 @@ class _UnknownItem(Exception):
 class Translator:
     """Translates one turn. It takes the notifications in any order, and any number of times.
 
-    `result` is set once, and no event follows it. `ended` says that Codex has ended the turn too.
-    `acted` says that a native tool may have run.
+    `result` is set once, and `feed` gives no event after that. `ended` says that Codex has ended
+    the turn too, and `ran_to_its_end` that it was not interrupted. `acted` says that a native tool
+    may have run. What a subagent does goes to `feed_tool` and `add_usage`. `close` comes last.
 
     `total` is the thread's token count before the turn. With `total_comes_first` we do not know
     that count, and Codex will report it before the model's first word. `hooked` says that every
-    command passes our hook first.
+    command passes our hook first. `change_of_model` is the notice to give if the turn begins with a
+    compaction. `doubts_images` says that the server may not take images, and the caller sets
+    `has_new_images` when it adds one to the thread.
+
+    If `must_go_on` says so when Codex completes its turn, there is no result yet, and `is_paused`
+    is set. Either `complete` follows, or `reopen` and the notifications of a further Codex turn.
     """
 
     def __init__(
@@ -38,16 +46,43 @@ class Translator:
         *,
         access: Access,
         hooked: bool = False,
+        change_of_model: str | None = None,
+        doubts_images: bool = False,
+        calls: ModelCalls | None = None,
         total: _wire.Tokens | None = None,
         total_comes_first: bool = False,
     ) -> None:
         self._emit, self._access, self._hooked = emit, access, hooked
+        self.calls = calls  # Only in a turn that is traced.
         self.total, self._total_comes_first = total, total_comes_first
         self.result: AttemptResult | None = None
         self.ended = False
+        self.ran_to_its_end = False
         self.acted = False
+        self.has_subagents = False
+        self.user_messages = 0
+        self.must_go_on: Callable[[], bool] = lambda: False
+        self.is_paused = False
+        self.turns = 1
+        self.has_unread_input = False
+        self.retrying: _wire.Failure | None = None
+        """The failure that Codex is retrying, until the model is heard from again."""
+        self.questions: list[list[_wire.AsyncQuestion]] = []
+        """The async questions, for the caller to take."""
+        self.cleared: dict[str, events.ToolStarted] = {}
+        """The calls that the policy has allowed, as the hook saw them."""
+        self.followed: dict[str, events.ToolFinished | None] = {}
+        """The caller adds a call's id. It is removed if the call ends before the pause, and else
+        is given that end."""
+        self._change_of_model, self._doubts_images = change_of_model, doubts_images
+        self.has_new_images = self._is_changing_model = False
+        self._sleeps: set[str] = set()
+        self._held_answer: events.Message | None = None
+        self._unlisted: list[tuple[events.ToolStarted, events.ToolFinished]] = []
         self._started: set[str] = set()
         self._finished: set[str] = set()
+        self._open_calls: set[str] = set()
+        self._commands: set[str] = set()
         self._streaming: list[str] = []
         self._reasoned: set[str] = set()
         self.notices = Notices(self._emit_notice)
@@ -60,6 +95,41 @@ class Translator:
         self._harmless_calls = 0
         self._broke_a_reply = False
 
+    @property
+    def has_open_calls(self) -> bool:
+        """Whether some call had not finished when the result was set."""
+        return bool(self._open_calls)
+
+    @property
+    def has_running_commands(self) -> bool:
+        return not self._commands <= self._finished
+
+    @property
+    def is_completed(self) -> bool:
+        return self.result is not None and self.result.status == "completed"
+
+    @property
+    def failed_to_change_model(self) -> bool:
+        """Whether the turn failed in the compaction that a change of model caused.
+
+        Codex has the earlier model write that summary, and that model may be why we fell back.
+        """
+        return self._is_changing_model and bool(self.result and self.result.replay_safe)
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a tool may have run, or a model call has been paid for."""
+        return self.acted or self._model_calls > 0
+
+    @property
+    def is_sleeping(self) -> bool:
+        return not self._sleeps <= self._finished
+
+    @property
+    def may_have_used_tools(self) -> bool:
+        """Whether a tool may have been called. A script's only trace is a further model call."""
+        return self._model_calls > 1 or not self.ran_to_its_end
+
     def feed(self, method: str, params: Raw) -> None:
         if self.result is not None and method != "turn/completed":
             return
@@ -68,21 +138,98 @@ class Translator:
             return
         decode, handle = _HANDLERS[method]
         try:
-            handle(self, decode(params))
+            report = decode(params)
+            if self.calls is not None:
+                self.calls.hear(report, is_end=method == "item/completed")
+            if isinstance(report, _wire.ItemReport) and _goes_on(report.item, self._started):
+                self._release_answer()
+            handle(self, report)
         except (msgspec.ValidationError, _UnknownItem):
             self.acted = True  # It may have been about a tool.
             self._pass_on(method, params)
+
+    def feed_tool(self, method: str, params: Raw) -> None:
+        """Like `feed`, but take only what concerns a tool call, and do so even after the result."""
+        if method in _ABOUT_TOOLS:
+            decode, handle = _HANDLERS[method]
+            with suppress(msgspec.ValidationError):
+                report = decode(params)
+                if isinstance(report, _wire.Delta) or is_tool(report.item):
+                    handle(self, report)
+
+    def feed_late(self, method: str, params: Raw) -> None:
+        """Take a notification that comes after the result, to record what still happened."""
+        if self.is_completed:
+            # Only ends count now. A new call would turn the answer into commentary.
+            if method == "item/completed":
+                item = msgspec.json.decode(params, type=_wire.ItemLinksReport).item
+                if item.id in self._started:
+                    self.feed_tool(method, params)
+        elif method == "thread/tokenUsage/updated":
+            self._count(msgspec.json.decode(params, type=_wire.UsageReport))
+        elif method == "turn/completed":
+            self.feed(method, params)
+        else:
+            self.feed_tool(method, params)
+
+    def add_usage(self, call: _wire.Tokens) -> None:
+        """Add the tokens of one model call."""
+        if spent := call.input_tokens + call.output_tokens:
+            self._model_calls += 1
+            usage = TokenUsage(
+                input_tokens=call.input_tokens,
+                output_tokens=call.output_tokens,
+                cached_input_tokens=call.cached_input_tokens,
+                reasoning_tokens=call.reasoning_output_tokens,
+                total_tokens=spent,
+            )
+            self._usage = self._usage.plus(usage)
+            self._emit(events.Usage(*msgspec.structs.astuple(self._usage)))
+
+    def close(self) -> None:
+        """Emit what was held back."""
+        if self.calls is not None:
+            self.calls.close(self.result, was_stopped=self.ended and not self.ran_to_its_end)
+        self._report_unlisted()
+        if not self.ran_to_its_end:
+            for call in self.cleared.values():
+                if call.name == "exec":
+                    self._report_call(call, events.ToolFinished(call.item_id, "unknown"))
+        self._release_answer()
+
+    def complete(self) -> None:
+        """Give a turn that Codex has completed its result."""
+        self.is_paused = False
+        if self.result is None:
+            safe = self._nothing_ran(completed=True)
+            self.result = AttemptResult(replay_safe=safe, model=self._model)
+
+    def reopen(self) -> None:
+        """Go on from a pause with a further Codex turn."""
+        self.is_paused = self.ended = self.ran_to_its_end = self.has_unread_input = False
+        self.turns += 1
 
     def notice(self, message: str, kind: Any = "warning") -> None:
         self.notices.give(events.Notice(message, kind))
 
     def report_unlisted(self, started: events.ToolStarted, finished: events.ToolFinished) -> None:
-        """Report a call that only a hook saw, unless Codex has an item for it."""
-        if self.result is None and started.item_id not in self._started:
-            self._started.add(started.item_id)
-            self._finished.add(started.item_id)
-            self._emit(started)
-            self._emit(finished)
+        """Report a call that only a hook saw, unless Codex has an item for it.
+
+        The hook of a call that ran can overtake that call's item, which comes by another channel.
+        So such a call is reported only once Codex says that the hook has ended.
+        """
+        if finished.status == "denied":
+            self._report_call(started, finished)
+        else:
+            self._unlisted.append((started, finished))
+
+    def report_unannounced(self, calls: list[events.ToolStarted]) -> None:
+        """Report the commands of a turn that was cut short, unless Codex has announced them."""
+        for call in calls:
+            # A script's own calls have other ids. If one was left open, it stands for the script.
+            # With a hook we know all of them, and `close` reports those that have no item.
+            if "script" not in call.arguments or not (self._open_calls or self._hooked):
+                self._report_call(call, events.ToolFinished(call.item_id, "unknown"))
 
     def fail(self, error: HostError, *, replay_safe: bool = False) -> None:
         """End the turn on our side."""
@@ -90,6 +237,16 @@ class Translator:
             self.result = AttemptResult(
                 status="failed", error=error.info, replay_safe=replay_safe, model=self._model
             )
+
+    def fail_with(
+        self, failure: _wire.Failure, *, retry_after_seconds: float | None = None
+    ) -> None:
+        """End the turn on our side, with a failure of the model call."""
+        self._broke_a_reply |= _failures.broke_a_reply(failure)
+        error = _failures.classify(failure, retry_after_seconds=retry_after_seconds)
+        if self._doubts_images:
+            error = _failures.refused_image(failure, is_new=self.has_new_images) or error
+        self.fail(error, replay_safe=self._nothing_ran(completed=False))
 
     def recover(self, turn: _wire.TurnState | None) -> None:
         """End a turn whose end Codex never reported. `turn` is its stored state, if any."""
@@ -99,6 +256,22 @@ class Translator:
             turn = _wire.TurnState("", status)
         self.acted = True  # If the end was lost, reports of tools may have been lost too.
         self._end(_wire.TurnReport(turn))
+
+    def _report_unlisted(self) -> None:
+        while self._unlisted:
+            self._report_call(*self._unlisted.pop(0))
+
+    def _report_call(self, started: events.ToolStarted, finished: events.ToolFinished) -> None:
+        if started.item_id not in self._started:
+            self._started.add(started.item_id)
+            self._finished.add(started.item_id)
+            self._emit(started)
+            self._emit(finished)
+
+    def _release_answer(self) -> None:
+        if answer := self._held_answer:
+            self._held_answer = None
+            self._emit(answer)
 
     def _emit_notice(self, notice: events.Notice) -> None:
         if self.result is None:
@@ -128,29 +301,29 @@ class Translator:
     def _end(self, report: _wire.TurnReport) -> None:
         turn = report.turn
         self.ended = True
+        self.ran_to_its_end = turn.status in ("completed", "failed")
         if self.result is not None:
             return
         if turn.status == "completed":
             if not self._answered and turn.items and turn.items[-1].type == "agentMessage":
                 self._complete_item(_wire.ItemReport(turn.items[-1]))
-            safe = self._nothing_ran(completed=True)
-            self.result = AttemptResult(replay_safe=safe, model=self._model)
+            if self.must_go_on():
+                self.is_paused = True
+            else:
+                self.complete()
         elif turn.status == "interrupted":
             self.fail(errors.AbortedError("Codex interrupted the turn, although nobody asked"))
         else:
-            self._fail_with(turn.error or self._failure or _wire.Failure())
-
-    def _fail_with(self, failure: _wire.Failure) -> None:
-        self._broke_a_reply |= _failures.broke_a_reply(failure)
-        self.fail(_failures.classify(failure), replay_safe=self._nothing_ran(completed=False))
+            self.fail_with(turn.error or self._failure or _wire.Failure())
 
     def _hear_error(self, report: _wire.ErrorReport) -> None:
         if not report.will_retry:
             self._failure = report.error
         elif _failures.is_hopeless(report.error):
-            self._fail_with(report.error)
+            self.fail_with(report.error)
         else:
             self._broke_a_reply |= _failures.broke_a_reply(report.error)
+            self.retrying = report.error
             self._discard_streaming()
             self.notice(_failures.describe(report.error), "retry")
 
@@ -168,20 +341,37 @@ class Translator:
             self._announce(item)
 
     def _announce(self, item: _wire.Item) -> None:
-        self._total_comes_first &= item.type in _ECHOES
-        if item.type in TOOL_ITEMS:
+        self._total_comes_first &= item.type in _wire.ECHOES
+        self.user_messages += item.type == "userMessage"
+        if item.type in ("userMessage", "agentMessage", "reasoning"):
+            self.has_unread_input = item.type == "userMessage"
+        if item.type not in _wire.ECHOES:
+            self.retrying = None
+        if is_tool(item) or item.type == "dynamicToolCall":
+            self._open_calls.add(item.id)
+        if item.type == "commandExecution":
+            self._commands.add(item.id)
+        if is_tool(item):
             self.acted = True
-            self._emit(TOOL_ITEMS[item.type](item))
+            self.has_new_images |= item.type == "imageView"
+            # An activity does not tell its tool for certain, nor the arguments.
+            known = self.cleared.get(item.id) if item.type == "subAgentActivity" else None
+            self._emit(known or tool_started(item))
         elif item.type == "agentMessage":
             self._streaming.append(item.id)
         elif item.type == "contextCompaction":
             self._harmless_calls += 1
+            if self._change_of_model and not self.user_messages:
+                self._is_changing_model = True
+                self.notice(self._change_of_model)
             self._emit(events.Compaction("started"))
         elif item.type in _HARMLESS:
             self._harmless_calls += 1
+            if item.type == "sleep":
+                self._sleeps.add(item.id)
         elif item.type == "subAgentActivity":
             self.acted = True
-        elif item.type not in ("reasoning", "plan", *_ECHOES):
+        elif item.type not in ("reasoning", "plan", *_wire.ECHOES):
             raise _UnknownItem
 
     def _complete_item(self, report: _wire.ItemReport) -> None:
@@ -190,8 +380,14 @@ class Translator:
             return
         self._finished.add(item.id)
         self._start_item(report)
-        if item.type in TOOL_ITEMS:
-            self._emit(tool_finished(item))
+        if self.result is None:
+            self._open_calls.discard(item.id)
+        if is_tool(item):
+            self._emit(end := tool_finished(item))
+            if item.id in self.followed and self.is_paused:
+                self.followed[item.id] = end
+            else:
+                self.followed.pop(item.id, None)
         elif item.type == "agentMessage":
             self._complete_message(item)
         elif item.type == "reasoning" and item.id not in self._reasoned:
@@ -200,18 +396,29 @@ class Translator:
         elif item.type == "plan":
             self._publish(events.PlanUpdated(text=item.text))
         elif item.type == "contextCompaction":
+            self._is_changing_model = False
             self._emit(events.Compaction("finished"))
 
     def _complete_message(self, item: _wire.Item) -> None:
         if item.id in self._streaming:
             self._streaming.remove(item.id)
+        if item.questions:
+            self._harmless_calls += 1
+            self.questions.append(item.questions)
         lines = [item.text]
         for question in item.questions or ():
             if question.title not in item.text:
                 lines += [question.title, *(f"- {option}" for option in question.options or ())]
         final = item.phase != "commentary" and item.delivery != "async"
         self._answered |= final
-        self._emit(events.Message(item.id, "\n".join(lines), "final" if final else "commentary"))
+        message = events.Message(item.id, "\n".join(lines), "final" if final else "commentary")
+        # The host takes a message that a tool call follows for commentary, and a subagent or a
+        # script may still call a tool after the answer.
+        if final and (self.has_subagents or any(map(is_from_script, self._started))):
+            self._release_answer()
+            self._held_answer = message
+        else:
+            self._emit(message)
 
     def _say(self, delta: _wire.Delta) -> None:
         self._emit(events.TextDelta(delta.item_id, delta.delta))
@@ -245,18 +452,10 @@ class Translator:
             self.total, self._total_comes_first = total, False
         if total == self.total:  # Codex repeats the latest count, even that of an earlier turn.
             return
-        self.total = total
-        if spent := last.input_tokens + last.output_tokens:
-            self._model_calls += 1
-            call = TokenUsage(
-                input_tokens=last.input_tokens,
-                output_tokens=last.output_tokens,
-                cached_input_tokens=last.cached_input_tokens,
-                reasoning_tokens=last.reasoning_output_tokens,
-                total_tokens=spent,
-            )
-            self._usage = self._usage.plus(call)
-            self._emit(events.Usage(*msgspec.structs.astuple(self._usage)))
+        self.total, self.retrying, self.has_unread_input = total, None, False
+        self.add_usage(last)
+        if self.calls is not None:
+            self.calls.count(last)
 
     def _reroute(self, change: _wire.Reroute) -> None:
         self._model = change.to_model
@@ -267,9 +466,16 @@ class Translator:
 
     def _end_hook(self, report: _wire.HookEnd) -> None:
         run = report.run
+        if run.event_name == "postToolUse":
+            self._report_unlisted()
         ours = self._hooked and (run.event_name, run.source) == ("preToolUse", "sessionFlags")
         if ours and run.status == "failed":  # Codex goes on as if the call had been allowed.
             self.fail(errors.CrashedError("Codex could not run the hook that checks its tools"))
+
+
+def _goes_on(item: _wire.Item, known: Collection[str]) -> bool:
+    """Whether an item shows that the turn's own model has gone on working."""
+    return item.id not in known and item.type != "subAgentActivity" and not is_from_script(item.id)
 
 
 _HANDLERS: dict[str, tuple[Callable[[Raw], Any], Callable[[Translator, Any], None]]] = {

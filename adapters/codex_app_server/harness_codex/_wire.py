@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Raw, field
 
 from harness_protocol import Option
+from harness_protocol.forms import Form
 
 Json = dict[str, Any]
 
@@ -66,6 +67,9 @@ ROUTINE_PREFIXES = (
 )
 """How the notifications begin that we know, and that say nothing a caller needs."""
 
+ECHOES = ("userMessage", "hookPrompt", "functionCallOutput")
+"""The types of item that repeat an input, and do not come from the model."""
+
 
 class Wire(msgspec.Struct, rename="camel"):
     pass
@@ -110,18 +114,6 @@ class AccountReply(Wire):
     requires_openai_auth: bool = False
 
 
-class ConfigReply(Wire):
-    config: Json = {}
-
-
-class Model(Wire):
-    model: str
-
-
-class ModelPage(Wire):
-    data: list[Model] = []
-
-
 class Hook(Wire):
     key: str
     command: str | None = None
@@ -161,6 +153,8 @@ class HookInput(msgspec.Struct):
 class ThreadState(Wire):
     id: str
     status: Kind | None = None
+    path: str | None = None
+    source: Any = None
 
 
 class ThreadReply(Wire):
@@ -220,6 +214,8 @@ class Item(Wire):
     path: str = ""
     prompt: str | None = None
     revised_prompt: str | None = None
+    kind: Any = None
+    agent_path: str = ""
 
 
 class ItemReport(Wire):
@@ -300,12 +296,14 @@ class ToolRequest(Wire):
     call_id: str
     tool: str
     arguments: Any = None
+    thread_id: str = ""
 
 
 class ApprovalRequest(Wire):
     """For a command, a file change or further permissions."""
 
     item_id: str
+    turn_id: str | None = None
     reason: str | None = None
     command: str | None = None
     cwd: str | None = None
@@ -326,30 +324,6 @@ class AskedQuestion(Wire):
 
 class InputRequest(Wire):
     questions: list[AskedQuestion]
-
-
-class Choice(Wire):
-    const: str
-    title: str
-
-
-class FormField(Wire):
-    """One property of an MCP form: a primitive, or one or several of some choices."""
-
-    type: str = "string"
-    title: str | None = None
-    description: str | None = None
-    enum: list[str] | None = None
-    enum_names: list[str] | None = None
-    one_of: list[Choice] | None = None
-    any_of: list[Choice] | None = None
-    items: "FormField | None" = None
-    default: Any = None
-
-
-class Form(Wire):
-    properties: dict[str, FormField] = {}
-    required: list[str] | None = None
 
 
 class Elicitation(Wire):

@@ -26,6 +26,14 @@ _CUES = frozenset(
 _OPENINGS = ("thread/start", "thread/resume")
 
 
+def _is_for_hooks(message: object) -> bool:
+    """Whether this request starts a thread in which the host only lists its hooks."""
+    match message:
+        case {"method": "thread/start", "params": {"serviceName": "harness-host-hooks"}}:
+            return True
+    return False
+
+
 def _stops_short(entries: list[Json]) -> bool:
     """Whether the recording ends while the host still waits for the handshake or for a turn."""
     for entry in reversed(entries):
@@ -48,6 +56,7 @@ class Replay:
     """
 
     def __init__(self, wire: Wire, server: Server, entries: list[Json]) -> None:
+        entries = [entry for entry in entries if not _is_for_hooks(entry.get("message"))]
         self._wire, self._server, self._entries = wire, server, entries
         sent = [e["message"] for e in entries if e["from"] == "host" and "message" in e]
         self._methods = {m["id"]: m["method"] for m in sent if "id" in m and "method" in m}
@@ -67,6 +76,9 @@ class Replay:
 
     def handle(self, message: Json) -> None:
         method = message["method"]
+        if _is_for_hooks(message):
+            self._server.handle(message)
+            return
         if method == "initialize":
             self._server.greet(message["params"])
         if method in _OPENINGS:
@@ -116,6 +128,10 @@ class Replay:
                     self._answers[number].wait()
                 case {"from": "harness", "text": text}:
                     self._wire.write(f"{text}\n".encode())
+                case {"from": "harness", "message": {"result": {"thread": _}}} if (
+                    not self._replied_to(entry)
+                ):
+                    pass  # It answers the request that we left out.
                 case {"from": "harness", "message": message} if not self._replied_to(entry):
                     self._send(message)
                 case {"from": "harness", "message": {"id": number} as reply} if (

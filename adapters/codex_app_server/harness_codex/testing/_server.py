@@ -47,6 +47,8 @@ class Server:
             "initialize": self._initialize,
             "account/read": self._read_account,
             "account/login/start": self._log_in,
+            # With no answer, the host would apply the settings of whoever runs the test.
+            "config/read": lambda request: wire.reply(request, {"config": {}, "origins": {}}),
             "model/list": lambda request: wire.reply(request, {"data": [_MODEL]}),
             "thread/start": self._start,
             "thread/resume": self._resume,
@@ -112,7 +114,9 @@ class Server:
         self._wire.notify("account/updated", {"authMode": "apikey", "planType": None})
 
     def _list_hooks(self, request: Json) -> None:
-        found = {"hooks": list_hooks(self._overrides), "errors": [], "warnings": []}
+        is_of_thread = "threadId" in request["params"]
+        config = self._loaded(request).options.get("config", {}) if is_of_thread else {}
+        found = {"hooks": list_hooks(self._overrides | config), "errors": [], "warnings": []}
         folders = request["params"].get("cwds") or [os.getcwd()]
         self._wire.reply(request, {"data": [{"cwd": cwd, **found} for cwd in folders]})
 
@@ -186,7 +190,8 @@ class Server:
             return
         status = "unsubscribed" if thread.subscribed else "notSubscribed"
         thread.subscribed = False
-        at_once = not self._old and self._overrides.get("thread_unload_delay_secs") == 0
+        config = self._overrides | thread.options.get("config", {})
+        at_once = not self._old and config.get("thread_unload_delay_secs") == 0
         unloads = at_once and self._director.threads is not None
         if unloads:
             self._threads.pop(thread.id).unload()

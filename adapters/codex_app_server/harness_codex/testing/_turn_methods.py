@@ -1,12 +1,13 @@
 """The fake's methods that start, compact, interrupt and steer turns."""
 
 import threading
+from contextlib import suppress
 
 from harness_codex.testing._control import Director
 from harness_codex.testing._player import play
 from harness_codex.testing._steps import Compaction, Fault, Json
 from harness_codex.testing._threads import Thread, is_before, text_of
-from harness_codex.testing._turn import Turn
+from harness_codex.testing._turn import Interrupted, Turn
 from harness_codex.testing._wire import Refusal, Wire
 from harness_protocol.script import Empty
 
@@ -62,7 +63,8 @@ class Turns:
         else:
             name_turn()
         if "late-start" in turn.faults:
-            turn.wait_until(lambda: turn.refused_interrupt)
+            with suppress(Interrupted):  # A second interrupt ends it as soon as it has begun.
+                turn.wait_until(lambda: turn.refused_interrupt)
         turn.begin()
         for announce in previous.held_back if previous else ():
             announce()
@@ -77,6 +79,9 @@ class Turns:
 
     def interrupt(self, request: Json, thread: Thread) -> None:
         turn, wanted = self._active(thread), request["params"]["turnId"]
+        if turn is None and not wanted:
+            self._wire.reply(request, {})
+            return
         if turn is None and is_before(self._director.settings.version, 168):
             return  # These releases do not answer.
         if turn and "late-start" in turn.faults and not turn.refused_interrupt:
@@ -84,7 +89,7 @@ class Turns:
             turn.change(refused_interrupt=True)
         elif turn is None:
             raise Refusal("no active turn to interrupt")
-        elif wanted != turn.id and not thread.old:
+        elif wanted not in (turn.id, "") and not thread.old:
             raise Refusal(f"expected active turn id {wanted} but found {turn.id}")
         elif "deaf" not in turn.faults:
             self._wire.reply(request, {})

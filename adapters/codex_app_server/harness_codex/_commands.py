@@ -1,0 +1,65 @@
+"""Killing a thread's commands. This finds them only on Linux.
+
+Codex kills them when asked, but says that it has before it does, and may be frozen. It names the
+thread in each command's environment, so we can find them among our own descendants.
+"""
+
+import os
+import signal
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+
+_PROC = Path("/proc")
+
+
+class CommandKiller:
+    """Kills commands, and whatever they have started. Calls at one time share one search."""
+
+    def __init__(self) -> None:
+        self._due: set[str] = set()
+        self._searching = anyio.Lock()
+        self._alone = anyio.CapacityLimiter(1)  # The user's program can exhaust the default one.
+
+    async def kill(self, *thread_ids: str) -> None:
+        self._due.update(thread_ids)
+        async with self._searching:
+            if not self._due.isdisjoint(thread_ids):
+                due, self._due = self._due, set()
+                await anyio.to_thread.run_sync(_kill, due, limiter=self._alone)
+
+
+def _kill(thread_ids: Collection[str]) -> None:
+    marks = {f"CODEX_THREAD_ID={id}".encode() for id in thread_ids}
+    killed: set[int] = set()
+    # A command may start another process just before it dies, so we look until none is new.
+    while doomed := _find(marks) - killed:
+        for pid in doomed:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        killed |= doomed
+
+
+def _find(marks: set[bytes]) -> set[int]:
+    children: dict[int, list[int]] = {}
+    for folder in _PROC.glob("[0-9]*"):
+        with suppress(OSError):
+            parent = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(folder.name))
+    found: set[int] = set()
+    due = [os.getpid()]
+    while due:
+        parent = due.pop()
+        for pid in children.pop(parent, ()):
+            due.append(pid)
+            with suppress(OSError):
+                if parent in found or not marks.isdisjoint(_environment(pid)):
+                    found.add(pid)
+    return found
+
+
+def _environment(pid: int) -> list[bytes]:
+    return (_PROC / f"{pid}/environ").read_bytes().split(b"\0")
