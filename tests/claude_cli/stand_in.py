@@ -156,9 +156,11 @@ def greeting():
 def main():
     global state
     if "--version" in sys.argv:
-        print(f"{VERSION} (Claude Code)")
+        print(OPTIONS.get("banner", ""), f"{VERSION} (Claude Code)", sep="\n")
         return
+    mute = "mute" in OPTIONS or os.path.exists(OPTIONS.get("mute_if", ""))
     log(pid=os.getpid())
+    time.sleep(float(OPTIONS.get("start_seconds", 0)))
     if "banner" in OPTIONS:
         print(OPTIONS["banner"], flush=True)
     if "refuse" in OPTIONS:
@@ -170,7 +172,7 @@ def main():
             log(prompt=text, key=KEY)
             play = next((play for play in PLAYS if play.__name__ == text), None)
             play(frame["uuid"]) if play else finish(frame["uuid"], text)
-        elif "mute" not in OPTIONS:
+        elif not mute:
             reply = {"subtype": "success", "request_id": frame["request_id"]}
             send("control_response", response={**reply, "response": greeting()})
 

@@ -3,10 +3,10 @@ import sys
 from pathlib import Path
 
 import anyio
-import psutil
 
 import programs
-from harness_host import Host
+from harness_host import Host, events
+from processes import descendants
 
 
 def real_host(model, workspace, harness=None, config=None, **options):
@@ -56,8 +56,7 @@ def only(kind, seen):
 
 def real_children():
     program = programs.claude()[0]
-    alive = (p for p in psutil.Process().children(recursive=True) if p.status() != "zombie")
-    return [process for process in alive if process.cmdline()[:1] == [program]]
+    return descendants(lambda argv: argv[:1] == [program])
 
 
 async def eventually(condition):
@@ -75,3 +74,7 @@ class Approver:
     async def __call__(self, request):
         self.requests.append(request)
         return self.answer
+
+
+def notices(seen):
+    return [notice.message for notice in only(events.Notice, seen)]

@@ -11,7 +11,7 @@ from harness_host import Host, errors, events, tool
 pytestmark = pytest.mark.anyio
 
 
-@pytest.mark.parametrize("version", ["2.1.248", "2.2.0-beta.1", "10.0.0"])
+@pytest.mark.parametrize("version", ["2.1.248", "2.2.0-beta.1", "10.0.0", "2.1.358+abc"])
 async def test_a_new_enough_cli_is_accepted(version):
     async with StandIn("login=1", f"version={version}").host() as host:
         result = await host.run("hello")
@@ -25,6 +25,7 @@ async def test_a_new_enough_cli_is_accepted(version):
         (["version=2.1.248-rc.1"], {}, ["2.1.248-rc.1"]),
         (["version=1.0.9", "refuse=unknown option"], {}, ["1.0.9", "2.1.248"]),
         (["version="], {}, ["2.1.248"]),
+        (["version=1.0.9", "banner=node v22.1.0", "refuse=unknown option"], {}, ["1.0.9"]),
         ([], {"minVersion": "3.0"}, ["2.1.358", "3.0"]),
         (["fail_open=1"], {}, ["2.1.358", "upgrade"]),
         (["refuse=bad install"], {}, ["status 1", "bad install"]),
@@ -98,6 +99,7 @@ async def test_a_host_tool_before_a_crash_runs_once():
     assert (charges, failure.value.result.replay_safe) == ([1], False)
 
 
+@pytest.mark.slow
 async def test_a_frozen_cli_is_stalled_with_its_partial_text_and_replaced():
     cli = StandIn("login=1", probeSeconds=0.1, requestTimeoutSeconds=2)
     async with cli.host() as host:

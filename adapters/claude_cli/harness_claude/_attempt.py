@@ -8,7 +8,10 @@ from msgspec import Raw
 
 from harness_claude import _wire as wire
 from harness_claude._connection import ClaudeConnection
+from harness_claude._hidden import HiddenState
+from harness_claude._model_calls import ModelCalls
 from harness_claude._permissions import Permissions
+from harness_claude._receipt import Receipt
 from harness_claude._translator import Translator
 from harness_protocol import Attempt, AttemptResult, Entry, HostLink, Media, prompt_with_history
 from harness_protocol.transport import Notices
@@ -23,13 +26,32 @@ class ClaudeAttempt:
     def __init__(self, attempt: Attempt, host: HostLink, *, compacts: bool) -> None:
         self.attempt, self.host, self._compacts = attempt, host, compacts
         self.translator = Translator(host.emit, attempt.route.model, attempt.denied_tools)
-        self.permissions = Permissions(attempt, host, self.translator)
+        self._model_calls = ModelCalls(host.emit) if attempt.traced else None
         self.notices = Notices(host.emit)
         self.begun, self.done = anyio.Event(), anyio.Event()
         self._connection: ClaudeConnection | None = None
+        self._first_prompt: tuple[str, ...] = ()
+
+    def receipt(self, earlier: Receipt) -> Receipt:
+        """What the thread must hold now. One that gained no message must hold the `earlier`."""
+        seen = self.translator
+        messages = (*self._first_prompt, *seen.prompts, *seen.messages)
+        return Receipt(
+            revision=self.attempt.id,
+            messages=tuple(filter(None, messages)) or earlier.messages,
+            tip=seen.tip,
+            whole=not seen.has_loose_ends,
+        )
 
     async def run(self, connection: ClaudeConnection, missed: Sequence[Entry]) -> AttemptResult:
-        """Send the prompt, with the entries that the thread has `missed`, and wait for the end."""
+        """Send the prompt, with the entries that the thread has `missed`, and wait for the end.
+
+        If the wait ends with a prompt still unanswered, this stops the turn and closes the child.
+        """
+        hidden = HiddenState(connection.context, self.attempt.workspace, connection.folder.path)
+        self.permissions = Permissions(
+            self.attempt, self.host, self.translator, hidden, connection.launch
+        )
         self._connection = connection
         connection.listener, connection.revision = self, self.attempt.id
         try:
@@ -38,10 +60,21 @@ class ClaudeAttempt:
                 self._compact(prompt_with_history("", missed))
             else:
                 self._prompt(prompt_with_history(self.attempt.prompt, missed), self.attempt.images)
+                self._first_prompt = tuple(self.translator.prompts)
             self.begun.set()
             await connection.wait_alive(self.done, lambda: self._probe(connection))
         finally:
-            self._connection = connection.listener = None
+            self._connection = None
+            try:
+                if self.translator.prompts:
+                    # We go on listening, for the calls and the tokens that the CLI has yet to tell.
+                    self.translator.stopping = connection.failure is None
+                    await connection.stop(self.done)
+            finally:
+                connection.listener = None
+                self.translator.close()
+                if self._model_calls is not None:
+                    self._model_calls.close(self.translator)
         if self.translator.result is None:
             connection.check()
         assert self.translator.result is not None
@@ -57,6 +90,8 @@ class ClaudeAttempt:
         return True
 
     def feed(self, kind: str, frame: Raw) -> None:
+        if self._model_calls is not None:
+            self._model_calls.feed(kind, frame)
         self.translator.feed(kind, frame)
         if self.translator.result is not None:
             self.done.set()
@@ -70,6 +105,7 @@ class ClaudeAttempt:
         """Add what the thread missed, without asking the model. Then have it all summarised."""
         if missed:
             self._send_user(missed, client_composed=True, shouldQuery=False)
+            self._first_prompt = tuple(self.translator.prompts)
         self._send_user("/compact")
 
     def _send_user(self, content: object, **flags: bool) -> None:

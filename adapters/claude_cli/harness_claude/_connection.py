@@ -1,16 +1,21 @@
 """One Claude CLI child: its handshake, and the routing of its messages to the running attempt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
 
 import anyio
+import anyio.to_thread
+import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
 from harness_claude import _wire as wire
-from harness_claude._launch import PIPED, Launch
+from harness_claude._folder import ThreadFolder
+from harness_claude._launch import OWN_SETTINGS, Launch
 from harness_claude._permissions import Permissions
+from harness_claude._user import bad_settings
+from harness_claude._variables import HEADERS, PIPED, chosen_clouds
 from harness_protocol import (
     HarnessContext,
     HarnessSettings,
@@ -20,7 +25,7 @@ from harness_protocol import (
     ToolResult,
 )
 from harness_protocol.deadlines import EXIT_GRACE_SECONDS, NATIVE_STOP_SECONDS, TERM_GRACE_SECONDS
-from harness_protocol.errors import HandshakeError
+from harness_protocol.errors import AbortedError, ConfigError, HandshakeError
 from harness_protocol.events import Notice
 from harness_protocol.mcp_tools import McpTools
 from harness_protocol.transport import (
@@ -31,16 +36,20 @@ from harness_protocol.transport import (
     RequestId,
     RpcError,
     decode,
+    request_at_start,
     require_version,
 )
 
 # The first release that can be told to take a prompt as plain text.
 MIN_VERSION = "2.1.248"
-# Every interrupt is followed by closing the child. This is what is left, less some to spare.
-INTERRUPT_SECONDS = NATIVE_STOP_SECONDS - EXIT_GRACE_SECONDS - TERM_GRACE_SECONDS - 0.5
+# Every interrupt is followed by ending the child. One that has stopped within the first of these
+# times can still be closed in order. One that has not is killed, after the second at the latest.
+INTERRUPT_SECONDS = NATIVE_STOP_SECONDS - EXIT_GRACE_SECONDS - TERM_GRACE_SECONDS - 0.1
+_LONGEST_INTERRUPT_SECONDS = NATIVE_STOP_SECONDS - 1
 
 # A hook may wait for a person. The host's own timeout bounds the turn.
 _HOOK = {"hookCallbackIds": ["gate"], "onFailure": "block", "timeout": 14 * 24 * 3600}
+_AFTER_GLOB = {"matcher": "Glob", "hookCallbackIds": ["glob"], "onFailure": "block"}
 # The CLI writes a larger result to a file, and shows the model only the path. It accepts no higher
 # limit than this.
 _TOOL_META = {"anthropic/maxResultSizeChars": 500_000}
@@ -66,7 +75,9 @@ class ClaudeConnection(Connection):
     """A running CLI. It holds one thread, and runs one attempt at a time.
 
     `revision` is the id of the last attempt that it ran. `thread_is_lost` says that it failed to
-    start because it could not resume its thread.
+    start because it could not resume its thread. `on_gone` is called once it has exited.
+    `applied` is what it has made of its flags and settings, and `settings_error` says why it runs
+    without the user's.
     """
 
     dialect = wire.ControlDialect()
@@ -75,23 +86,34 @@ class ClaudeConnection(Connection):
         self,
         command: Sequence[str],
         launch: Launch,
+        folder: ThreadFolder,
         thread_flags: Sequence[str],
         *,
+        on_gone: Callable[["ClaudeConnection"], None],
         context: HarnessContext,
         settings: HarnessSettings,
     ) -> None:
-        env = launch.env | settings.env
-        piped = {pipe: env.pop(name) for name, pipe in PIPED.items() if env.get(name)}
+        env = launch.env | (folder.env if launch.account.users_home is None else {})
+        env["CLAUDE_ENV_FILE"] = str(folder.shell_setup)
+        # For a cloud's gateway, the CLI takes a key only from its environment.
+        secrets = [] if chosen_clouds(env) else list(filter(env.get, PIPED))
+        piped = {PIPED[name]: env.pop(name) for name in secrets}
+        # The user's settings can hold secrets, so they are kept off the command line.
+        given = folder.settings if launch.settings else msgspec.json.encode(OWN_SETTINGS).decode()
         super().__init__(
             "claude-cli",
-            [*command, *launch.arguments, *thread_flags],
+            [*command, *launch.arguments, f"--settings={given}", *thread_flags],
             context=context,
             settings=replace(settings, env=env),
             piped=piped,
             cwd=launch.workspace,
         )
-        self.launch = launch
-        self.greeting = wire.Greeting()
+        headers = (line.partition(":") for line in env.get(HEADERS, "").splitlines())
+        context.secrets.add_named({name: value.strip() for name, _, value in headers})
+        self.launch, self.folder = launch, folder
+        self._on_gone = on_gone
+        self.greeting, self.applied = wire.Greeting(), wire.Settings()
+        self.settings_error: ConfigError | None = None
         self.revision = ""
         self.thread_is_lost = False
         self.listener: Listener | None = None
@@ -105,13 +127,34 @@ class ClaudeConnection(Connection):
             launch.tools, self._call_tool, tool_meta=_TOOL_META, call_id_key="claudecode/toolUseId"
         )
 
+    async def start(self) -> None:
+        self.check()  # It may have been closed while it waited for its start.
+        launch, folder = self.launch, self.folder
+        try:
+            folder.make(launch.env, launch.hidden)
+            if launch.settings:
+                folder.write_settings(launch.settings | OWN_SETTINGS)
+        except HostError as error:
+            self.fail(error)
+            raise
+        for file in launch.files:
+            self.origin.add_file(file)
+        self.origin.add(folder.is_intact)
+        await super().start()
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(self.folder.tidy)
+        self._on_gone(self)
+
     async def handshake(self) -> None:
         params = {
-            "hooks": {"PreToolUse": [_HOOK]},
+            "hooks": {"PreToolUse": [_HOOK], "PostToolUse": [_AFTER_GLOB]},
             "appendSystemPrompt": self.launch.instructions,
             "systemPromptSnapshot": False,  # Else a resumed thread keeps its old instructions.
         }
-        self.greeting = greeting = await self.request("initialize", params, wire.Greeting)
+        self.greeting = greeting = await request_at_start(self, "initialize", params, wire.Greeting)
         self._greeted = True
         version = check_version(greeting.claude_code_version, self.settings, self.name)
         if not (greeting.hook_on_failure_supported and greeting.hooks_applied):
@@ -119,13 +162,32 @@ class ClaudeConnection(Connection):
                 f"{self.name} is version {version}, which would run a tool whose check failed;"
                 " upgrade it with `claude update`"
             )
+        self.applied = await request_at_start(self, "get_settings", {}, wire.Settings)
+        for error in self.applied.errors:
+            if error.file.endswith(self.folder.settings.name):
+                await self._on_bad_settings(f"{error.path}: {error.message}")
 
-    async def stop(self) -> None:
-        """Interrupt the turn, so that the thread records it; then end the whole process tree."""
+    async def _on_bad_settings(self, why: str) -> None:
+        """The CLI has dropped the whole file that we gave it, with our own settings in it."""
+        self.settings_error = bad_settings(self.launch.settings_file, why)
+        if self.launch.needs_settings:
+            raise self.settings_error
+        await request_at_start(self, "apply_flag_settings", {"settings": OWN_SETTINGS}, object)
+
+    async def stop(self, ended: anyio.Event) -> None:
+        """Interrupt the turn, so that the thread records it; then end the whole process tree.
+
+        A child that has not `ended` its turn in time may not have read the interrupt, so it gets no
+        more time to run.
+        """
+        late = anyio.current_time() + INTERRUPT_SECONDS
         try:
-            with anyio.move_on_after(INTERRUPT_SECONDS, shield=True), suppress(HostError):
+            with anyio.move_on_after(_LONGEST_INTERRUPT_SECONDS, shield=True), suppress(HostError):
                 await self.request("interrupt", {"cancel_queued": True}, object, lane="urgent")
+                await ended.wait()
         finally:
+            if not ended.is_set() or anyio.current_time() > late:
+                self.fail(AbortedError(f"{self.name} did not stop in time"))
             await self.aclose()
 
     def on_notification(self, method: str, params: Raw) -> None:
@@ -133,9 +195,16 @@ class ClaudeConnection(Connection):
             self.cancel_request(decode(params, wire.CancelRequest, what=method).request_id)
         elif self.listener is not None:
             self.listener.feed(method, params)
-        elif method == "result" and not self._greeted:  # This is how it refuses to resume.
+        elif method == "result" and not self._greeted:
+            self._on_refusal(decode(params, wire.Result, what=method))
+
+    def _on_refusal(self, result: wire.Result) -> None:
+        """The CLI will not start: it cannot provide a sandbox, or cannot resume its thread."""
+        said = "; ".join(result.errors)
+        if "sandbox" in (result.startup_failure_reason or ""):
+            self.fail(bad_settings(self.launch.settings_file, said))
+        else:
             self.thread_is_lost = True
-            said = "; ".join(decode(params, wire.Result, what=method).errors)
             self.fail(HandshakeError(f"{self.name} did not start: {said}"))
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
@@ -145,6 +214,8 @@ class ClaudeConnection(Connection):
                 return {"mcp_response": reply or {"jsonrpc": "2.0", "result": {}}}
             case "hook_callback":
                 callback = decode(params, wire.HookCallback, what=method)
+                if callback.callback_id == "glob":
+                    return self._running().permissions.after_glob(callback.input)
                 return await self._running().permissions.before_tool(callback.input)
             case "can_use_tool":
                 request = decode(params, wire.ToolRequest, what=method)
@@ -185,7 +256,7 @@ class VersionQuery(Connection):
     async def ask(self) -> str | None:
         try:
             await self.start()
-            with anyio.move_on_after(min(self.request_timeout, 2)):
+            with anyio.move_on_after(self.request_timeout):
                 await self._ended.wait()
         finally:
             await self.aclose()

@@ -1,29 +1,30 @@
 """Finding each attempt its account, and a child that holds its thread up to date."""
 
-import os
-import shutil
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from pathlib import Path
+from contextlib import asynccontextmanager
 
 import anyio.to_thread
 from msgspec.structs import replace
 
+from harness_claude._account import Account, choose_account, is_configured
+from harness_claude._applied import check_model, notice_of_thinking, notices_at_start
 from harness_claude._attempt import ClaudeAttempt
 from harness_claude._connection import ClaudeConnection, VersionQuery, check_version
-from harness_claude._launch import (
-    KEY_VARIABLE,
-    TOKEN_VARIABLE,
-    Account,
-    Launch,
-    how_to_log_in,
-    keyed_account,
-    launch_for,
-    needs_own_home,
-    users_login,
-)
+from harness_claude._failures import explain, how_to_log_in, refused_variable
+from harness_claude._folder import ThreadFolder, erase_session
+from harness_claude._launch import Launch, launch_for
 from harness_claude._program import find_command, how_to_install
+from harness_claude._receipt import (
+    HAS_RECEIPT,
+    Receipt,
+    lacks_messages,
+    read_receipt,
+    write_receipt,
+)
+from harness_claude._restrictions import Restrictions
+from harness_claude._user import read_user_setup
+from harness_claude._variables import chosen_clouds
 from harness_claude._wire import Greeting
 from harness_protocol import (
     Attempt,
@@ -37,23 +38,23 @@ from harness_protocol import (
     Report,
     Route,
 )
-from harness_protocol.errors import AuthError, HandshakeError, SelectionError, StorageError
+from harness_protocol.errors import AuthError, ConfigError, HandshakeError, SelectionError
+from harness_protocol.events import Notice
 from harness_protocol.transport import Pool
 
 _UNSAVED = "--no-session-persistence"
 _DEFAULT_ROUTE = Route(provider="anthropic", model="")
 
 
-class _ThreadLostError(HandshakeError):
-    """The CLI would not resume the thread."""
+class _ThreadLostError(Exception):
+    """The CLI would not resume the thread, or the thread lacks part of the conversation."""
 
 
 class Driver:
     """Runs attempts on a pool of CLI children. `on_version` hears the version of each one used.
 
-    The CLI keeps each thread in a file, which can lose turns without saying so. After an answer we
-    therefore store that message's id in the binding, as `tip`. Resuming at the tip fails if the
-    file lacks it, and the thread is then rebuilt.
+    A child that is running has its thread in memory. A new child reads it from a file, which we
+    check against the last attempt's receipt. A thread that fails the check is rebuilt.
     """
 
     def __init__(
@@ -63,22 +64,28 @@ class Driver:
         on_version: Callable[[str | None], None],
     ) -> None:
         self._context, self._settings, self._on_version = context, settings, on_version
-        self._home = context.state_dir / "home"
         self._pool: Pool[ClaudeConnection] = Pool(context, settings)
         self._running: dict[str, ClaudeAttempt] = {}
-        self._has_login: bool | None = None
+        # Unlike the pool's list, this has the children that are still starting or closing.
+        self._children: set[ClaudeConnection] = set()
+        self._probed: tuple[Account, bool] | None = None
 
     async def aclose(self) -> None:
         await self._pool.aclose()
 
     async def inspect(self, route: Route | None) -> Report:
-        account = await self._account(route or _DEFAULT_ROUTE)
-        greeting = await self._greet(account)
+        launch, _ = await self._launch(route or _DEFAULT_ROUTE)
+        greeting = await self._greet(launch)
         program = self._command()[0]
+        # The CLI looks for a cloud's credentials only when it sends a request.
+        auth = AuthState(
+            "unknown" if chosen_clouds(launch.env) else "ready",
+            launch.account.describe(greeting.account),
+        )
         missing = AuthState("missing", how_to_log_in(program))
         return Report(
             program=program,
-            auth=missing if greeting.account.is_missing else AuthState("ready", account.source),
+            auth=missing if greeting.account.is_missing else auth,
             models=tuple(dict.fromkeys(m.resolved_model or m.value for m in greeting.models)),
         )
 
@@ -87,11 +94,17 @@ class Driver:
     ) -> AttemptResult:
         running = self._running[attempt.id] = ClaudeAttempt(attempt, host, compacts=compact)
         try:
-            launch = launch_for(attempt, await self._account(attempt.route))
+            launch, restrictions = await self._launch(attempt.route)
+            restrictions.check(attempt.access)
+            for message in restrictions.notices(attempt.access):
+                host.emit(Notice(message))
+            launch = launch.for_attempt(attempt)
             if attempt.binding is None:
                 return await self._run_new(running, launch, attempt.missed)
-            with suppress(_ThreadLostError):
+            try:
                 return await self._resume(running, launch, attempt.binding)
+            except _ThreadLostError as why:
+                host.emit(Notice(f"the Claude CLI's thread is being rebuilt, because {why}"))
             return await self._run_new(running, launch, await host.history())
         finally:
             del self._running[attempt.id]
@@ -101,38 +114,53 @@ class Driver:
         return (running := self._running.get(attempt_id)) is not None and await running.steer(text)
 
     async def reset(self, session: str, binding: Binding | None) -> None:
-        if binding is not None:
-            await self._release(binding.thread)
-            await anyio.to_thread.run_sync(_remove_thread, self._home, binding.thread)
+        for connection in self._children_of(session):
+            await self._close(connection)
+        shared = binding.thread if binding and binding.data != HAS_RECEIPT else None
+        await anyio.to_thread.run_sync(erase_session, self._context.state_dir, session, shared)
 
     async def _resume(
         self, running: ClaudeAttempt, launch: Launch, binding: Binding
     ) -> AttemptResult:
-        current = (launch, binding.revision)
-        if any((c.launch, c.revision) != current for c in self._pool.children(binding.thread)):
-            await self._release(binding.thread)
-        flags = [f"--resume={binding.thread}"]
-        if tip := binding.data.get("tip"):
-            flags.append(f"--resume-session-at={tip}")
-        async with self._lease(binding.thread, launch, flags) as connection:
-            return await self._drive(connection, running, binding.thread, running.attempt.missed)
+        folder = self._folder(running.attempt.session, binding.thread)
+        current = (launch, binding.revision, None)
+        for connection in self._children_of(folder.session):
+            is_current = (connection.launch, connection.revision, connection.failure) == current
+            if not is_current or connection.origin.has_changed():
+                await self._close(connection)
+        if binding.data != HAS_RECEIPT:
+            await anyio.to_thread.run_sync(folder.take_from_shared_home)
+        if (receipt := read_receipt(folder.receipt, binding)) is None:
+            raise _ThreadLostError("its last turn may not have been saved")
+        flags = [f"--resume={folder.thread}"]
+        if receipt.tip:
+            flags.append(f"--resume-session-at={receipt.tip}")
+        async with self._lease(folder, launch, flags) as connection:
+            home = launch.account.users_home or folder.home
+            if not connection.revision and await anyio.to_thread.run_sync(
+                lacks_messages, home, folder.thread, receipt
+            ):
+                raise _ThreadLostError("it lacks part of the conversation")
+            return await self._drive(connection, running, running.attempt.missed, receipt)
 
     async def _run_new(
         self, running: ClaudeAttempt, launch: Launch, history: Sequence[Entry]
     ) -> AttemptResult:
-        thread, one_off = str(uuid.uuid4()), running.attempt.session is None
-        flags = [_UNSAVED if one_off else f"--session-id={thread}"]
-        async with self._lease(thread, launch, flags) as connection:
-            if one_off:
+        folder = self._folder(session := running.attempt.session)
+        for connection in self._children_of(session):
+            await self._close(connection)
+        flags = [_UNSAVED if session is None else f"--session-id={folder.thread}"]
+        async with self._lease(folder, launch, flags) as connection:
+            if session is None:
                 self._pool.retire(connection)
-            return await self._drive(connection, running, thread, history)
+            return await self._drive(connection, running, history, Receipt())
 
     async def _drive(
         self,
         connection: ClaudeConnection,
         running: ClaudeAttempt,
-        thread: str,
         missed: Sequence[Entry],
+        earlier: Receipt,
     ) -> AttemptResult:
         if connection.greeting.account.is_missing:
             self._pool.retire(connection)
@@ -140,78 +168,113 @@ class Driver:
                 f"the Claude CLI is not logged in; {how_to_log_in(connection.command[0])}"
             )
             return error.as_result(replay_safe=True)
-        await running.host.bind(Binding(thread))
+        folder, launch, attempt = connection.folder, connection.launch, running.attempt
+        check_model(connection, attempt.route.model)
+        notices = [] if connection.revision else notices_at_start(connection)
+        for message in filter(None, (*notices, notice_of_thinking(connection, attempt))):
+            running.host.emit(Notice(message))
+        await running.host.bind(Binding(folder.thread, HAS_RECEIPT))
         connection.check()
         try:
             result = await running.run(connection, missed)
         finally:
-            # With a prompt still unanswered, the turn was interrupted or we gave up on it.
-            if running.translator.prompts and connection.failure is None:
-                self._pool.retire(connection)
-                await connection.stop()
-        if tip := running.translator.tip:
-            await running.host.bind(Binding(thread, {"tip": tip}))
-        return result
+            if running.translator.stopping:
+                self._pool.retire(connection)  # We closed it, so it does not count as a crash.
+            # The receipt is a file, since an interrupted attempt can no longer change its binding.
+            if folder.session is not None and running.begun.is_set():
+                write_receipt(folder.receipt, running.receipt(earlier))
+        if result.error is None:
+            return result
+        if result.error.kind == "auth":  # A new child looks for the credential anew.
+            self._pool.retire(connection)
+        account, notice = (
+            launch.account.describe(connection.greeting.account),
+            launch.account.notice,
+        )
+        return replace(result, error=explain(result.error, launch.env, account, notice))
 
     @asynccontextmanager
     async def _lease(
-        self, key: str, launch: Launch, flags: Sequence[str]
+        self, folder: ThreadFolder, launch: Launch, flags: Sequence[str]
     ) -> AsyncIterator[ClaudeConnection]:
         command = self._command()
         spare = ClaudeConnection(
-            command, launch, flags, context=self._context, settings=self._settings
+            command,
+            launch,
+            folder,
+            flags,
+            on_gone=self._children.discard,
+            context=self._context,
+            settings=self._settings,
         )
+
+        def make() -> ClaudeConnection:
+            self._children.add(spare)
+            return spare
+
         try:
-            async with self._pool.lease(key, lambda: spare) as connection:
+            async with self._pool.lease(folder.thread, make) as connection:
                 self._on_version(connection.greeting.claude_code_version)
                 yield connection
         except HandshakeError as error:
+            if refusal := refused_variable(error):
+                raise refusal from None
             if spare.thread_is_lost:
-                raise _ThreadLostError(error.message) from None
+                raise _ThreadLostError("it is gone, or lacks its last answer") from None
             if spare.greeting.claude_code_version is None:
                 query = VersionQuery(command, context=self._context, settings=self._settings)
                 if version := await query.ask():
                     check_version(version, self._settings, spare.name)
             raise
+        finally:
+            if not spare.revision:  # It was started for this attempt, and is of no use to another.
+                self._pool.retire(spare)
 
-    async def _release(self, thread: str) -> None:
-        """Close the thread's child, and wait, so that two never write its file."""
-        for connection in self._pool.children(thread):
-            self._pool.retire(connection)
-            await connection.aclose()
+    def _folder(self, session: str | None, thread: str | None = None) -> ThreadFolder:
+        return ThreadFolder(self._context.state_dir, session, thread or str(uuid.uuid4()))
 
-    async def _greet(self, account: Account) -> Greeting:
-        launch = Launch(account=account, workspace=os.sep)
-        async with self._lease(str(uuid.uuid4()), launch, [_UNSAVED]) as connection:
-            self._pool.retire(connection)
+    def _children_of(self, session: str | None) -> list[ClaudeConnection]:
+        return [] if session is None else [c for c in self._children if c.folder.session == session]
+
+    async def _close(self, connection: ClaudeConnection) -> None:
+        """Close a child, and wait, so that it writes its thread no more."""
+        self._pool.retire(connection)
+        await connection.aclose()
+
+    async def _greet(self, launch: Launch) -> Greeting:
+        async with self._lease(self._folder(None), launch, [_UNSAVED]) as connection:
             return connection.greeting
 
-    async def _account(self, route: Route) -> Account:
-        """The route's own key, else the user's login, else the key in the environment."""
-        route = replace(route, api_key=self._settings.env.get(KEY_VARIABLE) or route.api_key)
-        has_token = TOKEN_VARIABLE in self._settings.env
-        if not (has_token or needs_own_home(route)):
-            if not os.environ.get(KEY_VARIABLE):
-                return users_login()
-            if self._has_login is None:
-                self._has_login = not (await self._greet(users_login())).account.is_missing
-            if self._has_login:
-                return users_login()
+    async def _launch(self, route: Route) -> tuple[Launch, Restrictions]:
+        """How a child would start now. The user may have changed anything since the last turn."""
+        launches, restrictions = await anyio.to_thread.run_sync(self._prepare, route)
+        launch, *fallback = launches
+        if fallback:
+            if self._probed is None or self._probed[0] != launch.account:
+                self._probed = launch.account, (await self._greet(launch)).account.is_missing
+            if self._probed[1]:
+                return fallback[0], restrictions
+        return launch, restrictions
+
+    def _prepare(self, route: Route) -> tuple[list[Launch], Restrictions]:
+        """The launch on the route's account, and one on its fallback if it has one. This blocks."""
+        env = self._settings.env
+        user = read_user_setup(env)
+        needs_settings = not (route.base_url and is_configured(route, env, user))
         try:
-            self._home.mkdir(0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot create {self._home}: {error.strerror}") from None
-        return keyed_account(route, self._home, has_token=has_token)
+            restrictions = Restrictions(user := user.with_settings())
+        except ConfigError as error:
+            if needs_settings:
+                raise
+            restrictions = Restrictions(user := replace(user, settings={}, env={}), error)
+        account = choose_account(route, env, user)
+        launches = [
+            replace(launch_for(each, user, restrictions, env), needs_settings=needs_settings)
+            for each in filter(None, (account, account.fallback))
+        ]
+        return launches, restrictions
 
     def _command(self) -> tuple[str, ...]:
         if (command := find_command(self._settings)) is None:
             raise SelectionError(how_to_install(self._settings))
         return command
-
-
-def _remove_thread(home: Path, thread: str) -> None:
-    for path in home.glob(f"projects/*/{uuid.UUID(thread)}*"):
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()

@@ -1,25 +1,22 @@
-"""The account, the flags and the environment that a Claude CLI child starts with."""
+"""The flags, the settings and the environment that a Claude CLI child starts with."""
 
 import os
-import shlex
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from harness_claude import _variables as variables
+from harness_claude._account import HELPERS, Account
+from harness_claude._restrictions import Restrictions
+from harness_claude._thinking import thinking_flags
 from harness_claude._tools import offered_tools
-from harness_protocol import Attempt, Route, Thinking, ToolSpec
+from harness_claude._user import UserSetup, paths_in, scripts_of
+from harness_claude._wire import Json
+from harness_protocol import Attempt, ToolSpec
 from harness_protocol.mcp_tools import SERVER_NAME
-
-KEY_VARIABLE = "ANTHROPIC_API_KEY"
-TOKEN_VARIABLE = "ANTHROPIC_AUTH_TOKEN"
-_OAUTH_VARIABLE = "CLAUDE_CODE_OAUTH_TOKEN"
-# A command can read its parent's environment, so the CLI is given these through a pipe instead.
-PIPED = {
-    KEY_VARIABLE: "CLAUDE_CODE_API_KEY_FILE_DESCRIPTOR",
-    _OAUTH_VARIABLE: "CLAUDE_CODE_OAUTH_TOKEN_FILE_DESCRIPTOR",
-}
-# The CLI sends nothing without a key, even to a server that wants none.
-_NO_KEY = "none"
+from harness_protocol.transport import inherited_environment
 
 _FLAGS = (
     "--print",
@@ -32,8 +29,8 @@ _FLAGS = (
     # A settings file can allow tools and run hooks, and an agent can write one in its workspace.
     "--setting-sources=",
     "--strict-mcp-config",
-    '--settings={"crossSessionInbound":"refuse"}',
 )
+OWN_SETTINGS = {"crossSessionInbound": "refuse"}
 _HOST_SERVER = f'{{"mcpServers":{{"{SERVER_NAME}":{{"type":"sdk","name":"{SERVER_NAME}"}}}}}}'
 _ENV = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
@@ -49,98 +46,107 @@ _ENV = {
     "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
     "MAX_MCP_OUTPUT_TOKENS": "1000000",
 }
-# A model takes either an effort or a budget; the CLI sends the one that fits.
-_THINKING: dict[Thinking | None, tuple[str, ...]] = {
-    None: (),
-    "off": ("--thinking=disabled",),
-    "minimal": ("--effort=low", "--max-thinking-tokens=1024"),
-    "low": ("--effort=low", "--max-thinking-tokens=4096"),
-    "medium": ("--effort=medium", "--max-thinking-tokens=10000"),
-    "high": ("--effort=high", "--max-thinking-tokens=20000"),
-    "xhigh": ("--effort=xhigh", "--max-thinking-tokens=31999"),
-}
-
-
-class Account(Struct, frozen=True):
-    """The variables that point a child at an account. `source` names it for people."""
-
-    source: str
-    env: dict[str, str]
-
-    def __repr__(self) -> str:
-        return f"Account({self.source!r})"
-
-
-def how_to_log_in(program: str = "claude") -> str:
-    login = shlex.join([program, "auth", "login"])
-    return f"run `{login}`, set {KEY_VARIABLE}, or give the provider an apiKey"
-
-
-def users_login() -> Account:
-    passed = ("CLAUDE_CONFIG_DIR", _OAUTH_VARIABLE)
-    env = {name: os.environ[name] for name in passed if name in os.environ}
-    return Account("the Claude CLI's login", env)
-
-
-def needs_own_home(route: Route) -> bool:
-    return bool(route.base_url or route.api_key or route.headers)
-
-
-def keyed_account(route: Route, home: Path, *, has_token: bool) -> Account:
-    """An account in a private home, so that the user's login cannot go to another server."""
-    if route.api_key:
-        source, key = "the provider's apiKey", route.api_key
-    elif has_token:
-        source, key = TOKEN_VARIABLE, ""
-    elif route.provider == "anthropic" and os.environ.get(KEY_VARIABLE):
-        source, key = KEY_VARIABLE, os.environ[KEY_VARIABLE]
-    else:
-        source, key = "no key", _NO_KEY if route.base_url else ""
-    env = {
-        "CLAUDE_CONFIG_DIR": str(home),
-        # This keeps a token and the headers out of the environment of shell commands.
-        "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST": "1",
-        KEY_VARIABLE: key,
-        # The CLI adds /v1 itself.
-        "ANTHROPIC_BASE_URL": (route.base_url or "").rstrip("/").removesuffix("/v1"),
-        "ANTHROPIC_CUSTOM_HEADERS": "\n".join(f"{k}: {v}" for k, v in route.headers.items()),
-    }
-    return Account(source, {name: value for name, value in env.items() if value})
+_BUDGET = "MAX_THINKING_TOKENS"
+_MANAGED_SETTINGS = (
+    "/etc/claude-code/managed-settings.json",
+    "/Library/Application Support/ClaudeCode/managed-settings.json",
+)
+_CLOUD_LOGINS = (
+    ".aws/config",
+    ".aws/credentials",
+    ".config/gcloud/application_default_credentials.json",
+)
 
 
 class Launch(Struct, frozen=True, kw_only=True):
     """Everything that is fixed when a child starts. A turn that differs needs a new child.
 
+    `settings` are those that we pass on from the user's `settings_file`. `hidden` names the
+    variables of `env` that commands must not get. `files` are those that the child reads only once.
+    `scripts` are the paths in the user's hooks and helpers, which run without approval.
+    `needs_settings` is false if the route can do without settings that turn out to be unusable.
     `instructions` and `tools` are sent on stdin, since any local user can read a command line.
     """
 
     account: Account
-    workspace: str
+    env: dict[str, str]
+    hidden: frozenset[str]
+    settings: Json
+    settings_file: Path
+    files: tuple[str, ...]
+    scripts: tuple[str, ...]
+    needs_settings: bool = True
+    workspace: str = os.sep
     flags: tuple[str, ...] = ()
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Launch({self.flags!r})"  # The other fields can hold secrets.
 
     @property
     def arguments(self) -> tuple[str, ...]:
         return (*_FLAGS, *self.flags)
 
     @property
-    def env(self) -> dict[str, str]:
-        return _ENV | self.account.env
+    def restricts_tools(self) -> bool:
+        return bool(self.settings.keys() & {"permissions", "sandbox", "hooks"})
+
+    def for_attempt(self, attempt: Attempt) -> "Launch":
+        flags = (
+            f"--model={attempt.route.model}",
+            f"--tools={','.join(offered_tools(attempt.denied_tools))}",
+            "--thinking-display=summarized",
+            *thinking_flags(attempt.thinking),
+            *([f"--mcp-config={_HOST_SERVER}"] if attempt.tools else []),
+        )
+        # This one would overrule the turn's level.
+        env = {n: v for n, v in self.env.items() if not (attempt.thinking and n == _BUDGET)}
+        return replace(
+            self,
+            env=env,
+            workspace=attempt.workspace,
+            flags=flags,
+            instructions=attempt.instructions,
+            tools=attempt.tools,
+        )
 
 
-def launch_for(attempt: Attempt, account: Account) -> Launch:
-    flags = (
-        f"--model={attempt.route.model}",
-        f"--tools={','.join(offered_tools(attempt.denied_tools))}",
-        "--thinking-display=summarized",
-        *_THINKING[attempt.thinking],
-        *([f"--mcp-config={_HOST_SERVER}"] if attempt.tools else []),
-    )
+def launch_for(
+    account: Account, user: UserSetup, restrictions: Restrictions, harness_env: Mapping[str, str]
+) -> Launch:
+    """The launch of a child that has no turn to run yet. This blocks."""
+    settings = account.settings | restrictions.settings
+    helpers = [str(settings[key]) for key in (*HELPERS, "proxyAuthHelper") if key in settings]
+    commands = [*helpers, *restrictions.commands]
+    exported = user.needed_by(commands)
+    exported |= {n: v for n, v in user.exported.items() if variables.is_for_every_route(n)}
+    of_clouds = variables.of_clouds(user.exported | user.env)  # They come with their account.
+    from_file = {
+        name: value
+        for name, value in user.env.items()
+        if (variables.is_plain(name) and name not in of_clouds)
+        or variables.is_for_every_route(name)
+    }
+    # In the environment, this would also change where we look for the CLI.
+    if (path := from_file.pop("PATH", None)) and "PATH" not in harness_env:
+        settings["env"] = {"PATH": path}
+    inherited = inherited_environment()
+    env = inherited | exported | from_file | _ENV | dict(harness_env) | account.env
+    if account.users_home and (user.exported | dict(harness_env)).get(variables.CONFIG_DIR):
+        env[variables.CONFIG_DIR] = str(account.users_home)
+    for_the_cli = (exported.keys() - from_file.keys()) | account.env.keys()
+    hidden = (for_the_cli - inherited.keys() - harness_env.keys()) | variables.ALWAYS_HIDDEN
+    files = [*_MANAGED_SETTINGS, *filter(None, map(env.get, variables.FILES))]
+    files += (script for helper in helpers for script in scripts_of(helper))
+    if variables.chosen_clouds(env):
+        files += (os.path.join(env.get("HOME") or Path.home(), name) for name in _CLOUD_LOGINS)
     return Launch(
         account=account,
-        workspace=attempt.workspace,
-        flags=flags,
-        instructions=attempt.instructions,
-        tools=attempt.tools,
+        env=env,
+        hidden=frozenset(hidden & env.keys()),
+        settings=settings,
+        settings_file=user.file,
+        files=tuple(files),
+        scripts=tuple(path for command in commands for path in paths_in(command)),
     )

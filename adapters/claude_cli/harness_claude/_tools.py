@@ -76,11 +76,12 @@ def describe(request: ToolRequest) -> Approval:
     tool, arguments = request.tool_name, request.input
     target = subject(tool, arguments)
     return Approval(
-        tool=our_name(tool),
+        tool=our_name(tool).removeprefix(_HOST_PREFIX),
         arguments=arguments,
         command=target if tool == "Bash" else None,
         diff=_diff(target, arguments) if tool in ("Edit", "Write") else None,
         reason=request.decision_reason or request.description,
+        item_id=request.tool_use_id,
     )
 
 

@@ -15,7 +15,8 @@ from harness_claude._wire import Result, Tokens
 from harness_protocol import AttemptResult, HostError, PlanStep, TokenUsage, ToolStatus, events
 from harness_protocol.transport import decode
 
-LONGEST_RETRY_WAIT_SECONDS = 10
+# For all the retries of one request, so that a limit is reported within 10 s.
+LONGEST_RETRY_WAIT_SECONDS = 8
 
 _QUIET_FRAMES = frozenset(
     {"command_lifecycle", "keep_alive", "tool_progress"}
@@ -29,6 +30,10 @@ _SUMMARY = re.compile(
     r"(.*)\n\nIf you need specific details",
     re.DOTALL,
 )
+# What Bedrock and Vertex put around the id under which a model answers.
+_CLOUD_AFFIXES = re.compile(r"^arn:.*|^.*anthropic\.|(-v\d+)?(:\d+|@.*)?(\[.*)?$")
+# The CLI's advice after a status of 500 or more, which is wrong for a refusal of the content.
+_ADVICE = re.compile(r"\.? This is a server-side issue.*", re.DOTALL)
 _CUT_SHORT = {
     "max_tokens": "the answer was cut off at the model's output limit",
     "refusal": "the model refused to go on",
@@ -39,7 +44,8 @@ class Translator:
     """Translates one attempt, which lasts until the CLI has answered its prompt and each steer.
 
     `result` is set once, and nothing is emitted after that. `tip` is the id of the thread's last
-    message, if we know that message to be the model's answer.
+    message, if we know that message to be the model's answer. `messages` are the ids of those that
+    the CLI has added to the thread. `stopping` says that we have interrupted the turn.
     """
 
     def __init__(
@@ -49,6 +55,8 @@ class Translator:
         self.prompts: set[str] = set()
         """The ids of the user messages that are sent and not yet answered."""
         self.tip: str | None = None
+        self.messages: list[str] = []
+        self.stopping = False
         self._emit, self._model, self._denied_names = emit, model, denied
         self._rerouted: str | None = None
         self._usage_counter = _UsageCounter()
@@ -58,11 +66,18 @@ class Translator:
         self._open_text: str | None = None
         self._streamed_thought = False
         self._open_tools: dict[str, str] = {}
-        self._used: set[str] = set()
         self._finished: set[str] = set()
-        self._denied: set[str] = set()
+        self._allowed: dict[str, bool] = {}
+        self._undecided: set[str] = set()
+        self._calls_without_result: set[str] = set()
         self._codes: set[str | None] = set()
+        self._retry_wait = 0.0
         self._compaction: Literal["running", "awaiting its summary"] | None = None
+
+    @property
+    def has_loose_ends(self) -> bool:
+        """Whether some text or call was shown that the CLI has not finished in its thread."""
+        return bool(self._open_text or self._calls_without_result)
 
     def feed(self, kind: str, frame: Raw) -> None:
         """Take one frame. Raises `ProtocolError` if a frame of a known kind is malformed."""
@@ -78,7 +93,20 @@ class Translator:
 
     def decided(self, tool_use_id: str, *, allowed: bool) -> None:
         """Note our answer about a native call."""
-        (self._used if allowed else self._denied).add(tool_use_id)
+        self._allowed[tool_use_id] = allowed
+
+    def undecided(self, tool_use_id: str) -> None:
+        del self._allowed[tool_use_id]
+        self._undecided.add(tool_use_id)
+
+    def close(self) -> None:
+        """End the open calls that cannot have run. The host ends the others as `unknown`."""
+        for id in filter(self._is_denied, self._open_tools):
+            self._emit(events.ToolFinished(id, "denied"))
+
+    def _is_denied(self, id: str) -> bool:
+        # No call runs without our hook's answer, and after an interrupt that is always no.
+        return not self._allowed.get(id, not self.stopping)
 
     def end_unannounced(self) -> None:
         """End a turn that the CLI has finished without sending its result."""
@@ -101,7 +129,9 @@ class Translator:
         self.result = AttemptResult(
             status="failed" if error else "completed",
             error=error.info if error else None,
-            replay_safe=self._used <= self._denied,
+            replay_safe=all(
+                map(self._is_denied, (*self._open_tools, *self._finished, *self._allowed))
+            ),
             model=self._rerouted,
         )
 
@@ -135,7 +165,11 @@ class Translator:
             self._codes |= {frame.error, frame.api_error_type}
         elif frame.local_command_run:
             self._on_compact_refused(frame)
-        elif not frame.aborted:
+        elif frame.aborted:
+            self.messages.append(frame.uuid)
+            self._open_text = None
+        else:
+            self.messages.append(frame.uuid)
             if message.id != self._message_id:  # After a broken stream, the CLI asks for it whole.
                 self._discard_open_text()
                 self._streamed_thought = False
@@ -152,12 +186,14 @@ class Translator:
 
     def _note_model(self, model: str) -> None:
         # An alias such as `opus` or `claude-opus-4-8[1m]` is answered under a longer id.
-        asked = self._model.partition("[")[0]
+        asked = _CLOUD_AFFIXES.sub("", self._model)
         if asked not in model and model not in ("", "<synthetic>", self._rerouted):
             self._rerouted = model
             self._emit(events.Notice(f"{model} answered in place of {self._model}", "reroute"))
 
     def _on_block(self, block: wire.Block, uuid: str) -> None:
+        if block.type == "tool_use":
+            self._calls_without_result.add(block.id)
         if block.type == "text" and block.text:
             self._emit(events.Message(self._open_text or uuid, block.text))
             self._open_text, self.tip = None, uuid
@@ -177,14 +213,21 @@ class Translator:
             return
         name, arguments = our_name(block.name), block.input if isinstance(block.input, dict) else {}
         self._open_tools[block.id] = name
-        self.decided(block.id, allowed=name not in self._denied_names)
+        if name in self._denied_names:
+            self.decided(block.id, allowed=False)
         self._emit(events.ToolStarted(block.id, name, arguments, subject(block.name, arguments)))
 
     def _on_user(self, frame: wire.User) -> None:
         self.tip = None
+        self.messages.append(frame.uuid)
         if frame.is_synthetic:
             self._finish_compaction(wire.text_of(frame.message.content))
+        for call in frame.tool_result_meta:  # A rule or a hook of the user's may overrule our yes.
+            is_rejected = call.permission_decision.get("decision") == "reject"
+            if is_rejected and not self.stopping and call.id not in self._undecided:
+                self.decided(call.id, allowed=False)
         for block in wire.blocks(frame.message.content):
+            self._calls_without_result.discard(block.tool_use_id)
             if block.tool_use_id in self._open_tools:
                 self._finish_tool(block, frame.tool_use_result)
 
@@ -193,8 +236,11 @@ class Translator:
         name = self._open_tools.pop(id)
         self._finished.add(id)
         status: ToolStatus = "completed"
-        if block.is_error:
-            status = "denied" if id in self._denied else "failed"
+        if block.is_error and self.stopping:
+            # The CLI calls a command that it has just killed "rejected", as if it had never run.
+            status, output = "denied" if self._is_denied(id) else "unknown", ""
+        elif block.is_error:
+            status = "denied" if self._is_denied(id) else "failed"
         exit_code = _exit_code(status, output, details) if name == "exec" else None
         self._emit(events.ToolFinished(id, status, output, exit_code))
 
@@ -228,7 +274,8 @@ class Translator:
             f"the request failed ({status} {frame.error})" if status else "the connection failed"
         )
         error = classify(cause, self._codes | {str(frame.error)}, status, delay)
-        if delay > LONGEST_RETRY_WAIT_SECONDS or error.kind == "usage_limit":
+        self._retry_wait = delay + (self._retry_wait if frame.attempt > 1 else 0)
+        if self._retry_wait > LONGEST_RETRY_WAIT_SECONDS or error.kind == "usage_limit":
             self._end(error)
         else:
             count = f"{frame.attempt} of {frame.max_retries}"
@@ -246,11 +293,13 @@ class Translator:
         self._usage_counter.settle(frame)
         self._emit(self._usage_counter.reading())
         if frame.is_error:
-            said = frame.result or "; ".join(frame.errors) or "the turn failed"
+            said = _ADVICE.sub("", frame.result or "; ".join(frame.errors) or "the turn failed")
             self._end(classify(said, self._codes | {frame.terminal_reason}, frame.api_error_status))
             return
         if frame.stop_reason in _CUT_SHORT:
             self._emit(events.Notice(_CUT_SHORT[frame.stop_reason]))
+        if frame.terminal_reason == "hook_stopped":
+            self._emit(events.Notice("a hook in the Claude CLI's settings ended the turn"))
         if not self.prompts:
             self._end()
 
@@ -289,17 +338,17 @@ class _UsageCounter:
 
     def settle(self, result: Result) -> None:
         for tokens in result.model_usage_since_last_result.values() or [result.usage or Tokens()]:
-            self._settled = self._settled.plus(_usage(tokens))
+            self._settled = self._settled.plus(token_usage(tokens))
         self._replies.clear()
 
     def reading(self) -> events.Usage:
         total = self._settled
         for tokens in self._replies.values():
-            total = total.plus(_usage(tokens))
+            total = total.plus(token_usage(tokens))
         return events.Usage(*msgspec.structs.astuple(total))
 
 
-def _usage(tokens: Tokens) -> TokenUsage:
+def token_usage(tokens: Tokens) -> TokenUsage:
     cached = tokens.cache_read_input_tokens
     read = (tokens.input_tokens or 0) + (cached or 0) + (tokens.cache_creation_input_tokens or 0)
     written = tokens.output_tokens or 0

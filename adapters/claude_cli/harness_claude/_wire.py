@@ -73,6 +73,7 @@ class SignIn(Struct, rename="camel"):
     token_source: str | None = None
     api_key_source: str = "none"
     api_provider: str = "firstParty"
+    email: str | None = None
 
     @property
     def is_missing(self) -> bool:
@@ -83,6 +84,7 @@ class SignIn(Struct, rename="camel"):
 class Model(Struct, rename="camel"):
     value: str
     resolved_model: str | None = None
+    supports_thinking_off: bool = True
 
 
 class Greeting(Struct):
@@ -92,8 +94,28 @@ class Greeting(Struct):
     hook_on_failure_supported: bool = False
     hooks_applied: bool = True
     session_state: str | None = None
+    sandbox_enabled: bool = True
     account: SignIn = msgspec.field(default_factory=SignIn)
     models: list[Model] = []
+
+
+class Applied(Struct):
+    model: str = ""
+    effort: Any = None
+
+
+class SettingsError(Struct):
+    message: str
+    path: str = ""
+    file: str = ""
+
+
+class Settings(Struct):
+    """The reply to `get_settings`: what the CLI has made of its flags and settings."""
+
+    effective: Json = {}
+    applied: Applied = msgspec.field(default_factory=Applied)
+    errors: list[SettingsError] = []
 
 
 class ToolRequest(Struct):
@@ -103,12 +125,18 @@ class ToolRequest(Struct):
     tool_use_id: str = ""
     input: Json = {}
     tool_input: Json = {}
+    tool_response: Any = None
+    cwd: str = ""
     decision_reason: str | None = None
+    decision_reason_type: str | None = None
+    decision_reason_code: str | None = None
+    matched_ask_rule: Any = None
     description: str | None = None
 
 
 class HookCallback(Struct):
     input: ToolRequest
+    callback_id: str = ""
 
 
 class McpMessage(Struct):
@@ -205,10 +233,16 @@ class Assistant(Frame):
     aborted: bool = False
 
 
+class CallDetails(Struct):
+    id: str = ""
+    permission_decision: Json = {}
+
+
 class User(Frame):
     message: ApiMessage
     is_synthetic: bool = msgspec.field(default=False, name="isSynthetic")
     tool_use_result: Any = None
+    tool_result_meta: list[CallDetails] = []
 
 
 class Status(Frame):
@@ -248,6 +282,7 @@ class Result(Frame):
     model_usage_since_last_result: dict[str, ModelTokens] = {}
     user_message_uuids: list[str] = []
     origin: Any = None
+    startup_failure_reason: str | None = None
 
 
 class Todo(Struct):
