@@ -41,12 +41,14 @@ class Agent:
         self.ids = itertools.count()
         self.answers = queue.Queue()
         self.cancelled = threading.Event()
-        self.chosen = {"model": "m1", "thought_level": "medium"}
+        self.chosen = {"model": "m1", "thought_level": "medium", "mode": TRAITS.get("mode")}
+        self.steered, self.mode_set = threading.Event(), threading.Event()
         self.mcp = None
 
     def read(self):
         line = sys.stdin.readline()
         if not line:
+            time.sleep(600 if TRAITS.get("lingers") else 0)
             os._exit(0)
         message = json.loads(line)
         with LOCK:
@@ -73,14 +75,16 @@ class Agent:
     def on_initialize(self, params):
         if "greeting" in TRAITS:
             return TRAITS["greeting"]
-        info = {"name": "scripted", "version": TRAITS.get("version", "1.2.3")}
+        info = {"name": TRAITS.get("name", "scripted"), "version": TRAITS.get("version", "1.2.3")}
         return {
             "protocolVersion": TRAITS.get("protocol", 1),
             "agentCapabilities": TRAITS.get("can", {}),
+            "_meta": {"steering": {"supported": "steers" in TRAITS}},
             **({"agentInfo": info} if info["version"] else {}),
         }
 
     def on_new(self, params):
+        time.sleep(TRAITS.get("secondsToOpen", 0))
         if TRAITS.get("loggedOut"):
             raise Refusal(-32000)
         self.session = os.urandom(4).hex()
@@ -95,14 +99,42 @@ class Agent:
 
     def on_load(self, params):
         setup = self.on_resume(params)
-        self.update({"sessionUpdate": "agent_message_chunk", "content": text("REPLAYED")})
+        if "replays" in TRAITS:
+            self.update({"sessionUpdate": "user_message_chunk", "content": text("hi")})
+        replayed = text(TRAITS.get("replays", "REPLAYED"))
+        self.update({"sessionUpdate": "agent_message_chunk", "content": replayed})
         self.update({"sessionUpdate": "tool_call", "toolCallId": "old", "title": "REPLAYED"})
         return setup
 
     def on_set_config_option(self, params):
-        if not TRAITS.get("keepsModel"):
+        if params["configId"] == "mode":
+            self.on_set_mode({"modeId": params["value"]})
+        elif not TRAITS.get("keepsModel"):
             self.chosen[params["configId"]] = params["value"]
         return {"configOptions": self.options()}
+
+    def on_set_mode(self, params):
+        if TRAITS.get("refusesMode"):
+            raise Refusal(-32602)
+        if not TRAITS.get("keepsMode"):
+            self.chosen["mode"] = params["modeId"]
+        self.mode_set.set()
+        return {}
+
+    def on_delete(self, params):
+        if (FOLDER / "undeletable").exists():
+            raise Refusal(-32603)
+        try:
+            (FOLDER / f"{params['sessionId']}.session").unlink()
+        except FileNotFoundError:
+            raise Refusal(-32002) from None
+        return {}
+
+    def on_steering(self, params):
+        outcome = TRAITS["steers"].pop(0)
+        if outcome == "injected":
+            self.steered.set()
+        return {"outcome": outcome}
 
     def on_set_model(self, params):
         return {}
@@ -114,19 +146,23 @@ class Agent:
             self.mcp = subprocess.Popen(command, env=env, stdin=-1, stdout=-1, text=True, bufsize=1)
             self.call_mcp("initialize", {"protocolVersion": "2025-06-18"})
             self.call_mcp("tools/list", {})
+        if TRAITS.get("legacyModes"):
+            listed = [{"id": name, "name": name} for name in TRAITS["modes"]]
+            return {"modes": {"currentModeId": self.chosen["mode"], "availableModes": listed}}
         if TRAITS.get("models") == "legacy":
             listed = [{"modelId": name, "name": name} for name in ("m1", "m2")]
             return {"models": {"currentModelId": "m1", "availableModels": listed}}
-        return (
-            {"configOptions": self.options()} if TRAITS.get("models") else TRAITS.get("setup", {})
-        )
+        has_options = TRAITS.get("models") or TRAITS.get("modes")
+        return {"configOptions": self.options()} if has_options else TRAITS.get("setup", {})
 
     def options(self):
         def values(*names):
             return [{"value": name, "name": name} for name in names]
 
         group = {"group": "g", "name": "g", "options": values("m1", "m2", "a/m3", "a/m4", "b/m4")}
-        offers = {"model": [group], "thought_level": values("medium", "high")}
+        offers = {"model": [group], "thought_level": values("none", "medium", "high", "max")}
+        if "modes" in TRAITS:
+            offers["mode"] = values(*TRAITS["modes"])
         return [
             {"id": id, "name": id, "category": id, "type": "select"}
             | {"currentValue": self.chosen[id], "options": options}
@@ -149,6 +185,11 @@ class Agent:
             method="session/update", params={"sessionId": session or self.session, "update": update}
         )
 
+    def odd_update(self, update, odd):
+        """An update with the JSON text `odd` in place of each "ODD"."""
+        params = {"sessionId": self.session, "update": update}
+        self.noise(json.dumps({"method": "session/update", "params": params}).replace('"ODD"', odd))
+
     def reply(self, body):
         send(id=self.prompt_id, **body)
 
@@ -159,10 +200,33 @@ class Agent:
             self.read()
         assert self.answers.get()["id"] == id
 
+    def request_later(self, params):
+        """Ask for permission, and go on without the answer."""
+        params = {"sessionId": self.session, **params}
+        send(id=next(self.ids), method="session/request_permission", params=params)
+
     def call_mcp(self, method, params):
         message = {"jsonrpc": "2.0", "id": next(self.ids), "method": method, "params": params}
         print(json.dumps(message), file=self.mcp.stdin)
         log("mcp", json.loads(self.mcp.stdout.readline()))
+
+    def say_mode(self):
+        self.update({"sessionUpdate": "agent_message_chunk", "content": text(self.chosen["mode"])})
+
+    def take_mode(self, mode):
+        self.chosen["mode"] = mode
+        self.mode_set.clear()
+        self.update({"sessionUpdate": "current_mode_update", "currentModeId": mode})
+
+    def wait_mode(self):
+        self.mode_set.wait()
+
+    def wait_file(self, name):
+        while not (FOLDER / name).exists():
+            time.sleep(0.01)
+
+    def wait_steer(self):
+        self.steered.wait()
 
     def wait_cancel(self):
         self.cancelled.wait()

@@ -58,3 +58,41 @@ def gemini_config(model):
     return model.config(
         "gemini", command, model="gemini-2.5-flash", harness={**PATIENT, "env": env}
     )
+
+
+def codex_acp_config(model, name="m1"):
+    """Runtime `codex-acp`, on `local/NAME`. Codex's settings go into the scratch home.
+
+    A model that Codex does not know is shown the host's tools without having to search for them.
+    """
+    folder = Path.home() / ".codex"
+    folder.mkdir(exist_ok=True)
+    (folder / "config.toml").write_text(f"""
+        model = "{name}"
+        model_provider = "local"
+
+        [model_providers.local]
+        name = "local"
+        base_url = "{model.url}/v1"
+        env_key = "LOCAL_API_KEY"
+        request_max_retries = 0
+        stream_max_retries = 0
+    """)
+    harness = {**PATIENT, "env": {"LOCAL_API_KEY": model.api_key}}
+    return model.config("codex-acp", programs.acp_adapter("codex-acp"), model=name, harness=harness)
+
+
+def claude_acp_config(model):
+    """Runtime `claude-acp`, on `local/sonnet`."""
+    env = {
+        "ANTHROPIC_API_KEY": model.api_key,
+        "ANTHROPIC_BASE_URL": model.url,
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_MAX_RETRIES": "0",
+        "ENABLE_TOOL_SEARCH": "false",
+    }
+    command = programs.acp_adapter("claude-agent-acp")
+    harness = {**PATIENT, "env": env}
+    return model.config(
+        "claude-acp", command, api="anthropic-messages", model="sonnet", harness=harness
+    )

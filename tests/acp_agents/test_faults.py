@@ -12,6 +12,7 @@ IMPATIENT = {"probeSeconds": 0.1, "requestTimeoutSeconds": 2}
 @pytest.mark.parametrize(
     ("trait", "limit"), [("threaded", 2), ("ignoresUnknown", 2), ("serial", 60)]
 )
+@pytest.mark.slow
 async def test_a_silent_but_healthy_agent_is_left_to_finish(home, trait, limit):
     agent = Scripted(home, [["sleep", 2.5], says("done")], **{trait: True})
     async with agent.host(harness={"probeSeconds": 0.1, "requestTimeoutSeconds": limit}) as host:
@@ -19,6 +20,7 @@ async def test_a_silent_but_healthy_agent_is_left_to_finish(home, trait, limit):
 
 
 @pytest.mark.parametrize("serial", [False, True])
+@pytest.mark.slow
 async def test_an_agent_that_stops_answering_is_stalled_and_replaced(home, serial):
     steps = [begins("c", "make", kind="execute"), says("Half"), ["freeze"]]
     agent = Scripted(home, steps, can=RESUMES, serial=serial)
@@ -30,6 +32,7 @@ async def test_an_agent_that_stops_answering_is_stalled_and_replaced(home, seria
         assert (await host.session("s").run("next")).text == "ok"
 
 
+@pytest.mark.slow
 async def test_an_agent_that_never_answers_probes_is_stalled_too(home, monkeypatch):
     monkeypatch.setattr("harness_acp._connection._PATIENCE_IF_IGNORED", 1.5)
     agent = Scripted(home, [says("Half"), ["freeze"]], ignoresUnknown=True)
@@ -49,6 +52,7 @@ async def test_a_crash_is_an_error_at_once_and_leaves_the_tool_unknown(home):
     assert [event.status for event in only(seen, "tool_finished")] == ["unknown"]
 
 
+@pytest.mark.slow
 async def test_an_agent_that_ignores_a_cancellation_is_killed(home):
     agent = Scripted(home, [begins("c", "make", kind="execute"), ["sleep", 600]], can=RESUMES)
     async with agent.host() as host:

@@ -1,22 +1,25 @@
-"""ACP as others wrote it: two real agents, and the schema."""
+"""ACP as others wrote it: real agents, and the schema."""
 
-import json
-
-import jsonschema
 import psutil
 import pytest
 
-import programs
 from acp_agents import support
-from acp_agents.real import gemini_config, opencode_config
+from acp_agents.real import claude_acp_config, codex_acp_config, gemini_config, opencode_config
+from acp_agents.schema import check_recording, checked_against_schema
 from acp_agents.support import PICTURE, Scripted, only, watch
 from harness_host import Host, errors, tool
 from harness_host.testing import ScriptedModel, call, comment, fail, patch, plan, say, shell, think
+from processes import descendants
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives, pytest.mark.timeout(300)]
 
-SCHEMA = "acp-schema/node_modules/@agentclientprotocol/sdk/schema/v1/schema.json"
-OTHER_MODEL = {opencode_config: "m2", gemini_config: "gemini-2.5-pro"}
+# For each agent: another of its models, as we name it and as the provider is asked for it.
+OTHER_MODEL = {
+    opencode_config: ("m2", "m2"),
+    gemini_config: ("gemini-2.5-pro", "gemini-2.5-pro"),
+    codex_acp_config: ("gpt-6-sol", "gpt-6-sol"),
+    claude_acp_config: ("opus", "claude-opus"),
+}
 
 
 @tool
@@ -31,17 +34,27 @@ async def commands_only(request):
 
 # Each agent is slow to start, so each takes one of the two event loops.
 @pytest.mark.parametrize(
-    ("configure", "anyio_backend"), [(opencode_config, "asyncio"), (gemini_config, "trio")]
+    ("configure", "anyio_backend"),
+    [
+        (opencode_config, "asyncio"),
+        (gemini_config, "trio"),
+        (codex_acp_config, "asyncio"),
+        (claude_acp_config, "trio"),
+    ],
 )
-async def test_a_real_agent_holds_a_conversation(configure, anyio_backend, workspace):
+async def test_a_real_agent_holds_a_conversation(configure, anyio_backend, home, workspace):
     options = {"workspace": workspace, "tools": [order_status], "approve": commands_only}
+    options["record"] = wire = home / "wire.jsonl"
     (workspace / "notes.txt").write_text("PRIVATE")
+    edit = patch(str(workspace / "denied.txt"), "x\n")
+    if configure is codex_acp_config:  # A model that Codex does not know edits through its shell.
+        edit = shell(f"apply_patch <<'END'\n{edit.as_codex_patch()}\nEND")
     with ScriptedModel(
         think("hm"),
         comment("Looking."),
         call("order_status", order_id="7"),
-        shell("echo made > made.txt"),
-        patch(str(workspace / "denied.txt"), "x\n"),
+        shell("echo made > made.txt", approval="It writes"),
+        edit,
         say("It has shipped."),
     ) as model:
         async with Host(configure(model), instructions="Be brief.", **options) as host:
@@ -57,37 +70,39 @@ async def test_a_real_agent_holds_a_conversation(configure, anyio_backend, works
             asked = [event.command for event in only(seen, "approval_requested")]
             assert asked == ["echo made > made.txt", None]
             assert "hm" in only(seen, "reasoning_delta")[0].text
-            assert only(seen, "notice") == []
+            assert [n for n in only(seen, "notice") if "metadata for `m1`" not in n.message] == []
             assert (workspace / "made.txt").exists()
             assert not (workspace / "denied.txt").exists()
             assert "order 7 has shipped" in str(model.requests[-1].tool_results)
-            assert "Be brief." in model.requests[0].prompt
+            assert "Be brief." in model.requests[0].instructions + model.requests[0].prompt
 
             await session.run("/init @notes.txt", images=[PICTURE])
             assert len(model.requests[-1].images) == 1
-            assert "/init @notes.txt" in model.requests[-1].prompt
+            assert "/init @notes.txt" in str(model.requests[-1].texts)
             assert "PRIVATE" not in str(model.requests[-1].body)
 
-            model.script(shell("touch begun; sleep 600"))
+            model.script(shell("touch begun; sleep 600", approval="It writes"))
             turn = await session.start("Wait.")
             await support.wait_until((workspace / "begun").exists)
             await turn.interrupt()
             assert (await turn.wait()).status == "interrupted"
-            await support.wait_until(lambda: "sleep" not in running())
-        assert running() == []
+            await support.wait_until(lambda: not descendants(lambda argv: argv[:1] == ["sleep"]))
+        assert psutil.Process().children() == []
+        assert {"RequestPermissionResponse", "CancelNotification"} < check_recording(wire)
 
-        other = OTHER_MODEL[configure]
+        other, asked_for = OTHER_MODEL[configure]
         async with Host(configure(model), instructions="Be brief.", **options) as host:
             model.script(call("order_status", order_id="8"), say("That too."))
             seen = await watch(host.session("s"), "And order 8?", model=f"local/{other}")
             assert (seen[-1].result.text, seen[-1].result.thread) == ("That too.", "resumed")
             assert [event.name for event in only(seen, "tool_started")] == ["order_status"]
-            assert model.requests[-1].model == other
+            assert model.requests[-1].model.startswith(asked_for)
             assert str(model.requests[-1].texts).count("Where is order 7?") == 1
 
             model.script(default=fail(401))
             with pytest.raises(errors.AuthError):
-                await host.session("s").run("Again.")
+                await host.session("s").run("Again.", model=f"local/{other}")
+        assert check_recording(wire) & {"ResumeSessionRequest", "LoadSessionRequest"}
 
 
 @pytest.mark.parametrize("anyio_backend", ["trio"])
@@ -132,30 +147,3 @@ async def test_all_traffic_with_the_scripted_agent_fits_the_schema(home):
         "SetSessionConfigOptionRequest", "SetSessionConfigOptionResponse", "CancelNotification",
         "RequestPermissionRequest", "RequestPermissionResponse", "SessionNotification",
     }  # fmt: skip
-
-
-def running():
-    return [process.name() for process in psutil.Process().children(recursive=True)]
-
-
-def checked_against_schema(wire):
-    """Validate each message by its method's own type, and return the names of those types."""
-    with open(programs.installed(programs.NATIVES / SCHEMA)) as file:
-        types = json.load(file)["$defs"]
-    names = {(t.get("x-method"), name.endswith("Response")): name for name, t in types.items()}
-    asked, checked = {}, set()
-    for entry in wire:
-        message, from_host = entry["message"], entry["from"] == "host"
-        if entry["from"] == "mcp" or "error" in message:
-            continue
-        if "method" in message:
-            method, payload = message["method"], message["params"]
-            asked[from_host, message.get("id")] = method
-        else:
-            method, payload = asked[not from_host, message["id"]], message["result"]
-        if not method.startswith("_"):  # ACP leaves these to extensions.
-            name = names[method, "result" in message]
-            schema = {"$ref": f"#/$defs/{name}", "$defs": types}
-            jsonschema.Draft202012Validator(schema).validate(payload)
-            checked.add(name)
-    return checked

@@ -1,10 +1,26 @@
+import shutil
+import sys
+from pathlib import Path
+
 import psutil
 import pytest
 
-from acp_agents.support import LOADS, RESUMES, Scripted, fails, says, text, wait_gone, watch
+from acp_agents.support import (
+    LOADS,
+    RESUMES,
+    Scripted,
+    fails,
+    says,
+    text,
+    wait_gone,
+    wait_until,
+    watch,
+)
 from harness_host import errors, tool
 
 pytestmark = pytest.mark.anyio
+
+DELETES = {"sessionCapabilities": {"resume": {}, "delete": {}}}
 
 
 async def once(agent, prompt, **options):
@@ -119,9 +135,68 @@ async def test_instructions_are_sent_when_they_change(home):
 async def test_instructions_go_in_the_system_prompt_of_an_agent_that_has_one(home):
     agent = Scripted(home, can={"sessionCapabilities": {"resume": {}, "systemPrompt": {}}})
     async with agent.host() as host:
-        for instructions in ("Be brief.", "Be kind."):
+        for instructions in ("Be brief.", "Be kind.", ""):
             await host.session("s").run("hi", instructions=instructions)
     opened = agent.params("session/new") + agent.params("session/resume")
     contents = [params["systemPrompt"]["content"] for params in opened]
-    assert contents == [[text("Be brief.")], [text("Be kind.")]]
-    assert agent.prompts == ["hi", "hi"]
+    withdrawn = "There are no further instructions."
+    assert contents == [[text("Be brief.")], [text("Be kind.")], [text(withdrawn)]]
+    assert agent.prompts == ["hi"] * 3
+
+
+async def test_a_delete_erases_the_agents_session_and_those_it_was_rebuilt_from(home, workspace):
+    agent = Scripted(home, can=DELETES)
+    await once(agent, "first")
+    assert (await once(agent, "second", workspace=workspace)).thread == "rebuilt"
+    lost, _ = agent.folder.glob("*.session")
+    lost.unlink()
+    async with agent.host() as host:
+        await host.session("s").delete()
+    assert (len(agent.params("session/delete")), list(agent.folder.glob("*.session"))) == (2, [])
+
+
+@pytest.mark.slow
+async def test_an_erasure_that_the_agent_refuses_is_reported_and_tried_again(home, caplog):
+    agent = Scripted(home, can=DELETES)
+    (agent.folder / "undeletable").touch()
+    async with agent.host() as host:
+        await host.session("s").run("hi")
+        await host.session("s").reset()
+        assert "is not erased yet" in caplog.text
+        (agent.folder / "undeletable").unlink()
+        await wait_until(lambda: not list(agent.folder.glob("*.session")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changed", ["script", "workspace", "variable", "login"])
+async def test_a_stale_child_has_ended_before_a_new_one_resumes(
+    home, workspace, monkeypatch, changed
+):
+    agent = Scripted(home, can=RESUMES, name="@agentclientprotocol/codex-acp", lingers=True)
+    script = Path(shutil.copy(Path(__file__).with_name("agent.py"), home / "no-suffix"))
+    script.chmod(0o755)
+    (home / ".codex").mkdir()
+    command = [sys.executable, "-IS", str(script), str(agent.folder)]
+    changes = {
+        "script": lambda: script.write_text(script.read_text() + "\n"),
+        "workspace": lambda: (workspace.rename(home / "old"), workspace.mkdir()),
+        "variable": lambda: monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:1"),
+        "login": lambda: (home / ".codex/auth.json").write_text("{}"),
+    }
+    async with agent.host(harness={"command": command}, workspace=workspace) as host:
+        await host.session("s").run("1")
+        await host.session("s").run("2")
+        assert len(agent.pids) == 1
+        changes[changed]()
+        assert (await host.session("s").run("3")).thread == "resumed"
+        assert not psutil.pid_exists(agent.pids[0])
+    assert (len(agent.pids), agent.prompts) == (2, ["1", "2", "3"])
+
+
+async def test_a_child_whose_login_was_refused_is_replaced(home):
+    agent = Scripted(home, [fails(-32000)], can=RESUMES)
+    async with agent.host() as host:
+        with pytest.raises(errors.AuthError):
+            await host.session("s").run("1")
+        assert (await host.session("s").run("2")).thread == "resumed"
+    assert len(agent.pids) == 2

@@ -20,7 +20,7 @@ ATTEMPT = Attempt(
 STEPS = [
     says("a", messageId="1"),
     says(" "),
-    says("b", messageId="2"),
+    says("API Error: b", messageId="2"),
     update("agent_thought_chunk", content=text("hm")),
     update("plan", entries=[{"content": "x", "status": "odd"}]),
     update("compaction_update", compactionId="1", status="completed"),

@@ -125,6 +125,8 @@ async def test_each_way_to_end_has_its_own_result(home):
         (fails(-32603, statusCode=503), "overloaded"),
         (fails(-32603, "You exceeded your current quota"), "usage_limit"),
         (fails(-32603, "Incorrect API key provided"), "auth"),
+        (fails(-32603, "API Error: 429 You exceeded your current quota"), "usage_limit"),
+        (fails(-32603, "API Error: 500 image input is not supported"), "model"),
         (fails(-32603), "model"),
         (["reply", {"result": {}}], "protocol"),
     ]
@@ -137,6 +139,27 @@ async def test_each_way_to_end_has_its_own_result(home):
         assert (await host.run("hi")).outcome == "empty"
     assert seen[-1].result.text == "Once"
     assert "cut short" in only(seen, "notice")[0].message
+
+
+async def test_a_failure_that_is_told_in_a_message_is_no_answer(home):
+    failing = update(
+        "session_info_update", _meta={"codex": {"threadStatus": {"type": "systemError"}}}
+    )
+    turns = [
+        [failing, says("last status: 429")],
+        [says("API Error: 529"), fails(-32603, "Internal error: API Error: 529")],
+        [says("Please log in"), fails(-32000)],
+        [says("API Error means that it failed.")],
+    ]
+    async with Scripted(home, *turns).host() as host:
+        seen = [await watch(host.session("s")) for _ in turns]
+    assert [(s[-1].result.text, s[-1].result.error and s[-1].result.error.kind) for s in seen] == [
+        ("", "rate_limit"),
+        ("", "overloaded"),
+        ("", "auth"),
+        ("API Error means that it failed.", None),
+    ]
+    assert [len(only(events, "text_delta")) for events in seen] == [0, 0, 1, 1]
 
 
 async def test_a_rate_limit_falls_back_unless_a_tool_may_have_run(home):

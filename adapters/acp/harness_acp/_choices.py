@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from harness_acp._wire import ConfigOption, Models
+from harness_acp._wire import ConfigOption, Models, Modes
 from harness_protocol import Record, Route
 from harness_protocol.errors import SelectionError
 
@@ -12,7 +12,7 @@ _MOST_LISTED = 20
 class Choice(Record, frozen=True):
     """One setting that the agent offers, with its possible values and its current one.
 
-    `option` is the id of the config option, or None if it is set with `session/set_model`.
+    `option` is the id of the config option, or None if the setting has a method of its own.
     """
 
     option: str | None
@@ -32,6 +32,12 @@ def from_models(models: Models | None) -> Choice | None:
     if models is None or not models.available_models:
         return None
     return _choice(None, (m.model_id for m in models.available_models), models.current_model_id)
+
+
+def from_modes(modes: Modes | None) -> Choice | None:
+    if modes is None or not modes.available_modes:
+        return None
+    return _choice(None, (mode.id for mode in modes.available_modes), modes.current_mode_id)
 
 
 def _choice(option: str | None, listed: Iterable[str | None], current: str | None) -> Choice:

@@ -1,6 +1,7 @@
 """One ACP agent as a child: our requests to it, and the routing of its messages to the attempt."""
 
 import math
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
@@ -10,8 +11,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from harness_acp import _wire as wire
-from harness_acp._choices import Choice, from_models, from_options
-from harness_acp._failures import classify
+from harness_acp._agents import Agent, identify
+from harness_acp._choices import Choice, from_models, from_modes, from_options
+from harness_acp._failures import classify, is_unknown_session
+from harness_acp._recall import AgentText, Ending
 from harness_acp._tool_server import ToolServer
 from harness_protocol import (
     HarnessContext,
@@ -22,7 +25,7 @@ from harness_protocol import (
     __version__,
     events,
 )
-from harness_protocol.errors import HandshakeError, ProtocolError, StalledError
+from harness_protocol.errors import HandshakeError, ProtocolError, SelectionError, StalledError
 from harness_protocol.transport import (
     METHOD_NOT_FOUND,
     ChildWarnings,
@@ -31,6 +34,8 @@ from harness_protocol.transport import (
     RequestId,
     RpcError,
     decode,
+    inherited_environment,
+    request_at_start,
     require_version,
 )
 
@@ -39,13 +44,20 @@ T = TypeVar("T")
 _HELLO = {
     "protocolVersion": wire.PROTOCOL_VERSION,
     "clientInfo": {"name": "harness-host", "version": __version__},
-    "clientCapabilities": {
-        "fs": {"readTextFile": False, "writeTextFile": False},
-        "terminal": False,
-        "plan": {},
-        "session": {"compaction": {}, "notices": {}},
-    },
 }
+_CAPABILITIES = {
+    "fs": {"readTextFile": False, "writeTextFile": False},
+    "terminal": False,
+    "plan": {},
+    "session": {"compaction": {}, "notices": {}},
+    "elicitation": {"form": {}},
+    "_meta": {"terminal_output": True},  # Zed's extension, for a command's output and exit code.
+}
+# Updates do not name their turn, and some agents send a last one after the reply. So a turn ends
+# only after a short silence. The next prompt waits for a longer one, and what came in between is
+# dropped.
+LINGER_SECONDS = 0.05
+BETWEEN_TURNS_SECONDS = 0.3
 _LONGEST_SETTLING_SECONDS = 2.0
 # ACP has no ping, so we call a method that no agent has, and take its refusal as a sign of life.
 _PING = "_harness_host/ping"
@@ -63,7 +75,11 @@ class Listener(Protocol):
 
     def on_update(self, update: wire.Update, /) -> None: ...
 
+    def on_mode(self) -> None: ...
+
     async def on_permission(self, request: wire.PermissionRequest, /) -> object: ...
+
+    async def on_elicitation(self, request: wire.Elicitation, /) -> object: ...
 
     async def on_tool(self, call: ToolCall, /) -> ToolResult: ...
 
@@ -72,30 +88,40 @@ class AcpConnection(Connection):
     """A running agent. It holds one session, and runs one attempt at a time.
 
     While there is no `listener`, the session's updates are dropped: they are replayed history, or
-    have come too late for their turn. `spoke_at` is when the last one came. `opened_with` and
-    `revisions` tell a later attempt whether it can go on with this child.
+    have come too late for their turn. `spoke_at` is when the last one came, and `said` has their
+    text. `opened_with` and `revisions` tell a later attempt whether it can go on with this child.
+    `off_duty` holds from the end of one attempt until the next one takes the child.
+    `extensions` replaces the `_meta` of our capabilities.
     """
 
     def __init__(
         self,
         harness: str,
         context: HarnessContext,
-        settings: HarnessSettings,
         on_greeting: Callable[[wire.Greeting], None],
+        settings: HarnessSettings,
         cwd: str,
+        extensions: object = None,
     ) -> None:
         super().__init__(harness, settings.command, context=context, settings=settings, cwd=cwd)
+        for word in settings.command[1:]:  # npm's scripts have no suffix that tells them as such.
+            if os.path.isfile(path := os.path.join(cwd, word)) and os.access(path, os.X_OK):
+                self.origin.add_file(path)
         self._on_greeting = on_greeting
-        self._answers_pings = False
+        self._capabilities = _CAPABILITIES | ({"_meta": extensions} if extensions else {})
+        self.agent = Agent()
+        self._answers_pings = self._working = self.off_duty = False
         self.listener: Listener | None = None
         self.session_id: str | None = None
         self.tool_server: ToolServer | None = None
         self.models: Choice | None = None
+        self.modes: Choice | None = None
         self.thinking: Choice | None = None
         self.own_thinking: str | None = None
         self.opened_with: object = None
         self.revisions: tuple[str, ...] = ()
         self.spoke_at = -math.inf
+        self.said = AgentText()
         self.warnings = ChildWarnings(
             harness, context.secrets, lambda: [self.listener.notices] if self.listener else []
         )
@@ -104,14 +130,22 @@ class AcpConnection(Connection):
     def can(self) -> wire.Capabilities:
         return self._greeting.agent_capabilities
 
+    @property
+    def steers(self) -> bool:
+        return self._greeting.steers
+
     async def handshake(self) -> None:
-        self._greeting = greeting = await self._ask("initialize", _HELLO, wire.Greeting)
+        hello = _HELLO | {"clientCapabilities": self._capabilities}
+        self._greeting = greeting = await self._ask("initialize", hello, wire.Greeting)
         if greeting.protocol_version != wire.PROTOCOL_VERSION:
             raise HandshakeError(
                 f"{self.name} speaks ACP version {greeting.protocol_version}; use a release that "
                 f"speaks version {wire.PROTOCOL_VERSION}"
             )
         self._on_greeting(greeting)
+        self.agent = identify(greeting)
+        for path in self.agent.paths(inherited_environment() | self.settings.env):
+            self.origin.add_file(path)
         if self.settings.min_version is not None:
             require_version(greeting.version, self.settings.min_version, program=self.name)
         self.tasks.spawn(self._ping)  # Now, while it is idle, we learn whether it answers pings.
@@ -123,12 +157,13 @@ class AcpConnection(Connection):
             raise self.classify(error) from None
         self._adopt(setup.session_id, setup)
 
-    async def reopen_session(self, id: str, params: dict[str, Any]) -> bool:
-        """Resume or load a session. False if the agent cannot do that, or has lost it."""
+    async def reopen_session(self, id: str, params: dict[str, Any], ending: Ending | None) -> bool:
+        """Resume or load a session. False if the agent cannot, or has lost it or its `ending`."""
         resumes = self.can.session_capabilities.resume is not None
         if not (resumes or self.can.load_session):
             return False
         method = "session/resume" if resumes else "session/load"
+        self.session_id = id  # So that we hear the replay.
         try:
             setup = await self._ask(method, {**params, "sessionId": id}, wire.Setup)
         except RpcError as error:
@@ -138,19 +173,36 @@ class AcpConnection(Connection):
         self._adopt(id, setup)
         if not resumes:
             self.spoke_at = anyio.current_time()  # Its replay of the history may go on.
-        return True
+            await self.settle(BETWEEN_TURNS_SECONDS)
+        return resumes or ending is None or not self.said.lacks(ending)
+
+    async def delete_session(self, id: str) -> None:
+        """Have the agent erase a session, if it can. It is no error if the session is gone."""
+        if self.can.session_capabilities.delete is not None:
+            try:
+                await self._ask("session/delete", {"sessionId": id}, wire.Setup)
+            except RpcError as error:
+                if not is_unknown_session(error):
+                    raise self.classify(error) from None
 
     async def choose(self, choice: Choice, value: str) -> None:
-        """Raises `RpcError` if the agent refuses."""
-        if choice.option is None:
-            method, params = "session/set_model", {"modelId": value}
-        else:
-            method = "session/set_config_option"
-            params = {"configId": choice.option, "value": value}
-        setup = await self._ask(method, {"sessionId": self.session_id, **params}, wire.Setup)
+        """Set the model or the thinking level. Raises `SelectionError` if the agent refuses."""
+        setup = await self._set(choice, value, "session/set_model", "modelId")
         if choice is self.models:
             self.models = replace(choice, current=value)
         self._read_options(setup.config_options)
+
+    async def choose_mode(self, modes: Choice, value: str) -> None:
+        """Raises `SelectionError` unless the agent is then in that mode."""
+        self.modes = replace(modes, current=value)  # Now, so that any later report has the say.
+        try:
+            setup = await self._set(modes, value, "session/set_mode", "modeId")
+        except SelectionError:
+            self.modes = modes
+            raise
+        self._read_options(setup.config_options)
+        if (kept := self.modes.current) != value:
+            raise SelectionError(f"{self.name} was asked for the mode {value}, but kept {kept}")
 
     async def settle(self, quiet: float) -> None:
         """Wait, within a bound, until the session has had no update for `quiet` seconds."""
@@ -161,6 +213,20 @@ class AcpConnection(Connection):
                 await self._ping()  # By its reply, a single-threaded agent has sent every update.
             while (left := self.spoke_at + quiet - anyio.current_time()) > 0:
                 await anyio.sleep(left)
+
+    def end_duty(self, *, replied: bool) -> None:
+        """From now on, kill the agent if it starts on anything, since nobody would watch that.
+
+        `replied` says that it ended its turn by itself, so any work that it reports is new.
+        """
+        self.off_duty = True
+        if replied and self._working:
+            self.stop_own_turn()
+
+    def stop_own_turn(self) -> None:
+        if self.failure is None:
+            self._warn(f"{self.harness} started a turn of its own, and was stopped")
+            self.fail(ProtocolError(f"{self.name} started a turn of its own"))
 
     async def probe(self) -> None:
         """Ping a silent agent, and fail the connection if nothing at all comes back."""
@@ -189,11 +255,17 @@ class AcpConnection(Connection):
     def on_notification(self, method: str, params: Raw) -> None:
         if method == "session/update":
             update = wire.read_update(params, self.session_id)
-            if isinstance(update, wire.OptionsChanged):
-                self._read_options(update.config_options)
+            if self.off_duty and self._starts_work(update):
+                self.stop_own_turn()
+            elif isinstance(update, wire.Working):
+                self._working = update.is_active
+            elif isinstance(update, wire.OptionsChanged | wire.ModeChanged):
+                self._read_change(update)
             elif update is not None:
+                self._working &= not isinstance(update, wire.Failing)
                 self.spoke_at = self.read_at
-                if self.listener is not None:
+                self.said.feed(update)
+                if self.listener is not None and not isinstance(update, wire.UserChunk):
                     self.listener.on_update(update)
         elif method == "$/cancel_request":
             if (id := decode(params, wire.CancelRequest, what=method).request_id) is not None:
@@ -203,14 +275,15 @@ class AcpConnection(Connection):
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         if method == "session/request_permission":
-            try:
-                request = decode(params, wire.PermissionRequest, what=method)
-            except ProtocolError as error:
-                self._warn(f"refused a request: {error}")
-                raise
+            request = self._read_request(method, params, wire.PermissionRequest)
             if self.listener is None or request.session_id != self.session_id:
                 return wire.CANCELLED
             return await self.listener.on_permission(request)
+        if method == "elicitation/create":
+            form = self._read_request(method, params, wire.Elicitation)
+            if self.listener is None or form.session_id not in (None, self.session_id):
+                return wire.DISMISSED
+            return await self.listener.on_elicitation(form)
         self._warn(f"the agent asked for {method}, which is not offered")
         raise RpcError(METHOD_NOT_FOUND, f"this client does not offer {method}")
 
@@ -228,19 +301,52 @@ class AcpConnection(Connection):
                 await self.request(_PING, {}, object, lane="waiting")
             self._answers_pings = True
 
+    def _starts_work(self, update: wire.Update | None) -> bool:
+        if isinstance(update, wire.CallBegun):  # One that comes while we linger is merely late.
+            return self.listener is None and update.status not in ("completed", "failed")
+        return isinstance(update, wire.Working) and update.is_active and not self._working
+
     def _warn(self, message: str) -> None:
         if self.listener is not None:
             self.listener.notices.give(events.Notice(message))
 
     async def _ask(self, method: str, params: object, result: type[T]) -> T:
-        reply = await self.request(method, params, object)
+        reply = await request_at_start(self, method, params, object)
         return wire.read_reply(reply, result, what=f"the reply of {self.name} to {method}")
+
+    async def _set(self, choice: Choice, value: str, method: str, key: str) -> wire.Setup:
+        """Set a config option, or else call the setting's own `method`."""
+        params = {key: value}
+        if choice.option is not None:
+            method = "session/set_config_option"
+            params = {"configId": choice.option, "value": value}
+        try:
+            return await self._ask(method, {"sessionId": self.session_id, **params}, wire.Setup)
+        except RpcError as error:
+            raise SelectionError(f"{self.name} refused to use {value}: {error}") from None
+
+    def _read_request(self, method: str, params: Raw, type: type[T]) -> T:
+        try:
+            return decode(params, type, what=method)
+        except ProtocolError as error:
+            self._warn(f"refused a request: {error}")
+            raise
+
+    def _read_change(self, change: wire.OptionsChanged | wire.ModeChanged) -> None:
+        if isinstance(change, wire.OptionsChanged):
+            self._read_options(change.config_options)
+        elif self.modes is not None:
+            self.modes = replace(self.modes, current=change.current_mode_id)
+        if self.listener is not None:
+            self.listener.on_mode()
 
     def _adopt(self, session_id: str, setup: wire.Setup) -> None:
         self.session_id, self.models = session_id, from_models(setup.models)
+        self.modes = from_modes(setup.modes)
         self._read_options(setup.config_options)
 
     def _read_options(self, options: tuple[wire.ConfigOption, ...] | None) -> None:
         if options is not None:
             self.models = from_options(options, "model") or self.models
+            self.modes = from_options(options, "mode") or self.modes
             self.thinking = from_options(options, "thought_level")

@@ -1,12 +1,13 @@
-"""An agent's error reply, as one of our errors."""
+"""An agent's report of a failure, as one of our errors."""
 
 import re
 from collections.abc import Sequence
 
 import msgspec
 
-from harness_acp._wire import AUTH_REQUIRED, AuthMethod
+from harness_acp._wire import AUTH_REQUIRED, RESOURCE_NOT_FOUND, AuthMethod
 from harness_protocol import HostError, errors
+from harness_protocol.provider_errors import ProviderError
 from harness_protocol.transport import (
     INVALID_PARAMS,
     INVALID_REQUEST,
@@ -23,27 +24,27 @@ _BY_CODE: dict[int, type[HostError]] = {
     REQUEST_CANCELLED: errors.AbortedError,
 }
 _STATUS_KEYS = ("status", "statusCode", "httpStatus")
-# ACP has no codes for a model's failures, and opencode passes on only the provider's sentence.
-_BY_WORDING: dict[str, type[HostError]] = {
-    r"insufficient_quota|exceeded your current quota|usage.limit|credit balance|\b402\b": (
-        errors.UsageLimitError
-    ),
-    r"context.(length|window|overflow)|ContextOverflow|prompt is too long": (
-        errors.ContextOverflowError
-    ),
-    r"rate.limit|too many requests|\b429\b": errors.RateLimitError,
-    r"api.?key|unauthori[sz]ed|authentication|AuthError|\b40[13]\b": errors.AuthError,
-    r"overloaded|service unavailable|\b(50[0234]|529)\b": errors.OverloadedError,
+_STATUS_IN_TEXT = re.compile(r"(?:status:?|API Error:) ([45]\d\d)\b")
+# ACP has no codes for a model's failures, and agents put the provider's error in their own words.
+_BY_WORDING: dict[type[HostError], str] = {
+    errors.UsageLimitError: r"insufficient_quota|exceeded your current quota|quota exceeded\."
+    r"|usage.?limit|credit balance|billing_error|\b402\b",
+    errors.ContextOverflowError: r"context.(length|window|overflow)|ContextOverflow",
+    errors.RateLimitError: r"rate.limit|too many requests|\b429\b",
+    errors.AuthError: r"api.?key|unauthori[sz]ed|authentication|AuthError|\b40[13]\b",
+    errors.OverloadedError: r"overloaded|service unavailable|high demand|at capacity|server_error"
+    r"|stream disconnected|connection failed|\b(50[0234]|529)\b",
 }
 _LONGEST_DETAIL = 1000
+_CODEX_STATUS_500 = "currently experiencing high demand"
 
 
 def classify(error: RpcError, agent: str, logins: Sequence[AuthMethod]) -> HostError:
-    """Classify by ACP's code, else by an HTTP status, and only then by wording."""
+    """Classify by ACP's code, else as the provider's error, and only then by the agent's words."""
     said = error.message
     if error.data:
         said += f" {msgspec.json.encode(error.data).decode()[:_LONGEST_DETAIL]}"
-    kind = _BY_CODE.get(error.code) or _by_status(error) or _by_wording(said)
+    kind = _BY_CODE.get(error.code) or _kind(said, _status(error))
     if kind is errors.AuthError:
         ways = "; ".join(way.description or way.name for way in logins)
         said += ". Log in with the agent itself, or put its key in the harness's env"
@@ -51,14 +52,33 @@ def classify(error: RpcError, agent: str, logins: Sequence[AuthMethod]) -> HostE
     return kind(f"{agent} answered: {said}")
 
 
-def _by_status(error: RpcError) -> type[HostError] | None:
+def from_text(said: str) -> HostError:
+    """The error for a failure that the agent told only in words."""
+    if _CODEX_STATUS_500 in said:
+        # llama.cpp refuses an image so. Since we name one, the host tries a repeat without any.
+        return errors.OverloadedError(
+            "the provider answered with the status 500, and Codex does not pass on why; it may be "
+            "down, or may refuse an image"
+        )
+    return _kind(said)(f"the agent failed: {ProviderError.read(said.strip())}")
+
+
+def is_unknown_session(error: RpcError) -> bool:
+    return error.code in (RESOURCE_NOT_FOUND, INVALID_PARAMS)
+
+
+def _status(error: RpcError) -> int | None:
     data = error.data if isinstance(error.data, dict) else {}
-    for status in (error.code, *map(data.get, _STATUS_KEYS)):
-        if isinstance(status, int) and 400 < status < 600:  # A 400 tells nothing.
-            return errors.for_http_status(status)
-    return None
+    statuses = (error.code, *map(data.get, _STATUS_KEYS))
+    return next((s for s in statuses if isinstance(s, int) and 400 <= s < 600), None)
 
 
-def _by_wording(said: str) -> type[HostError]:
-    kinds = (kind for words, kind in _BY_WORDING.items() if re.search(words, said, re.IGNORECASE))
-    return next(kinds, errors.ModelError)
+def _kind(said: str, status: int | None = None) -> type[HostError]:
+    if status is None and (found := _STATUS_IN_TEXT.search(said)):
+        status = int(found[1])
+    kind = ProviderError.read(said, status).kind
+    worded = [each for each, words in _BY_WORDING.items() if re.search(words, said, re.IGNORECASE)]
+    if kind is errors.RateLimitError and errors.UsageLimitError in worded:
+        return errors.UsageLimitError  # Providers send both with the status 429.
+    is_open = kind is errors.ModelError and status in (None, 400)  # A 400 tells nothing.
+    return worded[0] if is_open and worded else kind

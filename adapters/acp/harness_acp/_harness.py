@@ -43,6 +43,8 @@ class AcpHarness(Harness):
             host_tools=True,
             native_tool_hooks=settings.asks_first,
             approvals=True,
+            questions=True,
+            steering=True,
             images=True,
             compaction="summary",
             unsupported=(
@@ -67,12 +69,15 @@ class AcpHarness(Harness):
             )
         return await self._driver.run(attempt, host)
 
+    async def steer(self, attempt_id: str, text: str) -> bool:
+        return await self._driver.steer(attempt_id, text)
+
     async def inspect(self, route: Route | None) -> Report:
         return await self._driver.inspect()
 
     async def reset(self, session: str, binding: Binding | None) -> None:
-        if "_driver" in vars(self):
-            await self._driver.reset(session)
+        if binding is not None or "_driver" in vars(self):
+            await self._driver.reset(session, binding)
 
     async def aclose(self) -> None:
         if "_driver" in vars(self):
@@ -85,6 +90,7 @@ class AcpHarness(Harness):
         return Driver(self.id, self._context, self._settings, self._on_greeting)
 
     def _on_greeting(self, greeting: "Greeting") -> None:
-        """Only a running agent can tell us its version, and whether it takes images."""
+        """Only a running agent can tell us its version, and whether it takes images and steers."""
         images = greeting.agent_capabilities.prompt_capabilities.image
-        self.version, self.contract = greeting.version, replace(self.contract, images=images)
+        self.version = greeting.version
+        self.contract = replace(self.contract, images=images, steering=greeting.steers)

@@ -9,21 +9,64 @@ from msgspec.structs import replace
 
 from harness_acp._choices import Choice, find_model
 from harness_acp._connection import AcpConnection
+from harness_acp._modes import SANDBOXED, fitting_mode
+from harness_acp._recall import Ending
 from harness_acp._tool_server import ToolServer
 from harness_protocol import Attempt, Binding, Entry, HostLink, Record, events, prompt_with_history
 from harness_protocol.errors import SelectionError
-from harness_protocol.transport import RpcError
 
 # An agent takes a prompt that starts with one of these for a command of its own.
 _COMMAND_MARKS = ("/", "$", "!")
+# ACP leaves open what a session keeps of a prompt that was cancelled or failed. gemini-cli can drop
+# it, and an agent that was killed may never have read it.
+_MAY_FORGET = "did not complete its last turn, so it may not remember that turn"
+# An agent may keep its earlier system prompt if it is sent none, and ACP forbids an empty one.
+_NO_INSTRUCTIONS = "There are no further instructions."
+_THINKING_SYNONYMS: dict[str | None, str] = {"off": "none"}
 
 
 class _BindingData(Record, frozen=True, kw_only=True):
-    """What we keep in a binding. `instructions` is a digest of those that the agent has."""
+    """What we keep in a binding. `instructions` is a digest of those that the agent has.
+
+    `unfinished` says that the last prompt did not complete. If it did, `ending` is how it ended.
+    `replaced` are the agent's sessions that this one was rebuilt from, which are erased with it.
+    """
 
     workspace: str = ""
     instructions: str = ""
     models: Choice | None = None
+    modes: Choice | None = None
+    unfinished: bool = False
+    ending: Ending | None = None
+    can_delete: bool = True
+    replaced: tuple[str, ...] = ()
+
+
+def deletable_sessions(binding: Binding) -> tuple[str, ...]:
+    """The ids of the agent's sessions behind a binding, unless it is known to delete none."""
+    data = msgspec.convert(binding.data, _BindingData)
+    return (*data.replaced, binding.thread) if data.can_delete else ()
+
+
+async def keep_mode(connection: AcpConnection, attempt: Attempt) -> bool:
+    """Put the agent in the mode that fits the attempt, and say whether that took a change."""
+    if (modes := connection.modes) is None or not connection.settings.asks_first:
+        return False
+    mode = fitting_mode(modes, attempt, connection.name)
+    if mode in SANDBOXED and "exec" in attempt.denied_tools and not connection.agent.drops_shell:
+        raise SelectionError(
+            f"{connection.name} cannot enforce a rule against exec, since it runs commands in its "
+            "sandbox without asking; allow exec, or use another runtime"
+        )
+    if mode is None or mode == modes.current:
+        return False
+    await connection.choose_mode(modes, mode)
+    return True
+
+
+def as_message(text: str) -> str:
+    """A user's text, written so that the agent does not take it for a command."""
+    return _headed(text) if text.lstrip().startswith(_COMMAND_MARKS) else text
 
 
 def can_continue(connection: AcpConnection, attempt: Attempt) -> bool:
@@ -62,40 +105,54 @@ class Session:
         else:
             if binding is not None:
                 self._history = await self._host.history()
+                self._data = replace(self._data, replaced=deletable_sessions(binding))
             await connection.new_session(self._opening())
         connection.opened_with = _fixed_at_opening(connection, attempt)
         connection.revisions = (attempt.id, binding.revision) if binding else (attempt.id,)
 
     async def prepare(self) -> list[dict[str, str]]:
-        """Choose the model and thinking level, store the binding, and return the prompt."""
+        """Choose the model, thinking level and mode, store the binding, and return the prompt."""
         connection, attempt = self._connection, self._attempt
         await self._choose_model()
         await self._choose_thinking()
-        models = connection.models and replace(connection.models, current=None)
-        await self._store(models=models)
-        instructions = attempt.instructions
-        told = _has_system_prompt(connection) or self._data.instructions == _digest(instructions)
-        return _prompt_blocks(attempt, self._history, None if told else instructions)
+        is_pinned = self.resumed and connection.agent.pins_system_prompt
+        if _has_system_prompt(connection) and not is_pinned:
+            self._data = replace(self._data, instructions=_digest(attempt.instructions))
+        if self._data.unfinished:
+            self._host.emit(events.Notice(f"{connection.harness} {_MAY_FORGET}"))
+        await keep_mode(connection, attempt)  # Last, since a change of model can change it.
+        binding = self._binding(
+            models=connection.models and replace(connection.models, current=None),
+            modes=connection.modes and replace(connection.modes, current=None),
+            can_delete=connection.can.session_capabilities.delete is not None,
+            unfinished=True,
+            ending=None,
+        )
+        await self._host.bind(binding)
+        told = self._data.instructions == _digest(attempt.instructions)
+        return _prompt_blocks(attempt, self._history, None if told else attempt.instructions)
 
-    async def confirm(self, *, compacted: bool) -> None:
-        """Record that the agent has the instructions. Only a completed turn shows that."""
+    def completed(self, *, compacted: bool) -> Binding:
+        """The binding after a completed turn, which shows that the agent has the instructions."""
         told = _digest(self._attempt.instructions)
         if compacted and not _has_system_prompt(self._connection):
             told = ""  # They were in a message, which is now a summary.
-        if told != self._data.instructions:
-            await self._store(instructions=told)
+        ending = self._connection.said.ending
+        return self._binding(instructions=told, unfinished=False, ending=ending)
 
-    async def _store(self, **changes: Any) -> None:
+    def _binding(self, **changes: Any) -> Binding:
         assert self._connection.session_id is not None
         self._data = replace(self._data, **changes)
-        await self._host.bind(Binding(self._connection.session_id, self._data.to_dict()))
+        return Binding(self._connection.session_id, self._data.to_dict())
 
     async def _reopen(self, binding: Binding, data: _BindingData) -> bool:
         connection = self._connection
-        if not await connection.reopen_session(binding.thread, self._opening(data.instructions)):
+        opening = self._opening(data.instructions)
+        if not await connection.reopen_session(binding.thread, opening, data.ending):
             return False
-        # Some agents list their models only in a new session.
+        # Some agents list their models and modes only in a new session.
         connection.models = connection.models or data.models
+        connection.modes = connection.modes or data.modes
         return True
 
     def _opening(self, earlier_instructions: str = "") -> dict[str, Any]:
@@ -103,8 +160,12 @@ class Session:
         servers = [connection.tool_server.entry] if connection.tool_server else []
         params: dict[str, Any] = {"cwd": self._attempt.workspace, "mcpServers": servers}
         if _has_system_prompt(connection) and (text or earlier_instructions):
-            content = [{"type": "text", "text": text}] if text else []
+            if text and connection.agent.pins_system_prompt:
+                text = _tagged(text)  # So that a later message can replace them.
+            content = [{"type": "text", "text": text or _NO_INSTRUCTIONS}]
             params["systemPrompt"] = {"mode": "append", "content": content}
+        if meta := connection.agent.session_meta:
+            params["_meta"] = meta(connection.settings.asks_first)
         return params
 
     async def _choose_model(self) -> None:
@@ -115,15 +176,17 @@ class Session:
         if value not in (route.ref, route.model) and not (self.resumed and value == choice.current):
             self._host.emit(events.Notice(f"{connection.harness} serves {route.ref} as {value}"))
         if value != choice.current:
-            await self._choose(choice, value)
+            await connection.choose(choice, value)
         if connection.models and (kept := connection.models.current) != value:
             raise SelectionError(
                 f"{connection.name} was asked for the model {value}, but kept {kept}"
             )
 
     async def _choose_thinking(self) -> None:
-        connection, level = self._connection, self._attempt.thinking
-        choice = connection.thinking
+        connection, choice = self._connection, self._connection.thinking
+        level: str | None = self._attempt.thinking
+        if choice is not None and _THINKING_SYNONYMS.get(level) in choice.values:
+            level = _THINKING_SYNONYMS[level]
         if choice is not None and level in choice.values:
             connection.own_thinking = connection.own_thinking or choice.current
         elif level is not None:
@@ -131,15 +194,7 @@ class Session:
         if choice is not None:
             wanted = next((v for v in (level, connection.own_thinking) if v in choice.values), None)
             if wanted is not None and wanted != choice.current:
-                await self._choose(choice, wanted)
-
-    async def _choose(self, choice: Choice, value: str) -> None:
-        try:
-            await self._connection.choose(choice, value)
-        except RpcError as error:
-            raise SelectionError(
-                f"{self._connection.name} refused to use {value}: {error}"
-            ) from None
+                await connection.choose(choice, wanted)
 
 
 def _usable_data(attempt: Attempt) -> _BindingData | None:
@@ -160,6 +215,14 @@ def _digest(text: str) -> str:
     return text and hashlib.sha256(text.encode(errors="replace")).hexdigest()
 
 
+def _tagged(instructions: str) -> str:
+    return f"<instructions>\n{instructions}\n</instructions>"
+
+
+def _headed(text: str) -> str:
+    return f"The user's new message:\n{text}"
+
+
 def _prompt_blocks(
     attempt: Attempt, history: Sequence[Entry], instructions: str | None
 ) -> list[dict[str, str]]:
@@ -168,12 +231,12 @@ def _prompt_blocks(
     `instructions` is None if the agent has them already, and empty to withdraw the earlier ones.
     """
     text = prompt_with_history(attempt.prompt, history)
-    if not history and (instructions is not None or text.lstrip().startswith(_COMMAND_MARKS)):
-        text = f"The user's new message:\n{text}"
+    if not history:
+        text = as_message(text) if instructions is None else _headed(text)
     if instructions:
         text = (
             "Follow these instructions from now on, in place of any that were given this way.\n"
-            f"<instructions>\n{instructions}\n</instructions>\n\n{text}"
+            f"{_tagged(instructions)}\n\n{text}"
         )
     elif instructions is not None:
         text = f"The earlier <instructions> no longer apply.\n\n{text}"

@@ -25,20 +25,50 @@ ACTING = ("exec", "apply_patch")
 _EXIT_KEYS = ("exit_code", "exitCode", "exit")
 
 _ENDED = ("completed", "failed")
+_NOT_ANSWERED = "it was stopped while it waited for permission"
+
+
+class _Terminal:
+    """A command's output and exit code, which Zed's extension puts in the `_meta` of updates."""
+
+    def __init__(self) -> None:
+        self.chunks: list[str] = []
+        self.exit_code: int | None = None
+        self._shown = 0
+
+    def feed(self, meta: dict[str, Any] | None) -> None:
+        match meta:
+            case {"terminal_output": {"data": str(data)}} | {
+                "terminal_output_delta": {"data": str(data)}
+            }:
+                self.chunks.append(data)
+        match meta:
+            case {"terminal_exit": {"exit_code": int(code)}}:
+                self.exit_code = code
+
+    def take_new(self) -> str:
+        new, self._shown = self.chunks[self._shown :], len(self.chunks)
+        return "".join(new)
 
 
 class Call:
     """One tool call, with all that its updates have said so far.
 
-    `id` is our own, since an agent may reuse its id once a call is over.
+    `id` is our own, since an agent may reuse its id once a call is over. `waiting` says that it
+    has asked for permission, and has not been given it.
     """
 
     def __init__(self, id: str, first: CallFields) -> None:
         self.id, self.first, self.fields = id, first, first
         self.started = self.finished = self.asked = self.denied = self.overdue = False
+        self.waiting = self.allowed = False
         self.shown = ""
+        self.terminal = _Terminal()
+        self.terminal.feed(first.meta)
 
     def merge(self, news: CallFields) -> None:
+        if news is not self.first:
+            self.terminal.feed(news.meta)
         changed = {name: v for name, v in msgspec.structs.asdict(news).items() if v is not None}
         self.fields = msgspec.structs.replace(self.fields, **changed)
 
@@ -46,11 +76,23 @@ class Call:
     def name(self) -> str:
         """Our name for its kind where one fits, else the agent's."""
         fields = self.fields
+        if self.mcp_name is not None:
+            return self.mcp_name
         if fields.kind in _NAMES:
             return _NAMES[fields.kind]
         if isinstance(fields.raw_input, dict) and "command" in fields.raw_input:
             return "exec"  # `kind` is optional, and a rule against commands must still hold.
         return fields.name or self.first.title or "tool"
+
+    @property
+    def mcp_name(self) -> str | None:
+        """The server and tool, if the agent marks this as an MCP call. Its kind may be any."""
+        match self.first.meta, self.first.raw_input:
+            case {"is_mcp_tool_call": True}, {"server": str(server), "tool": str(tool)}:
+                return f"mcp__{server}__{tool}"
+            case {"claudeCode": {"toolName": str(name)}}, _ if name.startswith("mcp__"):
+                return name
+        return None
 
     @property
     def has_input(self) -> bool:
@@ -71,11 +113,15 @@ class Call:
 
     @property
     def output(self) -> str:
+        if self.terminal.chunks:
+            return "".join(self.terminal.chunks)
         blocks = (item.content for item in self.fields.content or () if item.content)
         return "\n".join(filter(None, (block.words for block in blocks)))
 
     def named_host_tool(self, tools: Iterable[str]) -> str | None:
         """The host tool that the agent's own name for the call spells, such as `mcp__host__x`."""
+        if self.mcp_name is not None:
+            return next((t for t in tools if self.mcp_name == f"mcp__{SERVER_NAME}__{t}"), None)
         if self.fields.kind not in (None, "other"):
             return None  # Such a title may be a command, which the model writes.
         labels = (self.fields.name, self.first.title, _gemini_name(self.fields.meta))
@@ -91,6 +137,8 @@ class Call:
         server = rf"{SERVER_NAME}[_./:]+" if _NAMES.get(self.fields.kind or "") in ACTING else ""
         if named := self.named_host_tool(tools):
             return [named]
+        if self.mcp_name is not None:
+            return []
         return [
             tool
             for tool in tools
@@ -109,15 +157,19 @@ class Call:
             command=None if command is None else str(command),
             diff="".join(diffs) or None,
             reason=None if title == command else title,
+            item_id=self.id,
         )
 
     def start_event(self) -> events.ToolStarted:
         return events.ToolStarted(self.id, self.name, self.arguments, self.fields.title or "")
 
-    def end_event(self) -> events.ToolFinished:
+    def end_event(self, *, cut_short: bool) -> events.ToolFinished:
         raw = self.fields.raw_output
-        code = _exit_code(raw)
+        code = _exit_code(raw) if self.terminal.exit_code is None else self.terminal.exit_code
         status: ToolStatus = "failed" if code or self.fields.status == "failed" else "completed"
+        # Agents call a command that they killed `completed`, and any other stopped call `failed`.
+        if cut_short and code is None and (self.name == "exec" or status == "failed"):
+            status = "unknown"
         output = self.output
         if not output and raw is not None:
             output = raw if isinstance(raw, str) else msgspec.json.encode(raw).decode()
@@ -137,10 +189,11 @@ def _gemini_name(meta: dict[str, Any] | None) -> str | None:
 
 def _exit_code(raw: Any) -> int | None:
     """ACP has no field for it, and calls a command that failed `completed`."""
-    if not isinstance(raw, dict):
-        return None
-    codes = (raw[key] for key in _EXIT_KEYS if type(raw.get(key)) is int)
-    return next(codes, _exit_code(raw.get("metadata")))
+    while isinstance(raw, dict):
+        if codes := [raw[key] for key in _EXIT_KEYS if type(raw.get(key)) is int]:
+            return int(codes[0])
+        raw = raw.get("metadata")
+    return None
 
 
 def _diff(change: ToolContent) -> str:
@@ -154,7 +207,8 @@ class CallTracker:
 
     The host reports the calls of its own tools, so we must not report them too. A call that looks
     like one of them is held back, and is dropped only if the host really served such a call. That
-    way a native call cannot hide behind a host tool's name.
+    way a native call cannot hide behind a host tool's name. `stopping` says that we have cancelled
+    the turn.
     """
 
     def __init__(
@@ -167,7 +221,11 @@ class CallTracker:
         self._by_id: dict[str, Call] = {}
         self._all: list[Call] = []
         self._served: list[str] = []
-        self._unexplained = False
+        self._unexplained = self.stopping = False
+
+    @property
+    def ran_command(self) -> bool:
+        return any(c.name == "exec" and not (c.denied or c.waiting) for c in self._all)
 
     @property
     def may_have_acted(self) -> bool:
@@ -217,9 +275,11 @@ class CallTracker:
                 call.overdue = True
 
     def end(self) -> None:
-        """Start whatever is still held back. The host ends it as `unknown`."""
+        """Deny the calls that still wait, and start those held back, which end as `unknown`."""
         for call in self._all:
-            if not (call.finished or self._was_ours(call)):
+            if call.waiting:
+                self.deny(call, _NOT_ANSWERED)
+            elif not (call.finished or self._was_ours(call)):
                 self._start(call)
 
     def _add(self, fields: CallFields) -> Call:
@@ -230,18 +290,24 @@ class CallTracker:
         return call
 
     def _advance(self, call: Call) -> None:
-        if call.fields.status in _ENDED:
-            call.finished = True
+        if call.waiting and call.fields.status == "failed":
+            self.deny(call, _NOT_ANSWERED)
+        elif call.fields.status in _ENDED:
+            call.finished, call.waiting = True, False
             if not self._was_ours(call):
                 self._start(call)
-                self._emit(call.end_event())
+                self._emit(call.end_event(cut_short=self.stopping))
                 self._on_ran(call)
-            return
+        else:
+            self._show_progress(call)
+
+    def _show_progress(self, call: Call) -> None:
         working = call.fields.status == "in_progress"
-        shows_work = working and (call.output or call.fields.raw_input is not None)
+        has_output = call.terminal.chunks or call.output
+        shows_work = working and (has_output or call.fields.raw_input is not None)
         if (call.has_input or shows_work) and not self._looks_ours(call):
             self._start(call)
-        if call.started and working:
+        if call.started and (working or call.terminal.chunks):
             self._stream_output(call)
 
     def _start(self, call: Call) -> None:
@@ -250,9 +316,11 @@ class CallTracker:
             self._emit(call.start_event())
 
     def _stream_output(self, call: Call) -> None:
-        """Each update repeats the whole output."""
-        output = call.output
-        if output != call.shown:
+        """A terminal's updates each add to the output. Any other update repeats all of it."""
+        if call.terminal.chunks:
+            if new := call.terminal.take_new():
+                self._emit(events.ToolOutput(call.id, new))
+        elif (output := call.output) != call.shown:
             self._emit(events.ToolOutput(call.id, output.removeprefix(call.shown)))
             call.shown = output
 

@@ -6,11 +6,14 @@ from contextlib import suppress
 from typing import Literal
 
 import msgspec
+from msgspec.structs import astuple
 
 from harness_acp import _wire as wire
+from harness_acp._failures import from_text
 from harness_acp._tools import ACTING, Call, CallTracker
 from harness_protocol import Attempt, AttemptResult, HostError, PlanStep, events
 from harness_protocol.errors import ModelError
+from harness_protocol.transport import RpcError
 
 _CUT_SHORT = {
     "max_tokens": "the answer is cut short: the model reached its limit of output tokens",
@@ -20,6 +23,11 @@ _FAILED = {
     "refusal": "the agent refused to go on; reword the request",
     "error": "the agent stopped with an error that it did not name; see its stderr with --verbose",
 }
+# claude-agent-acp tells of a failure in a message of one chunk, just before its error reply. We
+# hold such a chunk back until we know, or the host would think that the model had answered.
+_ERROR_OPENINGS = ("API Error", "Failed to authenticate", "Prompt is too long")
+_NOT_AS_CONFIGURED = "although its config says asksFirst; make it ask in its own settings"
+_UNSEEN = "in its read-only sandbox, so the tool policy and the hooks did not see the call"
 _STEP_STATES: dict[str, Literal["pending", "in_progress", "completed"]] = {
     "in_progress": "in_progress",
     "completed": "completed",
@@ -34,20 +42,29 @@ class Translator:
     """Translates one turn. Feed it the updates, then call `complete`, `fail` or `abandon`.
 
     It emits nothing after that. `heard` says that the agent has shown a sign of taking the prompt.
+    `sandboxed` says that the agent's own sandbox keeps it to the attempt's access.
     """
 
-    def __init__(self, attempt: Attempt, emit: Callable[[events.HarnessEvent], None]) -> None:
-        self._attempt, self._sink = attempt, emit
+    def __init__(
+        self,
+        attempt: Attempt,
+        emit: Callable[[events.HarnessEvent], None],
+        *,
+        sandboxed: bool = False,
+    ) -> None:
+        self._attempt, self._sink, self._sandboxed = attempt, emit, sandboxed
         self.calls = CallTracker(self.emit, [tool.name for tool in attempt.tools], self._on_ran)
         self.heard = self.compacted = False
         self._ended = self._in_doubt = False
         self._numbers = itertools.count(1)
-        self._message = self._thought = ""
+        self._message = self._thought = self._held = ""
         self._message_id: str | None = None
         self._text: list[str] = []
         self._summary: list[str] = []
         self._compactions: dict[str, str] = {}
         self._plan = events.PlanUpdated()
+        self._usage = events.Usage()
+        self._failure: list[str] | None = None
 
     @property
     def replay_safe(self) -> bool:
@@ -60,11 +77,14 @@ class Translator:
     def feed(self, update: wire.Update) -> None:
         self.heard = True
         match update:
+            case wire.Failing():
+                self._failure = self._failure or []
+            case wire.MessageChunk(content=block, message_id=None) if self._failure is not None:
+                self._failure.append(block.words)
             case wire.MessageChunk():
                 self._say(update)
-            case wire.ThoughtChunk(content=block) if block.words:
-                self._thought = self._thought or f"thought-{next(self._numbers)}"
-                self.emit(events.ReasoningDelta(self._thought, block.words))
+            case wire.ThoughtChunk(content=block):
+                self._think(block.words)
             case wire.CallFields():
                 if self.calls.is_new(update):
                     self.end_message()
@@ -87,14 +107,33 @@ class Translator:
 
     def end_message(self) -> None:
         """End the current message. ACP marks no such end, so we infer it from what comes next."""
+        self._release()
         text, self._text, self._thought = "".join(self._text), [], ""
         if text:
             self.emit(events.Message(self._message, text))
 
+    def count(self, reply: wire.PromptReply) -> None:
+        """Add the tokens of a reply to the turn's, if it tells them."""
+        with suppress(msgspec.ValidationError):
+            more = _usage(msgspec.convert(reply.usage, wire.Tokens))
+            self._usage = events.Usage(*astuple(self._usage.plus(more)))
+            self.emit(self._usage)
+
+    def retract(self, error: RpcError) -> str:
+        """Take back the last message if it only tells of this error, and return its text."""
+        text = "".join(self._text).strip()
+        if not (text and (error.code == wire.AUTH_REQUIRED or error.message.endswith(text))):
+            return ""
+        if not self._held:
+            self.emit(events.MessageDiscarded(self._message))
+        self._text, self._held = [], ""
+        return text
+
     def complete(self, reply: wire.PromptReply) -> AttemptResult:
         """End with the agent's reply."""
-        with suppress(msgspec.ValidationError):
-            self.emit(_usage(msgspec.convert(reply.usage, wire.Tokens)))
+        self.count(reply)
+        if self._failure is not None:
+            return self.fail(from_text("".join(self._failure)))
         if reply.stop_reason == "cancelled":
             self.abandon()
             return AttemptResult(status="interrupted", replay_safe=self.replay_safe)
@@ -113,8 +152,15 @@ class Translator:
         return error.as_result(replay_safe=self.replay_safe and not in_doubt)
 
     def abandon(self) -> None:
+        self._release()
         self.calls.end()
         self._ended = True
+
+    def _think(self, words: str) -> None:
+        # codex-acp puts a blank line before each part of a thought, even the first.
+        if words := words if self._thought else words.lstrip("\n"):
+            self._thought = self._thought or f"thought-{next(self._numbers)}"
+            self.emit(events.ReasoningDelta(self._thought, words))
 
     def _say(self, chunk: wire.MessageChunk) -> None:
         if not (words := chunk.content.words):
@@ -126,8 +172,15 @@ class Translator:
         if not self._text:
             self._message, self._thought = f"message-{next(self._numbers)}", ""
         self._message_id = chunk.message_id or self._message_id
+        self._held += words
+        if self._text or not words.startswith(_ERROR_OPENINGS):
+            self._release()
         self._text.append(words)
-        self.emit(events.TextDelta(self._message, words))
+
+    def _release(self) -> None:
+        if self._held:
+            self.emit(events.TextDelta(self._message, self._held))
+            self._held = ""
 
     def _show_plan(self, entries: Iterable[wire.PlanEntry], text: str = "") -> None:
         steps = (PlanStep(e.content, _STEP_STATES.get(e.status, "pending")) for e in entries)
@@ -156,14 +209,12 @@ class Translator:
         if call.fields.status != "completed":
             return
         attempt = self._attempt
-        guarded = attempt.access != "full" or attempt.check_tools
+        # No sandbox that keeps to `read-only` lets an edit through.
+        contained = self._sandboxed and (call.name == "exec" or attempt.access != "read-only")
+        guarded = attempt.check_tools or (attempt.access != "full" and not contained)
         if guarded and call.name in ACTING and not call.asked:
-            self.emit(
-                events.Notice(
-                    f"the agent ran {call.name} without asking, although its config says "
-                    "asksFirst; make it ask in its own settings"
-                )
-            )
+            why = _UNSEEN if contained else _NOT_AS_CONFIGURED
+            self.emit(events.Notice(f"the agent ran {call.name} without asking, {why}"))
         with suppress(msgspec.ValidationError):  # opencode's plan is the input of a tool.
             self._show_plan(msgspec.convert(call.arguments, _Todos).todos)
 

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from harness_protocol import Record
+from harness_protocol.errors import ProtocolError
+from harness_protocol.forms import Form
 from harness_protocol.transport import decode
 
 T = TypeVar("T")
@@ -14,9 +16,12 @@ AUTH_REQUIRED = -32000
 RESOURCE_NOT_FOUND = -32002
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 """Our answer to a request for permission that has become moot."""
+DISMISSED = {"action": "cancel"}
+"""The same for an elicitation."""
 
 
 class AgentInfo(Record, frozen=True):
+    name: str | None = None
     version: str | None = None
 
 
@@ -33,6 +38,7 @@ class SessionCapabilities(Record, frozen=True):
     """What the agent can do with sessions. An object, even an empty one, means that it can."""
 
     resume: dict[str, Any] | None = None
+    delete: dict[str, Any] | None = None
     system_prompt: dict[str, Any] | None = None
 
 
@@ -47,6 +53,14 @@ class Greeting(Record, frozen=True):
     agent_capabilities: Capabilities = Capabilities()
     agent_info: AgentInfo | None = None
     auth_methods: tuple[AuthMethod, ...] = ()
+    meta: Any = msgspec.field(default=None, name="_meta")
+
+    @property
+    def steers(self) -> bool:
+        match self.meta:
+            case {"steering": {"supported": True}}:
+                return True
+        return False
 
     @property
     def version(self) -> str | None:
@@ -78,9 +92,21 @@ class Models(Record, frozen=True):
     available_models: tuple[Model, ...] = ()
 
 
+class Mode(Record, frozen=True):
+    id: str
+
+
+class Modes(Record, frozen=True):
+    """The choice of modes from before config options."""
+
+    current_mode_id: str | None = None
+    available_modes: tuple[Mode, ...] = ()
+
+
 class Setup(Record, frozen=True):
     config_options: tuple[ConfigOption, ...] | None = None
     models: Models | None = None
+    modes: Modes | None = None
 
 
 class NewSession(Setup, frozen=True, kw_only=True):
@@ -101,6 +127,10 @@ class PromptReply(Record, frozen=True):
 
     stop_reason: str
     usage: Any = None
+
+
+class SteerReply(Record, frozen=True):
+    outcome: str = ""
 
 
 class Resource(Record, frozen=True):
@@ -165,6 +195,14 @@ class PermissionRequest(Record, frozen=True):
     options: tuple[PermissionOption, ...]
 
 
+class Elicitation(Record, frozen=True):
+    """A request for a person's input. It has no session if it belongs to a request of ours."""
+
+    message: str
+    session_id: str | None = None
+    requested_schema: Form | None = None
+
+
 class CancelRequest(Record, frozen=True):
     request_id: int | str | None = None
 
@@ -186,6 +224,10 @@ class _Update(Record, frozen=True, tag_field="sessionUpdate"):
 class MessageChunk(_Update, frozen=True, tag="agent_message_chunk"):
     content: Block
     message_id: str | None = None
+
+
+class UserChunk(_Update, frozen=True, tag="user_message_chunk"):
+    """Part of a user's message, which matters only in the replay of a loaded session."""
 
 
 class ThoughtChunk(_Update, frozen=True, tag="agent_thought_chunk"):
@@ -216,6 +258,23 @@ class OptionsChanged(_Update, frozen=True, tag="config_option_update"):
     config_options: tuple[ConfigOption, ...]
 
 
+class ModeChanged(_Update, frozen=True, tag="current_mode_update"):
+    current_mode_id: str
+
+
+class Failing(Record, frozen=True):
+    """The turn has failed, and the text that follows says why.
+
+    This is the only sign of it from codex-acp, which then ends the turn as if it had completed.
+    """
+
+
+class Working(Record, frozen=True):
+    """codex-acp's word that it has begun or ended a turn, whether we prompted it or not."""
+
+    is_active: bool
+
+
 class Advice(_Update, frozen=True, tag="notice"):
     title: str
     description: str | None = None
@@ -240,6 +299,7 @@ class Unknown(Record, frozen=True):
 
 Known = (
     MessageChunk
+    | UserChunk
     | ThoughtChunk
     | CallBegun
     | CallChanged
@@ -247,20 +307,15 @@ Known = (
     | PlanReplaced
     | PlanRemoved
     | OptionsChanged
+    | ModeChanged
     | Advice
     | Compacting
     | SummaryChunk
 )
-Update = Known | Unknown
+Update = Known | Failing | Working | Unknown
 
 # These are for an editor's own display. `usage_update` is the context's size, not a turn's cost.
-_FOR_EDITORS = (
-    "available_commands_update",
-    "current_mode_update",
-    "session_info_update",
-    "usage_update",
-    "user_message_chunk",
-)
+_FOR_EDITORS = ("available_commands_update", "session_info_update", "usage_update")
 
 
 class _Notification(Record, frozen=True):
@@ -268,17 +323,16 @@ class _Notification(Record, frozen=True):
     update: Known
 
 
-_decode = msgspec.json.Decoder(_Notification).decode
-
-
 def read_update(params: msgspec.Raw | bytes, session_id: str | None) -> Update | None:
     """The update in a `session/update`, or None if it is another session's or of no use to us."""
     try:
-        known = _decode(params)
-    except ValueError:
+        known = decode(params, _Notification, what="session/update")
+    except ProtocolError:
         match other := decode(params, object, what="session/update"):
             case {"sessionId": id} if id != session_id:
                 return None
+            case {"update": {"_meta": {"codex": {"threadStatus": {"type": status}}}}}:
+                return Failing() if status == "systemError" else Working(status == "active")
             case {"update": {"sessionUpdate": kind}} if kind in _FOR_EDITORS:
                 return None
         return Unknown(other)
