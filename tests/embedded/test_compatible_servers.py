@@ -2,27 +2,25 @@
 
 import pytest
 
-from embedded.support import canned, only, run_once
-from harness_host import events, tool
+from embedded.support import (
+    ANSWERS,
+    COMPLETED,
+    canned,
+    chunk,
+    double,
+    doubling,
+    item,
+    only,
+    refusal,
+    run_once,
+    said,
+)
+from harness_host import Host, events, tool
 from harness_host.errors import HostError, ProtocolError
 
 pytestmark = pytest.mark.anyio
 
-
-@tool
-async def double(n: int) -> int:
-    return 2 * n
-
-
-def chunk(finish=None, **delta):
-    return {"choices": [{"delta": delta, "finish_reason": finish}]}
-
-
-def doubling(arguments, **fields):
-    return {"function": {"name": "double", "arguments": arguments}, **fields}
-
-
-ANSWER = [chunk("stop", content="ok"), "[DONE]"]
+ANSWER = ANSWERS["openai-completions"]
 
 
 @pytest.mark.parametrize(
@@ -91,12 +89,7 @@ async def test_a_call_cut_off_before_its_arguments_does_not_run_on_the_defaults(
     assert (ran, only(events.ToolFinished, seen)[0].status) == ([], "failed")
 
 
-def item(**fields):
-    return {"type": "response.output_item.done", "item": fields}
-
-
-SAID = item(type="message", id="m", content=[{"type": "output_text", "text": "ok"}])
-COMPLETED = {"type": "response.completed"}
+SAID = said("ok", id="m")
 
 
 async def test_an_item_that_is_sent_twice_counts_once():
@@ -146,6 +139,9 @@ async def test_an_event_over_the_limit_is_a_protocol_error(monkeypatch):
         ([chunk(content="Hel"), chunk("abort"), "[DONE]"], "overloaded", "gave up"),
         ([chunk(content="Hel"), chunk("error"), "[DONE]"], "overloaded", "gave up"),
         ([{"choices": [{"error": {"code": 429, "message": "slow"}}]}], "rate_limit", "slow"),
+        ([chunk("insufficient_system_resource")], "overloaded", "gave up"),
+        ([{"object": "error", "code": 400, "message": "bad"}, "[DONE]"], "model", "bad"),
+        (refusal("image input is not supported", 500, type="server_error"), "model", "image"),
         ([chunk("content_filter")], "model", "content filter"),
     ],
 )
@@ -153,3 +149,49 @@ async def test_each_shape_of_error_is_read(reply, kind, words):
     with canned(reply) as (config, _), pytest.raises(HostError, match=words) as caught:
         await run_once(config)
     assert caught.value.kind == kind
+
+
+@pytest.mark.parametrize(
+    ("status", "advice", "requests"), [(503, "false", 1), (400, "true", 2), (409, "", 2)]
+)
+async def test_the_providers_advice_on_a_retry_is_followed(status, advice, requests):
+    failure = (*refusal("no", status), {"x-should-retry": advice, "retry-after": "0"})
+    with canned(failure, failure, retries=1) as (config, bodies), pytest.raises(HostError):
+        await run_once(config)
+    assert len(bodies) == requests
+
+
+async def test_items_that_come_only_with_the_end_count():
+    use = {"type": "function_call", "call_id": "a", "name": "double", "arguments": {"n": 4}}
+    replies = ([COMPLETED | {"response": {"output": [each]}}] for each in (use, SAID["item"]))
+    with canned(*replies, api="openai-responses") as (config, bodies):
+        _, result = await run_once(config, tools=[double])
+    assert (bodies[1]["input"][-1]["output"], result.text) == ("8", "ok")
+
+
+async def test_openai_gets_the_new_name_of_the_token_limit():
+    with canned(ANSWER, ANSWER, params={"maxTokens": 7}) as (config, bodies):
+        config["models"]["providers"]["openai"] = config["models"]["providers"]["local"]
+        for model in ("openai/o3", "local/m1"):
+            await run_once(config, model=model)
+    limits = [{name: body[name] for name in body if "max" in name} for body in bodies]
+    assert limits == [{"max_completion_tokens": 7}, {"max_tokens": 7}]
+
+
+async def test_a_refused_field_is_renamed_or_left_out():
+    renamed = refusal("'max_tokens' is not supported. Use 'max_completion_tokens' instead.")
+    unknown = 422, {"detail": [{"type": "extra_forbidden", "loc": ["body", "stream_options"]}]}
+    with canned(renamed, unknown, ANSWER, params={"maxTokens": 7}) as (config, bodies):
+        await run_once(config)
+    assert bodies[2]["max_completion_tokens"] == 7
+    assert not {"max_tokens", "stream_options"} & bodies[2].keys()
+
+
+async def test_mistral_gets_no_user_message_straight_after_a_result():
+    reply = [chunk("tool_calls", tool_calls=[doubling('{"n":1}', id="abcdefghi")])]
+    with canned(reply, refusal("no"), ANSWER, model="mistral-large") as (config, bodies):
+        async with Host(config, tools=[double]) as host:
+            with pytest.raises(HostError):
+                await host.session("s").run("One")
+            await host.session("s").run("Two")
+    assert [m["role"] for m in bodies[2]["messages"][-3:]] == ["tool", "assistant", "user"]

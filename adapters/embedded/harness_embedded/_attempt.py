@@ -1,28 +1,40 @@
 """One attempt: ask the model, run its calls, and ask again until it answers."""
 
+import re
+import uuid
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 
 import msgspec
 
 from harness_embedded._apis import Reader, Request
 from harness_embedded._compaction import summarize
 from harness_embedded._conversation import (
+    Assistant,
     Message,
     User,
-    clear_old_results,
-    cut_newest_results,
-    from_history,
+    reasoning_tokens,
+    replies,
     tokens,
 )
+from harness_embedded._endpoint import Endpoint
+from harness_embedded._failures import Refusal
+from harness_embedded._history import from_history, provider_data
 from harness_embedded._model import Model
 from harness_embedded._pool import ConnectionPool
 from harness_embedded._settings import Settings
 from harness_embedded._tools import Toolbox
+from harness_embedded._trimming import Trimmer, drop_signatures, drop_thoughts
 from harness_protocol import Attempt, AttemptResult, Entry, HostLink, estimate_tokens, events
 from harness_protocol.errors import ContextOverflowError, HostError, ModelError
+from harness_protocol.provider_errors import refused_part
 
 # The rest is room for the instructions, the tools and the reply.
 _USABLE_SHARE = 0.8
+# Some servers refuse, as an unknown field, the reasoning that they sent themselves.
+_FIELD_OF_A_THOUGHT = re.compile(
+    r"(?i)reasoning[_ ](content|details|input)|assistant\W+reasoning|property .reasoning\b"
+)
 
 
 class EmbeddedAttempt:
@@ -32,11 +44,19 @@ class EmbeddedAttempt:
     """
 
     def __init__(
-        self, attempt: Attempt, host: HostLink, pool: ConnectionPool, settings: Settings
+        self,
+        attempt: Attempt,
+        host: HostLink,
+        pool: ConnectionPool,
+        settings: Settings,
+        host_state_dir: Path | None,
     ) -> None:
         self._attempt, self._host, self._pool, self._settings = attempt, host, pool, settings
-        self._tools = Toolbox(attempt, host)
+        self._tools = Toolbox(attempt, host, host_state_dir)
         self._past: Sequence[Entry] = ()
+        self._earlier: list[Message] = []
+        self._starts_afresh = False
+        self._sends_thoughts = True
         self._turn: list[Message] = [User(attempt.prompt, attempt.images)]
         self._steers: list[User] = []
 
@@ -51,10 +71,18 @@ class EmbeddedAttempt:
         self._steers.append(User(text))
 
     async def _settle(self, work: Callable[[], Awaitable[object]]) -> AttemptResult:
+        route = self._attempt.route
         try:
-            self._model = Model(self._attempt.route, self._host, self._pool, self._settings)
-            self._past = await self._host.history()
-            await work()
+            async with self._pool.lease(route.provider, Endpoint.of(route)) as connection:
+                self._model = Model(
+                    route, self._host, connection, self._settings, traced=self._attempt.traced
+                )
+                self._binds_thoughts = connection.endpoint.api.binds_thoughts(route.model)
+                self._trimmer = Trimmer(
+                    self._turn, self._model.warn, binds_thoughts=self._binds_thoughts
+                )
+                self._set_past(await self._host.history())
+                await work()
         except HostError as error:
             return error.as_result(replay_safe=not self._tools.has_acted)
         return AttemptResult(replay_safe=not self._tools.has_acted, model=self._model.answered_by)
@@ -62,13 +90,16 @@ class EmbeddedAttempt:
     async def _converse(self) -> None:
         for _ in range(self._settings.max_steps):
             reader = await self._ask()
+            reply, is_paused = reader.reply, reader.stop == "paused"
+            self._give_unique_ids(reply)
+            if not self._sends_thoughts:
+                drop_thoughts([reply])
             self._report(reader)
-            reply = reader.reply()
             if reply.calls:
-                reply.results = await self._tools.run(reply.calls)
-            elif not self._steers:
+                await self._tools.run(reply.calls)
+            elif not (self._steers or is_paused):
                 return
-            if reply.calls or reply.text.strip():
+            if reply.calls or reply.text.strip() or is_paused:
                 self._turn.append(reply)
         raise ModelError(
             f"the model had no answer after {self._settings.max_steps} steps; narrow the task, "
@@ -76,21 +107,67 @@ class EmbeddedAttempt:
         )
 
     async def _ask(self) -> Reader:
+        # Earlier reasoning is worth least. It all goes at once, so the prompt cache breaks seldom.
+        earlier = reasoning_tokens(self._earlier)
+        if earlier and self._excess() + earlier + reasoning_tokens(self._turn) > 0:
+            self._drop_earlier_reasoning()
         if self._excess() > 0:
             await self._compact()
-            self._clear_results(self._excess())
+            self._trimmer.clear_old(self._excess())
         if self._excess() > 0:
-            self._cut_results(self._attempt.plan.context_tokens // 2)
+            self._trimmer.cut_newest(self._attempt.plan.context_tokens // 2)
         while True:
             try:
                 return await self._model.ask(self._request())
+            except Refusal as refusal:
+                if not self._leave_out(refusal.said):
+                    raise
             except ContextOverflowError:
                 # The model's window is smaller than the budget that we were given.
                 half = tokens(self._turn) // 2
                 if not (
-                    await self._compact() or self._clear_results(half) or self._cut_results(half)
+                    self._drop_earlier_reasoning()
+                    or await self._compact()
+                    or self._trimmer.clear_old(half)
+                    or self._trimmer.cut_newest(half)
+                    or self._trimmer.drop_images("the request was too big", newest_only=False)
                 ):
                     raise
+
+    def _leave_out(self, said: str) -> bool:
+        """Remove what the provider has refused, if the turn can do without it."""
+        blamed = refused_part(said)
+        if blamed == "reasoning" and (self._drop_earlier_reasoning() or drop_thoughts(self._turn)):
+            self._model.warn(f"the model goes on without its earlier reasoning: {said}")
+            return True
+        if _FIELD_OF_A_THOUGHT.search(said):
+            self._sends_thoughts = False
+            if self._drop_earlier_reasoning() | drop_thoughts(self._turn):
+                return True
+        if replies(self._turn):
+            # The request before this one passed, so new images are suspect whatever the words are.
+            return self._trimmer.drop_images(said, newest_only=blamed != "media")
+        # The host cannot take reasoning out, so here it would fail every later turn.
+        return blamed is None and self._drop_earlier_reasoning()
+
+    def _drop_earlier_reasoning(self) -> bool:
+        had_any = drop_thoughts(self._earlier) | drop_signatures(self._earlier)
+        self._starts_afresh |= had_any
+        return had_any
+
+    def _set_past(self, entries: Sequence[Entry]) -> None:
+        self._past, self._earlier = entries, from_history(entries, self._attempt.route)
+        if self._binds_thoughts:
+            drop_thoughts(self._turn)
+
+    def _give_unique_ids(self, reply: Assistant) -> None:
+        """Some servers give their calls no id, or number those of every reply from zero."""
+        if reply.calls:
+            taken = {call.id for old in replies(self._earlier + self._turn) for call in old.calls}
+            for call in reply.calls:
+                if not call.id or call.id in taken:
+                    call.id = uuid.uuid4().hex[:9]
+                taken.add(call.id)
 
     def _request(self) -> Request:
         self._turn += self._steers
@@ -98,21 +175,32 @@ class EmbeddedAttempt:
         return Request(
             route=self._attempt.route,
             instructions=_instructions(self._attempt),
-            messages=[*from_history(self._past), *self._turn],
+            messages=[*self._earlier, *self._turn],
             tools=self._tools.specs,
             thinking=self._attempt.thinking,
             output_schema=self._attempt.output_schema,
         )
 
     def _report(self, reader: Reader) -> None:
-        for text in reader.texts.values():
-            is_final = not (text.is_commentary or reader.calls)
-            if whole := str(text):
-                self._host.emit(
-                    events.Message(text.item_id, whole, "final" if is_final else "commentary")
-                )
-        if reader.stop == "length":
-            self._host.emit(events.Notice("the reply was cut off at the model's token limit"))
+        reply = reader.reply
+        # The transcript is no exact copy of what was sent, so a bound thought would be void in it.
+        for event in provider_data(
+            reply,
+            self._attempt.route,
+            with_thoughts=not self._binds_thoughts,
+            starts_afresh=self._starts_afresh,
+            refused_images=self._trimmer.refused_images,
+        ):
+            self._host.emit(event)
+        goes_on = bool(reply.calls) or reader.stop == "paused"
+        for text in reply.texts:
+            is_final = not (goes_on or text.phase == "commentary")
+            self._host.emit(
+                events.Message(text.id, text.text, "final" if is_final else "commentary")
+            )
+        if reader.stop == "cut off":
+            why = f"({reader.stop_detail})" if reader.stop_detail else "at the model's token limit"
+            self._model.warn(f"the reply was cut off {why}")
 
     def _excess(self) -> int:
         used = estimate_tokens(self._past) + tokens(self._turn)
@@ -124,21 +212,9 @@ class EmbeddedAttempt:
             return False
         self._host.emit(events.Compaction("started"))
         summary = await summarize(self._model, self._attempt.route, self._past)
-        self._past = [Entry("compaction", summary)]
+        self._set_past([Entry("compaction", summary)])
         self._host.emit(events.Compaction("finished", summary))
         return True
-
-    def _clear_results(self, excess: int) -> bool:
-        if cleared := clear_old_results(self._turn, excess):
-            message = f"to fit the context, the model no longer sees {cleared} older tool result(s)"
-            self._host.emit(events.Notice(message))
-        return bool(cleared)
-
-    def _cut_results(self, room: int) -> bool:
-        if cut := cut_newest_results(self._turn, room):
-            message = f"to fit the context, the model sees only the start of {cut} tool result(s)"
-            self._host.emit(events.Notice(message))
-        return bool(cut)
 
 
 def _instructions(attempt: Attempt) -> str:

@@ -23,7 +23,7 @@ async def summarize(model: Model, route: Route, entries: Sequence[Entry], so_far
     prompt = User(prompt_with_history(_REQUEST, [*earlier, *entries]))
     try:
         request = Request(route=route, instructions=_INSTRUCTIONS, messages=[prompt])
-        summary = (await model.ask(request, quietly=True)).reply().text.strip()
+        summary = (await model.ask(request, quietly=True)).reply.text.strip()
     except ContextOverflowError:
         if (halves := _halves(entries)) is None:
             raise

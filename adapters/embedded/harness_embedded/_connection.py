@@ -1,20 +1,22 @@
 """One streamed request through a vendor's SDK.
 
-The SDK supplies authentication, versioning and the connection pool. Its reply types are passed
+The SDK supplies versioning, tracing and the connection pool. Its reply types are passed
 over: compatible servers bend them, and they cost more to build than the rest of a delta's path.
 """
 
 import importlib
-import json
-from collections.abc import Mapping
+import re
+import ssl
+import time
 from typing import Any
 
 import anyio
 import httpx2
 
-from harness_embedded._apis import Json, Reader
+from harness_embedded._apis import Reader
 from harness_embedded._endpoint import Endpoint
-from harness_embedded._failures import http_failure
+from harness_embedded._failures import http_failure, should_retry
+from harness_protocol import keep_from_forks
 from harness_protocol.errors import (
     AuthError,
     ConfigError,
@@ -29,6 +31,7 @@ MAX_EVENT_BYTES = 64 << 20
 _CONNECT_SECONDS = 10
 _DRAIN_SECONDS = 0.5  # Reading a finished stream to its end lets the connection be used again.
 _CLASSES = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
+_PROXY_REFUSALS = "^40[137]|(?i:auth|password)"
 _NEUTRAL_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version", "x-stainless-")
 
 
@@ -36,75 +39,79 @@ class EmbeddedConnection:
     """A vendor SDK's client for one endpoint. Making one blocks, since it imports the SDK."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint = endpoint
+        self.endpoint = endpoint
+        network = endpoint.network.client_options(may_redirect=False)
         self._sdk = importlib.import_module(endpoint.api.sdk)
         # An SDK would put the path after a query, such as Azure's `?api-version=`.
         base_url, mark, query = endpoint.base_url.partition("?")
         self._path = f"{endpoint.api.path}{mark}{query}"
-        self._client = getattr(self._sdk, _CLASSES[endpoint.api.sdk])(
-            # Given no key, an SDK would look for the user's own.
-            api_key=endpoint.key or "unused",
-            base_url=endpoint.api.root(base_url),
-            max_retries=0,
-            http_client=self._sdk.DefaultAsyncHttpxClient(follow_redirects=False),
-        )
-        self._headers = self._own_headers()
+        try:
+            self._client = getattr(self._sdk, _CLASSES[endpoint.api.sdk])(
+                api_key="unused",  # Given no key, an SDK would look for the user's own.
+                base_url=endpoint.api.root(base_url),
+                max_retries=0,
+                http_client=self._sdk.DefaultAsyncHttpxClient(
+                    follow_redirects=False, event_hooks={"request": [_trace]}, **network
+                ),
+            )
+        except httpx2.InvalidURL:
+            raise ConfigError(f"the base URL at {endpoint.host} is not valid; correct it") from None
+        # The SDK adds headers from the environment, whoever serves the URL. The endpoint has those
+        # that are meant for it.
+        added = (name.title() for name in ("Authorization", *self._client.default_headers))
+        unwanted = (name for name in added if not name.lower().startswith(_NEUTRAL_HEADERS))
+        self._headers = dict.fromkeys(unwanted, self._sdk.Omit()) | endpoint.headers
 
     async def aclose(self) -> None:
         await self._client.close()
 
-    async def stream(
-        self, body: Json, headers: Mapping[str, str], reader: Reader, stall_seconds: float
-    ) -> None:
+    async def stream(self, body: bytes, reader: Reader, stall_seconds: float) -> None:
         """Feed the reply's events to `reader`. Raises a `HostError` that names the cause."""
         try:
-            response = await self._post(body, headers, stall_seconds)
+            response = await self._post(body, stall_seconds)
             try:
                 reader.answered_by = response.headers.get("openai-model")
+                reader.should_retry = should_retry(response.status_code, response.headers)
                 await _read(response, reader)
             finally:
                 with anyio.move_on_after(1, shield=True):
                     await response.aclose()
         except self._sdk.APIStatusError as error:
-            refusal = error.response
-            failure = http_failure(refusal.status_code, refusal.content, refusal.headers)
-            if isinstance(failure, AuthError) and self._endpoint.key is None:
-                failure = AuthError(f"{failure.message} (none is set for {self._endpoint.host})")
-            raise failure from None
+            reader.should_retry = should_retry(error.response.status_code, error.response.headers)
+            raise self._status_failure(error.response) from None
         except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
             cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error
             raise self._transport_failure(cause or error, stall_seconds) from None
 
-    async def _post(
-        self, body: Json, headers: Mapping[str, str], stall_seconds: float
-    ) -> httpx2.Response:
-        given = {name.title(): value.strip() for name, value in headers.items()}
+    async def _post(self, body: bytes, stall_seconds: float) -> httpx2.Response:
         response: httpx2.Response = await self._client.post(
             self._path,
             cast_to=httpx2.Response,
-            content=json.dumps(body, ensure_ascii=False).encode(errors="replace"),
+            content=body,
             stream=True,
             options={
-                "headers": self._headers | given,
+                "headers": self._headers,
                 "timeout": httpx2.Timeout(stall_seconds, connect=_CONNECT_SECONDS),
             },
         )
         return response
 
-    def _own_headers(self) -> dict[str, Any]:
-        endpoint, omit = self._endpoint, self._sdk.Omit()
-        headers: dict[str, Any] = {}
-        if not endpoint.is_vendor:
-            # The SDK adds the vendor's organisation and custom headers from the environment.
-            names = (name.title() for name in self._client.default_headers)
-            headers = {n: omit for n in names if not n.lower().startswith(_NEUTRAL_HEADERS)}
-        headers["Authorization"] = f"Bearer {endpoint.key}" if endpoint.key else omit
-        if endpoint.key and endpoint.api.key_header:
-            headers[endpoint.api.key_header] = endpoint.key
-        return headers
+    def _status_failure(self, response: httpx2.Response) -> HostError:
+        if response.status_code == 407 and self.endpoint.network.proxy:
+            return self._proxy_refusal("HTTP 407")
+        failure = http_failure(response.status_code, response.content, response.headers)
+        if isinstance(failure, AuthError) and self.endpoint.key is None:
+            return AuthError(f"{failure.message} (none is set for {self.endpoint.host})")
+        return failure
+
+    def _proxy_refusal(self, said: object) -> ConfigError:
+        return ConfigError(
+            f"the proxy in {self.endpoint.network.proxy_variable} refused to connect to "
+            f"{self.endpoint.host} ({said}); check its login, or exempt the host in NO_PROXY"
+        )
 
     def _transport_failure(self, cause: BaseException, stall_seconds: float) -> HostError:
-        host = self._endpoint.host
+        host, network = self.endpoint.host, self.endpoint.network
         if isinstance(cause, httpx2.ReadTimeout):
             return StalledError(
                 f"{host} sent nothing for {stall_seconds:g} s; if the model is only slow, "
@@ -118,19 +125,47 @@ class EmbeddedConnection:
                     f"{host} sent an event over the limit of {MAX_EVENT_BYTES >> 20} MiB"
                 )
             return ModelError(f"{host} sent no usable stream; check baseUrl and api ({cause})")
+        if isinstance(cause, httpx2.ProxyError) and re.search(_PROXY_REFUSALS, str(cause)):
+            return self._proxy_refusal(cause)
+        untrusted = _certificate_error(cause)
+        failed = (
+            f"the connection to {host} failed ({str(untrusted or cause) or type(cause).__name__})"
+        )
+        if untrusted:
+            if network.ca_variable:
+                return ConfigError(f"{failed}; check the certificates in {network.ca_variable}")
+            return OverloadedError(f"{failed}; to trust a private CA, name it in SSL_CERT_FILE")
+        proxy = f", and so is the proxy in {network.proxy_variable}," if network.proxy else ""
         return OverloadedError(
-            f"the connection to {host} failed ({str(cause) or type(cause).__name__}); "
-            "check that the server is up and that baseUrl is right"
+            f"{failed}; check that the server is up{proxy} and that baseUrl is right"
         )
 
 
+def _certificate_error(error: BaseException | None) -> BaseException | None:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+async def _trace(request: httpx2.Request) -> None:
+    """Keep new connections from forks, or the provider would not see an interrupt close one."""
+
+    async def on_step(step: str, facts: dict[str, Any]) -> None:
+        if step.endswith(".connect_tcp.complete"):
+            keep_from_forks(facts["return_value"].get_extra_info("socket"))
+
+    request.extensions["trace"] = on_step
+
+
 async def _read(response: httpx2.Response, reader: Reader) -> None:
+    response.encoding = "utf-8-sig"  # As for every event stream, whatever its header says.
     # We leave the loop by cancelling it, since `break` would leave the generators under it open.
     failure: HostError | None = None
     with anyio.CancelScope() as reading:
         async for event in httpx2.EventSource(response, max_event_size=MAX_EVENT_BYTES):
             if failure or reader.is_over or not event.data:
                 continue
+            reader.first_chunk = reader.first_chunk or (time.time(), event.data)
             try:
                 reader.feed(event.data)
             except HostError as error:

@@ -55,6 +55,7 @@ class EmbeddedHarness(Harness):
 
     async def open(self, context: HarnessContext) -> None:
         self._pool = ConnectionPool(context.secrets)
+        self._host_state_dir = context.host_state_dir
 
     async def aclose(self) -> None:
         await self._pool.aclose()
@@ -87,4 +88,4 @@ class EmbeddedHarness(Harness):
     def _new_attempt(self, attempt: Attempt, host: HostLink) -> "EmbeddedAttempt":
         from harness_embedded._attempt import EmbeddedAttempt
 
-        return EmbeddedAttempt(attempt, host, self._pool, self._settings)
+        return EmbeddedAttempt(attempt, host, self._pool, self._settings, self._host_state_dir)

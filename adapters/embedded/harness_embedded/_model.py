@@ -1,16 +1,25 @@
 """The model of one attempt: requests, their retries, and the tokens that they used."""
 
 import random
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
 
 import anyio
+import anyio.to_thread
+import msgspec
 from msgspec.structs import astuple
 
+from harness_embedded._adjustments import Adjustments
 from harness_embedded._apis import Reader, Request
-from harness_embedded._endpoint import Endpoint
-from harness_embedded._pool import ConnectionPool
+from harness_embedded._conversation import User
+from harness_embedded._failures import Refusal
+from harness_embedded._model_calls import reported
 from harness_embedded._settings import Settings
-from harness_protocol import HostLink, Route, TokenUsage, events
-from harness_protocol.errors import ModelError, OverloadedError
+from harness_protocol import HostLink, Route, TokenUsage, events, plain_json
+from harness_protocol.errors import HostError, InvalidOutputError, ModelError, OverloadedError
+
+if TYPE_CHECKING:
+    from harness_embedded._connection import EmbeddedConnection
 
 # Short on purpose: behind a provider that is down, a fallback model may be waiting.
 _FIRST_DELAY_SECONDS = 0.25
@@ -24,45 +33,81 @@ class Model:
     """
 
     def __init__(
-        self, route: Route, host: HostLink, pool: ConnectionPool, settings: Settings
+        self,
+        route: Route,
+        host: HostLink,
+        connection: "EmbeddedConnection",
+        settings: Settings,
+        *,
+        traced: bool,
     ) -> None:
-        self._route, self._host, self._pool, self._settings = route, host, pool, settings
-        self._endpoint = Endpoint.of(route)
+        self._route, self._host, self._settings, self._traced = route, host, settings, traced
+        self._connection, self._endpoint = connection, connection.endpoint
+        self._adjustments = Adjustments(self._endpoint.api, route, self.warn)
         self._usage = TokenUsage()
         self.answered_by: str | None = None
+
+    def warn(self, message: str) -> None:
+        self._host.emit(events.Notice(message))
 
     async def ask(self, request: Request, *, quietly: bool = False) -> Reader:
         """One whole reply, streamed to the host unless `quietly`. Raises a `HostError`."""
         retries = 0
         while True:
+            sent = self._adjustments.apply(request)
             reader = self._endpoint.api.reader((lambda _: None) if quietly else self._host.emit)
             try:
-                await self._read(request, reader)
-            except ModelError as error:
+                with reported(reader, self._host.emit) if self._traced else nullcontext():
+                    await self._read(sent, reader)
+            except (ModelError, InvalidOutputError) as error:
+                if isinstance(error, Refusal) and self._adjustments.learn(sent, error.said):
+                    reader.discard()
+                    continue
                 retries += 1
-                delay = _delay(error, retries)
+                delay = _delay(error, reader.should_retry, retries)
                 if delay is None or retries > self._settings.max_retries:
                     raise
-                for text in () if quietly else reader.texts.values():
-                    self._host.emit(events.MessageDiscarded(text.item_id))
+                reader.discard()
                 count = f"retry {retries} of {self._settings.max_retries}"
                 self._host.emit(events.Notice(f"{count}: {error.message}", "retry"))
                 await anyio.sleep(delay)
             else:
+                if reader.has_reasoned or reader.usage.reasoning_tokens:
+                    self._adjustments.note_reasoning(sent, request.thinking)
                 return reader
 
     async def _read(self, request: Request, reader: Reader) -> None:
-        connection = await self._pool.get(self._endpoint)
-        body = self._endpoint.api.body(request)
+        if _has_media(request):  # Encoding a turn's images can take tenths of a second.
+            body = await anyio.to_thread.run_sync(self._encode, request, abandon_on_cancel=True)
+        else:
+            body = self._encode(request)
         try:
-            await connection.stream(body, self._route.headers, reader, self._settings.stall_seconds)
+            await self._connection.stream(body, reader, self._settings.stall_seconds)
         finally:
             self._count(reader.usage)
         self._note_reroute(reader.answered_by)
+        if reader.stop == "refused":
+            why = f" ({reader.stop_detail})" if reader.stop_detail else ""
+            raise ModelError(
+                f"the provider's content filter stopped the reply{why}; rephrase the prompt"
+            )
+        reader.finish()
         if reader.stop is None:
             raise OverloadedError(f"the reply from {self._endpoint.host} broke off; try again")
-        if reader.stop == "refused":
-            raise ModelError("the provider's content filter stopped the reply; rephrase the prompt")
+        if reader.stop == "off schema":
+            reader.discard()
+            reader.should_retry = reader.should_retry is not False
+            kind = InvalidOutputError if request.output_schema else ModelError
+            raise kind("the reply did not match its schema (schema_enforcement_failed); try again")
+        if reader.flaw:
+            self.warn(f"a part of the provider's stream was skipped: {reader.flaw}")
+
+    def _encode(self, request: Request) -> bytes:
+        body = self._endpoint.api.body(request)
+        try:
+            return msgspec.json.encode(body)
+        except UnicodeEncodeError:  # A file's name, for one, can hold a lone surrogate.
+            return msgspec.json.encode(plain_json(body))
 
     def _count(self, usage: TokenUsage) -> None:
         if usage != TokenUsage():
@@ -81,9 +126,19 @@ class Model:
             self._host.emit(events.Notice(message, "reroute"))
 
 
-def _delay(error: ModelError, retries: int) -> float | None:
+def _has_media(request: Request) -> bool:
+    return any(
+        content.media
+        for message in request.messages
+        for content in (
+            [message] if isinstance(message, User) else (c.result for c in message.calls)
+        )
+    )
+
+
+def _delay(error: HostError, should_retry: bool | None, retries: int) -> float | None:
     """How long to wait before a retry, or None if it is not worth one."""
-    if not error.retryable:
+    if not (error.retryable if should_retry is None else should_retry):
         return None
     if (asked := error.retry_after_seconds) is not None:
         return asked if asked <= _LONGEST_DELAY_SECONDS else None

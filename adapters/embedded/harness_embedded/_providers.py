@@ -4,13 +4,16 @@ import os
 
 from harness_protocol import AuthState, Provider
 
+# Where a vendor's SDK looks for a bearer token, if it finds no key.
+TOKEN_VARIABLES = {"anthropic": "ANTHROPIC_AUTH_TOKEN"}
+
 
 def _provider(id: str, api: str, *models: str) -> Provider:
     key_env = f"{id.upper()}_API_KEY"
 
     def auth() -> AuthState:
-        if os.environ.get(key_env):
-            return AuthState("ready", key_env)
+        for variable in filter(os.getenv, (key_env, TOKEN_VARIABLES.get(id, ""))):
+            return AuthState("ready", variable)
         return AuthState("missing", f"set {key_env}, or models.providers.{id}.apiKey in the config")
 
     return Provider(

@@ -1,26 +1,23 @@
-"""Chat Completions, as OpenAI, Ollama, llama.cpp, vLLM and Gemini serve it."""
+"""Chat Completions, as OpenAI serves it, and as the many servers that follow it do."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 
-from harness_embedded._apis._api import (
-    Api,
-    Emit,
-    Json,
-    Reader,
-    Request,
-    decode,
-    effort,
-    token_usage,
-)
-from harness_embedded._conversation import Assistant, Call, Message, User, visible
+from harness_embedded._apis._api import Api, Request, effort
+from harness_embedded._apis._reader import Emit, Json, Reader, Stop, as_json_text, token_usage
+from harness_embedded._conversation import Call, Message, Thought, User, visible
 from harness_embedded._failures import provider_failure
 from harness_protocol import ToolSpec
 from harness_protocol.errors import OverloadedError
-from harness_protocol.plan import is_strict
+from harness_protocol.plan import output_format, repair_policy
+
+_GAVE_UP = ("error", "abort", "insufficient_system_resource", "network_error")
+_STOPS: dict[str, Stop] = {"length": "cut off", "model_length": "cut off"}
+_OPENAI_HOSTS = ("api.openai.com", ".openai.azure.com")
 
 
 class _Function(Struct):
@@ -36,11 +33,20 @@ class _CallDelta(Struct):
     extra_content: Any = None
 
 
+class _Piece(Struct):
+    """Mistral's reasoning models send their content as a list of these."""
+
+    text: str | None = None
+    thinking: "list[_Piece] | str | None" = None
+
+
 class _Delta(Struct):
-    content: str | None = None
+    content: str | list[_Piece] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    reasoning_details: list[Json] | None = None  # OpenRouter's, with the signatures.
+    extra_content: Any = None
     tool_calls: list[_CallDelta] | None = None
 
 
@@ -58,63 +64,103 @@ class _Details(Struct):
 class _Usage(Struct):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_cache_hit_tokens: int | None = None  # DeepSeek's.
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
 
 
 class _Chunk(Struct):
+    type: Any = ""
+    object: Any = None
+    code: Any = None
+    message: Any = None
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
 
 
-_CHUNK = msgspec.json.Decoder(_Chunk)
-
-
 class _CompletionsReader(Reader):
+    decoder = msgspec.json.Decoder(_Chunk)
+
     def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         self._open_calls: dict[int, Call] = {}
         self._reasoning: dict[str, list[str]] = {}
+        self._details: list[Json] = []
+        self._signature: Any = None
 
-    def feed(self, data: str) -> None:
-        if data == "[DONE]":
-            self.stop, self.is_over = self.stop or "done", True
-            return
-        chunk = decode(_CHUNK, data)
-        if chunk.error:
-            raise provider_failure(chunk.error)
-        if usage := chunk.usage:
+    def finish(self) -> None:
+        fields: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
+        if self._details:
+            fields["reasoning_details"] = self._details
+        if self._signature:
+            fields["extra_content"] = self._signature
+        if fields:
+            self.reply.parts.insert(0, Thought(fields))
+        super().finish()
+
+    def _done(self) -> None:
+        self.stop, self.is_over = self.stop or "done", True
+
+    def _take(self, event: _Chunk) -> None:
+        if event.error or event.object == "error":  # vLLM has sent the second form.
+            raise provider_failure(event.error or {"code": event.code, "message": event.message})
+        if usage := event.usage:
             cached = (usage.prompt_tokens_details or _Details()).cached_tokens
+            cached = usage.prompt_cache_hit_tokens if cached is None else cached
             thought = (usage.completion_tokens_details or _Details()).reasoning_tokens
             self.usage = token_usage(usage.prompt_tokens, usage.completion_tokens, cached, thought)
-        for choice in (chunk.choices or ())[:1]:
+        for choice in (event.choices or ())[:1]:
             if choice.error:
                 raise provider_failure(choice.error)
-            if choice.finish_reason in ("error", "abort"):
+            if choice.finish_reason in _GAVE_UP:
                 raise OverloadedError("the provider gave up on its reply; try again")
             if choice.delta:
-                self._take(choice.delta)
+                self._take_reasoning(choice.delta)
+                self._take_content(choice.delta.content or choice.delta.refusal)
+                self._take_calls(choice.delta)
             if reason := choice.finish_reason:
-                filtered = reason.startswith("content_filter")
-                self.stop = "refused" if filtered else "length" if reason == "length" else "done"
+                is_filtered = reason.startswith("content_filter")
+                self.stop = "refused" if is_filtered else _STOPS.get(reason, "done")
 
-    def reply(self) -> Assistant:
-        self.thoughts = [{name: "".join(pieces)} for name, pieces in self._reasoning.items()]
-        return super().reply()
+    def _take_reasoning(self, delta: _Delta) -> None:
+        if plain := delta.reasoning_content or delta.reasoning:
+            self._reason("reasoning_content" if delta.reasoning_content else "reasoning", plain)
+        self._signature = delta.extra_content or self._signature
+        for detail in delta.reasoning_details or ():
+            field = "summary" if "summary" in detail else "text"
+            text = detail[field] if isinstance(detail.get(field), str) else ""
+            self._think(None if plain else text)
+            # A signature holds only for the whole text, which comes in fragments.
+            if self._details and _continues(detail, last := self._details[-1]):
+                whole = f"{last.get(field) or ''}{text}"
+                last |= {name: value for name, value in detail.items() if value}
+                last |= {field: whole} if whole else {}
+            else:
+                self._details.append(detail)
 
-    def _take(self, delta: _Delta) -> None:
-        if thought := delta.reasoning_content or delta.reasoning:
-            name = "reasoning_content" if delta.reasoning_content else "reasoning"
-            self._reasoning.setdefault(name, []).append(thought)
-            self._think(thought)
-        self._say(0, delta.content or delta.refusal)
+    def _take_content(self, content: str | list[_Piece] | None) -> None:
+        if not isinstance(content, list):
+            self._say(0, content)
+            return
+        for piece in content:
+            inner = piece.thinking or ""
+            whole = inner if isinstance(inner, str) else "".join(p.text or "" for p in inner)
+            self._reason("thinking", whole)
+            self._say(0, piece.text)
+
+    def _reason(self, field: str, piece: str | None) -> None:
+        if piece:
+            self._reasoning.setdefault(field, []).append(piece)
+            self._think(piece)
+
+    def _take_calls(self, delta: _Delta) -> None:
         for part in delta.tool_calls or ():
             function = part.function or _Function()
             call = self._call_for(part, function)
             call.name = call.name or function.name or ""
             if isinstance(function.arguments, dict):
-                call.text = msgspec.json.encode(function.arguments).decode()
+                call.text = as_json_text(function.arguments)
             else:
                 call.text += function.arguments or ""
             if part.extra_content:
@@ -126,31 +172,50 @@ class _CompletionsReader(Reader):
         if call is None or (
             part.id != call.id if part.id else function.name and call.text.endswith("}")
         ):
-            call = self._open_calls[part.index or 0] = Call(part.id or "", "")
-            self.calls.append(call)
+            call = self._open_calls[part.index or 0] = self._add(Call(part.id or "", ""))
         return call
+
+
+def _continues(detail: Json, last: Json) -> bool:
+    return (
+        detail.get("type") in ("reasoning.text", "reasoning.summary")
+        and all(detail.get(name) == last.get(name) for name in ("type", "index"))
+        and not last.get("signature")
+    )
 
 
 class Completions(Api):
     sdk = "openai"
     path = "/chat/completions"
     reader = _CompletionsReader
+    quirks: ClassVar[Mapping[str, str]] = {
+        "max_completion_tokens": r"max_tokens.*max_completion_tokens",
+        "reasoning_content": r"reasoning_content.*(passed back|is missing)|Missing .?reasoning_c",
+        "no stream_options": r"stream_options",
+    }
+
+    def _spellings(self, request: Request) -> dict[str, str]:
+        route, new = request.route, "max_completion_tokens"
+        if new in request.quirks:
+            return {"maxTokens": new, "max_tokens": new}
+        # OpenAI's reasoning models refuse the old name, and some other servers ignore the new one.
+        host = urlsplit(route.base_url or "").hostname or ""
+        is_openai = route.provider == "openai" or host.endswith(_OPENAI_HOSTS)
+        return {"maxTokens": new if is_openai else "max_tokens"}
 
     def _body(self, request: Request) -> Json:
         is_openai = request.route.provider == "openai"
         body: Json = {
-            "messages": [
-                {"role": "system", "content": request.instructions},
-                *(item for message in _alternating(request.messages) for item in _items(message)),
-            ],
+            "messages": [{"role": "system", "content": request.instructions}, *_messages(request)],
             "tools": [_tool(tool, is_openai) for tool in request.tools] or None,
-            "stream_options": {"include_usage": True},
             "reasoning_effort": effort(request.thinking),
         }
+        if "no stream_options" not in request.quirks:
+            body["stream_options"] = {"include_usage": True}
         # Only OpenAI gets the format. Other servers force it on every reply, so the model could
         # never call a tool.
-        if is_openai and (schema := request.output_schema) and schema.get("type") == "object":
-            named = {"name": "answer", "schema": schema, "strict": is_strict(schema)}
+        if is_openai and (form := output_format(request.output_schema, request.route)):
+            named = {"name": "answer", **form}
             body["response_format"] = {"type": "json_schema", "json_schema": named}
         return body
 
@@ -159,6 +224,23 @@ def _tool(tool: ToolSpec, is_openai: bool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
     strict = {"strict": True} if is_openai and tool.strict else {}
     return {"type": "function", "function": function | strict}
+
+
+def _messages(request: Request) -> Iterator[Json]:
+    items = [item for message in _alternating(request.messages) for item in _items(message)]
+    # DeepSeek and Kimi want the field on every reply, even one that another model wrote.
+    needs_reasoning = "reasoning_content" in request.quirks or any(
+        "reasoning_content" in item for item in items
+    )
+    is_mistral = repair_policy(request.route).call_ids == "nine-alphanumerics"
+    last_role = ""
+    for item in items:
+        if item["role"] == "assistant" and needs_reasoning:
+            item.setdefault("reasoning_content", "")
+        if is_mistral and (last_role, item["role"]) == ("tool", "user"):  # It refuses that order.
+            yield {"role": "assistant", "content": "I have the results."}
+        last_role = item["role"]
+        yield item
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:
@@ -183,14 +265,17 @@ def _items(message: Message) -> Iterator[Json]:
         return
     item: Json = {"role": "assistant", "content": message.text}
     for thought in message.thoughts:
-        item |= thought
+        item |= thought.data
+    if thinking := item.pop("thinking", None):
+        pieces = [{"type": "thinking", "thinking": [{"type": "text", "text": thinking}]}]
+        item["content"] = pieces + [{"type": "text", "text": message.text}] * bool(message.text)
     if message.calls:
         item["tool_calls"] = [_call(call) for call in message.calls]
     yield item
-    for call, result in message.answered:
-        yield {"role": "tool", "tool_call_id": call.id, "content": visible(result)[0]}
+    for call in message.calls:
+        yield {"role": "tool", "tool_call_id": call.id, "content": visible(call.result)[0]}
     # A tool message holds only text, so the tools' images follow in a user message.
-    if images := [image for result in message.results for image in visible(result)[1]]:
+    if images := [image for call in message.calls for image in visible(call.result)[1]]:
         yield from _items(User("The images that the tools returned:", tuple(images)))
 
 

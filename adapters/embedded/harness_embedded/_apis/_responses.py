@@ -1,28 +1,21 @@
 """OpenAI's Responses API, without server-side state."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
 import msgspec
 from msgspec import Struct
 
-from harness_embedded._apis._api import (
-    Api,
-    Emit,
-    Json,
-    Reader,
-    Request,
-    decode,
-    effort,
-    token_usage,
-)
-from harness_embedded._conversation import Call, Message, User, visible
+from harness_embedded._apis._api import Api, Request, effort
+from harness_embedded._apis._reader import Emit, Json, Reader, as_json_text, token_usage
+from harness_embedded._conversation import Call, Message, Opaque, Text, Thought, User, visible
 from harness_embedded._failures import provider_failure
 from harness_protocol import ToolResult
-from harness_protocol.plan import is_strict
+from harness_protocol.plan import output_format
 
 _REASONS_BY_DEFAULT = re.compile(r"gpt-[5-9]|o\d|codex")
+_OF_A_THOUGHT = ("type", "id", "summary", "content", "encrypted_content")
 _KNOWN = (
     *("error", "keepalive", "response.created", "response.queued", "response.in_progress"),
     *("response.output_", "response.content_part", "response.refusal", "response.reasoning"),
@@ -44,13 +37,13 @@ class _Usage(Struct):
 
 
 class _Response(Struct):
+    output: list[Json] | None = None
     usage: _Usage | None = None
     incomplete_details: _Details | None = None
     error: Any = None
 
 
-class _Part(Struct, omit_defaults=True):
-    type: str
+class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
 
@@ -61,9 +54,9 @@ class _Item(Struct):
     phase: str | None = None
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: Any = None
     content: list[_Part] | None = None
-    summary: list[_Part] | None = None
     encrypted_content: str | None = None
 
 
@@ -71,27 +64,24 @@ class _Event(Struct):
     type: str = ""
     delta: Any = None
     summary_index: int | None = None
-    item: _Item = msgspec.field(default_factory=_Item)
+    item: Json = {}
     response: _Response = msgspec.field(default_factory=_Response)
     error: Any = None
     code: Any = None
     message: Any = None
 
 
-_EVENT = msgspec.json.Decoder(_Event)
-
-
 class _ResponsesReader(Reader):
+    decoder = msgspec.json.Decoder(_Event)
+    known = _KNOWN
+
     def __init__(self, emit: Emit) -> None:
         super().__init__(emit)
         # This count is the key of the open message, since not every server numbers its items.
         self._messages_done = 0
         self._taken: list[_Item] = []
 
-    def feed(self, data: str) -> None:
-        if data == "[DONE]" or self._passed_on(data, _KNOWN):
-            return
-        event = decode(_EVENT, data)
+    def _take(self, event: _Event) -> None:
         if event.error or event.type == "error":
             raise provider_failure(event.error or {"code": event.code, "message": event.message})
         match event.type.removeprefix("response."):
@@ -104,37 +94,47 @@ class _ResponsesReader(Reader):
             case "reasoning_summary_part.added" if event.summary_index:
                 self._think("\n\n")
             case "output_item.done":
-                self._take(event.item)
+                self._take_item(event.item)
             case "completed" | "incomplete":
-                self._finish(event.response)
+                self._end(event.response, is_whole=event.type.endswith("completed"))
             case "failed":
                 raise provider_failure(event.response.error)
 
-    def _take(self, item: _Item) -> None:
+    def _take_item(self, fields: Json) -> None:
+        item = self._convert(fields, _Item, is_call=fields.get("type") == "function_call")
         if (item.id or item.call_id) and item in self._taken:
             return
         self._taken.append(item)
         if item.type == "function_call":
-            self.calls.append(Call(item.call_id or "", item.name or "", str(item.arguments or "")))
+            extra = {"namespace": item.namespace} if item.namespace else {}
+            self._add(
+                Call(item.call_id or "", item.name or "", as_json_text(item.arguments), extra)
+            )
         elif item.type == "reasoning" and (item.encrypted_content or item.content):
-            thought = {"type": item.type, "id": item.id, "summary": item.summary or []}
-            secret = {"encrypted_content": item.encrypted_content, "content": item.content}
-            thought |= {name: value for name, value in secret.items() if value}
-            self.thoughts.append(msgspec.to_builtins(thought))
+            given = {name: fields[name] for name in _OF_A_THOUGHT if fields.get(name)}
+            self._add(Thought({"summary": [], **given}))
         elif item.type == "message":
             text = self._text(self._messages_done)
-            text.is_commentary = item.phase == "commentary"
-            if whole := "".join(part.text or part.refusal or "" for part in item.content or ()):
-                text.pieces = [whole]
+            text.phase = item.phase
+            text.text = "".join(part.text or part.refusal or "" for part in item.content or ())
             self._messages_done += 1
+        elif item.type not in ("", "reasoning"):
+            self._add(Opaque(fields))
 
-    def _finish(self, response: _Response) -> None:
+    def _end(self, response: _Response, *, is_whole: bool) -> None:
+        # Some servers send their items only here.
+        for fields in () if self._taken else response.output or ():
+            self._take_item(fields)
         if usage := response.usage:
             cached = (usage.input_tokens_details or _Details()).cached_tokens
             reasoning = (usage.output_tokens_details or _Details()).reasoning_tokens
             self.usage = token_usage(usage.input_tokens, usage.output_tokens, cached, reasoning)
         reason = response.incomplete_details and response.incomplete_details.reason
-        self.stop = "refused" if reason == "content_filter" else "length" if reason else "done"
+        if reason == "content_filter":
+            self.stop = "refused"
+        else:
+            self.stop = "done" if is_whole and not reason else "cut off"
+            self.stop_detail = "" if reason == "max_output_tokens" else reason or ""
         self.is_over = True
 
 
@@ -142,7 +142,13 @@ class Responses(Api):
     sdk = "openai"
     path = "/responses"
     reader = _ResponsesReader
-    max_tokens = "max_output_tokens"
+    quirks: ClassVar[Mapping[str, str]] = {
+        "no summary": r"reasoning summaries|reasoning\.summary",  # Not for every organisation.
+        "no encryption": r"(?i)encrypted content is not supported",
+    }
+
+    def _spellings(self, request: Request) -> dict[str, str]:
+        return {"maxTokens": "max_output_tokens"}
 
     def _body(self, request: Request) -> Json:
         tools = [
@@ -162,12 +168,13 @@ class Responses(Api):
             "store": False,
         }
         if request.thinking:
-            body["reasoning"] = {"effort": effort(request.thinking), "summary": "auto"}
-        if request.thinking or _REASONS_BY_DEFAULT.match(request.route.model):
+            summary = {} if "no summary" in request.quirks else {"summary": "auto"}
+            body["reasoning"] = {"effort": effort(request.thinking), **summary}
+        reasons = request.thinking or _REASONS_BY_DEFAULT.match(request.route.model)
+        if reasons and "no encryption" not in request.quirks:
             body["include"] = ["reasoning.encrypted_content"]
-        if (schema := request.output_schema) and schema.get("type") == "object":
-            named = {"name": "answer", "schema": schema, "strict": is_strict(schema)}
-            body["text"] = {"format": {"type": "json_schema", **named}}
+        if form := output_format(request.output_schema, request.route):
+            body["text"] = {"format": {"type": "json_schema", "name": "answer", **form}}
         return body
 
 
@@ -175,15 +182,18 @@ def _items(message: Message) -> Iterator[Json]:
     if isinstance(message, User):
         yield {"type": "message", "role": "user", "content": _parts(message)}
         return
-    yield from message.thoughts
-    if message.text:
-        content = [{"type": "output_text", "text": message.text, "annotations": []}]
-        yield {"type": "message", "role": "assistant", "content": content}
+    for part in message.parts:
+        if isinstance(part, Call):
+            named = {"call_id": part.id, "name": part.name, "arguments": part.arguments_json}
+            yield {"type": "function_call", **named, **part.extra}
+        elif not isinstance(part, Text):
+            yield part.data
+        elif part.text:
+            content = [{"type": "output_text", "text": part.text, "annotations": []}]
+            phase = {"phase": part.phase} if part.phase else {}
+            yield {"type": "message", "role": "assistant", "content": content, **phase}
     for call in message.calls:
-        named = {"call_id": call.id, "name": call.name, "arguments": call.arguments_json}
-        yield {"type": "function_call", **named}
-    for call, result in message.answered:
-        parts = _parts(result)
+        parts = _parts(call.result)
         output = parts if len(parts) > 1 else parts[0]["text"]
         yield {"type": "function_call_output", "call_id": call.id, "output": output}
 

@@ -1,4 +1,4 @@
-"""`read`, `write` and `edit`, which never leave the workspace."""
+"""`read`, `write` and `edit`, which never leave the workspace, or touch the host's state."""
 
 import os
 import re
@@ -18,6 +18,7 @@ from harness_embedded._tools._native import (
     Refused,
     described,
 )
+from harness_embedded._tools._state import is_host_state
 from harness_protocol import Media
 
 MAX_FILE_BYTES = 32 << 20
@@ -37,6 +38,7 @@ class _FileTool(NativeTool):
         return self.path
 
     async def run(self, context: CallContext) -> NativeResult:
+        # A stopped turn waits for the thread, so that no file changes after the turn has ended.
         return await anyio.to_thread.run_sync(lambda: self._apply(self._resolve(context)))
 
     def _resolve(self, context: CallContext) -> Path:
@@ -47,6 +49,8 @@ class _FileTool(NativeTool):
         # At a loop, `realpath` gives up, and leaves the links after it unresolved.
         if any(part.is_symlink() for part in (path, *path.parents)):
             raise ValueError(f"{self.path} has a symbolic link that cannot be resolved.")
+        if context.host_state_dir and is_host_state(path, context.host_state_dir, root):
+            raise Refused(f"{self.path} is part of the host's state, which tools may not use.")
         # Git runs what its hooks and config name, which would be a way to run code unasked.
         in_git = ".git" in (part.lower() for part in path.relative_to(root).parts)
         if in_git and self.needs_write_access and context.access != "full":

@@ -6,6 +6,7 @@ A tool is a struct whose fields are its arguments, and whose docstring the model
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
@@ -25,6 +26,7 @@ class CallContext:
 
     workspace: str
     access: Access
+    host_state_dir: Path | None
     on_output: Callable[[str], None]
 
 

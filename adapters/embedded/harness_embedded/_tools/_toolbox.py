@@ -1,12 +1,14 @@
 """The tools of one attempt, and the checks that a native call must pass."""
 
-import uuid
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import anyio
+import anyio.lowlevel
 import msgspec
+from msgspec.structs import replace
 
 from harness_embedded._conversation import Call
 from harness_embedded._tools._exec import Exec
@@ -50,40 +52,34 @@ class Toolbox:
     `has_acted` says that a native tool may have run, so the attempt is not safe to replay.
     """
 
-    def __init__(self, attempt: Attempt, host: HostLink) -> None:
-        self._attempt, self._host = attempt, host
-        self._ids: set[str] = set()
+    def __init__(self, attempt: Attempt, host: HostLink, host_state_dir: Path | None) -> None:
+        self._attempt, self._host, self._host_state_dir = attempt, host, host_state_dir
         self.has_acted = False
         offered = [tool for tool in _NATIVE.values() if self._objection(tool) is None]
         dialect = attempt.plan.schema_dialect
         self.specs = [*(_spec(t, dialect) for t in (*offered, _UpdatePlan)), *attempt.tools]
 
-    async def run(self, calls: Sequence[Call]) -> list[ToolResult]:
-        """Run the calls of one reply, and return their results in the same order.
+    async def run(self, calls: Sequence[Call]) -> None:
+        """Run the calls of one reply, and give each its result.
 
         Host tools run concurrently. Native tools share the workspace, so they run one by one.
         """
-        results = [ToolResult()] * len(calls)
 
-        async def run_in_order(indexes: list[int]) -> None:
-            for index in indexes:
-                results[index] = await self._run(calls[index])
+        async def run_in_order(*queue: Call) -> None:
+            for call in queue:
+                await anyio.lowlevel.checkpoint_if_cancelled()  # `exec` starts before it awaits.
+                call.result = await self._run(call)
 
-        native = [index for index, call in enumerate(calls) if call.name in _NATIVE]
         async with anyio.create_task_group() as group:
-            for index, call in enumerate(calls):
+            for call in calls:
                 if call.name not in _NATIVE:
-                    group.start_soon(run_in_order, [index])
-            await run_in_order(native)
-        return results
+                    group.start_soon(run_in_order, call)
+            await run_in_order(*(call for call in calls if call.name in _NATIVE))
 
     async def _run(self, written: Call) -> ToolResult:
-        # Some servers number the calls of every reply from zero.
-        id = written.id if written.id not in self._ids else f"{written.id}-{uuid.uuid4().hex[:8]}"
-        self._ids.add(id)
-        call = ToolCall(id, written.name, written.arguments)
+        call = ToolCall(id := written.id, written.name)
         try:
-            written.parse()
+            call = replace(call, arguments=written.parse())
             if call.name == _UpdatePlan.name:
                 return self._update_plan(msgspec.convert(call.arguments, _UpdatePlan))
             cls = _NATIVE.get(call.name)
@@ -105,6 +101,7 @@ class Toolbox:
         context = CallContext(
             self._attempt.workspace,
             self._attempt.access,
+            self._host_state_dir,
             lambda text: self._host.emit(events.ToolOutput(call.id, text)),
         )
         try:
@@ -126,7 +123,8 @@ class Toolbox:
             verdict = await self._host.check_tool(ToolCall(call.id, tool.policy_name, used))
             if not verdict.allowed:
                 raise Refused(verdict.reason or f"The host blocked this use of {call.name}.")
-        if (approval := tool.approval(context)) and not await self._host.approve(approval):
+        approval = tool.approval(context)
+        if approval and not await self._host.approve(replace(approval, item_id=call.id)):
             raise Refused("This was not approved, and did not run.")
 
     def _objection(self, tool: type[NativeTool]) -> str | None:

@@ -1,0 +1,135 @@
+"""A reply's way into the transcript, and back into the requests of later turns.
+
+An entry holds a text or a call. The rest of what a provider wants back, such as the reasoning that
+led to it, is stored as the entry's `provider_data`.
+"""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import msgspec
+
+from harness_embedded._conversation import Assistant, Call, Message, Text, Thought, User
+from harness_embedded._trimming import checksum, without_images
+from harness_protocol import Entry, Route, ToolResult, entry_text, events
+
+
+class _Kept(msgspec.Struct, omit_defaults=True, rename="camel"):
+    """The `provider_data` of one text or call, which was the part `at` of the reply `reply`.
+
+    `thoughts` came just before it. `starts_afresh` says that the thoughts of the earlier turns had
+    been dropped, and `refused_images` identifies the images that had. Later turns do the same.
+    """
+
+    api: str | None = None
+    model: str = ""
+    reply: str = ""
+    at: int = 0
+    thoughts: list[dict[str, Any]] = []
+    phase: str | None = None
+    call_id: str = ""
+    extra: dict[str, Any] = {}
+    starts_afresh: bool = False
+    refused_images: list[int] = []
+
+
+def provider_data(
+    reply: Assistant,
+    route: Route,
+    *,
+    with_thoughts: bool,
+    starts_afresh: bool,
+    refused_images: list[int],
+) -> Iterator[events.ProviderData]:
+    """The events that store what the reply's entries would lack. A plain reply needs none."""
+    reply_id, thoughts = uuid.uuid4().hex[:12], []
+    found: dict[str, _Kept] = {}
+    for at, part in enumerate(reply.parts):
+        if isinstance(part, Thought) and with_thoughts:
+            thoughts.append(part.data)
+        elif isinstance(part, Call) or (isinstance(part, Text) and part.text.strip()):
+            kept = found[part.id] = _Kept(route.api, route.ref, reply_id, at, thoughts)
+            kept.starts_afresh, kept.refused_images, thoughts = starts_afresh, refused_images, []
+            if isinstance(part, Call):
+                kept.call_id, kept.extra = part.id, part.extra
+            else:
+                kept.phase = part.phase
+    has_news = any(kept.thoughts or kept.phase or kept.extra for kept in found.values())
+    if has_news or starts_afresh or refused_images:
+        for item_id, kept in found.items():
+            yield events.ProviderData(item_id, msgspec.to_builtins(kept))
+
+
+def from_history(entries: Sequence[Entry], route: Route) -> list[Message]:
+    """A repaired transcript as messages. Reasoning goes back only to the model that wrote it."""
+    messages: list[Message] = []
+    call_ids = {entry.call.id for entry in entries if entry.call}
+    ordered = list(_in_order(entries, route))
+    refused_images = {each for _, kept in ordered for each in kept.refused_images}
+    last_reply = ""
+    for entry, kept in ordered:
+        if entry.role == "user":
+            messages.append(User(entry.text, entry.media))
+        elif entry.role == "compaction":
+            messages.append(User(f"A summary of the conversation so far:\n\n{entry.text}"))
+        else:
+            reply = _open_reply(messages, is_same=bool(kept.reply) and kept.reply == last_reply)
+            reply.parts += map(Thought, kept.thoughts)
+            if entry.call is None:
+                _add_text(reply, Text(entry_text(entry), kept.phase))
+            else:
+                # The repair may have changed the id, by which a thought can refer to its call.
+                id = (
+                    kept.call_id if kept.call_id and kept.call_id not in call_ids else entry.call.id
+                )
+                call_ids.add(id)
+                arguments = msgspec.json.encode(entry.call.arguments).decode()
+                result = ToolResult(entry.text, entry.media, entry.status != "completed")
+                if refused_images and checksum(result) in refused_images:
+                    result = without_images(result)
+                reply.parts.append(Call(id, entry.call.name, arguments, kept.extra, result))
+        last_reply = kept.reply
+    return messages
+
+
+def _in_order(entries: Sequence[Entry], route: Route) -> Iterator[tuple[Entry, _Kept]]:
+    """Each entry with its data, in the order of its reply. Calls are stored as they start."""
+    usable: list[_Kept] = []
+    fresh_turn_seen = is_refused = False
+    for entry in reversed(entries):
+        kept = _read(entry)
+        if kept.api != route.api or not kept.model.startswith(f"{route.provider}/"):
+            kept = _Kept()
+        elif kept.model != route.ref:
+            kept = _Kept(reply=kept.reply, at=kept.at, phase=kept.phase)
+        elif is_refused:
+            kept.thoughts, kept.extra = [], {}
+        fresh_turn_seen |= kept.starts_afresh
+        is_refused |= fresh_turn_seen and entry.role == "user"
+        usable.append(kept)
+    pairs = zip(entries, reversed(usable), strict=True)
+    for _, reply in groupby(pairs, key=lambda pair: pair[1].reply):
+        yield from sorted(reply, key=lambda pair: pair[1].at)
+
+
+def _read(entry: Entry) -> _Kept:
+    try:
+        return msgspec.convert(entry.provider_data or {}, _Kept)
+    except msgspec.ValidationError:  # Another harness stored it.
+        return _Kept()
+
+
+def _open_reply(messages: list[Message], *, is_same: bool) -> Assistant:
+    if messages and isinstance(last := messages[-1], Assistant) and (is_same or not last.calls):
+        return last
+    messages.append(reply := Assistant())
+    return reply
+
+
+def _add_text(reply: Assistant, text: Text) -> None:
+    if reply.parts and isinstance(last := reply.parts[-1], Text) and last.phase == text.phase:
+        last.text += f"\n\n{text.text}"
+    else:
+        reply.parts.append(text)
