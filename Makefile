@@ -4,6 +4,7 @@ BIN := .venv/bin
 WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(2 * os.cpu_count(), 16))')
 PYTEST := $(BIN)/pytest --dist worksteal
 NPM := npm install --silent --no-package-lock --no-fund --no-audit --prefix
+CONDA := micromamba create --quiet --yes --override-channels --channel conda-forge --prefix
 
 # Without cached bytecode, every worker would compile pytest's plugins and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,7 +23,8 @@ setup: .venv/.dev
 	touch $@
 
 # Delete .natives to move on to a Codex that was released since.
-natives: .venv/.natives .natives/.installed
+natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.llama \
+	.natives/smollm/model.gguf
 
 .venv/.natives: .venv/.dev
 	$(BIN)/python -m pip install --quiet --editable '.[dev,natives]'
@@ -35,7 +37,27 @@ natives: .venv/.natives .natives/.installed
 	$(NPM) .natives/opencode opencode-ai@1.19.5
 	$(NPM) .natives/gemini @google/gemini-cli@0.72.0
 	$(NPM) .natives/acp-schema @agentclientprotocol/sdk@2.12.1
+	$(NPM) .natives/mcp @modelcontextprotocol/server-everything@2026.8.31 \
+		@modelcontextprotocol/server-filesystem@2026.8.31
 	touch $@
+
+# The official ACP adapters need Node 22 or newer. Under an older one, npm picks old releases.
+.natives/.acp-adapters: Makefile
+	$(CONDA) .natives/node nodejs=24
+	PATH="$(CURDIR)/.natives/node/bin:$$PATH" $(NPM) .natives/acp-adapters \
+		@agentclientprotocol/codex-acp@2.13.0 @agentclientprotocol/claude-agent-acp@0.117.1
+	touch $@
+
+.natives/.llama: Makefile
+	$(CONDA) .natives/llama 'llama.cpp=9222=cpu*'
+	touch $@
+
+# The file gets its name last, so that a conversion that was cut short is done again.
+.natives/smollm/model.gguf: tests/local_model/convert.py | .venv/.natives
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --local-dir $(@D)/source \
+		config.json model.safetensors tokenizer.json tokenizer_config.json
+	$(BIN)/python $< $(@D)/source $@.part
+	mv $@.part $@
 
 demo: setup
 	$(BIN)/harness-host demo

@@ -53,3 +53,22 @@ def opencode():
 
 def gemini():
     return [from_npm("gemini", "gemini"), "--acp"]
+
+
+def acp_adapter(name):
+    """The command of `codex-acp` or `claude-agent-acp`, on a Node that is new enough for them."""
+    return [installed(NATIVES / "node" / "bin" / "node"), from_npm("acp-adapters", name)]
+
+
+def mcp_server(name):
+    """The command of the reference server `everything` or `filesystem`."""
+    return [from_npm("mcp", f"mcp-server-{name}")]
+
+
+def llama_server():
+    return [installed(NATIVES / "llama" / "bin" / "llama-server")]
+
+
+def local_model():
+    """The GGUF file of SmolLM2-135M-Instruct, for `llama_server`."""
+    return installed(NATIVES / "smollm" / "model.gguf")

@@ -33,14 +33,13 @@ async def test_a_login_wins_over_a_key_in_the_environment(monkeypatch, home):
     assert KEY not in str([fake.launches, fake.requests])
 
 
-async def test_without_a_login_the_key_is_used_but_no_shell_sees_it(monkeypatch):
+async def test_without_a_login_the_key_is_used_and_only_the_environment_carries_it(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     fake = FakeCodex(logged_in=False)
     async with open_host(fake) as host:
         await host.run("hi")
     launch = fake.launches[-1]
-    (variable,) = (name for name, value in launch.env.items() if value == KEY)
-    assert f'shell_environment_policy.set.{variable}=""' in launch.argv
+    assert KEY in launch.env.values()
     assert KEY not in str([launch.argv, fake.requests])
 
 

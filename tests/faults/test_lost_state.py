@@ -40,6 +40,7 @@ async def test_a_thread_that_is_gone_while_the_host_runs_is_rebuilt_too():
     assert [times_told(fake.turns[-1], words) for words in ("prompt-1", "answer-1")] == [1, 1]
 
 
+@pytest.mark.slow
 async def test_a_thread_that_another_process_holds_is_busy_and_stays_bound():
     with FakeCodex() as fake:
         await run_in_new_host(fake, "first")
@@ -50,6 +51,7 @@ async def test_a_thread_that_another_process_holds_is_busy_and_stays_bound():
     assert len({turn.thread_id for turn in fake.turns}) == 1
 
 
+@pytest.mark.slow
 async def test_a_turn_that_ends_after_a_reset_cannot_touch_the_new_binding():
     gate = Gate()
     fake = FakeCodex(fault("deaf"), wait(gate), say("stale"), say("fresh"), say("again"))

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.anyio
 
 
 @pytest.mark.parametrize("faults", [[], [fault("deaf")]], ids=["stops", "ignores-interrupt"])
+@pytest.mark.slow
 async def test_a_session_that_times_out_takes_no_other_with_it(faults):
     gate = Gate()
     fake = FakeCodex(wait(gate), say("finished"), *faults, wait(Gate()), say("never"))

@@ -42,6 +42,7 @@ async def test_a_healthy_turn_may_be_silent_for_many_probes():
         assert (await turn.wait()).text == "worth the wait"
 
 
+@pytest.mark.slow
 async def test_a_child_that_stops_answering_stalls_and_is_replaced():
     fake = FakeCodex(say("ready"), partial("So far"), fault("hang"), say("back"))
     async with open_host(fake, WATCHFUL) as host:

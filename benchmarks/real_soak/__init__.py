@@ -1,0 +1,6 @@
+"""The soak on the real programs: `python -m benchmarks.real_soak`.
+
+A supervisor makes a seeded `plan` of acts, serves the scripted `model`, and runs the host in a
+`worker` process, which it kills a few times. The worker plays the `acts` and sends `records` of
+what it saw. The supervisor gathers those in a `ledger`, where the `checks` judge them.
+"""
