@@ -52,10 +52,13 @@ natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.lla
 	$(CONDA) .natives/llama 'llama.cpp=9222=cpu*'
 	touch $@
 
-# The file gets its name last, so that a conversion that was cut short is done again.
+# For several files at once, `hf` first lists the repository, which not every mirror can do.
+# The result gets its name last, so that a conversion that was cut short is done again.
 .natives/smollm/model.gguf: tests/local_model/convert.py | .venv/.natives
-	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --local-dir $(@D)/source \
-		config.json model.safetensors tokenizer.json tokenizer_config.json
+	for file in config.json model.safetensors tokenizer.json tokenizer_config.json; do \
+		$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct $$file \
+			--local-dir $(@D)/source || exit; \
+	done
 	$(BIN)/python $< $(@D)/source $@.part
 	mv $@.part $@
 
