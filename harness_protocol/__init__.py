@@ -64,6 +64,7 @@ from harness_protocol._kit.plain import MAX_NESTING, is_too_deep, plain_json, pl
 from harness_protocol._kit.questions import format_questions, parse_answers
 from harness_protocol._kit.secrets import Secrets
 from harness_protocol._kit.tasks import Tasks, open_tasks
+from harness_protocol._kit.threads import run_in_thread
 from harness_protocol._kit.waits import Waits
 from harness_protocol.errors import HostError
 
@@ -144,5 +145,6 @@ __all__ = [
     "plain_json",
     "plain_text",
     "prompt_with_history",
+    "run_in_thread",
     "serve",
 ]

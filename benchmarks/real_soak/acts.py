@@ -9,7 +9,6 @@ from pathlib import Path
 
 import anyio
 import anyio.abc
-import anyio.to_thread
 import psutil
 
 from benchmarks.real_soak import marks, records
@@ -17,6 +16,7 @@ from benchmarks.real_soak.plan import APPROVALS, INTERRUPTS, SIGNALS, Act
 from benchmarks.real_soak.processes import Child, find_children
 from benchmarks.real_soak.words import word
 from harness_host import Host, HostError, Session, Turn, TurnResult, events
+from harness_protocol import run_in_thread
 
 MODELS = {"claude-cli": "claude-sonnet-4-5"}
 DEFAULT_MODEL = "gpt-5.5"
@@ -166,7 +166,7 @@ class Player:
         """The children that serve this session. Only the Claude CLI has one for each session."""
         runtime = self._act.runtime
         cwd = self._workspace if runtime == "claude-cli" else None
-        return await anyio.to_thread.run_sync(find_children, self._setup.commands[runtime][0], cwd)
+        return await run_in_thread(find_children, self._setup.commands[runtime][0], cwd)
 
     async def _signal(self, children: list[Child], *, task_status: anyio.abc.TaskStatus) -> None:
         """Kill the children, or freeze them for a while."""

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import anyio
-import anyio.to_thread
 import msgspec
 import psutil
 
@@ -15,7 +14,7 @@ from benchmarks.real_soak.acts import Player, read_transcript
 from benchmarks.real_soak.plan import Act
 from harness_codex import CodexHarness
 from harness_host import Host, Tool, tool
-from harness_protocol import HarnessSettings, Manifest, Plugin
+from harness_protocol import HarnessSettings, Manifest, Plugin, run_in_thread
 
 # Long enough for idle threads to be unloaded, and for work that outlived its turn to leave a mark.
 SETTLE_SECONDS = 1.5
@@ -34,7 +33,7 @@ def report(record: records.Record) -> None:
 
 
 async def next_order() -> records.Order:
-    line = await anyio.to_thread.run_sync(sys.stdin.buffer.readline)
+    line = await run_in_thread(sys.stdin.buffer.readline)
     return msgspec.json.decode(line, type=records.Order) if line else records.Close()
 
 

@@ -11,13 +11,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
 
-import anyio.to_thread
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from harness_host._handlers import Approve, Ask, Handlers
 from harness_host.config import Agent, Config
-from harness_protocol import ACCESS_LEVELS, Access, Media, Record, Thinking, Tool
+from harness_protocol import ACCESS_LEVELS, Access, Media, Record, Thinking, Tool, run_in_thread
 from harness_protocol.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
@@ -178,7 +177,7 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
         if spec.output_schema is None:
             output = OutputSchema(wanted)
         else:  # Checking a big schema takes seconds.
-            output = await anyio.to_thread.run_sync(OutputSchema, wanted, abandon_on_cancel=True)
+            output = await run_in_thread(OutputSchema, wanted, abandon_on_cancel=True)
     timeout = agent.timeout if spec.timeout is None else spec.timeout
     return TurnSettings(
         spec=spec,
@@ -257,7 +256,7 @@ async def _load_images(given: Iterable[Media | str]) -> tuple[Media, ...]:
     images, room = [], MAX_IMAGE_BYTES
     for image in given:
         if not isinstance(image, Media):
-            image = await anyio.to_thread.run_sync(_read_image, image, room)
+            image = await run_in_thread(_read_image, image, room)
         if (room := room - len(image.data)) < 0:
             raise InputError(f"the images are over the limit of {MAX_IMAGE_BYTES >> 20} MiB a turn")
         images.append(image)

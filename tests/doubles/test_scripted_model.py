@@ -13,6 +13,7 @@ import pytest
 
 from harness_codex.testing import fault
 from harness_host import testing as t
+from harness_protocol import run_in_thread
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -120,7 +121,7 @@ async def test_a_gate_holds_replies_until_it_opens():
     gate, answers = t.Gate(), []
 
     async def ask_once():
-        answers.append((await anyio.to_thread.run_sync(completions, model, True))[0])
+        answers.append((await run_in_thread(completions, model, True))[0])
 
     with t.ScriptedModel(default=[t.wait(gate), t.say("through")]) as model:
         async with anyio.create_task_group() as group:

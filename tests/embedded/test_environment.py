@@ -7,13 +7,13 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import anyio
 import pytest
 
 from embedded.support import configured, run_once
 from harness_host import Host
 from harness_host.errors import AuthError, ConfigError, OverloadedError
 from harness_host.testing import Gate, ScriptedModel, fail, say, wait
+from harness_protocol import run_in_thread
 from harness_protocol.http import Network
 
 pytestmark = pytest.mark.anyio
@@ -186,7 +186,7 @@ async def test_a_proxy_is_used_from_when_it_is_set_until_it_is_unset(monkeypatch
             await host.run("Direct")
             monkeypatch.setenv("HTTP_PROXY", proxy.url.replace("//", "//user:hunter2@"))
             await host.run("By proxy")
-            assert await anyio.to_thread.run_sync(server.hung_up.wait, 30)
+            assert await run_in_thread(server.hung_up.wait, 30)
             monkeypatch.delenv("HTTP_PROXY")
             await host.run("Direct")
     [(path, headers)] = proxy.seen

@@ -12,6 +12,7 @@ import pytest
 from embedded.support import configured, wait_gone
 from harness_host.errors import ConfigError, HandshakeError
 from harness_host.testing import Gate, ScriptedModel, call, say, wait
+from harness_protocol import run_in_thread
 from tools.support import open_bench
 
 pytestmark = pytest.mark.anyio
@@ -79,7 +80,7 @@ async def test_an_http_servers_changed_tools_and_its_restart_are_followed(transp
             )
             stack.enter_context(server)
             stack.callback(server.kill)
-            return server, int(await anyio.to_thread.run_sync(server.stdout.readline))
+            return server, int(await run_in_thread(server.stdout.readline))
 
         server, port = await start()
         url = f"http://127.0.0.1:{port}/{path}"

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Protocol
 
 import anyio
-import anyio.to_thread
 import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
@@ -23,6 +22,7 @@ from harness_protocol import (
     HostLink,
     ToolCall,
     ToolResult,
+    run_in_thread,
 )
 from harness_protocol.deadlines import EXIT_GRACE_SECONDS, NATIVE_STOP_SECONDS, TERM_GRACE_SECONDS
 from harness_protocol.errors import AbortedError, ConfigError, HandshakeError
@@ -145,7 +145,7 @@ class ClaudeConnection(Connection):
     async def aclose(self) -> None:
         await super().aclose()
         with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(self.folder.tidy)
+            await run_in_thread(self.folder.tidy)
         self._on_gone(self)
 
     async def handshake(self) -> None:

@@ -4,7 +4,6 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
-import anyio.to_thread
 from msgspec.structs import replace
 
 from harness_claude._account import Account, choose_account, is_configured
@@ -37,6 +36,7 @@ from harness_protocol import (
     HostLink,
     Report,
     Route,
+    run_in_thread,
 )
 from harness_protocol.errors import AuthError, ConfigError, HandshakeError, SelectionError
 from harness_protocol.events import Notice
@@ -117,7 +117,7 @@ class Driver:
         for connection in self._children_of(session):
             await self._close(connection)
         shared = binding.thread if binding and binding.data != HAS_RECEIPT else None
-        await anyio.to_thread.run_sync(erase_session, self._context.state_dir, session, shared)
+        await run_in_thread(erase_session, self._context.state_dir, session, shared)
 
     async def _resume(
         self, running: ClaudeAttempt, launch: Launch, binding: Binding
@@ -129,7 +129,7 @@ class Driver:
             if not is_current or connection.origin.has_changed():
                 await self._close(connection)
         if binding.data != HAS_RECEIPT:
-            await anyio.to_thread.run_sync(folder.take_from_shared_home)
+            await run_in_thread(folder.take_from_shared_home)
         if (receipt := read_receipt(folder.receipt, binding)) is None:
             raise _ThreadLostError("its last turn may not have been saved")
         flags = [f"--resume={folder.thread}"]
@@ -137,7 +137,7 @@ class Driver:
             flags.append(f"--resume-session-at={receipt.tip}")
         async with self._lease(folder, launch, flags) as connection:
             home = launch.account.users_home or folder.home
-            if not connection.revision and await anyio.to_thread.run_sync(
+            if not connection.revision and await run_in_thread(
                 lacks_messages, home, folder.thread, receipt
             ):
                 raise _ThreadLostError("it lacks part of the conversation")
@@ -247,7 +247,7 @@ class Driver:
 
     async def _launch(self, route: Route) -> tuple[Launch, Restrictions]:
         """How a child would start now. The user may have changed anything since the last turn."""
-        launches, restrictions = await anyio.to_thread.run_sync(self._prepare, route)
+        launches, restrictions = await run_in_thread(self._prepare, route)
         launch, *fallback = launches
         if fallback:
             if self._probed is None or self._probed[0] != launch.account:

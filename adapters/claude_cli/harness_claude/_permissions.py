@@ -2,7 +2,6 @@
 
 import os
 
-import anyio.to_thread
 import msgspec
 
 from harness_claude._hidden import HiddenState
@@ -10,7 +9,7 @@ from harness_claude._launch import Launch
 from harness_claude._tools import QUESTION_TOOL, describe, is_native, our_name, permission, subject
 from harness_claude._translator import Translator
 from harness_claude._wire import Asked, Json, Questions, ToolRequest
-from harness_protocol import Attempt, HostLink, Option, Question, ToolCall
+from harness_protocol import Attempt, HostLink, Option, Question, ToolCall, run_in_thread
 
 _STOPPING = "The turn was interrupted before this call ran."
 _HIDDEN = "That path is in the host's state directory, which tools cannot reach."
@@ -69,9 +68,7 @@ class Permissions:
             return _allow(request.input)
         self._translator.decided(request.tool_use_id, allowed=False)
         is_granted = self._attempt.access == "full" and not is_users_wish
-        approved = is_granted or await self._host.approve(
-            await anyio.to_thread.run_sync(describe, request)
-        )
+        approved = is_granted or await self._host.approve(await run_in_thread(describe, request))
         if self._translator.stopping:
             return {"behavior": "deny", "message": _STOPPING}
         if not approved:

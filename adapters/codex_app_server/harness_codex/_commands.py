@@ -11,7 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import anyio
-import anyio.to_thread
+
+from harness_protocol import run_in_thread
 
 _PROC = Path("/proc")
 
@@ -22,14 +23,13 @@ class CommandKiller:
     def __init__(self) -> None:
         self._due: set[str] = set()
         self._searching = anyio.Lock()
-        self._alone = anyio.CapacityLimiter(1)  # The user's program can exhaust the default one.
 
     async def kill(self, *thread_ids: str) -> None:
         self._due.update(thread_ids)
         async with self._searching:
             if not self._due.isdisjoint(thread_ids):
                 due, self._due = self._due, set()
-                await anyio.to_thread.run_sync(_kill, due, limiter=self._alone)
+                await run_in_thread(_kill, due)
 
 
 def _kill(thread_ids: Collection[str]) -> None:

@@ -7,18 +7,14 @@ time after starting it, so a turn that is cut short in between has no item for i
 The file may be out of our reach, as when the program is a stand-in or runs on another machine.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any, TypeVar, TypeVarTuple
+from typing import Any
 
-import anyio
-import anyio.to_thread
 import msgspec
 
+from harness_protocol import run_in_thread
 from harness_protocol.events import ToolStarted
-
-T = TypeVar("T")
-Args = TypeVarTuple("Args")
 
 _STARTS, _ENDS = ("task_started", "turn_started"), ("task_complete", "turn_complete")
 
@@ -43,17 +39,12 @@ _decode = msgspec.json.Decoder(_Line).decode
 
 async def count_ends(path: str | None) -> int | None:
     """How many turns ran to their end before the first damaged line. None if we cannot tell."""
-    return None if path is None else await _in_thread(_count_ends, path)
+    return None if path is None else await run_in_thread(_count_ends, path)
 
 
 async def read_commands(path: str | None, turn_ids: Collection[object]) -> list[ToolStarted]:
     """The commands of these turns, and those of their scripts that got no result."""
-    return [] if path is None else await _in_thread(_read_commands, path, turn_ids)
-
-
-async def _in_thread(work: Callable[[*Args], T], *args: *Args) -> T:
-    alone = anyio.CapacityLimiter(1)  # The user's program can exhaust the default one.
-    return await anyio.to_thread.run_sync(work, *args, limiter=alone)
+    return [] if path is None else await run_in_thread(_read_commands, path, turn_ids)
 
 
 def _count_ends(path: str) -> int | None:

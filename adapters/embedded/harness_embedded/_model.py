@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import anyio
-import anyio.to_thread
 import msgspec
 from msgspec.structs import astuple
 
@@ -15,7 +14,7 @@ from harness_embedded._conversation import User
 from harness_embedded._failures import Refusal
 from harness_embedded._model_calls import reported
 from harness_embedded._settings import Settings
-from harness_protocol import HostLink, Route, TokenUsage, events, plain_json
+from harness_protocol import HostLink, Route, TokenUsage, events, plain_json, run_in_thread
 from harness_protocol.errors import HostError, InvalidOutputError, ModelError, OverloadedError
 
 if TYPE_CHECKING:
@@ -78,7 +77,7 @@ class Model:
 
     async def _read(self, request: Request, reader: Reader) -> None:
         if _has_media(request):  # Encoding a turn's images can take tenths of a second.
-            body = await anyio.to_thread.run_sync(self._encode, request, abandon_on_cancel=True)
+            body = await run_in_thread(self._encode, request, abandon_on_cancel=True)
         else:
             body = self._encode(request)
         try:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from harness_protocol import Secrets, delay_forks
+from harness_protocol import Secrets, delay_forks, run_in_thread
 
 if TYPE_CHECKING:
     from harness_embedded._connection import EmbeddedConnection
@@ -56,7 +56,7 @@ class ConnectionPool:
         async with self._building:
             if not self._holds(slot, endpoint):
                 # Importing an SDK takes a second or two, which other sessions must not feel.
-                built = await anyio.to_thread.run_sync(_build, endpoint, abandon_on_cancel=True)
+                built = await run_in_thread(_build, endpoint, abandon_on_cancel=True)
                 self._current[slot], self._users[built] = built, 0
 
     async def _close_unused(self) -> None:

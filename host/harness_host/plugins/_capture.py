@@ -1,11 +1,10 @@
 """Research capture: an `agent_end` hook that appends each finished run to a file."""
 
-import anyio.to_thread
 import msgspec
 from msgspec.structs import replace
 
 from harness_host._files import open_private
-from harness_protocol import Secrets
+from harness_protocol import Secrets, run_in_thread
 from harness_protocol.hooks import EndEvent, Hook
 
 
@@ -19,6 +18,6 @@ def research_capture(path: str, secrets: Secrets) -> Hook:
         # only its turn knew are already masked.
         run = replace(event, result=replace(event.result, text="", media=(), output=None))
         line = msgspec.json.encode(secrets.redact_json(run.to_dict())) + b"\n"
-        await anyio.to_thread.run_sync(append, line)
+        await run_in_thread(append, line)
 
     return capture

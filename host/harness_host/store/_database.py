@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
-import anyio.to_thread
 import msgspec
 
 from harness_host.store._connection import Connection
 from harness_host.store._fork import close_before_fork
 from harness_host.store._format import LOCK_SECONDS
 from harness_host.store._locks import UpkeepError
+from harness_protocol import run_in_thread
 from harness_protocol.errors import StorageError
 
 T = TypeVar("T")
@@ -76,7 +76,6 @@ class Database:
         self._closed = False
         self._writes: deque[_Write] = deque()
         self._committer = anyio.Lock(fast_acquire=True)
-        # Our own limiter: the user's program can exhaust the default one.
         self._one_at_a_time = anyio.CapacityLimiter(1)
         # asyncio's own cancel() frees that limiter while the thread is still at work.
         self._in_use = threading.Lock()
@@ -174,7 +173,7 @@ class Database:
 
         if self._pid != os.getpid():
             raise StorageError(f"{self._path} was opened before a fork; make a new Host")
-        return await anyio.to_thread.run_sync(keep_trying, limiter=self._one_at_a_time)
+        return await run_in_thread(keep_trying, limiter=self._one_at_a_time)
 
     def _commit_waiting(self) -> None:
         with self._connected().writing() as db:

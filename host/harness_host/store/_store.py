@@ -8,7 +8,6 @@ from sqlite3 import Connection
 from typing import TypeVar, TypeVarTuple
 
 import anyio
-import anyio.to_thread
 
 from harness_host.store import _erasing, _reading, _writing
 from harness_host.store._connection import require_room
@@ -27,7 +26,7 @@ from harness_host.store._records import (
 )
 from harness_host.store._words import match_query
 from harness_host.store._writing import Bindings
-from harness_protocol import Binding, TurnResult
+from harness_protocol import Binding, TurnResult, run_in_thread
 from harness_protocol.errors import StorageError
 
 T = TypeVar("T")
@@ -53,7 +52,6 @@ class Store:
         # Two connections, so that a slow search or a long transcript holds up no turn.
         self._turns, self._browsing = Database(self.path), Database(self.path)
         self._stepping, self._rested_at = anyio.Lock(), -math.inf
-        # Our own limiter: the user's program can exhaust the default one.
         self._threads = anyio.CapacityLimiter(2)
 
     @property
@@ -169,7 +167,7 @@ class Store:
         failure = None
         for batch in batches(entries):
             async with self._step():
-                rows = await anyio.to_thread.run_sync(pack, batch, limiter=self._threads)
+                rows = await run_in_thread(pack, batch, limiter=self._threads)
             try:
                 # Each piece is a commit, so an entry that does not fit would leave the disk full.
                 if size := sum(row.size for row in rows.values()):

@@ -6,13 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-import anyio.to_thread
 import msgspec
 
 from harness_host.tools._nulls import without_optional_nulls
 from harness_host.tools._types import convertible, from_json, schema_of, subschemas
 from harness_host.tools._validation import check_schema, validate
-from harness_protocol import MAX_NESTING, is_too_deep
+from harness_protocol import MAX_NESTING, is_too_deep, run_in_thread
 from harness_protocol.errors import InputError, InvalidOutputError
 from harness_protocol.plan import read_schema
 
@@ -42,10 +41,8 @@ class OutputSchema:
         """Like `parse`, but a JSON Schema, which can take seconds, is checked in a thread."""
         if self._type is not None:
             return self.parse(text)
-        # Not the default limiter, which the user's program can exhaust.
-        limiter = anyio.CapacityLimiter(1)
         with anyio.CancelScope(shield=True):  # The turn has its answer, and must end with it.
-            return await anyio.to_thread.run_sync(self.parse, text, limiter=limiter)
+            return await run_in_thread(self.parse, text)
 
     def parse(self, text: str) -> Any:
         """The answer as the type, or as plain data. Raises `InvalidOutputError`.

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-import anyio.to_thread
 import msgspec
 
-from harness_protocol import Tool, delay_forks, plain_text, plan
+from harness_protocol import Tool, delay_forks, plain_text, plan, run_in_thread
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -24,9 +23,7 @@ async def check_arguments(tool: Tool, arguments: dict[str, Any]) -> str | None:
         elif _is_quick(arguments, tool.input_schema):
             validate(arguments, tool.input_schema)
         else:
-            await anyio.to_thread.run_sync(
-                validate, arguments, tool.input_schema, abandon_on_cancel=True
-            )
+            await run_in_thread(validate, arguments, tool.input_schema, abandon_on_cancel=True)
     except Exception as error:  # The tool's own check may raise anything on an odd value.
         return f"Invalid arguments for {tool.name}: {plain_text(error)}"
     return None

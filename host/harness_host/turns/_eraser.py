@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 import anyio
-import anyio.to_thread
 
 from harness_host._background import Background
 from harness_host._chat_history import blank_out, history_path
 from harness_host._harnesses import Harnesses
 from harness_host.store import Erasure, Store
 from harness_host.turns._lines import Lines, Ticket
-from harness_protocol import Secrets, Tasks
+from harness_protocol import Secrets, Tasks, run_in_thread
 from harness_protocol.errors import BusyError, HostError, StorageError
 
 _FIRST_RETRY_SECONDS = 0.5
@@ -130,9 +129,7 @@ class Eraser:
             if history.exists():
                 entries = await self._store.transcript(session, archived=True)
                 messages = [entry.text for entry in entries if entry.role == "user"]
-                # Not the default limiter, which the user's program can exhaust.
-                limiter = anyio.CapacityLimiter(1)
-                await anyio.to_thread.run_sync(blank_out, history, messages, limiter=limiter)
+                await run_in_thread(blank_out, history, messages)
         except (OSError, StorageError) as error:
             self._warn(f"{history} may still hold lines of session {session} ({error}); remove it")
 

@@ -7,8 +7,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-import anyio.to_thread
-
 from harness_host.tools._validation import check_tool_schema
 from harness_protocol import (
     Route,
@@ -19,6 +17,7 @@ from harness_protocol import (
     delay_forks,
     plain_text,
     plan,
+    run_in_thread,
 )
 
 if TYPE_CHECKING:
@@ -79,4 +78,4 @@ async def _run(work: Callable[[], R], in_thread: bool) -> R:
     if not in_thread:
         return work()
     # The work imports modules, which a fork must not copy half done.
-    return await anyio.to_thread.run_sync(delay_forks()(work), abandon_on_cancel=True)
+    return await run_in_thread(delay_forks()(work), abandon_on_cancel=True)

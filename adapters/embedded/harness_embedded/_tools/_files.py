@@ -8,8 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
-import anyio
-
 from harness_embedded._tools._native import (
     MAX_OUTPUT_CHARS,
     CallContext,
@@ -19,7 +17,7 @@ from harness_embedded._tools._native import (
     described,
 )
 from harness_embedded._tools._state import is_host_state
-from harness_protocol import Media
+from harness_protocol import Media, run_in_thread
 
 MAX_FILE_BYTES = 32 << 20
 MAX_IMAGE_BYTES = 3 << 20  # In base64 it must stay under Anthropic's 5 MB.
@@ -39,7 +37,7 @@ class _FileTool(NativeTool):
 
     async def run(self, context: CallContext) -> NativeResult:
         # A stopped turn waits for the thread, so that no file changes after the turn has ended.
-        return await anyio.to_thread.run_sync(lambda: self._apply(self._resolve(context)))
+        return await run_in_thread(lambda: self._apply(self._resolve(context)))
 
     def _resolve(self, context: CallContext) -> Path:
         root = Path(os.path.realpath(context.workspace))

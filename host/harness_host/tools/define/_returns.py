@@ -3,10 +3,8 @@
 import mimetypes
 from pathlib import Path
 
-import anyio
-
 from harness_host.tools._types import to_json
-from harness_protocol import Media, ToolResult, plain_json
+from harness_protocol import Media, ToolResult, plain_json, run_in_thread
 
 MAX_FILE_BYTES = 32 << 20
 
@@ -24,7 +22,7 @@ async def as_result(value: object) -> ToolResult:
     media: list[Media] = []
     for part in parts:
         if isinstance(part, Path):
-            media.append(await anyio.to_thread.run_sync(_read, part, abandon_on_cancel=True))
+            media.append(await run_in_thread(_read, part, abandon_on_cancel=True))
         elif isinstance(part, Media):
             media.append(part)
         else:

@@ -25,7 +25,7 @@ from harness_host.config import McpServer
 from harness_host.tools._process import LineProcess, open_process
 from harness_host.tools.mcp._middleware import AS_TASK, ORIGINAL, keep_originals
 from harness_host.tools.mcp._results import read_result
-from harness_protocol import Tasks, ToolResult, __version__, open_tasks
+from harness_protocol import Tasks, ToolResult, __version__, open_tasks, run_in_thread
 from harness_protocol.errors import ConfigError
 from harness_protocol.http import Network
 
@@ -202,7 +202,7 @@ class McpConnection:
         url, headers = self._settings.url, self._settings.headers
         if url is None:
             return self._open_stdio()
-        options = await anyio.to_thread.run_sync(Network.of(url).client_options)
+        options = await run_in_thread(Network.of(url).client_options)
         new_client = partial(httpx2.AsyncClient, **options)
         if self._settings.transport == "sse":
             return self._open_sse(url, new_client)

@@ -12,7 +12,16 @@ import anyio
 
 from harness_host.config import Config, McpServer
 from harness_host.tools.mcp._listing import ListedTool, Listing
-from harness_protocol import Secrets, Tasks, Tool, ToolResult, Waits, delay_forks, plain_text
+from harness_protocol import (
+    Secrets,
+    Tasks,
+    Tool,
+    ToolResult,
+    Waits,
+    delay_forks,
+    plain_text,
+    run_in_thread,
+)
 from harness_protocol.errors import AbortedError, ConfigError, HandshakeError, HostError
 from harness_protocol.hooks import TurnContext
 from harness_protocol.http import Network
@@ -70,7 +79,7 @@ async def _import_sdk() -> None:
     if importlib.util.find_spec("mcp") is None:
         raise ConfigError("mcp.servers needs the MCP SDK: pip install 'harness-host[mcp]'")
     # The import takes most of a second, so it runs on a thread, where it blocks no other session.
-    await anyio.to_thread.run_sync(
+    await run_in_thread(
         delay_forks()(importlib.import_module), _CONNECTION_MODULE, abandon_on_cancel=True
     )
 
