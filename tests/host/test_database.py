@@ -77,25 +77,17 @@ async def test_a_write_that_fails_leaves_nothing_and_spares_the_rest_of_its_comm
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_callers_that_asyncio_cancels_harm_no_later_call(database, monkeypatch):
+async def test_callers_that_asyncio_cancels_harm_no_later_call(database):
     running = asyncio.create_task(database.write(slow := Slow()))
     await slow.began.wait()
     waiting = asyncio.create_task(database.write(adding("cancelled")))
     await anyio.wait_all_tasks_blocked()
     waiting.cancel()
     running.cancel()
-    await asyncio.wait([waiting, running])
-
-    class Releasing:
-        """Ends the slow query only once the next call has reached the connection."""
-
-        def __enter__(self, lock=database._in_use):
-            slow.release.set()
-            lock.acquire()
-
-        def __exit__(self, *_, lock=database._in_use):
-            lock.release()
-
-    monkeypatch.setattr(database, "_in_use", Releasing())
-    assert await database.write(adding("later")) == "later"
+    later = asyncio.create_task(database.write(adding("later")))
+    await anyio.wait_all_tasks_blocked()
+    gave_up_its_query = running.done()
+    slow.release.set()
+    await asyncio.wait([waiting, running, later])
+    assert (gave_up_its_query, running.cancelled(), later.result()) == (False, True, "later")
     assert await keys(database) == ["later"]

@@ -77,8 +77,7 @@ class Database:
         self._writes: deque[_Write] = deque()
         self._committer = anyio.Lock(fast_acquire=True)
         self._one_at_a_time = anyio.CapacityLimiter(1)
-        # asyncio's own cancel() frees that limiter while the thread is still at work.
-        self._in_use = threading.Lock()
+        self._in_use = threading.Lock()  # A fork, from any thread, must wait for the running query.
         self._locked_since = self._locked_at = -math.inf
         self._insisting: dict[anyio.CancelScope, tuple[float, Callable[[], bool]]] = {}
         close_before_fork(self)
