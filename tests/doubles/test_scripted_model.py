@@ -226,3 +226,9 @@ def test_gemini_is_served_in_its_own_shape():
 def test_what_is_no_step_is_refused_at_once():
     with pytest.raises(TypeError, match=r"'hello' is not a step.*say\(\)"):
         t.ScriptedModel("hello")
+
+
+@pytest.mark.parametrize("command", ["codex --quiet", ["codex", "--quiet"]])
+def test_a_command_is_a_line_or_a_list_as_in_a_config_file(command):
+    with t.ScriptedModel() as model:
+        assert model.config("codex", command)["harnesses"]["codex"]["command"] == command

@@ -74,7 +74,7 @@ class ScriptedModel:
     def config(
         self,
         runtime: str = "codex",
-        command: Sequence[str] | None = None,
+        command: str | Sequence[str] | None = None,
         *,
         api: str | None = None,
         model: str | None = None,
@@ -93,7 +93,9 @@ class ScriptedModel:
             "api": api,
             "agentRuntime": {"id": runtime},
         }
-        settings = {**({"command": list(command)} if command else {}), **(harness or {})}
+        if command and not isinstance(command, str):
+            command = list(command)
+        settings = {**({"command": command} if command else {}), **(harness or {})}
         return {
             "models": {"providers": {"local": provider}},
             "agents": {"defaults": {"model": f"local/{model or _MODELS[api]}"}},
