@@ -70,6 +70,17 @@ class RuntimePlan(Record, frozen=True, kw_only=True):
     diagnostics: tuple[str, ...] = ()
 
 
+class Continuation(Record, frozen=True, kw_only=True):
+    """What the model has yet to hear of a turn that was parked, and now goes on.
+
+    `results` are the tool calls that were open when the turn's last attempt was stopped, each with
+    the result that it has now. `prompt` is the rest of the news, and is often empty.
+    """
+
+    results: tuple[Entry, ...] = ()
+    prompt: str = ""
+
+
 class Attempt(Record, frozen=True, kw_only=True):
     """One try of one user message, on one model and one runtime.
 
@@ -79,6 +90,10 @@ class Attempt(Record, frozen=True, kw_only=True):
     call must pass `HostLink.check_tool` first. `denied_tools` are the native tools that would never
     pass that check. `traced` says that the host records a trace of the turn, and so has a use for
     `ModelCall` events.
+
+    An attempt with a `continuation` goes on with a turn that was parked. The user's message is
+    already in the thread and in the history, and `prompt` tells the model all that has happened
+    since. A harness that can give its model a tool's result may send the continuation instead.
     """
 
     id: str
@@ -98,3 +113,4 @@ class Attempt(Record, frozen=True, kw_only=True):
     binding: Binding | None = None
     missed: tuple[Entry, ...] = ()
     traced: bool = False
+    continuation: Continuation | None = None

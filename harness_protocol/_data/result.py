@@ -61,9 +61,10 @@ class ErrorInfo(Record, frozen=True):
 
 
 class TokenUsage(Record, frozen=True):
-    """Token counts, None where unknown.
+    """Token counts and their cost, None where unknown.
 
     The input count includes the cached tokens, and the output count includes the reasoning tokens.
+    `cost_usd` is known only where the runtime reports it.
     """
 
     input_tokens: int | None = None
@@ -71,6 +72,7 @@ class TokenUsage(Record, frozen=True):
     cached_input_tokens: int | None = None
     reasoning_tokens: int | None = None
     total_tokens: int | None = None
+    cost_usd: float | None = None
 
     def plus(self, other: "TokenUsage") -> "TokenUsage":
         """The sum. A count stays unknown only if neither side knows it."""
