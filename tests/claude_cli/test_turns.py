@@ -127,6 +127,23 @@ async def test_usage_is_that_of_the_turn_alone(workspace):
     assert (used.input_tokens, used.cached_input_tokens, used.output_tokens) == (120, 50, 12)
 
 
+async def test_the_cost_is_that_of_the_turn_alone(workspace):
+    with ScriptedModel(say("one"), usage(300, 30), say("two")) as model:
+        async with real_host(model, workspace) as host:
+            first = await host.session("s").run("first")
+        async with real_host(model, workspace) as host:
+            second = await host.session("s").run("second")
+    assert first.usage.cost_usd == pytest.approx(100 * 3e-6 + 10 * 15e-6)  # Sonnet's list price.
+    assert second.usage.cost_usd == pytest.approx(3 * first.usage.cost_usd)
+
+
+async def test_a_model_whose_price_the_cli_guesses_has_no_cost(workspace):
+    with ScriptedModel() as model:
+        async with real_host(model, workspace) as host:
+            used = (await host.run("go", model="local/home-made")).usage
+    assert (used.total_tokens, used.cost_usd) == (110, None)
+
+
 async def test_a_cut_stream_is_retried_without_its_half_text(workspace):
     gate = Gate()
     steps = partial("Half an"), wait(gate), cut(), reroute("claude-other"), say("Whole")

@@ -337,8 +337,12 @@ class _UsageCounter:
         self._replies[message_id] = msgspec.structs.replace(known, **given)
 
     def settle(self, result: Result) -> None:
-        for tokens in result.model_usage_since_last_result.values() or [result.usage or Tokens()]:
+        models = result.model_usage_since_last_result.values()
+        for tokens in models or [result.usage or Tokens()]:
             self._settled = self._settled.plus(token_usage(tokens))
+        for model in models:  # The result's own `total_cost_usd` is that of the whole thread.
+            if model.cost_usd and model.cost_basis != "unknown":
+                self._settled = self._settled.plus(TokenUsage(cost_usd=model.cost_usd))
         self._replies.clear()
 
     def reading(self) -> events.Usage:

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 
 from harness_protocol.transport import INTERNAL_ERROR, Dialect, Envelope, Fault, RequestId
 
@@ -158,8 +158,13 @@ class Tokens(Struct):
 
 
 class ModelTokens(Tokens, rename="camel"):
-    """What one model used, side requests such as a compaction included."""
+    """What one model used, side requests such as a compaction included.
 
+    For a model whose price it does not know, the CLI makes up a cost, with the basis `unknown`.
+    """
+
+    cost_usd: float | None = field(default=None, name="costUSD")
+    cost_basis: str | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
