@@ -2,7 +2,7 @@
 
 from harness_acp._attempt import CANCEL_GRACE_SECONDS
 from harness_claude._connection import INTERRUPT_SECONDS
-from harness_host.store._format import LOCK_SECONDS
+from harness_host.store._sqlite._format import LOCK_SECONDS
 from harness_protocol import deadlines
 
 CLOSING = deadlines.EXIT_GRACE_SECONDS + deadlines.TERM_GRACE_SECONDS

@@ -60,6 +60,16 @@ class Secrets:
             text = text.replace(secret, MASK)
         return text
 
+    def unfinished(self, text: str) -> int:
+        """How many of the text's last characters could be the start of a secret."""
+        longest = 0
+        for secret in (*self._keys, *self._held):
+            at = text.find(secret[0], max(len(text) - len(secret) + 1, 0))
+            while at >= 0 and not secret.startswith(text[at:]):
+                at = text.find(secret[0], at + 1)
+            longest = max(longest, len(text) - at if at >= 0 else 0)
+        return longest
+
     def redact_json(self, value: Any) -> Any:
         """Plain JSON data with every string and key redacted. The original is never changed."""
         # A search of the encoded data is far quicker than a walk, and seldom finds anything.

@@ -16,12 +16,14 @@ class Waits:
 
     `warn` gives the attempt's turn a notice. The host sets `is_stopping` as it cancels the
     attempt. `was_stopped_early` then says that this came before the prompt, so a replay is safe.
-    `is_over` says that the attempt has ended.
+    `is_over` says that the attempt has ended. While `give_way` is set, a cap that needs the
+    attempt's child may call it, and the host then parks the turn.
     """
 
     def __init__(self, warn: Callable[[str], None] = lambda message: None) -> None:
         self.warn = warn
         self.is_stopping = self.was_stopped_early = self.is_over = False
+        self.give_way: Callable[[], None] | None = None
         self._reasons_to_step_aside = 0
         self._watchers: list[Callable[[int], None]] = []
 
@@ -52,6 +54,17 @@ class Waits:
             self._reasons_to_step_aside -= 1
             if not self._reasons_to_step_aside:
                 self._tell_watchers(-1)
+
+    @contextmanager
+    def offering(self, give_way: Callable[[], None]) -> Iterator[None]:
+        """Set `give_way` until the block ends. The watchers hear of that as a change of 0."""
+        self.give_way = give_way
+        self._tell_watchers(0)
+        try:
+            yield
+        finally:
+            if self.give_way is give_way:
+                self.give_way = None
 
     @contextmanager
     def watching(self, on_change: Callable[[int], None]) -> Iterator[None]:

@@ -30,6 +30,7 @@ class _Slot(Generic[C]):
         self.life = anyio.CancelScope()
         self.users = 0
         self.users_aside = 0
+        self.waits: list[Waits] = []
         self.retired = False
         self.idle_since = anyio.current_time()
 
@@ -51,6 +52,7 @@ class Pool(Generic[C]):
     """Starts a harness's connections on demand, lends them out, and closes the idle ones.
 
     It holds at most `maxChildren`, besides those whose attempts have stepped aside (see `Waits`).
+    Past that number it asks such attempts to give their children up, if they offer to.
     Connections with equal keys are interchangeable.
     """
 
@@ -90,7 +92,9 @@ class Pool(Generic[C]):
                     )
                 await self._changed.wait()
         slot.users += 1
+        slot.waits.append(waits)
         slot.life.deadline = math.inf
+        self._reclaim()
         try:
             with waits.before_prompt():
                 await slot.started.wait()
@@ -98,6 +102,7 @@ class Pool(Generic[C]):
             with waits.watching(partial(self._count_aside, slot)):
                 yield slot.child
         finally:
+            slot.waits.remove(waits)
             self._release(slot)
 
     def borrowers(self, child: C) -> int:
@@ -150,7 +155,17 @@ class Pool(Generic[C]):
 
     def _count_aside(self, slot: _Slot[C], change: int) -> None:
         slot.users_aside += change
+        self._reclaim()
         self._announce()
+
+    def _reclaim(self) -> None:
+        """If more children are in use than the cap allows, ask for the oldest that are on offer."""
+        in_use = [slot for slot in self._slots if slot.users]
+        if (excess := len(in_use) - self._settings.max_children) > 0:
+            offered = [s for s in in_use if all(w.give_way or w.is_stopping for w in s.waits)]
+            for waits in (waits for slot in offered[:excess] for waits in slot.waits):
+                if waits.give_way is not None:
+                    waits.give_way()
 
     def _release(self, slot: _Slot[C]) -> None:
         slot.users -= 1

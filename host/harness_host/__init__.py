@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from harness_host._api.host import Host
     from harness_host._api.inventory import HarnessInfo, ModelInfo
     from harness_host._api.session import Session, SessionStatus
-    from harness_host._api.turn import Turn
-    from harness_host._handlers import ApprovalRequest, InputRequest
+    from harness_host._api.turn import Turn, TurnStatus
+    from harness_host._handlers import DEFER, ApprovalRequest, InputRequest
     from harness_host._spec import Options, TurnOptions
     from harness_host.selection._selector import Selection
     from harness_host.store import SearchHit, SessionInfo, TranscriptEntry
@@ -29,18 +29,19 @@ if TYPE_CHECKING:
 # Each name is imported when it is first used, so that `harness-host --help` starts quickly.
 _HOMES = {
     "harness_host._api.host": ["Host"],
-    "harness_host._handlers": ["ApprovalRequest", "InputRequest"],
+    "harness_host._handlers": ["DEFER", "ApprovalRequest", "InputRequest"],
     "harness_host._spec": ["Options", "TurnOptions"],
     "harness_host.selection._selector": ["Selection"],
     "harness_host._api.session": ["Session", "SessionStatus"],
     "harness_host._api.inventory": ["HarnessInfo", "ModelInfo"],
-    "harness_host._api.turn": ["Turn"],
+    "harness_host._api.turn": ["Turn", "TurnStatus"],
     "harness_host.store": ["SearchHit", "SessionInfo", "TranscriptEntry"],
     "harness_host.tools.define._decorator": ["tool"],
     "harness_protocol.hooks": ["TurnContext"],
 }
 
 __all__ = [
+    "DEFER",
     "ApprovalRequest",
     "HarnessInfo",
     "Host",
@@ -63,6 +64,7 @@ __all__ = [
     "TurnContext",
     "TurnOptions",
     "TurnResult",
+    "TurnStatus",
     "__version__",
     "errors",
     "events",

@@ -1,11 +1,25 @@
 """The caller's code that a turn calls. It is kept apart from the turn's spec, which is data."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from enum import Enum
+from typing import Any, Final
 
 from msgspec import Struct
 
 from harness_protocol import Approval, Question, Record, Tool
+
+
+class Defer(Enum):
+    """The type of `DEFER`."""
+
+    DEFER = "defer"
+
+    def __repr__(self) -> str:
+        return "DEFER"
+
+
+DEFER: Final = Defer.DEFER
+"""In place of a handler, or as its answer: leave the request open for `Host.answer`."""
 
 
 class ApprovalRequest(Approval, frozen=True, kw_only=True):
@@ -29,8 +43,8 @@ class InputRequest(Record, frozen=True, kw_only=True):
     prompt: str
 
 
-Approve = Callable[[ApprovalRequest], Awaitable[bool]]
-Ask = Callable[[InputRequest], Awaitable[str | Mapping[str, Any]]]
+Approve = Callable[[ApprovalRequest], Awaitable[bool | Defer]] | Defer
+Ask = Callable[[InputRequest], Awaitable[str | Mapping[str, Any] | Defer]] | Defer
 
 
 class Handlers(Struct, frozen=True, kw_only=True):

@@ -30,7 +30,7 @@ DEFAULT_CONTEXT_TOKENS = 128_000
 MAX_PROMPT_CHARACTERS = 4 << 20
 MAX_IMAGE_BYTES = 32 << 20  # For all of a turn's images, so that in base64 they fit in one line.
 
-_TEXTS = ("agent", "channel", "model", "runtime", "instructions")
+_TEXTS = ("agent", "channel", "model", "runtime", "instructions", "idempotency_key")
 _CHOICES = {"access": ACCESS_LEVELS, "thinking": get_args(Thinking), "if_busy": get_args(IfBusy)}
 _IMAGE_SIGNATURES = {
     "image/png": rb"\x89PNG",
@@ -63,6 +63,7 @@ class TurnOptions(Options, total=False):
     images: Sequence[Media | str | os.PathLike[str]] | None
     output: type | Mapping[str, Any] | bool | None
     if_busy: IfBusy | None
+    idempotency_key: str | None
 
 
 class TurnSpec(Record, frozen=True, kw_only=True):
@@ -92,6 +93,7 @@ class TurnSpec(Record, frozen=True, kw_only=True):
     timeout: float | None = None
     output_schema: dict[str, Any] | None = None
     if_busy: IfBusy | None = None
+    idempotency_key: str | None = None
 
 
 class TurnSettings(Struct, frozen=True, kw_only=True):
@@ -165,6 +167,8 @@ def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
 async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSettings:
     """Check a spec, before anything runs or is stored. Raises `InputError` or `ConfigError`."""
     check_values(asdict(spec))
+    if spec.idempotency_key is not None and spec.session is None:
+        raise InputError("an idempotency_key needs a session, since a one-off turn is not stored")
     agent = config.agent(spec.agent)
     images = await _load_images(spec.images or ())
     if spec.kind == "prompt":
@@ -203,7 +207,7 @@ def check_values(options: Mapping[str, Any]) -> None:
     for name in _TEXTS:
         if name in options:
             check_text(options[name], name)
-    for name in ("model", "runtime", "workspace"):
+    for name in ("model", "runtime", "workspace", "idempotency_key"):
         # An unset shell variable gives an empty string. Using the default would hide the mistake.
         if options.get(name) == "":
             raise InputError(f"{name} is empty; give one, or leave it out")

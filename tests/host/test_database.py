@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from harness_host import errors
-from harness_host.store._database import Database
+from harness_host.store._sqlite._database import Database
 
 pytestmark = pytest.mark.anyio
 

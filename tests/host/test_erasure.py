@@ -8,7 +8,8 @@ import pytest
 
 from harness_host import _harnesses, events
 from harness_host.doctor import examine
-from harness_host.store import Store, _store
+from harness_host.store import Store
+from harness_host.store._sqlite import _steps
 from harness_host.turns import _eraser
 from harness_protocol import Binding
 from puppet import Hold, Puppet, echo, events_of, of_type
@@ -48,7 +49,7 @@ class Stubborn(Puppet):
 @pytest.fixture(autouse=True)
 def no_retries(monkeypatch):
     monkeypatch.setattr(_eraser, "_FIRST_RETRY_SECONDS", 3600)
-    monkeypatch.setattr(_store, "_LOG_WAIT_SECONDS", 0)
+    monkeypatch.setattr(_steps, "_LOG_WAIT_SECONDS", 0)
 
 
 @pytest.fixture

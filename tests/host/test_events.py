@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness_host import Media, errors, events
-from harness_host.turns import _event_log
+from harness_host.turns import _stream
 from harness_protocol import classify_outcome, is_silent, may_become_silent
 from programs import ROOT
 from puppet import Puppet, emitting, events_of, host_of, of_type
@@ -140,7 +140,7 @@ async def test_the_deltas_of_a_reader_that_fell_behind_merge_and_nothing_is_lost
     words = [f"{n} " for n in range(50_000)]
     seen = await played(*(events.TextDelta("m", word) for word in words))
     assert streamed(seen) == "".join(words)
-    assert len(seen) < _event_log.MERGE_AFTER_EVENTS + 10
+    assert len(seen) < _stream.MERGE_AFTER_EVENTS + 10
 
 
 @pytest.mark.parametrize(

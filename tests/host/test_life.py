@@ -11,7 +11,7 @@ import pytest
 import programs
 from harness_host import HostError, Media, Session, tool
 from harness_host._spec import TurnSpec, make_spec
-from harness_host.turns._runner import NEXT_STATES, State
+from harness_host.turns._life import NEXT_STATES, State
 from puppet import Hold, Puppet, host_of
 
 pytestmark = pytest.mark.anyio

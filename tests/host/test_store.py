@@ -5,13 +5,15 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import aclosing, closing
 
 import anyio
 import pytest
 
 from harness_host import errors, events
-from harness_host.store import Store, _database, _format, _store
+from harness_host.store import Store
+from harness_host.store._sqlite import _database, _format, _store
+from harness_host.store._sqlite._turns import Turns
 from programs import ROOT
 from puppet import Hold, Puppet, emitting, host_of
 
@@ -87,7 +89,7 @@ async def test_the_state_is_private_and_durable(database):
     async with host_of(Puppet()) as host:
         await host.session("s").run("hi")
         modes = {path.name: path.stat().st_mode & 0o777 for path in database.parent.iterdir()}
-        assert host._store._turns._db.execute("PRAGMA synchronous").fetchone() == (2,)
+        assert host._store._main._db.execute("PRAGMA synchronous").fetchone() == (2,)
     assert modes == {
         "locks": 0o700,
         "sessions.db": 0o600,
@@ -317,12 +319,13 @@ async def test_a_database_that_is_removed_under_the_host_is_not_written_in_vain(
 
 
 async def test_a_reset_elsewhere_just_before_a_turn_begins_is_not_undone(database, monkeypatch):
-    async def begin_turn(store, key, *more, begin=Store.begin_turn):
-        await store.reset(key)
-        return await begin(store, key, *more)
+    async def begin(turns, turn, *more, begin=Turns.begin, **choice):
+        async with aclosing(Store(database.parent)) as elsewhere:
+            await elsewhere.reset(turn.session)
+        return await begin(turns, turn, *more, **choice)
 
     await one_turn()
-    monkeypatch.setattr(Store, "begin_turn", begin_turn)
+    monkeypatch.setattr(Turns, "begin", begin)
     assert (await one_turn()).thread == "new"
 
 

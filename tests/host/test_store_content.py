@@ -12,7 +12,9 @@ import pytest
 from msgspec.structs import asdict, replace
 
 from harness_host import errors, events
-from harness_host.store import Store, StoredBinding, _content, _erasing, _reading, _words, _writing
+from harness_host.store import Store, StoredBinding, _words
+from harness_host.store._sqlite import _content, _erasing, _reading, _writing
+from harness_host.store._turn_records import NewTurn
 from harness_protocol import MAX_NESTING, Binding, Entry, Media, ToolCall
 from programs import ROOT
 from puppet import ABLE, Puppet, echo, emitting, host_of
@@ -202,36 +204,46 @@ async def test_reading_in_pages_gives_the_same_answers(monkeypatch):
 async def test_a_search_checks_few_entries_and_the_index_follows_every_change(store):
     def fill(db):
         for n in range(2000):
-            turn = _writing.add_turn(db, str(n % 4), "id", _content.pack({0: Entry("user", "old")}))
+            turn = _writing.add(
+                db,
+                NewTurn(id="id", session=str(n % 4)),
+                None,
+                _content.pack({0: Entry("user", "old")}),
+            )
             _writing.put_entries(db, turn, _content.pack({0: Entry("user", f"word{n}")}))
 
     def indexed(db, word):
         query = f'"{_words.buckets(word)}"'
         return db.execute("SELECT count(*) FROM search WHERE search MATCH ?", [query]).fetchone()[0]
 
-    await store._turns.write(fill)
+    await store._main.write(fill)
     await store.delete("0")
     found = [await store.search(f"word{n}", session=None, limit=9) for n in range(8)]
     assert [len(hits) for hits in found] == [0, 1, 1, 1] * 2
-    assert max([await store._turns.read(indexed, word) for word in (b"old", b"word1")]) < 5
-    assert await store._turns.read(indexed, b"word0") == 0
+    assert max([await store._main.read(indexed, word) for word in (b"old", b"word1")]) < 5
+    assert await store._main.read(indexed, b"word0") == 0
 
 
 async def test_deleting_a_tiny_session_costs_the_same_in_a_large_store(store):
     async def steps_to_delete():
         steps = []
         await store.add_turn("tiny", "id", {0: Entry("user", "hi")})
-        await store._turns.read(lambda db: db.set_progress_handler(lambda: steps.append(1), 10))
+        await store._main.read(lambda db: db.set_progress_handler(lambda: steps.append(1), 10))
         assert await store.wipe(await store.hide("tiny"))
-        await store._turns.read(lambda db: db.set_progress_handler(None, 0))
+        await store._main.read(lambda db: db.set_progress_handler(None, 0))
         return len(steps)
 
     def fill(db):
         for n in range(2000):
-            _writing.add_turn(db, str(n), "id", _content.pack({0: Entry("user", f"word{n} " * 40)}))
+            _writing.add(
+                db,
+                NewTurn(id="id", session=str(n)),
+                None,
+                _content.pack({0: Entry("user", f"word{n} " * 40)}),
+            )
 
     alone = await steps_to_delete()
-    await store._turns.write(fill)
+    await store._main.write(fill)
     assert await steps_to_delete() < 1.5 * alone
 
 
@@ -242,12 +254,12 @@ async def test_no_word_of_a_deleted_session_stays_among_the_rows_of_others(store
 
     def fill(db):
         for key in chance.choices(keys, k=3000):
-            turn = _writing.add_turn(db, key, "id", {})
+            turn = _writing.add(db, NewTurn(id="id", session=key), None, {})
             for position in (0, 1, 1):
                 text = f"zq{key}qz " * chance.choice([1, 2, 5, 10, 20, 40, 100, 300])
                 _writing.put_entries(db, turn, _content.pack({position: Entry("user", text)}))
 
-    await store._turns.write(fill)
+    await store._main.write(fill)
     for key in keys[:100]:
         assert await store.wipe(await store.hide(key))
     assert set(re.findall(rb"zq(\d+)qz", on_disk(home))) == {key.encode() for key in keys[100:]}

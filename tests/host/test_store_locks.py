@@ -12,7 +12,7 @@ import anyio
 import pytest
 
 from harness_host import errors, events
-from harness_host.store import _database
+from harness_host.store._sqlite import _database
 from programs import ROOT
 from puppet import Hold, Puppet, host_of
 
@@ -78,7 +78,7 @@ async def test_a_backup_during_a_read_lets_no_checkpoint_overwrite_its_pages(dat
 @pytest.mark.slow
 async def test_a_backup_during_a_write_lets_no_other_host_write(database):
     other = (
-        "import anyio, puppet; from harness_host.store import _database;"
+        "import anyio, puppet; from harness_host.store._sqlite import _database;"
         "_database.LOCK_SECONDS = 0\n"
         "async def main():\n"
         "    async with puppet.host_of(puppet.Puppet()) as host:\n"
@@ -92,7 +92,7 @@ async def test_a_backup_during_a_write_lets_no_other_host_write(database):
         return subprocess.run(command, cwd=ROOT / "tests", capture_output=True, text=True).stderr
 
     async with host_of(Puppet()) as host:
-        assert "write lock" in await host._store._turns.write(write)
+        assert "write lock" in await host._store._main.write(write)
 
 
 async def test_a_host_that_closes_leaves_the_programs_own_connection_its_locks(database):

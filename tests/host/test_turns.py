@@ -31,7 +31,8 @@ async def test_a_turn_says_what_ran_and_stores_nothing(home):
         "thread": "new",
         "usage": dict.fromkeys(
             ["inputTokens", "outputTokens", "cachedInputTokens", "reasoningTokens", "totalTokens"]
-        ),
+        )
+        | {"costUsd": None},
         "replaySafe": True,
         "attempts": [
             {

@@ -160,10 +160,10 @@ KILLED = """
 import os, sys, anyio
 from harness_host import tool
 from harness_protocol import ToolCall
-from harness_host.turns import _transcript
+from harness_host.turns import _writer
 from puppet import Puppet, host_of
 
-_transcript._COMMIT_GAP_SECONDS = 0.3  # So that both calls come in one burst.
+_writer._COMMIT_GAP_SECONDS = 0.3  # So that both calls come in one burst.
 
 async def main():
     @tool
@@ -202,7 +202,7 @@ async def test_the_record_is_true_after_the_host_is_killed(moment, status):
 
 async def test_a_burst_of_calls_never_runs_far_ahead_of_its_record(monkeypatch):
     # The burst then never ends, and nothing is written behind it.
-    monkeypatch.setattr("harness_host.turns._transcript._COMMIT_GAP_SECONDS", 600)
+    monkeypatch.setattr("harness_host.turns._writer._COMMIT_GAP_SECONDS", 600)
     unrecorded = []
 
     @tool

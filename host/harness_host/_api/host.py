@@ -4,20 +4,30 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
 
 import anyio
 
-from harness_host._spec import Options, TurnOptions, check_text, check_values, make_spec, narrow
+from harness_host._api.arguments import check_count, seconds_of, time_ago, time_since
+from harness_host._spec import (
+    Options,
+    TurnOptions,
+    TurnSettings,
+    TurnSpec,
+    check_text,
+    check_values,
+    make_spec,
+    narrow,
+)
 from harness_host.config import load_config
 from harness_host.plugins._registry import Handler, Registry
 from harness_host.selection._selector import Selection, Selector
-from harness_protocol import Plugin, Secrets, Tasks, TurnResult, open_tasks
+from harness_protocol import Plugin, Secrets, Tasks, TokenUsage, TurnResult, open_tasks
 from harness_protocol.errors import InputError
 
 # A host that is never opened needs none of these, and `harness-host status` should start quickly.
@@ -25,8 +35,12 @@ if TYPE_CHECKING:
     from harness_host._api.inventory import HarnessInfo, Inventory, ModelInfo
     from harness_host._api.session import Session
     from harness_host._api.turn import Turn
-    from harness_host.store import SearchHit, SessionInfo, Store
+    from harness_host._handlers import ApprovalRequest, Handlers, InputRequest
+    from harness_host.store import SearchHit, SessionInfo
+    from harness_host.store._interface import SessionStore
+    from harness_host.turns._runner import Runner
     from harness_host.turns._scheduler import Scheduler
+    from harness_host.turns._tracker import Tracker
 
 StrPath = str | os.PathLike[str]
 
@@ -91,15 +105,19 @@ class Host:
             end_fork(error)
         await self._stack.aclose()
 
-    async def aclose(self) -> None:
-        """Interrupt every turn, let hooks finish, and stop every child.
+    async def aclose(self, drain: float | timedelta = 0) -> None:
+        """Take no new turn, and give the running ones `drain` seconds. Then interrupt them, let
+        hooks finish, and stop every child. Submitted turns that are queued or waiting stay stored.
 
         This takes a bounded time, can be repeated, and is safe from any task, even a cancelled one.
         Closing waits for tools and hooks, so a call from one of those returns at once.
         """
+        seconds = seconds_of(drain, "drain")
         if self._state == "new" or self._pid != os.getpid():
             return
         with anyio.CancelScope(shield=True):
+            closes_at = min(self._scheduler.closes_at, anyio.current_time() + seconds)
+            self._scheduler.closes_at = closes_at  # A later call can cut a drain short.
             if self._scheduler.takes_turns:
                 self._scheduler.takes_turns = False
                 try:
@@ -129,6 +147,61 @@ class Host:
 
         return Session(self, key, options)
 
+    async def turn(self, id: str) -> Turn:
+        """The handle of a stored turn, from any process. An unknown id raises `InputError`."""
+        from harness_host._api.turn import Turn
+
+        check_text(id, "a turn's id")
+        if (stored := await self._open_tracker().look(id)) is None:
+            raise InputError(f"there is no turn {id!r} in {self._store.location}")
+        turn = Turn(id, stored.session, self._tracker)
+        if stored.state == "ended":
+            await turn.status()  # So that `result` is there from the start.
+        return turn
+
+    async def work(self, concurrency: int = 16) -> None:
+        """Run submitted turns, in order within each session, until the host has closed.
+
+        They get this host's tools and handlers, and its other options where they set none.
+        Cancelling takes no more turns, and leaves those that are running to the host.
+        """
+        from harness_host.turns._submitted import SubmittedRunner
+        from harness_host.turns._worker import Worker
+
+        check_count(concurrency, "concurrency")
+        check_values(self._options)
+        store, (defaults, handlers) = self._open_store(), make_spec(narrow(self._options, {}))
+        await Worker(
+            concurrency=concurrency,
+            defaults=defaults,
+            handlers=handlers,
+            new_runner=partial(SubmittedRunner, **self._runner_parts),
+            select=self._select_for,
+            store=store,
+            scheduler=self._scheduler,
+            tracker=self._tracker,
+            preparer=self._preparer,
+            wakeups=self._wakeups,
+            background=self._background,
+        ).run()
+        await self._closed.wait()
+
+    async def requests(self, session: str | None = None) -> list[ApprovalRequest | InputRequest]:
+        """The approvals and questions that wait for an answer, oldest first."""
+        from harness_host.turns._answers import open_requests
+
+        check_text(session or "", "session")
+        return await open_requests(session, self._open_store().inbox, self._scheduler.all_runners)
+
+    async def answer(self, id: str, value: bool | str | Mapping[str, Any]) -> bool:
+        """Answer a request as its handler would. False if it was answered or withdrawn before.
+
+        An unknown id, or a value that does not fit the request, raises `InputError`.
+        """
+        from harness_host.turns._answers import answer
+
+        return await answer(id, value, self._open_store().inbox, self._scheduler.all_runners)
+
     def select(self, model: str | None = None, **options: Any) -> Selection:
         """What a turn with these options, such as `agent`, would run on. Starts no process."""
         return self._select(narrow(self._options, {**options, "model": model}))
@@ -141,13 +214,49 @@ class Host:
         check_text(session or "", "session")
         if len(words) > MAX_SEARCH_CHARACTERS:
             raise InputError(f"the search is over the limit of {MAX_SEARCH_CHARACTERS} characters")
-        if not 1 <= limit <= sys.maxsize:
-            raise InputError(f"limit is {limit}; it must be from 1 to {sys.maxsize}")
+        check_count(limit, "limit")
         return await self._open_store().search(words, session=session, limit=limit)
 
-    async def sessions(self) -> list[SessionInfo]:
-        """The stored sessions, the one used last first."""
-        return await self._open_store().sessions()
+    async def sessions(
+        self,
+        *,
+        prefix: str | None = None,
+        limit: int | None = None,
+        after: SessionInfo | None = None,
+    ) -> list[SessionInfo]:
+        """The sessions whose keys begin with `prefix`, the one used last first.
+
+        For the next page, give the last row of this one as `after`.
+        """
+        from harness_host.store import SessionInfo
+
+        check_text(prefix := "" if prefix is None else prefix, "prefix")
+        check_count(1 if limit is None else limit, "limit")
+        if not isinstance(after, SessionInfo | None):
+            raise InputError(f"after must be the last row of a page, not a {type(after).__name__}")
+        last = None if after is None else (after.updated_at, after.key)
+        return await self._open_store().sessions(prefix=prefix, limit=limit, after=last)
+
+    async def usage(
+        self, *, prefix: str | None = None, since: datetime | timedelta | float | None = None
+    ) -> dict[str, TokenUsage]:
+        """What the stored turns have used, by model. A turn counts from when it has ended.
+
+        `prefix` is the start of the sessions' keys. `since` is a `datetime`, a Unix time, or a
+        `timedelta` back from now.
+        """
+        check_text(prefix := "" if prefix is None else prefix, "prefix")
+        start = None if since is None else time_since(since)
+        return await self._open_store().usage(prefix=prefix, since=start)
+
+    async def prune(self, older_than: timedelta | float | datetime) -> int:
+        """Delete the sessions that have been idle for so long, one by one, and count them.
+
+        A session with a turn that is queued, running or waiting is not idle.
+        """
+        before = time_ago(older_than, "older_than")
+        self._open_store()
+        return await self._eraser.prune(before)
 
     async def models(self) -> list[ModelInfo]:
         """Every model that the config or a provider names, with its runtime."""
@@ -163,18 +272,22 @@ class Host:
         from harness_host._harnesses import Harnesses
         from harness_host.plugins._context_engine import GuardedEngine
         from harness_host.plugins._hooks import Hooks
-        from harness_host.store import Store
+        from harness_host.store._sqlite._store import SqliteStore
         from harness_host.telemetry._recorder import Recorder
         from harness_host.turns._eraser import Eraser
         from harness_host.turns._lines import Lines
         from harness_host.turns._prepare import Preparer
         from harness_host.turns._runner import Runner
         from harness_host.turns._scheduler import Scheduler
+        from harness_host.turns._tracker import Tracker
+        from harness_host.turns._wakeups import Wakeups
 
         config, registry, secrets = self.config, self._registry, self._secrets
         hooks, engine = Hooks(registry, secrets), GuardedEngine(registry.engine)
         self._tasks, self._background, self._closed = tasks, Background(tasks), anyio.Event()
-        self._store = Store(self.state_dir)
+        self._store: SessionStore = SqliteStore(self.state_dir)
+        self._wakeups = Wakeups(self._store.hosts, tasks)
+        self._tracker = Tracker(self._store, self._wakeups, tasks, self._require_open)
         self._recorder = None if self._record is None else Recorder(self._record, secrets)
         self._harnesses = Harnesses(
             registry.harnesses,
@@ -201,14 +314,15 @@ class Host:
         lines = Lines[Runner]()
         self._eraser = Eraser(
             store=self._store,
+            state_dir=self.state_dir,
+            tracker=self._tracker,
             harnesses=self._harnesses,
             lines=lines,
             secrets=secrets,
             tasks=tasks,
             background=self._background,
         )
-        new_runner = partial(
-            Runner,
+        self._runner_parts: dict[str, Any] = dict(  # noqa: C408
             config=config,
             selector=self._selector,
             preparer=self._preparer,
@@ -221,7 +335,13 @@ class Host:
             background=self._background,
         )
         self._scheduler = Scheduler(
-            new_runner, store=self._store, lines=lines, eraser=self._eraser, tasks=tasks
+            partial(Runner, **self._runner_parts),
+            store=self._store,
+            lines=lines,
+            eraser=self._eraser,
+            tracker=self._tracker,
+            wakeups=self._wakeups,
+            tasks=tasks,
         )
 
     async def _close(self) -> None:
@@ -232,10 +352,12 @@ class Host:
         try:
             with anyio.CancelScope(shield=True):
                 self._eraser.retries = False
-                await self._scheduler.interrupt_all()
+                self._wakeups.wake_all()  # A worker stops counting as one.
+                await self._scheduler.close()
                 with anyio.move_on_after(OBSERVE_SECONDS):
                     await self._background.drain()
                 self._state = "closed"
+                self._wakeups.wake_all()  # Whoever waits for a turn of another process is told.
                 async with anyio.create_task_group() as group:
                     group.start_soon(self._harnesses.aclose)
                     for what, part in (("store", self._store), ("MCP servers", self._mcp)):
@@ -260,7 +382,11 @@ class Host:
         self._require_open()
         return self._scheduler
 
-    def _open_store(self, *, tidy: bool = True) -> Store:
+    def _open_tracker(self) -> Tracker:
+        self._require_open()
+        return self._tracker
+
+    def _open_store(self, *, tidy: bool = True) -> SessionStore:
         """The store. With `tidy`, the erasures of earlier hosts go on in the background."""
         self._require_open()
         if tidy:
@@ -281,7 +407,23 @@ class Host:
         from harness_host._api.turn import open_turn
 
         spec, handlers = make_spec(narrow(self._options, options, turn=True), prompt=prompt)
-        return open_turn(lambda: self._open_scheduler().submit(spec, handlers, stream=stream))
+
+        def start() -> tuple[Runner, Tracker]:
+            return self._open_scheduler().submit(spec, handlers, stream=stream), self._tracker
+
+        return open_turn(start)
+
+    async def _submit(self, spec: TurnSpec, handlers: Handlers) -> tuple[str, TurnSettings]:
+        from harness_host.turns._submit import submit
+
+        store, tracker, secrets = self._open_store(), self._tracker, self._secrets
+        return await submit(
+            spec, handlers, config=self.config, store=store, tracker=tracker, secrets=secrets
+        )
+
+    def _select_for(self, spec: TurnSpec) -> Selection:
+        names = ("agent", "channel", "model", "runtime", "access")
+        return self._select(narrow({}, {name: getattr(spec, name) for name in names}))
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection:
         check_values(options)

@@ -1,23 +1,37 @@
 """A conversation that the host owns."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol, Unpack
 
 from msgspec.structs import asdict
 
-from harness_host._api.turn import Turn, open_turn
-from harness_host._spec import Options, TurnKind, TurnOptions, check_text, make_spec, narrow
+from harness_host._api.turn import OwnTurn, Turn, handle_of, open_turn
+from harness_host._handlers import Handlers
+from harness_host._spec import (
+    Options,
+    TurnKind,
+    TurnOptions,
+    TurnSettings,
+    TurnSpec,
+    check_text,
+    make_spec,
+    narrow,
+)
 from harness_host.selection._selector import Selection
-from harness_host.store import Store, TranscriptEntry
-from harness_host.turns._runner import Runner, State
+from harness_host.store import TranscriptEntry
+from harness_host.store._interface import SessionStore
+from harness_host.turns._life import State
+from harness_host.turns._runner import Runner
 from harness_host.turns._scheduler import Scheduler
+from harness_host.turns._tracker import Tracker
 from harness_protocol import TurnResult
 from harness_protocol.errors import InputError
 from harness_protocol.events import AnyEvent
 
 MAX_KEY_CHARACTERS = 1024
+_WORKERS_OWN = ("tools", "approve", "ask")
 
 
 class SessionStatus(Selection, frozen=True, kw_only=True):
@@ -32,15 +46,17 @@ class SessionStatus(Selection, frozen=True, kw_only=True):
 class _Host(Protocol):
     """What a session uses of its `Host`.
 
-    A session can be made before its host is open, so it asks for the scheduler and the store each
-    time. Both methods raise `RuntimeError` unless the host is open.
+    A session can be made before its host is open, so it asks for the host's parts each time. Those
+    methods raise `RuntimeError` unless the host is open.
     """
 
     _options: Options
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection: ...
     def _open_scheduler(self) -> Scheduler: ...
-    def _open_store(self, *, tidy: bool = True) -> Store: ...
+    def _open_store(self, *, tidy: bool = True) -> SessionStore: ...
+    def _open_tracker(self) -> Tracker: ...
+    async def _submit(self, spec: TurnSpec, handlers: Handlers) -> tuple[str, TurnSettings]: ...
 
 
 class Session:
@@ -52,19 +68,20 @@ class Session:
             raise InputError(f"a session's key must have 1 to {MAX_KEY_CHARACTERS} characters")
         self.key = key
         self._host = host
+        self._code = _code_in(options)
         # The host's model is left out here, because a model stored by `set_model` outranks it.
         self._options = narrow(narrow({}, {**host._options, "model": None}), options)
 
     async def run(self, prompt: str, **options: Unpack[TurnOptions]) -> TurnResult:
         """Run a turn to its end. A failed one raises `HostError`; cancelling interrupts it."""
-        async with open_turn(lambda: self._submit("prompt", prompt, options)) as turn:
+        async with open_turn(lambda: self._start("prompt", prompt, options)) as turn:
             return await turn.wait()
 
     def stream(
         self, prompt: str, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[Turn]:
         """Run a turn and iterate over its events. Leaving the block early interrupts it."""
-        return open_turn(lambda: self._submit("prompt", prompt, options, stream=True))
+        return open_turn(lambda: self._start("prompt", prompt, options, stream=True))
 
     async def start(self, prompt: str, **options: Unpack[TurnOptions]) -> Turn:
         """Start a turn that the host owns, so that it outlives the caller.
@@ -72,27 +89,52 @@ class Session:
         Returns once the message is stored, even if it waits in line. A turn that is refused
         before that, as with `if_busy="reject"`, raises here.
         """
-        runner = self._submit("prompt", prompt, options)
+        runner, tracker = self._start("prompt", prompt, options)
         await runner.wait_stored()
-        turn = Turn(runner)
-        if runner.has_reached(State.ENDED) and not runner.is_stored:
+        turn = await handle_of(runner, tracker)
+        if runner.has_reached(State.ENDED) and not (runner.is_stored or runner.duplicate_of):
             await turn.wait()  # This raises the refusal.
+        return turn
+
+    async def submit(self, prompt: str, **options: Unpack[TurnOptions]) -> Turn:
+        """Store a turn for a worker to run, and return its handle. It outlives every process.
+
+        `tools`, `approve` and `ask` are the worker's, so giving one here raises `InputError`.
+        """
+        if names := sorted({*self._code, *_code_in(options)}):
+            raise InputError(
+                f"a submitted turn cannot take {' or '.join(names)}, because only data is stored; "
+                "give that to the Host that calls work()"
+            )
+        tracker = self._host._open_tracker()
+        id, settings = await self._host._submit(*self._spec("prompt", prompt, options))
+        is_typed = settings.spec.output_schema is None
+        turn = Turn(id, self.key, tracker, output=settings.output if is_typed else None)
+        if settings.spec.idempotency_key is not None or settings.spec.if_busy == "steer":
+            await turn.status()  # If it has ended, `result` is there from the start.
         return turn
 
     async def compact(self, on_event: Callable[[AnyEvent], object] | None = None) -> TurnResult:
         """Have the runtime shorten its history. The transcript keeps everything."""
-        async with open_turn(lambda: self._submit("compact", "", {}, stream=True)) as turn:
+        async with open_turn(lambda: self._start("compact", "", {}, stream=True)) as turn:
             async for event in turn:
                 if on_event is not None and inspect.isawaitable(handling := on_event(event)):
                     await handling
         return turn.result
 
     async def interrupt(self) -> bool:
-        """Stop the turn that this host is running, and wait for its end. False if there is none."""
-        if not (runners := self._host._open_scheduler().runners(self.key)):
-            return False
-        await Turn(runners[0]).interrupt()
-        return True
+        """Stop the session's turn, in whichever process, and wait for its end.
+
+        Turns that are queued behind it go on. False if no turn is running or waiting for a person.
+        """
+        tracker, own = self._host._open_tracker(), self._host._open_scheduler().runners(self.key)
+        is_here = bool(own) and own[0].has_reached(State.STARTING)
+        if not is_here and (current := await tracker.current(self.key)):
+            await tracker.interrupt(current.id)
+            return True
+        if own:
+            await OwnTurn(own[0], tracker).interrupt()
+        return bool(own)
 
     async def set_model(self, model: str | None) -> None:
         """Store the model for later turns, or with None go back to the configured one.
@@ -113,11 +155,12 @@ class Session:
             "channel": state.channel,
         }
         selection = self._host._select(narrow(narrow({}, stored), self._options), state.runtime)
+        is_busy = state.has_submitted or bool(scheduler.runners(self.key))
         return SessionStatus(
             **asdict(selection),
             session=self.key,
             previous_runtime=None if state.runtime == selection.runtime else state.runtime,
-            busy=bool(scheduler.runners(self.key)) or store.leases.is_held(self.key),
+            busy=is_busy or store.leases.is_held(self.key),
             turns=state.turns,
         )
 
@@ -140,15 +183,21 @@ class Session:
         """
         return await self._host._open_scheduler().clear(self.key, delete=True)
 
-    def _submit(
+    def _start(
         self, kind: TurnKind, prompt: str, options: TurnOptions, *, stream: bool = False
-    ) -> Runner:
-        scheduler = self._host._open_scheduler()
-        spec, handlers = make_spec(
+    ) -> tuple[Runner, Tracker]:
+        scheduler, tracker = self._host._open_scheduler(), self._host._open_tracker()
+        return scheduler.submit(*self._spec(kind, prompt, options), stream=stream), tracker
+
+    def _spec(self, kind: TurnKind, prompt: str, options: TurnOptions) -> tuple[TurnSpec, Handlers]:
+        return make_spec(
             narrow(self._options, options, turn=True),
             kind=kind,
             session=self.key,
             prompt=prompt,
             default_model=self._host._options.get("model"),
         )
-        return scheduler.submit(spec, handlers, stream=stream)
+
+
+def _code_in(options: Mapping[str, object]) -> list[str]:
+    return [name for name in _WORKERS_OWN if options.get(name) is not None]

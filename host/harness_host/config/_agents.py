@@ -16,6 +16,7 @@ from harness_protocol import Access, Thinking
 T = TypeVar("T")
 
 DEFAULT_PROVIDER = "openai"
+DEFAULT_PARK_SECONDS = 60
 DEFAULT_MODEL = f"{DEFAULT_PROVIDER}/gpt-5.5"
 
 
@@ -51,6 +52,7 @@ class Agent(Struct, frozen=True, kw_only=True, dict=True):
     code_mode: shape.CodeMode | None
     local_model_lean: bool
     scopes: tuple[Scope, ...]
+    park_seconds: float = DEFAULT_PARK_SECONDS
 
     @cached_property
     def tool_policy(self) -> ToolPolicy:
@@ -113,6 +115,7 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
     tool_layers = [*(layer.tools for layer in layers), tools]
     chains = [_chain(layer.model) for layer in layers]
     workspace = _first(layer.workspace for layer in layers)
+    park_seconds = _first(layer.park_seconds for layer in layers)
     return Agent(
         id=name,
         model=_first(chain.primary for chain in chains) or DEFAULT_MODEL,
@@ -123,6 +126,7 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
         thinking=_thinking(layers),
         context_tokens=_first(layer.context_tokens for layer in layers),
         timeout=_first(layer.timeout_seconds for layer in layers),
+        park_seconds=DEFAULT_PARK_SECONDS if park_seconds is None else park_seconds,
         tool_rules=tuple(rules for rules in reversed(tool_layers) if rules.allow or rules.deny),
         tool_search=_tool_search(tool_layers),
         code_mode=_code_mode(tool_layers),

@@ -130,6 +130,7 @@ class AgentSettings(Section, frozen=True, kw_only=True):
     thinking_default: Literal[Thinking, "adaptive", "ultra"] | None = None
     context_tokens: Count | None = None
     timeout_seconds: Annotated[float, Meta(ge=0)] | None = None
+    park_seconds: Annotated[float, Meta(ge=0)] | None = None
     tools: Tools = Tools()
     experimental: Experimental = Experimental()
     agent_runtime: RuntimePin | None = None

@@ -15,7 +15,8 @@ from harness_host.doctor._runtimes import RuntimeChecks
 from harness_host.plugins._discovery import discover
 from harness_host.plugins._registry import Registry
 from harness_host.selection._pins import ignored_pins
-from harness_host.store import Erasure, Store
+from harness_host.store import Erasure
+from harness_host.store._interface import SessionStore
 from harness_host.turns._prepare import Preparer
 from harness_host.turns._schemas import usable_names
 from harness_protocol import Waits
@@ -86,8 +87,8 @@ async def _check_tools(preparer: Preparer) -> tuple[list[str], list[Finding]]:
     return names, findings + [Finding("tools", "host tools", "warning", text) for text in warnings]
 
 
-async def _check_store(store: Store) -> list[Finding]:
-    path = str(store.path)
+async def _check_store(store: SessionStore) -> list[Finding]:
+    path = store.location
     try:
         await store.check_writable()
         sessions, left = await store.sessions(), await store.leftovers()

@@ -1,5 +1,6 @@
-"""Sessions, their transcripts and their bindings, on disk."""
+"""Sessions, their turns, their transcripts and their bindings, on disk."""
 
+from harness_host.store._by_number import Store
 from harness_host.store._records import (
     Erasure,
     History,
@@ -10,7 +11,6 @@ from harness_host.store._records import (
     StoredBinding,
     TranscriptEntry,
 )
-from harness_host.store._store import Store
 
 __all__ = [
     "Erasure",

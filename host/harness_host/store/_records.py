@@ -71,7 +71,7 @@ class SessionState(Record, frozen=True):
     """What a turn needs to know of its session. The defaults describe one that is not stored.
 
     `has_erasures` says that an earlier conversation under its key is not erased yet. Only
-    `Store.begin_turn` sets it.
+    `Turns.begin` sets it. `has_submitted` says that it has a submitted turn that has not ended.
     """
 
     channel: str | None = None
@@ -82,6 +82,7 @@ class SessionState(Record, frozen=True):
     bindings: dict[str, StoredBinding] = {}
     omissions: tuple[Omission, ...] = ()
     has_erasures: bool = False
+    has_submitted: bool = False
 
 
 class Erasure(Record, frozen=True):

@@ -33,6 +33,7 @@ from harness_protocol import (
 from harness_protocol.errors import ProtocolError, StorageError
 from harness_protocol.hooks import ToolCallEvent, ToolResultEvent, TurnContext
 
+_DENIED = "approval was denied"
 _UNSEEN = "The tool ran, but the turn ended before middleware had seen its result."
 
 
@@ -54,16 +55,16 @@ class CallRecord(Protocol):
 class Pipeline(Struct, kw_only=True):
     """Runs the host tool calls of one attempt, and decides whether its native calls may run.
 
-    A call is recorded as not run for as long as it waits for a hook or a person. `commit` waits
-    until what is recorded is on disk. `acted` says that a tool which is not replay-safe may have
-    run, and `for_child` that results go to a child process. `aliases` gives a tool's own name for
-    one that its provider made us change.
+    A call is recorded as not run for as long as it waits for a hook or a person. `approve` is told
+    whether the call is a host tool's. `commit` waits until what is recorded is on disk. `acted`
+    says that a tool which is not replay-safe may have run, and `for_child` that results go to a
+    child process. `aliases` gives a tool's own name for one that its provider made us change.
     """
 
     turn: TurnContext
     policy: ToolPolicy
     hooks: Hooks
-    approve: Callable[[Approval], Awaitable[bool]]
+    approve: Callable[[Approval, bool], Awaitable[bool]]
     record: CallRecord
     commit: Callable[[], Awaitable[None]]
     span_of: Callable[[str], Span]
@@ -91,9 +92,19 @@ class Pipeline(Struct, kw_only=True):
         call = ToolCall(self.record.claim(call.id, name), name, call.arguments)
         self.record.hold(call.id)
         self.record.emit(events.ToolStarted(call.id, call.name, call.arguments, native=False))
+        return await self._carry_out(call, None)
+
+    async def resume(self, call: ToolCall, *, approved: bool) -> ToolResult:
+        """Finish a call that was parked, with the arguments that the person saw.
+
+        The `before_tool_call` hooks have had their say, and could now change those arguments.
+        """
+        return self.for_model(await self._carry_out(call, approved))
+
+    async def _carry_out(self, call: ToolCall, approved: bool | None) -> ToolResult:
         status: ToolStatus
         try:
-            tool, call = await self._admit(call)
+            tool, call = await self._admit(call, approved)
         except _Refused as refusal:
             result = ToolResult(plain_text(f"Not run: {refusal}."), is_error=True)
             status = refusal.status
@@ -127,22 +138,26 @@ class Pipeline(Struct, kw_only=True):
         """Ask a person for the consent that a harness wants."""
         approval = plain_record(approval)
         if approval.item_id is None or approval.item_id in self._approved:  # It may have run since.
-            return await self.approve(approval)
+            return await self.approve(approval, False)
         self.record.hold(approval.item_id)
         try:
-            if approved := await self.approve(approval):
+            if approved := await self.approve(approval, False):
                 await self._release(approval.item_id)
                 self._approved.add(approval.item_id)
         except _Refused:
             return False
         return approved
 
-    async def _admit(self, call: ToolCall) -> tuple[Tool, ToolCall]:
+    async def _admit(self, call: ToolCall, approved: bool | None) -> tuple[Tool, ToolCall]:
+        """`approved` is None for a call that nobody has been asked about yet."""
+        if approved is False:
+            raise _Refused(_DENIED)
         self._check_policy(call)
         if (tool := self.tools.get(call.name)) is None:
             raise _Refused(f"there is no tool called {call.name}", "failed")
         await _check_arguments(tool, call.arguments)
-        call = await self._clear(call, tool)
+        if approved is None:
+            call = await self._clear(call, tool)
         await self._release(call.id, commit=not tool.replay_safe)
         return tool, call
 
@@ -189,8 +204,8 @@ class Pipeline(Struct, kw_only=True):
                 reason=decision.reason,
                 item_id=call.id,
             )
-            if not await self.approve(plain_record(approval)):
-                raise _Refused("approval was denied")
+            if not await self.approve(plain_record(approval), tool is not None):
+                raise _Refused(_DENIED)
         return call
 
     async def _run(self, tool: Tool, call: ToolCall) -> ToolResult:

@@ -1,80 +1,158 @@
 """Approvals and questions: the two ways in which a turn waits for a person."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Protocol
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from harness_host._handlers import ApprovalRequest, Handlers, InputRequest
+from harness_host._handlers import DEFER, ApprovalRequest, Defer, Handlers, InputRequest
 from harness_host.plugins._hooks import call_user_code
-from harness_host.turns._control import Clock
+from harness_host.store._turn_records import Answer, Request
+from harness_host.tools._plain import plain_record
+from harness_host.turns._control import Stopper
 from harness_host.turns._event_log import EventLog
-from harness_protocol import Answers, Approval, Question, Waits, format_questions, parse_answers
+from harness_host.turns._requests import Requests
+from harness_host.turns._transcript import Transcript
+from harness_protocol import Answers, Approval, Question, Secrets, format_questions, parse_answers
+from harness_protocol.errors import StorageError
 from harness_protocol.events import ApprovalDecided, ApprovalRequested, InputRequested
+
+UNANSWERED = "the request ended before it was answered"
+
+
+class Grants(Protocol):
+    """Consent that a turn got before it was parked."""
+
+    async def decide(self, approval: Approval, ask: Callable[[], Awaitable[bool]]) -> bool:
+        """Use up a grant for exactly this action, or else `ask`."""
 
 
 class Approvals(Struct, kw_only=True):
     """Puts one turn's approvals and questions to the caller's `approve` and `ask` handlers.
 
-    A handler that is missing, or that fails, counts as a refusal. While a handler runs, the turn's
-    clock stands still, and the turn counts against no cap. `mask` is given the answers to secret
-    questions.
+    A handler that is missing, or that fails, counts as a refusal. `mask` is given the answers to
+    secret questions. `count` is how many requests the turn has made.
     """
 
     turn_id: str
     session: str | None
     handlers: Handlers
-    clock: Clock
+    requests: Requests
     events: EventLog
+    transcript: Transcript
+    stopper: Stopper
+    secrets: Secrets
     mask: Callable[[list[str]], None]
-    _requests: int = 0
+    grants: Grants | None = None
+    count: int = 0
+    _reasons: dict[str, str] = {}
 
-    async def approve(self, approval: Approval) -> bool:
-        id, facts = self._next_id(), asdict(approval)
-        self.events.put(ApprovalRequested(id=id, **facts))
-        approved, reason = False, "the request ended before it was answered"
-        try:
-            if (approve := self.handlers.approve) is None:
-                reason = "no approve handler is set"
-                return False
-            request = ApprovalRequest(id=id, session=self.session, turn_id=self.turn_id, **facts)
-            with self.clock.paused(), Waits.current().stepping_aside():
-                answer = await call_user_code(approve, request)
-            if not isinstance(answer, bool):  # The string "no" would count as true.
-                raise TypeError("approve must return True or False")
-            approved, reason = answer, ""
-        except Exception as error:
-            self.events.warn(reason := f"the approve handler failed: {error!r}")
-        finally:
-            self.events.put(ApprovalDecided(id, approved, reason or None))
-        return approved
+    async def approve(self, approval: Approval, is_host_call: bool = False) -> bool:
+        ask = partial(self._approve, approval, is_host_call)
+        return await (ask() if self.grants is None else self.grants.decide(approval, ask))
 
     async def ask(self, questions: Sequence[Question]) -> Answers:
         if not questions:
             return {}
-        request = InputRequest(
-            id=self._next_id(),
-            session=self.session,
-            turn_id=self.turn_id,
-            questions=tuple(questions),
-            prompt=format_questions(questions),
-        )
-        self.events.put(InputRequested(request.id, request.questions))
-        try:
-            if (ask := self.handlers.ask) is None:
-                return self._unanswered(questions, "no ask handler is set")
-            with self.clock.paused(), Waits.current().stepping_aside():
-                answers = parse_answers(questions, await call_user_code(ask, request) or {})
-        except Exception as error:
-            # We name only the error's type, because its text may quote a secret answer.
-            return self._unanswered(questions, f"the ask handler raised {type(error).__name__}")
+        event = plain_record(InputRequested(self._next_id(), tuple(questions)))
+        request = self._request(event.id, self.handlers.ask, questions=tuple(questions))
+        answers: Answer | None = None
+        if self.handlers.ask is None:
+            self.events.put(event)
+            self._warn_unanswered("no ask handler is set")
+        else:
+            try:
+                handler = partial(self.call_handler, request)
+                answers = await self.requests.put(plain_record(request), event, handler)
+            except StorageError as error:
+                self._warn_unanswered(error.message)
+        return self.with_secrets_masked(questions, answers)
+
+    def with_secrets_masked(self, questions: Sequence[Question], given: Answer | None) -> Answers:
+        """An answer for each question. From now on, those that are secret are masked."""
+        answers = {q.id: given.get(q.id, []) if isinstance(given, dict) else [] for q in questions}
         self.mask([text for q in questions if q.is_secret for text in answers[q.id]])
         return answers
 
-    def _unanswered(self, questions: Sequence[Question], why: str) -> Answers:
+    async def call_handler(self, request: Request) -> Answer | Defer:
+        """The handler's answer. With no handler, the request is left to `Host.answer`."""
+        handler = self.handlers.approve if request.approval else self.handlers.ask
+        if handler is None or handler is DEFER:
+            return DEFER
+        try:
+            reply = await call_user_code(handler, public_form(request))
+            if isinstance(reply, Defer):
+                return reply
+            if not request.approval:
+                return parse_answers(request.questions, reply or {})
+            if isinstance(reply, bool):  # The string "no" would count as true.
+                return reply
+            raise TypeError("approve must return True or False, or else DEFER")
+        except Exception as error:
+            if request.approval:
+                self._reasons[request.id] = f"the approve handler failed: {error!r}"
+                self.events.warn(self._reasons[request.id])
+                return False
+            # We name only the error's type, because its text may quote a secret answer.
+            self._warn_unanswered(f"the ask handler raised {type(error).__name__}")
+            return {}
+
+    async def _approve(self, approval: Approval, is_host_call: bool) -> bool:
+        id = self._next_id()
+        event = ApprovalRequested(id=id, **asdict(approval))
+        if self.handlers.approve is None:
+            self.events.put(event)
+            self.events.put(ApprovalDecided(id, False, "no approve handler is set"))
+            return False
+        # The store gets no secret, so it cannot give back the arguments of a call that has one.
+        has_secret = self.secrets.redact_json(approval.arguments) is not approval.arguments
+        request = self._request(
+            id, self.handlers.approve, approval=approval, can_run=is_host_call and not has_secret
+        )
+        answer = None
+        try:
+            answer = await self.requests.put(request, event, partial(self.call_handler, request))
+        except StorageError as error:
+            self._reasons[id] = f"the request could not be stored: {error}"
+        finally:
+            reason = self._reasons.pop(id, UNANSWERED if answer is None else None)
+            if answer is not None or not self.stopper.is_parking:
+                self.events.put(ApprovalDecided(id, answer is True, None if answer else reason))
+        return answer is True
+
+    def _request(
+        self,
+        id: str,
+        handler: object,
+        *,
+        approval: Approval | None = None,
+        questions: tuple[Question, ...] = (),
+        can_run: bool = False,
+    ) -> Request:
+        return Request(
+            id=id,
+            session=self.session,
+            turn_id=self.turn_id,
+            approval=approval,
+            questions=questions,
+            position=len(self.transcript.entries),
+            can_run=can_run,
+            is_deferred=handler is DEFER,
+        )
+
+    def _warn_unanswered(self, why: str) -> None:
         self.events.warn(f"a question went unanswered: {why}")
-        return parse_answers(questions, {})
 
     def _next_id(self) -> str:
-        self._requests += 1
-        return f"{self.turn_id}-{self._requests}"
+        self.count += 1
+        return f"{self.turn_id}-{self.count}"
+
+
+def public_form(request: Request) -> ApprovalRequest | InputRequest:
+    id, session, turn_id = request.id, request.session, request.turn_id
+    if request.approval:
+        return ApprovalRequest(id=id, session=session, turn_id=turn_id, **asdict(request.approval))
+    questions, prompt = request.questions, format_questions(request.questions)
+    return InputRequest(id=id, session=session, turn_id=turn_id, questions=questions, prompt=prompt)

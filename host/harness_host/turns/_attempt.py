@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import copy_context
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import anyio
@@ -21,6 +22,7 @@ from harness_host.turns._observer import Observer
 from harness_host.turns._prepare import Preparer
 from harness_host.turns._projection import Projection
 from harness_host.turns._transcript import Transcript
+from harness_host.turns._writer import TurnWriter
 from harness_protocol import (
     Answers,
     Approval,
@@ -46,19 +48,23 @@ from harness_protocol.hooks import OutputEvent, PromptEvent, TurnContext
 if TYPE_CHECKING:
     from harness_host.telemetry._spans import TurnTrace
     from harness_host.tools.search._router import ToolRouter
+    from harness_host.turns._resumption import Resumption
 
 A = TypeVar("A")
 R = TypeVar("R")
 
 _OVER = "the attempt has ended"
 _NO_RESULT = ToolResult(f"No result: {_OVER}.", is_error=True)
+_PARKED = ToolResult(
+    "No result yet: the turn was paused, and the result will follow.", is_error=True
+)
 
 
 class AttemptRunner:
     """Runs one attempt, and judges whether it is safe to repeat. After `run`, always call `close`.
 
     `began` says that the harness was called. `underway` is set once the harness can be steered,
-    or never will be.
+    or never will be. An attempt with a `resumption` goes on with a turn that was parked.
     """
 
     def __init__(
@@ -75,7 +81,9 @@ class AttemptRunner:
         hook_queue: HookQueue,
         events: EventLog,
         transcript: Transcript,
+        writer: TurnWriter,
         trace: "TurnTrace | None",
+        resumption: "Resumption | None",
     ) -> None:
         self.id, self.choice, self.context, self.thread = id, choice, context, thread
         self.harness = choice.harness
@@ -85,7 +93,7 @@ class AttemptRunner:
         self.underway = anyio.Event()
         self.began = self.closed = False
         self.result = AttemptResult(status="interrupted")
-        self._trace = trace
+        self._trace, self._writer = trace, writer
         if trace is not None:
             trace.use_route(choice.route, self.harness.id)
         observer = Observer(context, trace, hook_queue)
@@ -98,9 +106,12 @@ class AttemptRunner:
             hooks=hooks,
             approve=approvals.approve,
             record=self.projection,
-            commit=transcript.commit,
+            commit=writer.before_acting,
             span_of=observer.span_of,
         )
+        self._catch_up = None
+        if resumption is not None:
+            self._catch_up = partial(resumption.catch_up, self._pipeline, observer)
         self._router: ToolRouter | None = None
         self._link: _Link | None = None
         self._waits = Waits(events.warn)
@@ -147,6 +158,7 @@ class AttemptRunner:
             self._settings,
             thread=self.thread,
             pipeline=self._pipeline,
+            catch_up=self._catch_up,
         )
         if self._trace is not None:
             attempt = replace(attempt, traced=True)
@@ -165,7 +177,20 @@ class AttemptRunner:
             sent = PromptEvent(self.context, attempt.prompt, attempt.instructions, names)
             await self._hooks.observe("llm_input", sent)
         await anyio.lowlevel.checkpoint_if_cancelled()
+        if self._writer.is_submitted and self.harness.contract.native_tools:
+            attempt = await self._guard_native_tools(attempt)
         self.result = await self._call_harness(attempt, self._link)
+
+    async def _guard_native_tools(self, attempt: Attempt) -> Attempt:
+        """See to it that the store knows, before any of the runtime's own tools can act.
+
+        A child process may act without asking, or while its host dies, whatever its contract says.
+        """
+        if self.harness.contract.native_tool_hooks and self.harness.placement == "in-process":
+            return replace(attempt, check_tools=True)
+        await self._writer.before_acting()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        return attempt
 
     def fail(self, error: HostError) -> None:
         self.result = plain_record(error.as_result(replay_safe=error.info.never_began))
@@ -174,6 +199,7 @@ class AttemptRunner:
         """Cancel the tool calls, approvals and questions that the harness has open."""
         self._waits.is_stopping = True
         if self._link is not None:
+            self._link.no_result = _PARKED if self._approvals.stopper.is_parking else _NO_RESULT
             self._link.cancel()
 
     async def close(self) -> None:
@@ -244,6 +270,7 @@ class _Link:
         self._open: set[anyio.CancelScope] = set()
         self._unwound = anyio.Event()
         self._cancelled = False
+        self.no_result = _NO_RESULT
         self._variables = copy_context()
 
     async def bind(self, binding: Binding, /) -> None:
@@ -265,14 +292,14 @@ class _Link:
                 return earlier.result
             call = replace(call, id=f"{call.id}-{len(self._calls)}")
         running = self._calls[call.id] = _Call(call)
-        result = _NO_RESULT
+        result = None
         try:
             result = await self._serve(self._call_tool, call, result)
         finally:
-            running.result = result
+            running.result = result or self.no_result
             if running.done is not None:
                 running.done.set()
-        return result
+        return running.result
 
     async def check_tool(self, call: ToolCall, /) -> Verdict:
         return await self._serve(self._check_tool, call, Verdict(False, _OVER))

@@ -13,11 +13,12 @@ class Stopper:
     """The one way in which a turn is stopped. It cancels whatever the turn is doing.
 
     `failure` is the error that the turn should end with, and stays None for a plain interrupt. If
-    that error stands for an exception that is not ours, `cause` is that exception.
+    that error stands for an exception that is not ours, `cause` is that exception. `is_parking`
+    says that the turn was stopped only so that a worker can take it up again later.
     """
 
     def __init__(self) -> None:
-        self.stopped = False
+        self.stopped = self.is_parking = False
         self.failure: HostError | None = None
         self.cause: Exception | None = None
         self._cancel: Callable[[], None] | None = None
@@ -28,6 +29,10 @@ class Stopper:
             self.stopped, self.failure = True, failure
             if self._cancel is not None:
                 self._cancel()
+
+    def park(self) -> None:
+        self.is_parking |= not self.stopped
+        self.stop()
 
     @contextmanager
     def stoppable(self, who: str, on_stop: Callable[[], None] | None = None) -> Iterator[None]:

@@ -1,9 +1,12 @@
 """Resetting and deleting sessions, and seeing to it that their text is erased in the end."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -11,14 +14,19 @@ import anyio
 from harness_host._background import Background
 from harness_host._chat_history import blank_out, history_path
 from harness_host._harnesses import Harnesses
-from harness_host.store import Erasure, Store
+from harness_host.store import Erasure
+from harness_host.store._interface import SessionStore
 from harness_host.turns._lines import Lines, Ticket
+from harness_host.turns._tracker import Tracker
 from harness_protocol import Secrets, Tasks, run_in_thread
 from harness_protocol.errors import BusyError, HostError, StorageError
 
 _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 300
 _LEASE_WAIT_SECONDS = 0.1  # Long enough for someone who only looks whether the session is busy.
+_PRUNED_AT_ONCE = 100
+DELTA_LIFE = timedelta(hours=1)  # From the end of their turn.
+_TRIM_SECONDS = 600
 
 log = logging.getLogger("harness_host")
 
@@ -34,7 +42,9 @@ class Eraser:
     def __init__(
         self,
         *,
-        store: Store,
+        store: SessionStore,
+        state_dir: Path,
+        tracker: Tracker,
         harnesses: Harnesses,
         lines: Lines[Any],
         secrets: Secrets,
@@ -43,15 +53,33 @@ class Eraser:
     ) -> None:
         self._store, self._harnesses, self._lines = store, harnesses, lines
         self._secrets, self._tasks, self._background = secrets, tasks, background
+        self._state_dir, self._tracker = state_dir, tracker
+        self._trimmed_at = -math.inf
         self._has_resumed = self._will_retry = False
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.retries = True
 
     def resume(self) -> None:
-        """Take up what earlier hosts left undone. Only the first call does anything."""
+        """Take up what earlier hosts left undone. Later calls drop old deltas now and then."""
         if not self._has_resumed:
             self._has_resumed = True
             self.sweep_soon()
+        if anyio.current_time() > self._trimmed_at + _TRIM_SECONDS:
+            self._trimmed_at = anyio.current_time()
+            with suppress(RuntimeError):  # As in `sweep_soon`.
+                self._tasks.spawn(self._drop_old_deltas)
+
+    async def prune(self, before: datetime) -> int:
+        """Delete the sessions that have been idle since before that time, and count them."""
+        count, after = 0, (before, "")
+        while page := await self._store.sessions(limit=_PRUNED_AT_ONCE, after=after):
+            for session in page:
+                turns = await self._store.turns.unended(session.key)
+                is_idle = not any(turn.is_submitted or turn.is_owned for turn in turns)
+                if is_idle and not self._lines.of(session.key):
+                    count += await self._in_line(session.key, partial(self._delete, before))
+            after = page[-1].updated_at, page[-1].key
+        return count
 
     def sweep_soon(self) -> None:
         """Try, in the background, all that is left to do."""
@@ -60,12 +88,15 @@ class Eraser:
 
     async def clear(self, session: str, *, delete: bool) -> bool:
         """Reset or delete a session, after its turns in this process. False if it is not stored."""
+        return await self._in_line(session, partial(self._delete, None) if delete else self._reset)
+
+    async def _in_line(self, session: str, clear: Callable[[Ticket[Any]], Awaitable[bool]]) -> bool:
         ticket = self._lines.join(session)
         outcome: list[bool | Exception] = [RuntimeError("the Host is closed")]
 
         async def work() -> None:
             try:
-                outcome[0] = await (self._delete if delete else self._reset)(ticket)
+                outcome[0] = await clear(ticket)
             except Exception as error:
                 outcome[0] = error
 
@@ -104,6 +135,7 @@ class Eraser:
 
     async def _reset(self, ticket: Ticket[Any]) -> bool:
         try:
+            await self._tracker.interrupt_submitted(ticket.session)
             await ticket.wait_first()
             dropped = await self._store.reset(ticket.session, self._harnesses.ids)
             await self._erase_now(ticket.session)
@@ -111,11 +143,15 @@ class Eraser:
             self._lines.leave(ticket)
         return dropped is not None
 
-    async def _delete(self, ticket: Ticket[Any]) -> bool:
+    async def _delete(self, idle_since: datetime | None, ticket: Ticket[Any]) -> bool:
         try:
+            if idle_since is None:
+                await self._tracker.interrupt_submitted(ticket.session)
             await ticket.wait_first()
             await self._erase_typed_lines(ticket.session)
-            deleted = await self._store.hide(ticket.session, self._harnesses.ids)
+            deleted = await self._store.hide(
+                ticket.session, self._harnesses.ids, idle_since=idle_since
+            )
             await self._erase_now(ticket.session)
         finally:
             self._lines.leave(ticket)  # A new conversation need not wait for the wiping.
@@ -124,7 +160,7 @@ class Eraser:
 
     async def _erase_typed_lines(self, session: str) -> None:
         """This comes first in a delete, since only the transcript tells which lines they are."""
-        history = history_path(self._store.path.parent)
+        history = history_path(self._state_dir)
         try:
             if history.exists():
                 entries = await self._store.transcript(session, archived=True)
@@ -162,12 +198,16 @@ class Eraser:
         try:
             if await (self._store.empty_log() if deleted is None else self._store.wipe(deleted)):
                 return
-            problem = f"a reader keeps the log of {self._store.path} from being emptied"
+            problem = f"a reader keeps the log of {self._store.location} from being emptied"
         except StorageError as error:
             problem = error.message
         if deleted is not None:
             warn(problem)
             self._retry_later()
+
+    async def _drop_old_deltas(self) -> None:
+        with suppress(StorageError):  # Whoever uses the store is told of that.
+            await self._store.turns.drop_deltas(datetime.now(UTC) - DELTA_LIFE)
 
     async def _sweep(self) -> None:
         try:

@@ -1,137 +1,211 @@
-"""A turn's events, on their way to whoever reads its stream."""
+"""A turn's events, on their way to the store and to the turn's stream."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 
 import anyio
 from msgspec.structs import replace
 
 from harness_host.tools._plain import plain_record
-from harness_protocol import Secrets, TurnResult
-from harness_protocol.errors import HostError, StalledError
+from harness_host.turns._masking import masked
+from harness_host.turns._stream import Delta, Stream
+from harness_protocol import Secrets, TurnResult, plain_json
 from harness_protocol.events import (
     AnyEvent,
     ApprovalDecided,
     InputRequested,
+    Message,
+    MessageDiscarded,
     Native,
     Notice,
     ReasoningDelta,
     TextDelta,
     ToolFinished,
     ToolOutput,
+    ToolStarted,
     TurnEnded,
     TurnStarted,
 )
 
-MERGE_AFTER_EVENTS = 4096
-MAX_UNREAD_EVENTS = 100_000
-MAX_UNREAD_CHARACTERS = 64 << 20
+# Past this many characters in memory, the log leaves out deltas and `Native` events. A turn that is
+# stored gets there only while its store takes no writes.
+MOST_UNWRITTEN = 32 << 20
+MOST_OF_A_ONE_OFF = 4 << 20
+_EVENT_CHARACTERS = 256  # The least that an event counts for.
+_MOST_RAW = 4096
 
-Delta = TextDelta | ReasoningDelta | ToolOutput
+_DELTAS = (TextDelta, ReasoningDelta, ToolOutput)
+_Item = tuple[type[Delta], str]
 
 log = logging.getLogger("harness_host")
 
 
 class EventLog:
-    """Holds a turn's events until its one reader takes them. With no reader, it drops them.
+    """Numbers a turn's events, and holds them until they are stored. Adding one never waits.
 
-    Adding an event never waits, so a slow reader cannot hold up a child that other sessions use.
-    When the reader falls behind, the deltas of each item are merged. When even that is too much,
-    `on_overflow` is given the error that the turn should end with.
+    The log has deltas merged and secrets masked. `written` is the sequence number of the last event
+    that it has let go of. The `stream`, if there is one, gets each event at once and as it is.
 
-    The reader iterates over `batch`, and calls `refill` when that is used up. `shows_messages`
-    says that a person may see a message as soon as it is added, so a retry would repeat it.
+    `on_event` is called when there is something new to store. The ends of the tool calls in
+    `withheld` are left out, because the turn is being parked and they will end later.
     """
 
-    def __init__(
-        self, secrets: Secrets, on_overflow: Callable[[HostError], None], *, has_reader: bool
-    ) -> None:
-        self._secrets, self._on_overflow = secrets, on_overflow
-        self.has_reader = self.shows_messages = has_reader
-        self.batch: Iterator[AnyEvent] = iter(())
-        self._waiting: list[AnyEvent] = []
-        self._merging: dict[tuple[type[Delta], str], bytearray] = {}
+    def __init__(self, secrets: Secrets, stream: Stream | None, *, is_stored: bool) -> None:
+        self._secrets, self.stream = secrets, stream
+        self._room = MOST_UNWRITTEN if is_stored else MOST_OF_A_ONE_OFF if stream else 0
+        self.on_event: Callable[[], None] = self._announce
+        self.withheld: set[str] = set()
+        self.written = 0
+        self.has_started = self.has_ended = False
+        self._raw: list[AnyEvent] = []
+        self._unwritten: list[AnyEvent] = []
         self._characters = 0
-        self._arrived: anyio.Event | None = None
-        self._started = self._ended = False
+        self._tails: dict[_Item, str] = {}
+        self._changed: anyio.Event | None = None
+
+    @property
+    def shows_messages(self) -> bool:
+        return self.stream is not None and self.stream.shows_messages
+
+    @property
+    def has_unwritten(self) -> bool:
+        return bool(self._raw or self._unwritten)
 
     def start(self, event: TurnStarted) -> None:
         """Add the first event, unless it has been added."""
-        if not self._started:
-            self._started = True
+        if not self.has_started:
+            self.has_started = True
             self.put(event)
 
     def put_delta(self, delta: Delta, /) -> None:
-        if not self.has_reader:
-            return
-        if self._characters > MAX_UNREAD_CHARACTERS:
-            self._on_overflow(_unread(f"{MAX_UNREAD_CHARACTERS >> 20} Mi characters"))
-            return
-        self._characters += len(delta.text)
-        if len(self._waiting) < MERGE_AFTER_EVENTS:
-            self._waiting.append(delta)
-        else:
-            merged = self._merging.setdefault((type(delta), delta.item_id), bytearray())
-            merged += delta.text.encode(errors="replace")
-        if self._arrived is not None:
-            self._wake()
+        if self.stream is not None:
+            self.stream.put_delta(delta)
+        # Every delta comes this way, so we spare it the call of `keep`.
+        self._raw.append(delta)
+        if not 1 < len(self._raw) < _MOST_RAW:
+            self._note_raw()
 
     def put(self, event: AnyEvent, /) -> None:
-        if not self.has_reader:
+        if not self._room or (isinstance(event, ToolFinished) and event.item_id in self.withheld):
             return
-        if len(self._waiting) > MAX_UNREAD_EVENTS:
-            self._on_overflow(_unread(f"{MAX_UNREAD_EVENTS} events"))
-        if isinstance(event, ToolFinished):
-            if self._characters > MAX_UNREAD_CHARACTERS:
-                self._on_overflow(_unread(f"{MAX_UNREAD_CHARACTERS >> 20} Mi characters"))
-            # One result must never be enough to overflow: the reader has had no chance to take it.
-            self._characters += min(len(event.output), MAX_UNREAD_CHARACTERS // 2)
-        elif isinstance(event, Notice | Native | ApprovalDecided | InputRequested):
+        if isinstance(event, Notice | Native | ApprovalDecided | InputRequested):
             event = plain_record(event)  # No other step has checked these.
-        self._end_merging()
-        self._waiting.append(self._redacted(event))
-        self._wake()
+        self.keep(event)
+        self.show(event)
+
+    def keep(self, event: AnyEvent) -> None:
+        """Add an event to the log alone."""
+        self._raw.append(event)
+        self._note_raw()
+
+    def show(self, event: AnyEvent) -> None:
+        """Add an event to the stream alone."""
+        if self.stream is not None:
+            # These quote errors, and an error may quote a key.
+            is_masked = isinstance(event, Notice | ApprovalDecided)
+            self.stream.put(masked(event, self._secrets) if is_masked else event)
 
     def warn(self, message: str) -> None:
         """Add a notice. It is logged as well, since most turns have no reader."""
         log.warning("%s", self._secrets.redact(message))
         self.put(Notice(message))
 
-    def end(self, result: TurnResult) -> None:
-        """Add the last event."""
-        self._ended = True
-        self.put(TurnEnded(result))
+    def unwritten(self, *, is_final: bool = False) -> list[AnyEvent]:
+        """The events after `written`. With `is_final`, no text is held back for a later delta."""
+        self._seal()
+        if is_final:
+            self._release(lambda item: True)
+        return list(self._unwritten)
 
-    async def refill(self) -> bool:
-        """Wait for events, and move all of them into `batch`. False if there will be no more."""
-        while not self._waiting:
-            if self._ended:
-                return False
-            self._arrived = self._arrived or anyio.Event()
-            await self._arrived.wait()
-        if self._merging:
-            self._end_merging()
-        self.batch, self._waiting, self._characters = iter(self._waiting), [], 0
-        return True
+    def mark_written(self, count: int) -> None:
+        if count:
+            del self._unwritten[:count]
+            self.written, self._characters = self.written + count, 0
+            self._announce()
 
-    def _redacted(self, event: AnyEvent) -> AnyEvent:
-        """Mask secrets in the events that quote errors, since an error may quote a key."""
-        if isinstance(event, Notice):
-            return replace(event, message=self._secrets.redact(event.message))
-        if isinstance(event, ApprovalDecided) and event.reason:
-            return replace(event, reason=self._secrets.redact(event.reason))
-        return event
+    def last_event(self, result: TurnResult) -> TurnEnded:
+        """The turn's end, as the log has it."""
+        if result.output is not None:
+            data = TurnResult(status=result.status, output=result.output)
+            result = replace(result, output=_as_json(data))
+        return masked(TurnEnded(result), self._secrets)
 
-    def _end_merging(self) -> None:
-        for (kind, item_id), text in self._merging.items():
-            self._waiting.append(kind(item_id, text.decode()))
-        self._merging.clear()
+    def end(self, result: TurnResult, last_event: TurnEnded | None) -> None:
+        """Add the last event. If `last_event` is None, the log's form of it is made now."""
+        if self._room:
+            self._unwritten = [
+                *self.unwritten(is_final=True),
+                last_event or self.last_event(result),
+            ]
+        self.has_ended = True
+        if self.stream is not None:
+            self.stream.end(result)
+        self._announce()
 
-    def _wake(self) -> None:
-        if self._arrived is not None:
-            self._arrived.set()
-            self._arrived = None
+    async def wait_change(self) -> None:
+        """Wait until events are written, or in a turn that is not stored, until there are more."""
+        self._changed = self._changed or anyio.Event()
+        await self._changed.wait()
+
+    def _announce(self) -> None:
+        if self._changed is not None:
+            self._changed.set()
+            self._changed = None
+
+    def _note_raw(self) -> None:
+        if len(self._raw) >= _MOST_RAW:
+            self._seal()
+        elif len(self._raw) == 1:
+            self.on_event()
+
+    def _seal(self) -> None:
+        """Merge and mask the raw events, which fixes their sequence numbers."""
+        raw, self._raw = self._raw, []
+        texts: dict[_Item, list[str]] = defaultdict(list)
+        for event in raw if self._room else ():
+            if isinstance(event, _DELTAS):
+                texts[type(event), event.item_id].append(event.text)
+            else:
+                self._add_deltas(texts)
+                texts.clear()
+                self._add(event)
+        self._add_deltas(texts)
+
+    def _add_deltas(self, texts: dict[_Item, list[str]]) -> None:
+        for (kind, item_id), parts in texts.items():
+            if self._characters > self._room:
+                return
+            text = self._secrets.redact("".join([self._tails.pop((kind, item_id), ""), *parts]))
+            # What may be the start of a secret waits for the item's next delta.
+            if (whole := len(text) - self._secrets.unfinished(text)) < len(text):
+                text, self._tails[kind, item_id] = text[:whole], text[whole:]
+            if text:
+                self._characters += max(len(text), _EVENT_CHARACTERS)
+                self._unwritten.append(kind(item_id, text))
+
+    def _add(self, event: AnyEvent) -> None:
+        if self._tails and isinstance(
+            event, Message | MessageDiscarded | ToolStarted | ToolFinished
+        ):
+            # Reasoning has no end of its own. It is over when the model speaks or calls a tool.
+            ends_reasoning = isinstance(event, Message | ToolStarted)
+            self._release(
+                lambda item: (
+                    ends_reasoning if item[0] is ReasoningDelta else item[1] == event.item_id
+                )
+            )
+        if not (isinstance(event, Native) and self._characters > self._room):
+            self._characters += _EVENT_CHARACTERS
+            self._unwritten.append(masked(event, self._secrets))
+
+    def _release(self, is_over: Callable[[_Item], bool]) -> None:
+        for kind, item_id in list(filter(is_over, self._tails)):
+            self._unwritten.append(kind(item_id, self._tails.pop((kind, item_id))))
 
 
-def _unread(amount: str) -> StalledError:
-    return StalledError(f"over {amount} of this turn wait unread; read its stream, or use run()")
+def _as_json(result: TurnResult) -> object:
+    try:
+        return result.to_dict()["output"]
+    except Exception:  # The output's type is the user's, with whatever serializer it has.
+        return plain_json(result.output)

@@ -1,7 +1,6 @@
 """Model fallback: a turn's attempts, and the one result that they add up to."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from functools import reduce
 from typing import TYPE_CHECKING
 
 import anyio
@@ -12,6 +11,7 @@ from harness_host.turns._attempt import AttemptRunner
 from harness_host.turns._control import Stopper
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._transcript import Transcript
+from harness_host.turns._usage import add_usage, total_usage
 from harness_protocol import (
     AttemptSummary,
     Entry,
@@ -63,6 +63,11 @@ class Fallback:
         self._steer_answered.set()
         self._steered = False
 
+    @property
+    def usage(self) -> dict[str, TokenUsage]:
+        """What the attempts have used, by model."""
+        return add_usage(*({a.summary.model: a.projection.usage} for a in self.attempts))
+
     async def run(self, models: Sequence[str], begin: Begin) -> TurnResult:
         """Try each model in turn. `begin` is awaited at the start of each attempt."""
         reason = None
@@ -83,15 +88,23 @@ class Fallback:
                 await self._recover(last, begin)
             if not (reason := self._reason_to_fall_back()):
                 break
+        if self._stopper.is_parking:  # The turn goes on later, so it has no answer yet.
+            self.attempts[-1].projection.messages.demote()
+            return self._sum_up()
         return await self._with_output(self._with_answer(self._sum_up()))
 
-    async def steer(self, text: str) -> bool:
-        """Add a user's message to the running attempt. False if the model will not see it there."""
+    async def steer(self, text: str, on_taken: Callable[[], None] | None = None) -> bool:
+        """Add a user's message to the running attempt. False if the model will not see it there.
+
+        `on_taken` is called as the message enters the transcript.
+        """
         outcome: list[bool | Exception] = [False]
 
         async def send(attempt: AttemptRunner, answered: anyio.Event) -> None:
             try:
                 outcome[0] = await self._send_steer(attempt, text)
+                if outcome[0] and on_taken is not None:
+                    on_taken()
             except Exception as error:
                 outcome[0] = error
             finally:
@@ -185,7 +198,7 @@ class Fallback:
     def _sum_up(self, *refused: AttemptSummary) -> TurnResult:
         """The result, without an answer. `refused` is a last model for which selection failed."""
         summaries = (*(attempt.summary for attempt in self.attempts), *refused)
-        last, usages = summaries[-1], (attempt.projection.usage for attempt in self.attempts)
+        last = summaries[-1]
         return TurnResult(
             status=last.status,
             outcome=last.outcome,
@@ -193,7 +206,7 @@ class Fallback:
             runtime=last.runtime,
             attempts=summaries,
             error=last.error,
-            usage=reduce(TokenUsage.plus, usages, TokenUsage()),
+            usage=total_usage(self.usage),
         )
 
     def _with_answer(self, result: TurnResult) -> TurnResult:

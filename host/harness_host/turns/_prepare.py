@@ -2,10 +2,11 @@
 
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
+from msgspec.structs import replace
 
 from harness_host._harnesses import Harnesses
 from harness_host._spec import TurnSettings, by_name
@@ -18,13 +19,16 @@ from harness_host.tools._attachments import Attachments
 from harness_host.tools._pipeline import Pipeline
 from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._schemas import plan_attempt, usable_names, with_plain_roots
-from harness_protocol import Attempt, Harness, Route, Secrets, Tool, plain_text
+from harness_protocol import Attempt, Continuation, Harness, Route, Secrets, Tool, plain_text
 from harness_protocol.errors import ConfigError, SelectionError
 from harness_protocol.hooks import PromptEvent, TurnContext
 
 if TYPE_CHECKING:
     from harness_host.tools.mcp._servers import McpServers
     from harness_host.tools.search._router import ToolRouter
+
+CatchUp = Callable[[], Awaitable[tuple[str, Continuation]]]
+"""Acts on the answers of a parked turn. Returns the news as one message, and in parts."""
 
 _TOOL_NAME = re.compile(r"(?!mcp__)[A-Za-z0-9_-]{1,64}")
 
@@ -59,6 +63,7 @@ class Preparer:
         *,
         thread: ThreadBinding,
         pipeline: Pipeline,
+        catch_up: CatchUp | None = None,
     ) -> tuple[Attempt, "ToolRouter | None"]:
         """Build the attempt, and give `pipeline` the tools that the attempt may call.
 
@@ -71,7 +76,7 @@ class Preparer:
         allowed = await usable_names(
             [tool for name, tool in tools.items() if not policy.refusal(name)]
         )
-        built = await self._build_prompt(context, settings, allowed, harness)
+        built, in_context = await self._build_prompt(context, settings, allowed, harness)
         pipeline.tools = {name: tools[name] for name in built.tools}
         pipeline.for_child = harness.placement == "child process"
         pipeline.attachments = Attachments(harness.contract.images, settings.context_tokens)
@@ -85,17 +90,23 @@ class Preparer:
         pipeline.aliases = {s.name: t.name for s, t in zip(specs, visible, strict=True)}
         for diagnostic in plan.diagnostics:
             log.debug("%s", diagnostic)
+        prompt, images, continuation = built.prompt, settings.images, None
+        if catch_up is not None:  # Before the history is read, since that must have the results.
+            news, continuation = await catch_up()
+            continuation = replace(continuation, prompt=in_context(continuation.prompt))
+            prompt = in_context(news)
+            images = tuple(m for e in continuation.results for m in e.media if m.is_image)
         missed = await thread.prepare(plan)
         hooked = self._hooks.has("before_tool_call") or self._hooks.has("after_tool_call")
         attempt = Attempt(
             id=id,
-            prompt=built.prompt,
+            prompt=prompt,
             route=route,
             plan=plan,
             workspace=settings.workspace,
             access=settings.access,
             session=context.session,
-            images=settings.images,
+            images=images,
             instructions=_paragraphs(
                 built.instructions,
                 self._mcp.instructions(built.tools) if self._mcp else "",
@@ -109,6 +120,7 @@ class Preparer:
             denied_tools=policy.denied_native,
             binding=thread.binding,
             missed=tuple(missed.history),
+            continuation=continuation,
         )
         return attempt, router
 
@@ -162,22 +174,31 @@ class Preparer:
 
     async def _build_prompt(
         self, context: TurnContext, settings: TurnSettings, tools: tuple[str, ...], harness: Harness
-    ) -> PromptEvent:
-        """The prompt, the instructions and the tools' names, as the plugins have changed them."""
+    ) -> tuple[PromptEvent, Callable[[str], str]]:
+        """The prompt, the instructions and the tools' names, as the plugins have changed them.
+
+        Also returns a function that gives any text what was added around the prompt.
+        """
         prompt, instructions = settings.spec.prompt, settings.instructions
+        before = after = ""
         if settings.spec.kind == "prompt":
             asked = PromptEvent(context, prompt, instructions, tools)
             # The hook with the highest priority is applied last, so that its instructions win and
             # its context is the outermost.
             for change in reversed(await self._hooks.before_prompt_build(asked)):
-                prompt = _paragraphs(change.prepend_context, prompt, change.append_context)
+                before = _paragraphs(change.prepend_context, before)
+                after = _paragraphs(after, change.append_context)
                 instructions = instructions if change.instructions is None else change.instructions
                 if change.tools_allow is not None:
                     tools = tuple(name for name in tools if matches_tool(name, change.tools_allow))
         if settings.output is not None and not harness.contract.output_schema:
             schema = msgspec.json.encode(settings.output.schema).decode()
-            prompt = _paragraphs(prompt, f"Answer with JSON alone, matching this schema:\n{schema}")
-        return PromptEvent(context, plain_text(prompt), plain_text(instructions), tools)
+            after = _paragraphs(after, f"Answer with JSON alone, matching this schema:\n{schema}")
+
+        def in_context(text: str) -> str:
+            return plain_text(_paragraphs(before, text, after))
+
+        return PromptEvent(context, in_context(prompt), plain_text(instructions), tools), in_context
 
 
 async def _tool_router(

@@ -25,7 +25,7 @@ from harness_protocol.errors import ProtocolError
 _ALWAYS_JUDGED_BYTES = 512
 _NOT_RUN = "Not run: the turn ended before the call was allowed."
 _DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
-# `EventLog` makes these plain, and only if they have a reader.
+# `EventLog` makes these plain, and only if it keeps them.
 _UNSTORED = (events.Notice, events.Native)
 
 
@@ -55,6 +55,7 @@ class Projection:
         self._claimed: set[str] = set()
         self._held: set[str] = set()
         self._ran: set[str] = set()
+        self._released: set[str] = set()
         self._provider_data: dict[str, dict[str, Any]] = {}
         self._last_plan: events.PlanUpdated | None = None
         self._compactions = 0
@@ -79,6 +80,11 @@ class Projection:
     def model_spoke(self) -> bool:
         return bool(self.messages.spoke or self._tool_ids or self.reasoning or self.plan)
 
+    @property
+    def has_running_calls(self) -> bool:
+        """Whether a tool is known to be at work: it was let run, or has given output."""
+        return any(id in self._released and id not in self._held for id in self._running)
+
     def emit(self, event: events.HarnessEvent, /) -> None:
         if handler := self._handlers.get(type(event)):
             handler(event if _needs_no_copy(event) else plain_record(event))
@@ -96,6 +102,13 @@ class Projection:
         self._claimed.add(item_id)
         return item_id
 
+    def reopen(self, started: events.ToolStarted) -> None:
+        """Take over a call that started before the turn was parked, and has not run."""
+        self._tool_ids.add(started.item_id)
+        self._held.add(started.item_id)
+        self._running[started.item_id] = started
+        self._observe(started)
+
     def hold(self, item_id: str) -> None:
         """Note that a call, which need not have started yet, cannot run until `release`.
 
@@ -107,6 +120,7 @@ class Projection:
 
     def release(self, item_id: str) -> bool:
         """Note that a call may run from now on. Returns whether it was held."""
+        self._released.add(item_id)
         if was_held := item_id in self._held:
             self._held.remove(item_id)
             self._record_open(item_id)

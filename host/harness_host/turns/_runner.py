@@ -3,8 +3,8 @@
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from enum import Enum, auto
 from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 from msgspec.structs import replace
@@ -16,7 +16,9 @@ from harness_host.config import Config
 from harness_host.plugins._context_engine import GuardedEngine
 from harness_host.plugins._hooks import HookQueue, Hooks
 from harness_host.selection._selector import Choice, Selector
-from harness_host.store import Store
+from harness_host.store import SessionState
+from harness_host.store._interface import SessionStore
+from harness_host.store._turn_records import DuplicateTurnError, Ending, NewTurn
 from harness_host.telemetry._tracing import start_trace
 from harness_host.turns._approvals import Approvals
 from harness_host.turns._attempt import AttemptRunner
@@ -25,47 +27,28 @@ from harness_host.turns._control import Clock, Stopper
 from harness_host.turns._eraser import Eraser
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._fallback import Fallback, as_failed
+from harness_host.turns._identity import identified, new_id, terms_of
+from harness_host.turns._life import NEXT_STATES, State
 from harness_host.turns._prepare import Preparer
+from harness_host.turns._requests import Requests
+from harness_host.turns._stream import Stream
 from harness_host.turns._transcript import Transcript
-from harness_protocol import Entry, ErrorInfo, Secrets, Tasks, TurnResult, events
+from harness_host.turns._writer import TurnWriter
+from harness_protocol import Entry, ErrorInfo, Secrets, Tasks, TokenUsage, TurnResult, events
 from harness_protocol.deadlines import STORE_LOCK_SECONDS
 from harness_protocol.errors import ConfigError, HostError, InputError, StorageError
 from harness_protocol.hooks import EndEvent, TurnContext
 
-
-class State(Enum):
-    """Where a turn is in its life."""
-
-    NEW = auto()
-    """Its spec is being checked. Nothing is stored yet."""
-    QUEUED = auto()
-    """Its message is stored, and it waits for another turn to leave the session."""
-    STARTING = auto()
-    """It has the session, and its runtime is being selected."""
-    RUNNING = auto()
-    """Its attempts run. If it has a session, it is stored as that session's latest turn."""
-    SETTLING = auto()
-    """Its result is being stored, and the plugins are being told."""
-    ENDED = auto()
-    """Its result is final, and whoever waits for it is woken."""
-
-
-# A turn can be refused, fail or be stopped at any point, so every early state leads to SETTLING.
-NEXT_STATES = {
-    State.NEW: (State.QUEUED, State.STARTING, State.SETTLING),
-    State.QUEUED: (State.STARTING, State.SETTLING),
-    State.STARTING: (State.RUNNING, State.SETTLING),
-    State.RUNNING: (State.SETTLING,),
-    State.SETTLING: (State.ENDED,),
-    State.ENDED: (),
-}
+if TYPE_CHECKING:
+    from harness_host.turns._resumption import Resumption
 
 
 class Runner:
     """Runs one turn. Making it starts nothing: one task must call `run`.
 
     Other tasks can read its `events`, `steer` it, stop it through its `stopper`, and wait for its
-    states. `result` is None until it has ended.
+    states. `result` is None until it has ended. If its idempotency key belongs to an earlier turn,
+    it ends at once, with that turn's id in `duplicate_of`.
     """
 
     def __init__(
@@ -79,25 +62,34 @@ class Runner:
         preparer: Preparer,
         hooks: Hooks,
         engine: GuardedEngine,
-        store: Store,
+        store: SessionStore,
         eraser: Eraser,
         secrets: Secrets,
         tasks: Tasks,
         background: Background,
+        turn: NewTurn | None = None,
     ) -> None:
-        self.id = os.urandom(8).hex()
+        self.id = turn.id if turn else new_id()
+        if turn is None and spec.session is not None:
+            turn = NewTurn(id=self.id, session=spec.session)
         self.spec, self.handlers = spec, handlers
         self.result: TurnResult | None = None
+        self.duplicate_of: str | None = None
         self._config, self._selector, self._preparer = config, selector, preparer
         self._hooks, self._engine, self._tasks = hooks, engine, tasks
         self._store, self._eraser, self._pid = store, eraser, os.getpid()
         self._secrets = Secrets(secrets)
         self._secret_answers = ExitStack()
         self.stopper, self._clock = Stopper(), Clock()
-        self.events = EventLog(self._secrets, self.stopper.stop, has_reader=stream)
-        self._transcript = Transcript(
-            self.id, spec.session, store, self._secrets, tasks, lambda: self.stopper.stopped
-        )
+        reader = Stream(self.stopper.stop) if stream else None
+        self.events = EventLog(self._secrets, reader, is_stored=turn is not None)
+        self.writer = TurnWriter(turn, store, self.events, self._secrets, self.stopper, tasks)
+        self._transcript = Transcript(store, self.writer, self._secrets)
+        self.requests = Requests(self.writer, self.events, self._secrets, self._clock, self.stopper)
+        self._approvals = self._new_approvals()
+        self._attempt_prefix = self.id
+        self._resumption: Resumption | None = None
+        self._last_event: events.TurnEnded | None = None
         self._hook_queue = HookQueue(hooks, background)
         agent = _agent_id(config, spec)
         self._span, self._trace = start_trace(self.id, spec.session, agent, self._secrets)
@@ -105,16 +97,11 @@ class Runner:
         self._states = [State.NEW]
         self._state_changed = anyio.Event()
         self._fallback: Fallback | None = None
-        self._store_late: Callable[[TurnResult], Awaitable[None]] | None = None
+        self._store_late: Callable[[], Awaitable[None]] | None = None
 
     @property
     def is_stored(self) -> bool:
-        return self._transcript.number > 0
-
-    @property
-    def was_cleared(self) -> bool:
-        """Whether another process reset or deleted the session while the turn ran."""
-        return self._transcript.was_cleared
+        return self.writer.claim is not None
 
     @property
     def is_inherited(self) -> bool:
@@ -137,22 +124,36 @@ class Runner:
     async def queue(self) -> None:
         """Store the message of a turn that has to wait. Calling this again does nothing."""
         if not self.has_reached(State.QUEUED):
-            await self._transcript.store_waiting()
+            await self.writer.store_waiting()
             self._advance(State.QUEUED)
 
-    async def steer(self, text: str) -> bool:
+    async def load_session(self) -> SessionState:
+        await self._transcript.load_session()
+        return self._transcript.session
+
+    async def steer(self, text: str, on_taken: Callable[[], None] | None = None) -> bool:
         """Add a user's message to the turn. False if the model will not see it in this turn."""
         # From STARTING on, steers wait in the fallback's lock, which keeps them in order.
         await self.wait_for(State.STARTING)
         if self._fallback is None or self.has_reached(State.SETTLING):
             return False
-        return await self._fallback.steer(text)
+        return await self._fallback.steer(text, on_taken)
+
+    def has_asked(self, request_id: str) -> bool:
+        return any(request_id == f"{self.id}-{n + 1}" for n in range(self._approvals.count))
+
+    def drain(self) -> None:
+        """Called again and again while the host waits for its turns before it closes."""
+
+    def close(self) -> None:
+        """The host will wait no longer."""
+        self.stopper.stop()
 
     async def run(self, admit: Callable[[], Awaitable[bool]]) -> None:
         """Take the turn to its one end, whatever happens on the way. A failure becomes its result.
 
-        `admit` is `Scheduler._admit`, which waits until the turn has its session. It returns False
-        if it gave the prompt to the session's running turn instead.
+        `admit` is `Scheduler._admit`, which waits until the turn has its session, and loads that.
+        It returns False if it gave the prompt to the session's running turn instead.
         """
         result = TurnResult(status="interrupted", replay_safe=False)
         try:
@@ -171,7 +172,7 @@ class Runner:
         if self._store_late is not None:
             # The caller has its error. What ran is still worth storing, if the lock goes soon.
             with suppress(StorageError), anyio.move_on_after(STORE_LOCK_SECONDS):
-                await self._store_late(result)
+                await self._store_late()
 
     def _advance(self, state: State) -> None:
         if state not in NEXT_STATES[self._states[-1]]:
@@ -183,14 +184,17 @@ class Runner:
     async def _execute(self, admit: Callable[[], Awaitable[bool]]) -> TurnResult:
         spec = self.spec
         with self.stopper.stoppable("the host"):
-            settings = await resolve(self._config, spec, self.handlers)
-            if spec.kind == "prompt":
-                self._transcript.record("user", Entry("user", spec.prompt, settings.images))
-            if settings.timeout:
-                self._tasks.spawn(self._clock.run, settings.timeout, self.stopper.stop)
-            if not await admit():
-                return TurnResult(status="completed", steered=True, replay_safe=False)
-            await self._transcript.load_session()
+            try:
+                settings = await resolve(self._config, spec, self.handlers)
+                settings = await self._prepare_message(settings)
+                if settings.timeout:
+                    self._tasks.spawn(self._clock.run, settings.timeout, self.stopper.stop)
+                if not await self._admit_once(admit):
+                    self.writer.drop_entries()  # The turn that took the message has recorded it.
+                    return TurnResult(status="completed", steered=True, replay_safe=False)
+            except DuplicateTurnError as earlier:
+                self.duplicate_of = earlier.id
+                return TurnResult(status="completed")
             if spec.kind == "compact" and not self._transcript.session.turns:
                 raise InputError(f"session {spec.session} has nothing to compact")
         if self.stopper.stopped:
@@ -198,14 +202,35 @@ class Runner:
         self._advance(State.STARTING)
         self._fallback = Fallback(
             select=partial(self._select, settings),
-            new_attempt=partial(self._new_attempt, settings, self._new_approvals()),
+            new_attempt=partial(self._new_attempt, settings),
             output=settings.output,
             stopper=self.stopper,
             events=self.events,
             transcript=self._transcript,
             tasks=self._tasks,
         )
-        return await self._fallback.run(self._models(settings), self._begin)
+        return await self._fallback.run(self._models(settings), partial(self._begin, settings))
+
+    async def _prepare_message(self, settings: TurnSettings) -> TurnSettings:
+        if self.spec.kind == "prompt":
+            self._transcript.record("user", Entry("user", self.spec.prompt, settings.images))
+        if (turn := self.writer.turn) is not None:
+            turn = replace(turn, terms=terms_of(self.spec, self.handlers))
+            self.writer.turn = identified(turn, settings)
+        return settings
+
+    async def _admit_once(self, admit: Callable[[], Awaitable[bool]]) -> bool:
+        """Call `admit`. Raises `DuplicateTurnError` if the idempotency key has been used."""
+        if (turn := self.writer.turn) is None or turn.idempotency is None:
+            return await admit()
+        if self.spec.if_busy != "reject":
+            await self.writer.reserve()
+            return await admit()
+        # A turn that is rejected must not use up its key.
+        await self._store.turns.check_duplicate(turn)
+        await admit()
+        await self.writer.reserve()
+        return True
 
     def _models(self, settings: TurnSettings) -> tuple[str, ...]:
         """The models to try. Whoever names a model or a runtime gets no other in its place."""
@@ -231,15 +256,16 @@ class Runner:
             turn_id=self.id,
             session=self.spec.session,
             handlers=self.handlers,
-            clock=self._clock,
+            requests=self.requests,
             events=self.events,
+            transcript=self._transcript,
+            stopper=self.stopper,
+            secrets=self._secrets,
             mask=lambda answers: self._secret_answers.enter_context(self._secrets.holding(answers)),
         )
 
-    def _new_attempt(
-        self, settings: TurnSettings, approvals: Approvals, number: int, choice: Choice
-    ) -> AttemptRunner:
-        id = f"{self.id}.{number}"
+    def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
+        id = f"{self._attempt_prefix}.{number}"
         context = TurnContext(
             turn_id=self.id,
             session=self.spec.session,
@@ -265,15 +291,17 @@ class Runner:
             settings,
             thread=thread,
             preparer=self._preparer,
-            approvals=approvals,
+            approvals=self._approvals,
             hooks=self._hooks,
             hook_queue=self._hook_queue,
             events=self.events,
             transcript=self._transcript,
+            writer=self.writer,
             trace=self._trace,
+            resumption=self._resumption,
         )
 
-    async def _begin(self, choice: Choice) -> None:
+    async def _begin(self, settings: TurnSettings, choice: Choice) -> None:
         """A model has its runtime. If it is the first, the turn can be announced and stored."""
         if not self.has_reached(State.RUNNING):
             self._announce(choice.selection.model, choice.selection.runtime)
@@ -287,36 +315,73 @@ class Runner:
 
     async def _settle(self, result: TurnResult) -> TurnResult:
         """Store the result, and tell the context engine and the hooks."""
-        self._advance(State.SETTLING)
+        self._begin_settling()
         if self.stopper.failure is not None:
             result = self._failed(result, self.stopper.failure)
         result = _redacted(result, self._secrets)
-        attempts = self._fallback.attempts if self._fallback else []
-        was_sent = not all(attempt.was_stopped_early for attempt in attempts)
         try:
-            result = await self._store_end(result, heard=was_sent and _may_be_heard(result))
+            result = await self._store_end(result)
         finally:
             self._clock.stop()  # Only now, since the time limit also ends the wait for a lock.
-        if attempts:
-            await self._tell_plugins(attempts[-1].context, result)
+        if self._fallback and self._fallback.attempts:
+            await self._tell_plugins(self._fallback.attempts[-1].context, result)
         if self._trace is not None and self.spec.kind == "prompt":
             self._trace.add_messages(self._transcript.entries, result)
         return result
 
-    async def _store_end(self, result: TurnResult, *, heard: bool) -> TurnResult:
+    def _begin_settling(self) -> None:
+        if not self.has_reached(State.SETTLING):
+            self._advance(State.SETTLING)
+
+    async def _store_end(self, result: TurnResult) -> TurnResult:
         """Store the result and return it, or else return the failure to store it."""
+        heard, bindings = self._is_heard(result), self._transcript.bindings
         try:
             if self._was_stopped_in_line(result):
-                await self._transcript.store_waiting()
-            await self._transcript.end(result, heard=heard)
+                with suppress(DuplicateTurnError):
+                    await self.writer.store_waiting()
+            await self.writer.end(*self._ending(result, heard), bindings)
         except HostError as failure:
             if not self.is_stored and result.error:
                 return result  # It timed out before anything ran, and its caller has the message.
+            result = self._failed(result, failure)
+            ending = self._ending(result, heard)
             if self.is_stored and self._store.is_locked:
-                self._transcript.mask_unwritten()
-                self._store_late = partial(self._transcript.write_end, heard=heard)
-            return self._failed(result, failure)
+                self.writer.mask_unwritten()
+                self._store_late = partial(self.writer.end_late, *ending, bindings)
         return result
+
+    def _ending(self, result: TurnResult, heard: bool) -> tuple[Ending, events.TurnEnded]:
+        # All of the log is masked now, since the turn is about to let go of its secret answers.
+        self._announce(result.model, result.runtime)
+        self.events.unwritten(is_final=True)
+        self._last_event = self.events.last_event(result)
+        usage, omissions = self._usage(), self._transcript.omissions
+        return Ending(
+            result=result, heard=heard, usage=usage, omissions=omissions
+        ), self._last_event
+
+    def _usage(self) -> dict[str, TokenUsage]:
+        return self._fallback.usage if self._fallback else {}
+
+    @property
+    def _was_sent(self) -> bool:
+        """Whether a harness may have sent the prompt on."""
+        attempts = self._fallback.attempts if self._fallback else []
+        return any(attempt.began and not attempt.was_stopped_early for attempt in attempts)
+
+    def _is_heard(self, result: TurnResult) -> bool:
+        """Whether a model may have read the turn's message.
+
+        If none can have, later turns leave the message out of their history. The caller is likely
+        to send it again, and the model would then see it twice.
+        """
+        attempts = self._fallback.attempts if self._fallback else []
+        if all(attempt.was_stopped_early for attempt in attempts):
+            return False
+        if result.error is None or not result.replay_safe:
+            return True
+        return not (result.error.kind == "auth" or result.error.never_began)
 
     def _was_stopped_in_line(self, result: TurnResult) -> bool:
         """Whether the turn was interrupted, or timed out, before it had its session.
@@ -344,10 +409,9 @@ class Runner:
     def _end(self, result: TurnResult) -> None:
         self.result = result
         # Entering the turn's span runs the user's tracer. If that raises, `_settle` never runs.
-        if not self.has_reached(State.SETTLING):
-            self._advance(State.SETTLING)
+        self._begin_settling()
         self._announce(result.model, result.runtime)
-        self.events.end(result)
+        self.events.end(result, self._last_event)
         if self._trace is not None:
             self._trace.end(result)
         self._advance(State.ENDED)
@@ -359,17 +423,6 @@ def _agent_id(config: Config, spec: TurnSpec) -> str | None:
         with suppress(ConfigError):
             return config.agent(spec.agent).id
     return None
-
-
-def _may_be_heard(result: TurnResult) -> bool:
-    """Whether a model may have read the turn's message.
-
-    If none can have, later turns leave the message out of their history. The caller is likely to
-    send it again, and the model would then see it twice.
-    """
-    if result.error is None or not result.replay_safe:
-        return True
-    return not (result.error.kind == "auth" or result.error.never_began)
 
 
 def _redacted(result: TurnResult, secrets: Secrets) -> TurnResult:

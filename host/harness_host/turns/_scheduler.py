@@ -1,5 +1,7 @@
 """Accepting turns, and giving each session to one of them at a time."""
 
+import math
+from collections.abc import Collection
 from contextlib import ExitStack
 from contextvars import ContextVar
 from functools import partial
@@ -9,13 +11,20 @@ import anyio
 
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSpec
-from harness_host.store import Store
+from harness_host.store._interface import SessionStore
 from harness_host.turns._eraser import Eraser
+from harness_host.turns._identity import terms
+from harness_host.turns._life import State
 from harness_host.turns._lines import Lines, Ticket
-from harness_host.turns._runner import Runner, State
+from harness_host.turns._mailbox import Mailbox
+from harness_host.turns._runner import Runner
+from harness_host.turns._tracker import Tracker
+from harness_host.turns._wakeups import POLL_SECONDS, Wakeups
 from harness_protocol import Tasks
 from harness_protocol.deadlines import HOST_STOP_SECONDS
 from harness_protocol.errors import BusyError
+
+_DRAIN_LOOK_SECONDS = 0.02
 
 _current: "ContextVar[Scheduler | None]" = ContextVar("scheduler", default=None)
 
@@ -27,25 +36,34 @@ class NewRunner(Protocol):
 
 
 class Scheduler:
-    """Starts a task for each turn that is submitted, and decides when the turn may run.
+    """Starts a task for each turn, and decides when the turn may run.
 
     Within this process, the turns of a session wait in a line, in the order of asking. The first
-    in line then takes the session's lease in the store, which keeps out other processes.
+    in line then takes the session's lease in the store, which keeps out other processes. A
+    worker's turn joins no line, because the store has already put it in order.
     """
 
     def __init__(
         self,
         new_runner: NewRunner,
         *,
-        store: Store,
+        store: SessionStore,
         lines: Lines[Runner],
         eraser: Eraser,
+        tracker: Tracker,
+        wakeups: Wakeups,
         tasks: Tasks,
     ) -> None:
         self._new_runner, self._store, self._lines = new_runner, store, lines
-        self._eraser, self._tasks = eraser, tasks
+        self._eraser, self._tracker, self._tasks = eraser, tracker, tasks
         self._runners: set[Runner] = set()
+        self._mailbox = Mailbox(store.inbox, self._runners, wakeups, tasks)
         self.takes_turns = True
+        self.closes_at = math.inf
+
+    @property
+    def all_runners(self) -> Collection[Runner]:
+        return self._runners
 
     @property
     def is_caller_a_turn(self) -> bool:
@@ -57,13 +75,15 @@ class Scheduler:
         if not self.takes_turns:
             raise RuntimeError("the Host is closed")
         runner = self._new_runner(spec, handlers, stream=stream)
-        ticket = None
-        if spec.session is not None:
-            ticket = self._lines.join(spec.session, runner)
-            self._eraser.resume()
+        self.start(runner, None if spec.session is None else self._lines.join(spec.session, runner))
+        return runner
+
+    def start(self, runner: Runner, ticket: Ticket[Runner] | None = None) -> None:
         self._runners.add(runner)
         self._tasks.spawn(self._run, runner, ticket)
-        return runner
+        if runner.spec.session is not None:
+            self._eraser.resume()
+            self._mailbox.watch()
 
     def runners(self, session: str) -> list[Runner]:
         """A session's turns in this process: the running one, then those that wait."""
@@ -78,10 +98,14 @@ class Scheduler:
         self._eraser.resume()
         return existed
 
-    async def interrupt_all(self) -> None:
-        """Interrupt every turn, and wait, within a bound, until they have ended."""
+    async def close(self) -> None:
+        """Let the turns run until `closes_at`. Then stop them, and wait within a bound."""
+        while self._runners and anyio.current_time() < self.closes_at:
+            for runner in self._runners:
+                runner.drain()
+            await anyio.sleep(_DRAIN_LOOK_SECONDS)
         for runner in self._runners:
-            runner.stopper.stop()
+            runner.close()
         with anyio.move_on_after(HOST_STOP_SECONDS):
             for runner in list(self._runners):
                 await runner.wait_for(State.ENDED)
@@ -95,21 +119,33 @@ class Scheduler:
             if ticket is not None:
                 held.callback(self._lines.leave, ticket)
             await runner.run(partial(self._admit, runner, ticket, held))
-        if runner.was_cleared:  # Whoever did that could erase nothing while we had the session.
+        if runner.writer.claim is not None and not runner.writer.is_done:
+            self._tracker.disown(runner.writer.claim)
+        if runner.writer.was_cleared:  # Whoever did that could erase nothing during the turn.
             self._eraser.sweep_soon()
 
     async def _admit(self, runner: Runner, ticket: Ticket[Runner] | None, held: ExitStack) -> bool:
         """Wait until the turn has its session. False if it was steered into another turn."""
-        if ticket is None:
+        if (session := runner.spec.session) is None:
             return True
-        if runner.spec.if_busy == "steer" and await _steer_first_in_line(runner, ticket):
-            return False
-        if ahead := [earlier.runner for earlier in ticket.ahead if earlier.runner]:
-            await _queue_or_reject(runner, behind=ahead[-1])
-        await ticket.wait_first()
-        lease = await self._store.leases.acquire(ticket.session, partial(_queue_or_reject, runner))
-        held.callback(lease.release)
-        return True
+        if ticket is not None:
+            if runner.spec.if_busy == "steer" and await _steer_first_in_line(runner, ticket):
+                return False
+            if ahead := [earlier.runner for earlier in ticket.ahead if earlier.runner]:
+                await _queue_or_reject(runner, behind=ahead[-1])
+            await ticket.wait_first()
+        lease = held.enter_context(ExitStack())
+        while True:
+            taken = await self._store.leases.acquire(session, partial(_queue_or_reject, runner))
+            lease.callback(taken.release)
+            if not (await runner.load_session()).has_submitted or ticket is None:
+                return True
+            if (first := await self._tracker.submitted_ahead(session, runner.id)) is None:
+                return True
+            lease.close()
+            await _queue_or_reject(runner)
+            with anyio.move_on_after(4 * POLL_SECONDS):  # The last worker may stop meanwhile.
+                await self._tracker.wait(first.id, lambda turn: False)
 
 
 async def _queue_or_reject(runner: Runner, *, behind: Runner | None = None) -> None:
@@ -126,15 +162,10 @@ async def _queue_or_reject(runner: Runner, *, behind: Runner | None = None) -> N
 async def _steer_first_in_line(runner: Runner, ticket: Ticket[Runner]) -> bool:
     """Add the turn's prompt to the session's running turn. False if that cannot take it."""
     first = next((earlier.runner for earlier in ticket.ahead), None)
-    if first is None or runner.spec.images or _terms(runner) != _terms(first):
+    if first is None or runner.spec.images:
+        return False
+    if terms(runner.spec, runner.handlers) != terms(first.spec, first.handlers):
         return False
     await first.wait_stored()
     # If the first in our line is not yet starting, it is itself waiting for another process.
     return first.has_reached(State.STARTING) and await first.steer(runner.spec.prompt)
-
-
-def _terms(runner: Runner) -> tuple[object, ...]:
-    """What two turns must have in common for one to be steered into the other."""
-    spec = runner.spec
-    output = spec.output_schema, runner.handlers.output_type
-    return spec.kind, spec.agent, spec.model, spec.runtime, spec.workspace, spec.access, output

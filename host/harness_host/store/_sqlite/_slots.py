@@ -32,6 +32,16 @@ def fill_slots(db: Connection, values: Sequence[bytes]) -> list[int]:
     return [slot or next(new) for slot in slots]
 
 
+def put(db: Connection, data: bytes) -> int:
+    """Store one JSON value, to which padding makes no difference, and return its slot."""
+    return fill_slots(db, [padded(data)])[0]
+
+
+def data_in(column: str) -> str:
+    """The SQL for the data in the slot that a column names."""
+    return f"(SELECT data FROM slots WHERE slots.id = {column})"
+
+
 def rows_of(count: int, columns: int) -> str:
     """A `VALUES` clause of parameters, with which one statement can insert many rows.
 

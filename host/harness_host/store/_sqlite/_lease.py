@@ -6,13 +6,13 @@ They are file locks, so the kernel frees them when their holder dies.
 import fcntl
 import hashlib
 import os
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
 
-from harness_host.store._fork import close_descriptor, open_descriptor
+from harness_host.store._sqlite._fork import close_descriptor, open_descriptor
 from harness_protocol.errors import StorageError
 
 _POLL_SECONDS = 0.02
@@ -49,6 +49,17 @@ class FileLock:
             return isinstance(error, BlockingIOError)
         return False
 
+    def remove_if_free(self) -> None:
+        """Remove the file that a dead holder left. To `is_held` it never seems to be taken."""
+        with suppress(OSError):
+            descriptor = open_descriptor(self._path, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                if os.fstat(descriptor).st_nlink:
+                    os.unlink(self._path)
+            finally:
+                close_descriptor(descriptor)
+
     def release(self) -> None:
         """Let go of the lock. In a forked child this does nothing, as the lock is the parent's."""
         if self._descriptor is not None and self._pid == os.getpid():
@@ -65,24 +76,16 @@ class Leases:
         self._folder = state_dir / "locks"
 
     async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> FileLock:
-        """Take a session's lease. At each failed try, `on_wait` is awaited, and may raise."""
         path = self._path(key)
         # A process must hold the turnstile while it waits for the lease. Without that, a busy
         # process could take the lease again and again, before the one that waits has a chance.
         turnstile, lease = FileLock(f"{path}.next"), FileLock(path)
         try:
-            if not self._folder.is_dir():
-                self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                self._folder.mkdir(mode=0o700, exist_ok=True)
-            for lock in (turnstile, lease):
-                while not lock.acquire_nowait():
-                    await on_wait()
-                    await anyio.sleep(_POLL_SECONDS)
-        except OSError as error:
-            raise StorageError(
-                f"cannot write in the state directory {self._folder.parent}: {error.strerror}; "
-                "mend that, or set HARNESS_HOST_HOME to another directory"
-            ) from None
+            with lock_folder(self._folder):
+                for lock in (turnstile, lease):
+                    while not lock.acquire_nowait():
+                        await on_wait()
+                        await anyio.sleep(_POLL_SECONDS)
         finally:
             turnstile.release()
         return lease
@@ -92,3 +95,18 @@ class Leases:
 
     def _path(self, key: str) -> str:
         return f"{self._folder}/{hashlib.blake2b(key.encode(), digest_size=16).hexdigest()}"
+
+
+@contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    """A block that makes locks in the folder. A failure to do so is a `StorageError`."""
+    try:
+        if not folder.is_dir():
+            folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, exist_ok=True)
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"cannot write in the state directory {folder.parent}: {error.strerror}; "
+            "mend that, or set HARNESS_HOST_HOME to another directory"
+        ) from None

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 import anyio
 import msgspec
 
-from harness_host.store._connection import Connection
-from harness_host.store._fork import close_before_fork
-from harness_host.store._format import LOCK_SECONDS
-from harness_host.store._locks import UpkeepError
+from harness_host.store._sqlite._connection import Connection
+from harness_host.store._sqlite._fork import close_before_fork
+from harness_host.store._sqlite._format import LOCK_SECONDS
+from harness_host.store._sqlite._locks import UpkeepError
 from harness_protocol import run_in_thread
 from harness_protocol.errors import StorageError
 

@@ -4,6 +4,7 @@ Those whose answer has no bound read one page at a time. A long transaction woul
 readers of its connection, and keep the log from being emptied.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -15,7 +16,6 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from harness_host.store._budget import fit, without
-from harness_host.store._content import Loader
 from harness_host.store._records import (
     History,
     Omission,
@@ -25,13 +25,19 @@ from harness_host.store._records import (
     StoredBinding,
     TranscriptEntry,
 )
+from harness_host.store._sqlite._content import Loader
+from harness_host.store._sqlite._slots import data_in
 from harness_host.store._words import buckets
-from harness_protocol import Entry, ErrorInfo, entry_text
+from harness_protocol import Entry, ErrorInfo, TokenUsage, entry_text
 
 _PAGE_SIZE = 2 << 20  # Of entries that are decoded.
 _SCAN_SIZE = 16 << 20  # Of entries that are searched.
 _MOST_CHARACTERS_PER_TOKEN = 4
-_BODY = "(SELECT data FROM slots WHERE slots.id = body)"
+_USAGE_ROWS = 2000
+_BODY = data_in("body")
+_HAS_PREFIX = "substr(CAST(key AS BLOB), 1, length(:prefix)) = :prefix"  # A key may hold a NUL.
+
+_decode_usage = msgspec.json.Decoder(dict[str, TokenUsage]).decode
 
 
 class TooLongError(Exception):
@@ -40,23 +46,30 @@ class TooLongError(Exception):
 
 def session_state(db: Connection, key: str) -> SessionState:
     row = db.execute(
-        """SELECT id, channel, chosen_model, runtime, turns, last_turn, omissions
-           FROM sessions WHERE key = ?""",
+        """SELECT id, channel, chosen_model, runtime, turns, last_turn, omissions, EXISTS (
+               SELECT 1 FROM states WHERE session = sessions.id AND state != 'ended' AND submitted
+           ) FROM sessions WHERE key = ?""",
         [key],
     ).fetchone()
     if row is None:
         return SessionState()
-    id, channel, chosen_model, runtime, turns, last_turn, omitted = row
+    id, channel, chosen_model, runtime, turns, last_turn, omitted, has_submitted = row
     rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [id])
     bindings = {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
     omissions = msgspec.json.decode(omitted, type=tuple[Omission, ...]) if omitted else ()
-    return SessionState(channel, chosen_model, runtime, turns, last_turn, bindings, omissions)
+    stored = (channel, chosen_model, runtime, turns, last_turn, bindings, omissions)
+    return SessionState(*stored, has_submitted=bool(has_submitted))
 
 
-def sessions(db: Connection) -> list[SessionInfo]:
+def sessions(
+    db: Connection, prefix: str, limit: int, after: tuple[datetime, str] | None
+) -> list[SessionInfo]:
+    at, last = (after[0].timestamp(), after[1]) if after else (math.inf, "")
     rows = db.execute(
-        """SELECT key, channel, model, runtime, turns, created_at, updated_at
-           FROM sessions WHERE key IS NOT NULL ORDER BY updated_at DESC"""
+        f"""SELECT key, channel, model, runtime, turns, created_at, updated_at FROM sessions
+            WHERE {_HAS_PREFIX} AND (updated_at, key) < (:at, :last)
+            ORDER BY updated_at DESC, key DESC LIMIT :limit""",
+        {"prefix": prefix.encode(), "at": at, "last": last, "limit": limit},
     )
     return [
         SessionInfo(key, channel, model, runtime, turns, _date(created), _date(updated))
@@ -67,6 +80,7 @@ def sessions(db: Connection) -> list[SessionInfo]:
 def history(
     db: Connection,
     turn: int,
+    own: int,
     after: int,
     tokens: int,
     summaries_of: str | None,
@@ -82,9 +96,10 @@ def history(
            WHERE (session, epoch) = (
                SELECT session, turns.epoch FROM turns JOIN sessions ON sessions.id = session
                WHERE number = :turn AND key IS NOT NULL
-           ) AND number > :after AND number < :turn AND heard
+           ) AND number > :after AND number <= :turn AND (number < :turn OR position < :own)
+             AND heard
            ORDER BY number DESC, position DESC""",
-        {"turn": turn, "after": after},
+        {"turn": turn, "own": own, "after": after},
     )
 
     omitted: set[Omission] = set()
@@ -111,7 +126,7 @@ def history(
 
 
 def first_failure(db: Connection, turn: int, kind: str) -> int | None:
-    """See `Store.first_failure`."""
+    """See `SessionStore.first_failure`."""
     rows = db.execute(
         """SELECT number, status, json_extract(result, '$.error.kind') FROM turns
            WHERE (session, epoch) = (SELECT session, epoch FROM turns WHERE number = :turn)
@@ -125,19 +140,41 @@ def first_failure(db: Connection, turn: int, kind: str) -> int | None:
 
 
 class TranscriptPages:
-    """Gathers a session's `entries`. `is_busy` says whether anyone holds the session."""
+    """Gathers a session's `entries`.
 
-    def __init__(self, key: str, is_busy: Callable[[str], bool], *, archived: bool) -> None:
-        self._key, self._is_busy, self._archived = key, is_busy, archived
+    `is_busy` says whether anyone holds the session, and `alive` gives the hosts that are alive.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        is_busy: Callable[[str], bool],
+        alive: Callable[[], set[str]],
+        *,
+        archived: bool,
+    ) -> None:
+        self._key, self._is_busy, self._alive, self._archived = key, is_busy, alive, archived
         self.entries: list[TranscriptEntry] = []
         self._conversation = (0, 0)  # The session's id and epoch.
         self._after = (0, 0, 0)  # The epoch, turn and position of the last entry.
 
     def read_next(self, db: Connection) -> bool:
         """Read one page. False if it was the last."""
-        busy = self._is_busy(self._key)  # Before the snapshot, in which the turn may have ended.
-        found = db.execute("SELECT id, epoch, last_turn FROM sessions WHERE key = ?", [self._key])
-        session, epoch, last_turn = found.fetchone() or (0, 0, 0)
+        # We look before and after the snapshot, since a turn may have ended or begun in between.
+        busy, alive = self._is_busy(self._key), self._alive()
+        found = db.execute("SELECT id, epoch FROM sessions WHERE key = ?", [self._key])
+        session, epoch = found.fetchone() or (0, 0)
+        unended = db.execute(
+            """SELECT turn, submitted, owner, state FROM states
+               WHERE session = ? AND state != 'ended'""",
+            [session],
+        ).fetchall()
+        busy, alive = busy or self._is_busy(self._key), alive | self._alive()
+        living = {
+            turn
+            for turn, is_submitted, owner, state in unended
+            if is_submitted or (owner in alive and (busy or state != "running"))
+        }
         if (session, epoch) != self._conversation:  # After a reset or a delete, we start again.
             self._conversation, self.entries = (session, epoch), []
             self._after = (0 if self._archived else epoch, 0, 0)
@@ -152,14 +189,13 @@ class TranscriptPages:
         )
         loader = Loader(db)
         for its_epoch, turn, position, body, content, id, at, model, runtime, status, error in rows:
-            may_be_alive = busy and 0 < last_turn <= turn
             entry = TranscriptEntry(
                 **asdict(replace(loader.load(session, body, content), provider_data=None)),
                 turn_id=id,
                 time=_date(at),
                 model=model,
                 runtime=runtime,
-                turn_status="interrupted" if status == "running" and not may_be_alive else status,
+                turn_status="interrupted" if status == "running" and turn not in living else status,
                 turn_error=error and msgspec.json.decode(error, type=ErrorInfo),
                 archived=its_epoch < epoch,
             )
@@ -201,6 +237,28 @@ class SearchPages:
                 if (checked := checked + size) > _SCAN_SIZE or loader.size > _PAGE_SIZE:
                     return True
         return False
+
+
+class UsagePages:
+    """Adds up what the turns of the sessions with a prefix have used, in `by_model`."""
+
+    def __init__(self, prefix: str, since: datetime | None) -> None:
+        self._values = {"prefix": prefix.encode(), "since": since.timestamp() if since else 0}
+        self.by_model: dict[str, TokenUsage] = {}
+        self._after = 0  # The place of the last turn that was looked at.
+
+    def read_next(self, db: Connection) -> bool:
+        """Read one page. False if it was the last."""
+        rows = db.execute(
+            f"""SELECT place, iif(ended_at >= :since AND {_HAS_PREFIX}, usage, NULL)
+                FROM states CROSS JOIN sessions ON sessions.id = session
+                WHERE place > :after ORDER BY place LIMIT {_USAGE_ROWS}""",
+            self._values | {"after": self._after},
+        ).fetchall()
+        for self._after, usage in rows:
+            for model, used in _decode_usage(usage or "{}").items():
+                self.by_model[model] = self.by_model.get(model, TokenUsage()).plus(used)
+        return len(rows) == _USAGE_ROWS
 
 
 def _hit(db: Connection, id: int, loader: Loader) -> SearchHit:

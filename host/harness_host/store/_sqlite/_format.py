@@ -2,10 +2,11 @@
 
 import sqlite3
 from collections.abc import Callable
+from datetime import UTC, datetime
 from pathlib import Path
 
-from harness_host.store._content import spaced
-from harness_host.store._slots import padded
+from harness_host.store._sqlite._content import spaced
+from harness_host.store._sqlite._slots import padded
 from harness_protocol.deadlines import STORE_LOCK_SECONDS
 from harness_protocol.errors import StorageError
 
@@ -45,8 +46,109 @@ def _move_bodies_to_slots(db: sqlite3.Connection) -> None:
             )
 
 
+def _round_times(db: sqlite3.Connection) -> None:
+    """Paging compares a session's time with that of a `datetime`, which has whole microseconds."""
+    times = db.execute("SELECT updated_at, id FROM sessions").fetchall()
+    db.executemany(
+        "UPDATE sessions SET updated_at = ? WHERE id = ?",
+        ((datetime.fromtimestamp(at, UTC).timestamp(), id) for at, id in times),
+    )
+
+
+def _freeing(table: str, column: str) -> tuple[str, str]:
+    """The triggers that free a column's slot when its row goes, or names another."""
+    free = f"INSERT INTO free_slots SELECT length(data), id FROM slots WHERE id = old.{column}"
+    return (
+        f"CREATE TRIGGER {table}_{column}_deleted AFTER DELETE ON {table} BEGIN {free}; END",
+        f"""CREATE TRIGGER {table}_{column}_replaced AFTER UPDATE OF {column} ON {table}
+            WHEN old.{column} IS NOT new.{column} BEGIN {free}; END""",
+    )
+
+
+Step = tuple[str | Callable[[sqlite3.Connection], None], ...]
+
+# The part of format 2 that lets a turn outlive its process.
+_DURABLE_TURNS: Step = (
+    _round_times,
+    "CREATE INDEX sessions_by_use ON sessions (updated_at, key)",
+    # A turn's number can change while it waits, so its log and its inbox refer to its `place` here.
+    """CREATE TABLE states (
+        place INTEGER PRIMARY KEY AUTOINCREMENT,
+        id TEXT NOT NULL,
+        turn INTEGER NOT NULL UNIQUE REFERENCES turns ON DELETE CASCADE,
+        session INTEGER NOT NULL,
+        state TEXT NOT NULL,  -- `_states` lists them
+        owner TEXT,  -- the host that last claimed it, unless that gave it up
+        fence INTEGER NOT NULL DEFAULT 0,
+        submitted INTEGER NOT NULL DEFAULT 0,
+        begun INTEGER NOT NULL DEFAULT 0,
+        acted INTEGER NOT NULL DEFAULT 0,
+        interrupted INTEGER NOT NULL DEFAULT 0,
+        last_seq INTEGER NOT NULL DEFAULT 0,
+        staged INTEGER NOT NULL DEFAULT 0,  -- 1 if it may have events past `last_seq`
+        trimmed INTEGER NOT NULL DEFAULT 0,  -- 1 once its deltas are dropped
+        idempotency TEXT,
+        digest TEXT NOT NULL DEFAULT '',
+        terms TEXT NOT NULL DEFAULT '',
+        reason TEXT,
+        spec INTEGER,  -- a slot
+        progress INTEGER,  -- a slot
+        ended_at REAL,
+        usage TEXT  -- by model, as JSON
+    )""",
+    """INSERT INTO states (id, turn, session, state, begun, trimmed, ended_at, usage)
+       SELECT turns.id, number, session, iif(result IS NULL, 'running', 'ended'), heard, 1,
+              iif(result IS NULL, NULL, (
+                  SELECT coalesce(max(time), updated_at) FROM entries WHERE turn = number
+              )),
+              iif(result IS NULL OR turns.model IS NULL, NULL,
+                  json_object(turns.model, json(json_extract(result, '$.usage'))))
+       FROM turns JOIN sessions ON sessions.id = session ORDER BY number""",
+    "CREATE INDEX states_by_id ON states (id)",
+    "CREATE INDEX unended ON states (session, place) WHERE state != 'ended'",
+    "CREATE INDEX unparked ON states (place) WHERE state IN ('new', 'queued', 'running')",
+    "CREATE INDEX owned ON states (owner) WHERE owner IS NOT NULL",
+    "CREATE INDEX untrimmed ON states (ended_at) WHERE ended_at IS NOT NULL AND NOT trimmed",
+    "CREATE UNIQUE INDEX keyed ON states (session, idempotency) WHERE idempotency IS NOT NULL",
+    """CREATE TABLE events (
+        id INTEGER PRIMARY KEY,
+        place INTEGER NOT NULL REFERENCES states ON DELETE CASCADE,
+        seq INTEGER NOT NULL,  -- `_log` says what a row holds
+        deltas INTEGER NOT NULL,
+        slot INTEGER NOT NULL,
+        size INTEGER NOT NULL  -- without the slot's padding
+    )""",
+    "CREATE INDEX events_of_turn ON events (place, seq)",
+    """CREATE TABLE requests (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        place INTEGER NOT NULL REFERENCES states ON DELETE CASCADE,
+        state TEXT NOT NULL DEFAULT 'open',  -- `_requests` lists them
+        deferred INTEGER NOT NULL,
+        secret INTEGER NOT NULL,
+        body INTEGER,  -- a slot
+        answer INTEGER  -- a slot
+    )""",
+    "CREATE INDEX requests_of_turn ON requests (place)",
+    "CREATE INDEX untaken ON requests (number) WHERE state != 'closed'",
+    """CREATE TABLE steers (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        place INTEGER NOT NULL REFERENCES states ON DELETE CASCADE,
+        state TEXT NOT NULL,
+        body INTEGER  -- a slot
+    )""",
+    "CREATE INDEX steers_of_turn ON steers (place)",
+    "CREATE INDEX sent ON steers (id) WHERE state = 'sent'",
+    *_freeing("states", "spec"),
+    *_freeing("states", "progress"),
+    *_freeing("events", "slot"),
+    *_freeing("requests", "body"),
+    *_freeing("requests", "answer"),
+    *_freeing("steers", "body"),
+)
+
 # Step N turns format N into format N + 1. A released step never changes.
-MIGRATIONS: list[tuple[str | Callable[[sqlite3.Connection], None], ...]] = [
+MIGRATIONS: list[Step] = [
     (
         """CREATE TABLE sessions (
             key TEXT PRIMARY KEY,
@@ -209,20 +311,21 @@ MIGRATIONS: list[tuple[str | Callable[[sqlite3.Connection], None], ...]] = [
             binding TEXT NOT NULL,
             PRIMARY KEY (key, runtime, thread)
         ) WITHOUT ROWID""",
+        *_DURABLE_TURNS,
     ),
 ]
 
 
 def is_outdated(db: sqlite3.Connection, path: Path) -> bool:
     """Whether the database needs `migrate`. Raises `StorageError` if we cannot read it."""
-    return _format_of(db, path) < len(MIGRATIONS)
+    return bool(_steps_due(db, path))
 
 
 def migrate(db: sqlite3.Connection, path: Path) -> None:
     """Bring the database to the newest format, in one transaction. Foreign keys must be off."""
     with db:
         db.execute("BEGIN IMMEDIATE")
-        for step in MIGRATIONS[_format_of(db, path) :]:  # Another process may have been quicker.
+        for step in _steps_due(db, path):  # Another process may have been quicker.
             for change in step:
                 if isinstance(change, str):
                     db.execute(change)
@@ -230,6 +333,13 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
                     change(db)
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _steps_due(db: sqlite3.Connection, path: Path) -> list[Step]:
+    found = _format_of(db, path)
+    has_states = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'states'").fetchone()
+    # Builds from between the releases wrote format 2 without these tables.
+    return [*([_DURABLE_TURNS] if found == 2 and not has_states else []), *MIGRATIONS[found:]]
 
 
 def _format_of(db: sqlite3.Connection, path: Path) -> int:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from harness_host.store._format import is_outdated, migrate
-from harness_host.store._lease import FileLock
-from harness_host.store._locks import Locks, UpkeepError, inode_of
+from harness_host.store._sqlite._format import is_outdated, migrate
+from harness_host.store._sqlite._lease import FileLock
+from harness_host.store._sqlite._locks import Locks, UpkeepError, inode_of
 from harness_host.store._words import buckets
 from harness_protocol.errors import StorageError
 

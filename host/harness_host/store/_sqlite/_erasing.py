@@ -4,14 +4,15 @@ A delete only takes the session's key away, which hides it at once. The row stay
 that there is text to wipe, until that text has left the database and its log.
 """
 
-import time
 from collections.abc import Iterable
+from datetime import UTC, datetime
 from sqlite3 import Connection
 
 import msgspec
 
-from harness_host.store._reading import session_state
 from harness_host.store._records import Erasure, Leftovers
+from harness_host.store._sqlite._reading import session_state
+from harness_host.store._sqlite._states import IsAlive
 from harness_protocol import Binding
 
 _STEP_BYTES = 1 << 20
@@ -23,6 +24,8 @@ _FIRST_TURNS = "SELECT number, result FROM turns WHERE session = ? ORDER BY epoc
 _ROWS_OF_SESSION = {
     "pieces": "SELECT id, size FROM pieces WHERE session = ?",
     "entries": f"SELECT id, size FROM ({_FIRST_TURNS}) CROSS JOIN entries ON turn = number",
+    "events": f"""SELECT events.id, size FROM ({_FIRST_TURNS}) CROSS JOIN states ON turn = number
+                  CROSS JOIN events USING (place)""",
     "turns": f"SELECT number, coalesce(length(result), 0) FROM ({_FIRST_TURNS})",
 }
 
@@ -32,12 +35,20 @@ def reset(db: Connection, key: str, runtimes: Iterable[str]) -> dict[str, Bindin
     changed = db.execute(
         """UPDATE sessions SET epoch = epoch + 1, model = NULL, runtime = NULL, turns = 0,
            last_turn = 0, omissions = NULL, updated_at = ? WHERE key = ?""",
-        [time.time(), key],
+        [datetime.now(UTC).timestamp(), key],
     )
     return dropped if changed.rowcount else None
 
 
-def hide(db: Connection, key: str, runtimes: Iterable[str]) -> int | None:
+def hide(
+    db: Connection,
+    key: str,
+    runtimes: Iterable[str],
+    idle_since: datetime | None,
+    is_alive: IsAlive,
+) -> int | None:
+    if idle_since is not None and not _is_idle(db, key, idle_since, is_alive):
+        return None
     _drop_bindings(db, key, runtimes)
     hidden = db.execute(
         """UPDATE sessions SET key = NULL, channel = NULL, chosen_model = NULL, model = NULL,
@@ -107,6 +118,16 @@ def clear_erasures(db: Connection, done: Iterable[Erasure]) -> None:
 def leftovers(db: Connection) -> Leftovers:
     deleted = db.execute("SELECT id FROM sessions WHERE key IS NULL")
     return Leftovers(erasures(db, None), tuple(id for (id,) in deleted))
+
+
+def _is_idle(db: Connection, key: str, since: datetime, is_alive: IsAlive) -> bool:
+    found = db.execute("SELECT id, updated_at FROM sessions WHERE key = ?", [key]).fetchone()
+    if found is None or found[1] >= since.timestamp():
+        return False
+    turns = db.execute(
+        "SELECT submitted, owner FROM states WHERE session = ? AND state != 'ended'", found[:1]
+    )
+    return not any(is_submitted or is_alive(owner) for is_submitted, owner in turns.fetchall())
 
 
 def _drop_bindings(db: Connection, key: str, runtimes: Iterable[str]) -> dict[str, Binding]:

@@ -6,20 +6,18 @@ transactions, so that other sessions' writes can come between them.
 
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from sqlite3 import Connection
 from typing import Any, NamedTuple
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
-from harness_host.store._slots import padded
+from harness_host.store._sqlite._slots import data_in, padded
+from harness_host.store._turn_records import Entries
 from harness_host.store._words import index_words
 from harness_protocol import Entry, plain_text
-
-Entries = Mapping[int, Entry]
-"""Some of a turn's entries, by their position in the turn."""
 
 # Sizes are in characters or bytes, whichever the value has.
 SMALL = 1 << 15
@@ -142,6 +140,16 @@ class Loader:
             yield data
 
 
+def load_entries(db: Connection, turn: int) -> list[Entry]:
+    """All the entries of the turn with this number."""
+    rows = db.execute(
+        f"""SELECT session, {data_in("body")}, content FROM entries JOIN turns ON number = turn
+            WHERE turn = ? ORDER BY position""",
+        [turn],
+    )
+    return [Loader(db).load(*row) for row in rows.fetchall()]
+
+
 def _pack(entry: Entry) -> Packed:
     is_large = _size(entry) > PIECE
     bare = replace(entry, text="", media=tuple(replace(each, data=b"") for each in entry.media))
@@ -156,22 +164,23 @@ def _pack(entry: Entry) -> Packed:
 
 
 def _size(entry: Entry) -> int:
-    """Roughly the entry's size. Counting stops once that is over `PIECE`."""
+    return max(size_of([entry]), _ROW)
+
+
+def size_of(given: Iterable[object]) -> int:
+    """Roughly the size of records or of JSON data. Counting stops once that is over `PIECE`."""
     size = 0
-    values: list[Any] = [entry.text]
-    with suppress(TypeError, AttributeError):  # `pack` deals with a field of the wrong type.
-        values += (each.data for each in entry.media)
-        values += (step.text for step in entry.steps)
-        values += [entry.call.arguments] if entry.call else []
-        values += [entry.provider_data] if entry.provider_data else []
+    values: list[Any] = list(given)
     while values and size <= PIECE:
         value = values.pop()
         if isinstance(value, str | bytes | bytearray):
             size += len(value)
+        elif isinstance(value, msgspec.Struct):
+            values += filter(None, astuple(value))
         elif isinstance(value, int):
             size += value.bit_length() // 3
         elif isinstance(value, dict | list | tuple):
             size += _VALUE * len(value)
             if size <= PIECE:
                 values += [*value, *value.values()] if isinstance(value, dict) else value
-    return max(size, _ROW)
+    return size

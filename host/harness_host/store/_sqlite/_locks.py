@@ -15,7 +15,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from harness_host.store._fork import close_descriptor, open_descriptor
+from harness_host.store._sqlite._fork import close_descriptor, open_descriptor
 
 # The start and length of SQLite's locks, from https://sqlite.org/walformat.html.
 _DATABASE_IN_USE = (0x40000002, 510)  # In the database. Keeps the log from being removed.

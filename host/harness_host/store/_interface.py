@@ -1,0 +1,282 @@
+"""What the host needs of a store, whatever database is behind it.
+
+Any method may raise `StorageError`. A method is one transaction, unless its work has no bound: then
+it goes in short steps, and other sessions' turns come between them. A `key` names a session.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import AbstractContextManager
+from datetime import datetime
+from typing import Protocol
+
+from harness_host.store._records import (
+    Erasure,
+    History,
+    Leftovers,
+    Omission,
+    SearchHit,
+    SessionInfo,
+    SessionState,
+    TranscriptEntry,
+)
+from harness_host.store._turn_records import (
+    Answer,
+    Changes,
+    Claim,
+    Ending,
+    Entries,
+    LogPage,
+    Mail,
+    NewTurn,
+    Request,
+    Saved,
+    StoredTurn,
+)
+from harness_protocol import Binding, TokenUsage, TurnResult
+
+# The topics of `Hosts.listen`. The id of a turn that has changed is a topic too.
+WORK = "work"
+"""There may be a turn for a worker to take."""
+MAIL = "mail"
+"""Some turn has an interrupt, a steer or an answer."""
+
+
+class Lease(Protocol):
+    def release(self) -> None: ...
+
+
+class Leases(Protocol):
+    """Gives a session to one process at a time."""
+
+    async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> Lease:
+        """Take a session's lease. At each failed try, `on_wait` is awaited, and may raise."""
+
+    def is_held(self, key: str) -> bool: ...
+
+
+class Hosts(Protocol):
+    """The hosts that share the store."""
+
+    async def listen(self, hear: Callable[[str], None]) -> None:
+        """Until cancelled, call `hear` with a topic after a commit of any host that bears on it.
+
+        That is only a hint, which can get lost. Whoever waits must also look now and then.
+        """
+
+    def working(self) -> AbstractContextManager[None]:
+        """Count this host as a worker until the block ends."""
+
+    async def has_worker(self) -> bool: ...
+
+
+class Turns(Protocol):
+    """The turns of all sessions, with their event logs.
+
+    A method that takes a `Claim` raises `ClaimLostError` if that is out of date, and then changes
+    nothing. If the turn's session has been deleted, it stores nothing, and raises nothing.
+    """
+
+    async def add(self, turn: NewTurn, entries: Entries) -> Claim:
+        """Store a turn that has not begun. This needs no lease, as no model is shown the turn yet.
+
+        Raises `DuplicateTurnError` if its idempotency key is taken, or `InputError` if that was for
+        another message. Raises `BusyError` if the turn must be alone, and is not.
+        """
+
+    async def submit(
+        self, turn: NewTurn, claim: Claim | None, entries: Entries, spec: bytes
+    ) -> None:
+        """Leave a turn to the workers. With no claim, this first does what `add` does."""
+
+    async def begin(
+        self,
+        turn: NewTurn,
+        claim: Claim | None,
+        changes: Changes,
+        *,
+        channel: str | None,
+        model: str,
+        runtime: str,
+    ) -> tuple[Claim, SessionState]:
+        """Make a turn its session's latest. With no claim, this first does what `add` does.
+
+        The caller holds the session's lease, so any other turn that is stored as running loses its
+        owner. Returns the claim, whose number may have changed, and the session as it was before.
+        """
+
+    async def write(self, claim: Claim, changes: Changes) -> None:
+        """Store changes. A large entry or event appears only once all of it is stored.
+
+        If the session has been reset or deleted since the turn began, bindings become erasures.
+        """
+
+    async def end(self, claim: Claim, changes: Changes, ending: Ending) -> bool:
+        """Store a turn's last changes and its result in one commit, and withdraw its requests.
+
+        Returns False if the session has been reset or deleted since the turn began.
+        """
+
+    async def release(self, claim: Claim, changes: Changes, reason: str | None = None) -> None:
+        """Store changes, and give up a turn that has not ended."""
+
+    async def take(self, id: str) -> Claim | None:
+        """Claim a turn. None if it has ended, or has an owner that is alive."""
+
+    async def saved(self, claim: Claim) -> Saved: ...
+
+    async def find(self, ids: Collection[str]) -> dict[str, StoredTurn]:
+        """Those of the turns that are stored."""
+
+    async def unended(
+        self, key: str | None = None, *, limit: int | None = None
+    ) -> list[StoredTurn]:
+        """The turns of one session, or of all, that have not ended, in the order of storing."""
+
+    async def check_duplicate(self, turn: NewTurn) -> None:
+        """Raise as `add` would for the turn's idempotency key."""
+
+    async def ready(self, limit: int, skip: Collection[str]) -> list[StoredTurn]:
+        """The oldest turns that are next in their sessions, have no owner, and are not parked."""
+
+    async def log(self, id: str, after: int) -> LogPage | None:
+        """The turn's next events after a sequence number. None if it is not stored."""
+
+    async def result(self, id: str) -> TurnResult | None:
+        """The whole result. None if the turn has not ended, or is not stored."""
+
+    async def drop_deltas(self, ended_before: datetime) -> None: ...
+
+
+class Inbox(Protocol):
+    """What any process may send to a turn: interrupts, steers and answers."""
+
+    async def interrupt(self, id: str) -> None:
+        """Mark a turn, so that whoever has it or takes it ends it."""
+
+    async def steer(self, id: str, text: str) -> int | None:
+        """Leave a message for a turn. Returns the id for `was_steered`, or None if it has ended."""
+
+    async def was_steered(self, steer: int) -> bool | None:
+        """Whether the turn took a message. None while its owner has not said.
+
+        A message for a submitted turn that has no owner counts as taken, as the next owner gets it.
+        """
+
+    async def requests(self, key: str | None) -> list[Request]:
+        """The open requests of one session, or of all, oldest first."""
+
+    async def request(self, id: str) -> Request | bool:
+        """An open request. Otherwise, whether there has been one with this id."""
+
+    async def answer(self, id: str, answer: Answer) -> bool:
+        """Store an answer. False if the request is not open."""
+
+    async def take_answers(
+        self, claim: Claim, ids: Sequence[str], changes: Changes
+    ) -> dict[str, Answer]:
+        """Close requests, store changes, and return the answers that the requests had.
+
+        A secret answer is off the disk by the time this returns.
+        """
+
+    async def mail(self) -> Mail: ...
+
+
+class SessionStore(Protocol):
+    """The sessions that a host shares with others."""
+
+    @property
+    def leases(self) -> Leases: ...
+    @property
+    def hosts(self) -> Hosts: ...
+    @property
+    def turns(self) -> Turns: ...
+    @property
+    def inbox(self) -> Inbox: ...
+
+    @property
+    def location(self) -> str:
+        """Where the store is, for messages."""
+
+    @property
+    def is_locked(self) -> bool:
+        """Whether another program's lock has just kept a write out."""
+
+    def insisting(self, hurried: Callable[[], bool]) -> AbstractContextManager[None]:
+        """Shield a block of writes. It waits less for a lock once `hurried` returns True."""
+
+    async def check_writable(self) -> None: ...
+
+    async def session_state(self, key: str) -> SessionState: ...
+
+    async def sessions(
+        self,
+        *,
+        prefix: str = "",
+        limit: int | None = None,
+        after: tuple[datetime, str] | None = None,
+    ) -> list[SessionInfo]:
+        """Sessions, the one used last first. `after` is the `updated_at` and the key of one."""
+
+    async def transcript(self, key: str, *, archived: bool) -> list[TranscriptEntry]:
+        """A session's entries, oldest first. `archived` adds those from before each reset.
+
+        A turn that was not submitted, and whose process died, is reported as interrupted.
+        """
+
+    async def search(self, words: str, *, session: str | None, limit: int) -> list[SearchHit]:
+        """The entries that hold all the words, newest first."""
+
+    async def history(
+        self,
+        turn: int,
+        *,
+        after: int,
+        tokens: int,
+        summaries_of: str | None,
+        omissions: Sequence[Omission] = (),
+        data_of: str | None = None,
+        own: int = 0,
+    ) -> History:
+        """The newest entries between two turns that fit in `tokens`, less the `omissions`.
+
+        The turns are given by their numbers. The first `own` entries of `turn` itself count too.
+        Only the entries of the runtime `data_of` keep their `provider_data`.
+        """
+
+    async def first_failure(self, turn: int, kind: str) -> int | None:
+        """The first turn to fail with this kind, between the last completed turn and `turn`."""
+
+    async def usage(self, *, prefix: str, since: datetime | None) -> dict[str, TokenUsage]:
+        """What the turns that have ended used, by model."""
+
+    async def set_model(self, key: str, model: str | None) -> None:
+        """Store the model for a session's later turns, or with None forget it."""
+
+    async def reset(self, key: str, runtimes: Iterable[str] = ()) -> dict[str, Binding] | None:
+        """Start afresh. Returns the dropped bindings, or None if there is no such session.
+
+        This records an erasure for each binding, and for each of `runtimes` that has none.
+        """
+
+    async def hide(
+        self, key: str, runtimes: Iterable[str] = (), *, idle_since: datetime | None = None
+    ) -> int | None:
+        """The quick half of a delete. Returns the session's id for `wipe`, if there was one.
+
+        With `idle_since`, a session stays if it was used since, or has a turn that may go on.
+        """
+
+    async def wipe(self, session: int) -> bool:
+        """Take a deleted session's text off the disk. False if a reader keeps some of it there."""
+
+    async def empty_log(self) -> bool:
+        """Empty the database's own log, which keeps deleted rows. False if it is being read."""
+
+    async def erasures(self, key: str) -> tuple[Erasure, ...]: ...
+
+    async def clear_erasures(self, done: Iterable[Erasure]) -> None: ...
+
+    async def leftovers(self) -> Leftovers: ...
+
+    async def aclose(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The store of one machine: a SQLite database, and file locks beside it."""

@@ -1,0 +1,198 @@
+"""The queries on where turns are in their lives, and on who owns them.
+
+A row's `state` is `new` while a submit is under way, then `queued`, `running`, `parked` or `ended`.
+A parked turn is kept apart from the queued ones so that an idle worker need not look at it.
+"""
+
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing
+from functools import cache
+from itertools import islice
+from sqlite3 import Connection
+from typing import NamedTuple
+
+import msgspec
+
+from harness_host.store._sqlite import _requests
+from harness_host.store._sqlite._content import load_entries
+from harness_host.store._sqlite._slots import data_in
+from harness_host.store._turn_records import (
+    Claim,
+    ClaimLostError,
+    DuplicateTurnError,
+    NewTurn,
+    Saved,
+    StoredTurn,
+    TurnState,
+)
+from harness_protocol.errors import BusyError, InputError
+
+IsAlive = Callable[[str | None], bool]
+
+# A turn of another process can outlast its session's delete, and must then store nothing more.
+_LIVE = """states CROSS JOIN sessions ON sessions.id = states.session AND key IS NOT NULL
+           CROSS JOIN turns ON number = turn"""
+_REQUESTS = "SELECT count(*) FROM requests WHERE requests.place = states.place"
+_OF_SESSION = "states.session = (SELECT id FROM sessions WHERE key = ?)"
+
+
+class Held(NamedTuple):
+    """The row of a turn whose claim is good. `is_current` says that no reset came since.
+
+    `has_mail` says that it has had a request or a steer.
+    """
+
+    place: int
+    session: int
+    state: str
+    is_current: bool
+    last_seq: int
+    is_staged: bool
+    has_mail: bool
+
+
+def held(db: Connection, claim: Claim) -> Held | None:
+    """Check a claim's fencing token. None if the turn's session has been deleted."""
+    row = db.execute(
+        f"""SELECT fence, place, states.session, state, turns.epoch = sessions.epoch, last_seq,
+                   staged, ({_REQUESTS}) OR EXISTS (SELECT 1 FROM steers WHERE place = states.place)
+            FROM {_LIVE} WHERE states.id = ? AND key = ? ORDER BY place DESC""",
+        [claim.id, claim.session],
+    ).fetchone()
+    if row is None:
+        return None
+    if row[0] != claim.fence or row[3] == "ended":
+        raise ClaimLostError(f"turn {claim.id} has ended, or another process has taken it over")
+    return Held(*row[1:])
+
+
+def claim_of(db: Connection, number: int) -> Claim | None:
+    row = db.execute(
+        f"SELECT key, states.id, turn, fence FROM {_LIVE} WHERE turn = ? AND state != 'ended'",
+        [number],
+    ).fetchone()
+    return Claim(*row) if row else None
+
+
+def take(db: Connection, id: str, owner: str, is_alive: IsAlive) -> Claim | None:
+    row = db.execute(
+        f"""SELECT place, owner, key, turn, fence FROM {_LIVE}
+            WHERE states.id = ? AND state != 'ended'""",
+        [id],
+    ).fetchone()
+    if row is None or is_alive(row[1]):
+        return None
+    place, _, key, number, fence = row
+    _requests.refuse_steers(db, place)
+    db.execute(
+        """UPDATE states SET owner = ?, fence = fence + 1,
+           state = iif(state = 'new', state, 'queued') WHERE place = ?""",
+        [owner, place],
+    )
+    return Claim(key, id, number, fence + 1)
+
+
+def saved(db: Connection, claim: Claim) -> Saved:
+    if (found := held(db, claim)) is None:
+        raise ClaimLostError(f"the session of turn {claim.id} has been deleted")
+    spec, progress = db.execute(
+        f"SELECT {data_in('spec')}, {data_in('progress')} FROM states WHERE place = ?",
+        [found.place],
+    ).fetchone()
+    return Saved(
+        spec=spec,
+        progress=progress,
+        entries=load_entries(db, claim.number),
+        requests=_requests.untaken(db, found.place) if found.has_mail else [],
+        steers=_requests.kept_steers(db, found.place) if found.has_mail else [],
+    )
+
+
+def check_duplicate(db: Connection, turn: NewTurn) -> None:
+    if turn.idempotency is None:
+        return
+    row = db.execute(
+        f"SELECT id, digest FROM states WHERE {_OF_SESSION} AND idempotency = ?",
+        [turn.session, turn.idempotency],
+    ).fetchone()
+    if row and row[1] != turn.digest:
+        raise InputError(
+            f"that idempotency_key belongs to turn {row[0]} of session {turn.session}, which has "
+            "another prompt; use a new key for a new message"
+        )
+    if row:
+        raise DuplicateTurnError(row[0])
+
+
+def require_alone(db: Connection, key: str) -> None:
+    if db.execute(
+        f"SELECT 1 FROM states WHERE {_OF_SESSION} AND state != 'ended'", [key]
+    ).fetchone():
+        raise BusyError(f"session {key} has a turn that has not ended; try again when it has")
+
+
+def find(db: Connection, ids: Collection[str], is_alive: IsAlive) -> dict[str, StoredTurn]:
+    where = "states.id IN (SELECT value FROM json_each(?))"
+    turns = _select(db, where, [msgspec.json.encode(list(ids)).decode()], is_alive)
+    return {turn.id: turn for turn in turns}
+
+
+def unended(db: Connection, key: str | None, limit: int, is_alive: IsAlive) -> list[StoredTurn]:
+    where, values = ("1", []) if key is None else (_OF_SESSION, [key])
+    with closing(_select(db, f"state != 'ended' AND {where}", values, is_alive)) as turns:
+        return list(islice(turns, limit))
+
+
+def ready(db: Connection, limit: int, skip: Collection[str], is_alive: IsAlive) -> list[StoredTurn]:
+    where = """state IN ('new', 'queued', 'running') AND (begun OR NOT EXISTS (
+                   SELECT 1 FROM states AS earlier WHERE earlier.session = states.session
+                   AND earlier.state != 'ended' AND earlier.place < states.place
+               ))"""
+    with closing(_select(db, where, [], is_alive)) as turns:
+        return list(islice((t for t in turns if not (t.is_owned or t.id in skip)), limit))
+
+
+def _select(
+    db: Connection, where: str, values: Sequence[object], is_alive: IsAlive
+) -> Generator[StoredTurn, None, None]:
+    is_alive = cache(is_alive)
+    rows = db.execute(
+        f"""SELECT states.id, key, place, state, owner, submitted, interrupted, begun, acted, fence,
+                   last_seq, ({_REQUESTS}), ({_REQUESTS} AND requests.state = 'open'),
+                   ({_REQUESTS} AND requests.state = 'answered'), turns.model, turns.runtime,
+                   terms, reason
+            FROM {_LIVE} WHERE {where} ORDER BY place""",
+        values,
+    )
+    with closing(rows):
+        for id, key, place, state, owner, submitted, interrupted, begun, acted, *rest in rows:
+            fence, last_seq, requests, unanswered, answered, model, runtime, terms, reason = rest
+            is_owned = is_alive(owner)
+            yield StoredTurn(
+                id=id,
+                session=key,
+                place=place,
+                state=_public_state(state, is_owned=is_owned, waits=bool(unanswered)),
+                is_submitted=bool(submitted),
+                is_owned=is_owned,
+                is_interrupted=bool(interrupted),
+                has_begun=bool(begun),
+                has_acted=bool(acted),
+                fence=fence,
+                last_seq=last_seq,
+                requests=requests,
+                open_requests=unanswered,
+                answered_requests=answered,
+                model=model,
+                runtime=runtime,
+                terms=terms,
+                reason=reason,
+            )
+
+
+def _public_state(state: str, *, is_owned: bool, waits: bool) -> TurnState:
+    if state == "ended":
+        return "ended"
+    if waits:
+        return "waiting"
+    return "running" if state == "running" and is_owned else "queued"

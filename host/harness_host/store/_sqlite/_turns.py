@@ -1,0 +1,181 @@
+"""The SQLite store's operations on turns. The interface's `Turns` says what each must do."""
+
+import logging
+import sys
+from collections.abc import Collection
+from datetime import datetime
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness_host.store._interface import WORK
+from harness_host.store._records import SessionState
+from harness_host.store._sqlite import _log, _states, _writing
+from harness_host.store._sqlite._connection import require_room
+from harness_host.store._sqlite._content import batches, is_small, pack
+from harness_host.store._sqlite._database import Database
+from harness_host.store._sqlite._hosts import Hosts
+from harness_host.store._sqlite._steps import Steps
+from harness_host.store._sqlite._writing import Commit
+from harness_host.store._turn_records import (
+    Changes,
+    Claim,
+    Ending,
+    Entries,
+    LogPage,
+    NewTurn,
+    Saved,
+    StoredTurn,
+)
+from harness_protocol import TurnResult
+from harness_protocol.errors import StorageError
+
+_LOG_ROOM_BYTES = 6 << 20  # What the log grows to before SQLite copies it to the database.
+
+log = logging.getLogger("harness_host")
+
+
+class Turns:
+    """Turns each operation into commits. Whatever is large is written ahead, in steps."""
+
+    def __init__(
+        self, path: Path, main: Database, browsing: Database, steps: Steps, hosts: Hosts
+    ) -> None:
+        self._path, self._main, self._browsing = path, main, browsing
+        self._steps, self._hosts = steps, hosts
+
+    async def add(self, turn: NewTurn, entries: Entries) -> Claim:
+        owner = self._hosts.join()
+        if is_small(entries):
+            return await self._main.write(_writing.add, turn, owner, pack(entries))
+        claim = await self._main.write(_writing.add, turn, owner, {})
+        try:
+            await self._put_large_entries(claim, entries)
+        except StorageError:
+            await self._main.write(_writing.take_back, claim)
+            raise
+        return claim
+
+    async def submit(
+        self, turn: NewTurn, claim: Claim | None, entries: Entries, spec: bytes
+    ) -> None:
+        if claim is None and not is_small(entries):
+            claim, entries = await self.add(turn, entries), {}
+        commit = await self.prepare(claim, Changes(entries=entries))
+        await self._main.write(_writing.submit, turn, claim, commit, spec)
+        self._hosts.notify(WORK)
+
+    async def begin(
+        self,
+        turn: NewTurn,
+        claim: Claim | None,
+        changes: Changes,
+        *,
+        channel: str | None,
+        model: str,
+        runtime: str,
+    ) -> tuple[Claim, SessionState]:
+        owner, choice = self._hosts.join(), (channel, model, runtime)
+        while True:
+            if claim is None and not (is_small(changes.entries) and _log.is_small(changes.events)):
+                claim = await self.add(turn, {})
+            commit = await self.prepare(claim, changes)
+            if begun := await self._main.write(_writing.begin, turn, claim, owner, commit, *choice):
+                self._hosts.notify(turn.id)
+                return begun
+            claim = None  # The session was deleted while the turn waited, so it begins a new one.
+
+    async def write(self, claim: Claim, changes: Changes) -> None:
+        await self._main.write(_writing.write, claim, await self.prepare(claim, changes))
+        if changes.opened:  # Its worker has room for another turn while it waits.
+            self._hosts.notify(claim.id, WORK)
+        elif changes.events or changes.steers:
+            self._hosts.notify(claim.id)
+
+    async def end(self, claim: Claim, changes: Changes, ending: Ending) -> bool:
+        commit = await self.prepare(claim, changes)
+        is_current, had_secret = await self._main.write(_writing.end, claim, commit, ending)
+        self._hosts.notify(claim.id, WORK)
+        if had_secret:
+            await self.erase_secret()
+        return is_current
+
+    async def release(self, claim: Claim, changes: Changes, reason: str | None = None) -> None:
+        await self._main.write(_writing.release, claim, await self.prepare(claim, changes), reason)
+        self._hosts.notify(claim.id, WORK)
+
+    async def take(self, id: str) -> Claim | None:
+        return await self._main.write(_states.take, id, self._hosts.join(), self._hosts.is_alive)
+
+    async def saved(self, claim: Claim) -> Saved:
+        return await self._browsing.read(_states.saved, claim)
+
+    async def find(self, ids: Collection[str]) -> dict[str, StoredTurn]:
+        return await self._main.read(_states.find, ids, self._hosts.is_alive)
+
+    async def unended(
+        self, key: str | None = None, *, limit: int | None = None
+    ) -> list[StoredTurn]:
+        count = sys.maxsize if limit is None else limit
+        return await self._main.read(_states.unended, key, count, self._hosts.is_alive)
+
+    async def check_duplicate(self, turn: NewTurn) -> None:
+        await self._main.read(_states.check_duplicate, turn)
+
+    async def ready(self, limit: int, skip: Collection[str]) -> list[StoredTurn]:
+        return await self._main.read(_states.ready, limit, skip, self._hosts.is_alive)
+
+    async def log(self, id: str, after: int) -> LogPage | None:
+        return await self._browsing.read(_log.read, id, after)
+
+    async def result(self, id: str) -> TurnResult | None:
+        return await self._browsing.read(_log.result, id)
+
+    async def drop_deltas(self, ended_before: datetime) -> None:
+        while place := await self._main.read(_log.next_with_deltas, ended_before):
+            await self._steps.write(_log.drop_deltas, place, ended_before)
+
+    async def claim_of(self, number: int) -> Claim | None:
+        """The present claim on a turn that has not ended, whoever has it."""
+        return await self._main.read(_states.claim_of, number)
+
+    async def erase_secret(self) -> None:
+        """Take a secret answer, whose row is gone, out of the write-ahead log too."""
+        if not await self._steps.empty_log():
+            log.warning("a reader keeps a secret answer in the log of %s for now", self._path)
+
+    async def prepare(self, claim: Claim | None, changes: Changes) -> Commit:
+        """Encode changes for one commit. Only with a claim may they be large."""
+        if not is_small(changes.entries):
+            assert claim is not None
+            await self._put_large_entries(claim, changes.entries)
+            changes = replace(changes, entries={})
+        if _log.is_small(changes.events):
+            return Commit(changes, pack(changes.entries), _log.pack(changes.events, changes.after))
+        assert claim is not None
+        rows = await self._steps.compute(_log.pack, changes.events, changes.after)
+        size = sum(len(row.data) for row in rows)
+        require_room(self._path, size + _LOG_ROOM_BYTES, "store a large event")
+        for number, batch in enumerate(_log.batches(rows)):
+            await self._steps.write(_writing.stage, claim, changes.after, batch, not number)
+        return Commit(changes, pack(changes.entries), None)
+
+    async def _put_large_entries(self, claim: Claim, entries: Entries) -> None:
+        failure = None
+        for batch in batches(entries):
+            rows = await self._steps.compute(pack, batch)
+            try:
+                # Each piece is a commit, so an entry that does not fit would leave the disk full.
+                if size := sum(row.size for row in rows.values()):
+                    require_room(self._path, size + _LOG_ROOM_BYTES, "store a large entry")
+            except StorageError as error:
+                failure = error  # The other entries may still fit.
+                continue
+            for row in rows.values():
+                for part, data in row.pieces():
+                    await self._steps.write(_writing.put_piece, claim, row.content, part, data)
+            for content in await self._steps.write(_writing.replace_entries, claim, rows):
+                while await self._steps.write(_writing.drop_piece, claim.number, content):
+                    pass
+        if failure is not None:
+            raise failure

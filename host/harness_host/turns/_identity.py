@@ -1,0 +1,41 @@
+"""What tells turns apart. The store gets hashes, which leave no text to erase."""
+
+import hashlib
+import os
+
+from msgspec.structs import replace
+
+from harness_host._handlers import Handlers
+from harness_host._spec import TurnSettings, TurnSpec
+from harness_host.store._turn_records import NewTurn
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def terms(spec: TurnSpec, handlers: Handlers) -> tuple[object, ...]:
+    """What two turns must have in common for one to be steered into the other."""
+    output = spec.output_schema, handlers.output_type
+    return spec.kind, spec.agent, spec.model, spec.runtime, spec.workspace, spec.access, output
+
+
+def terms_of(spec: TurnSpec, handlers: Handlers) -> str:
+    """The `terms`, for comparing with those of another process. The spec has been checked."""
+    return _hash(ascii(terms(spec, handlers)).encode())
+
+
+def identified(turn: NewTurn, settings: TurnSettings) -> NewTurn:
+    """The turn with the hashes of its idempotency key and its message, if it has such a key."""
+    if (key := settings.spec.idempotency_key) is None:
+        return turn
+    message = (settings.spec.prompt.encode(), *(image.data for image in settings.images))
+    return replace(turn, idempotency=_hash(key.encode()), digest=_hash(key.encode(), *message))
+
+
+def _hash(*parts: bytes) -> str:
+    digest = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        digest.update(len(part).to_bytes(8))
+        digest.update(part)
+    return digest.hexdigest()

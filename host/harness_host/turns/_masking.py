@@ -1,0 +1,43 @@
+"""Masking secrets in what is stored of a turn: its entries, its events and its requests."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from harness_protocol import Record, Secrets
+
+R = TypeVar("R", bound=Record)
+
+# The fields that hold free text or JSON. Masking an id or a status would only garble it.
+_TEXTS = frozenset(
+    "arguments command description diff header label message output params provider_data "  # noqa: SIM905
+    "question reason summary text title".split()
+)
+_RECORDS = frozenset(
+    ("approval", "attempts", "call", "error", "options", "questions", "result", "steps")
+)
+
+
+def masked(record: R, secrets: Secrets) -> R:
+    """The record with no secret in its texts, or in those of the records that it holds."""
+    changes: dict[str, Any] = {}
+    for name in _fields(type(record)):
+        if not (value := getattr(record, name)):
+            continue
+        if isinstance(value, str):
+            clean: Any = secrets.redact(value)
+        elif name in _TEXTS:
+            clean = secrets.redact_json(value)
+        elif isinstance(value, Record):
+            clean = masked(value, secrets)
+        else:
+            clean = tuple(masked(each, secrets) for each in value)
+        if clean is not value:
+            changes[name] = clean
+    return replace(record, **changes) if changes else record
+
+
+@cache
+def _fields(kind: type[Record]) -> tuple[str, ...]:
+    return tuple(name for name in kind.__struct_fields__ if name in _TEXTS | _RECORDS)

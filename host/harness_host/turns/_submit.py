@@ -1,0 +1,101 @@
+"""Storing a turn for a worker to run."""
+
+import math
+import os
+
+import msgspec
+from msgspec.structs import replace
+
+from harness_host._handlers import Handlers
+from harness_host._spec import TurnSettings, TurnSpec, resolve
+from harness_host.config import Config
+from harness_host.store._interface import SessionStore
+from harness_host.store._turn_records import (
+    Changes,
+    DuplicateTurnError,
+    Ending,
+    Entries,
+    NewTurn,
+)
+from harness_host.turns._identity import identified, new_id, terms_of
+from harness_host.turns._masking import masked
+from harness_host.turns._tracker import Tracker
+from harness_protocol import Entry, Secrets, TurnResult
+from harness_protocol.events import TurnEnded, TurnStarted
+
+
+async def submit(
+    spec: TurnSpec,
+    handlers: Handlers,
+    *,
+    config: Config,
+    store: SessionStore,
+    tracker: Tracker,
+    secrets: Secrets,
+) -> tuple[str, TurnSettings]:
+    """Check a turn and store it. Returns its id, or that of an earlier one with the same key."""
+    assert spec.session is not None
+    # With no workspace given, the worker's counts, and that need not exist here.
+    here = spec if spec.workspace is not None else replace(spec, workspace=os.sep)
+    settings = await resolve(config, here, handlers)
+    turn = NewTurn(
+        id=new_id(),
+        session=spec.session,
+        is_submitted=True,
+        terms=terms_of(spec, handlers),
+        alone=spec.if_busy == "reject",
+    )
+    turn = identified(turn, settings)
+    entries = {0: masked(Entry("user", spec.prompt, settings.images), secrets)}
+    options = msgspec.json.encode(_as_data(spec, settings, secrets))
+    try:
+        running = await tracker.current(spec.session) if spec.if_busy == "steer" else None
+        if running and running.terms == turn.terms and not settings.images:
+            await _steer_or_submit(running.id, turn, entries, options, store, tracker)
+        else:
+            with store.insisting(lambda: False):
+                await store.turns.submit(turn, None, entries, options)
+    except DuplicateTurnError as earlier:
+        return earlier.id, settings
+    return turn.id, settings
+
+
+def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSpec:
+    """The spec as a worker needs it. The message is in the transcript."""
+    timeout = 0 if spec.timeout == math.inf else spec.timeout  # JSON has no infinity.
+    return replace(
+        spec,
+        prompt="",
+        images=(),
+        workspace=spec.workspace and settings.workspace,
+        instructions=spec.instructions and secrets.redact(spec.instructions),
+        timeout=timeout if timeout is None else float(timeout),
+        output_schema=settings.output.schema if settings.output else None,
+        if_busy=None,
+        idempotency_key=None,
+    )
+
+
+async def _steer_or_submit(
+    running: str,
+    turn: NewTurn,
+    entries: Entries,
+    options: bytes,
+    store: SessionStore,
+    tracker: Tracker,
+) -> None:
+    # The turn is stored first, so that a second call with its key cannot steer again.
+    with store.insisting(lambda: False):
+        claim = await store.turns.add(turn, {})
+    try:
+        is_steered = await tracker.steer(running, entries[0].text)
+        with store.insisting(lambda: False):
+            if is_steered:
+                result = TurnResult(status="completed", steered=True, replay_safe=False)
+                changes = Changes(events=[TurnStarted(turn.id, turn.session), TurnEnded(result)])
+                await store.turns.end(claim, changes, Ending(result=result, heard=False))
+            else:
+                await store.turns.submit(turn, claim, entries, options)
+    except BaseException:
+        tracker.disown(claim)
+        raise

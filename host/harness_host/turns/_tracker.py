@@ -1,0 +1,198 @@
+"""Following and stopping stored turns, wherever they run."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context
+from typing import TYPE_CHECKING
+
+import anyio
+
+from harness_host.store._interface import SessionStore
+from harness_host.store._turn_records import Changes, Claim, ClaimLostError, LogPage, StoredTurn
+from harness_host.turns._wakeups import POLL_SECONDS, Alarm, Wakeups
+from harness_protocol import Tasks, TurnResult
+from harness_protocol.deadlines import HOST_STOP_SECONDS
+from harness_protocol.errors import StorageError
+
+if TYPE_CHECKING:
+    from harness_host.turns._saved import SavedTurn
+
+PERSON = "a person's answer"
+NO_WORKER = "a worker, and none is running; start one with `harness-host worker` or `host.work()`"
+_LONGEST_RETRY_SECONDS = 30
+
+
+class Tracker:
+    """Works on turns through the store alone. A turn that is not stored comes back as None.
+
+    Nobody watches over the processes that run turns. Instead, whoever looks at a turn and finds
+    that it may not go on stores its end. `require_open` raises once the host has closed.
+    """
+
+    def __init__(
+        self, store: SessionStore, wakeups: Wakeups, tasks: Tasks, require_open: Callable[[], None]
+    ) -> None:
+        self._store, self._turns, self._wakeups = store, store.turns, wakeups
+        self._tasks, self._require_open = tasks, require_open
+        self._seen: dict[Alarm, StoredTurn] = {}
+        self._is_polling = False
+
+    async def look(self, id: str) -> StoredTurn | None:
+        from harness_host.turns._saved import must_end
+
+        self._require_open()
+        turn = (await self._turns.find([id])).get(id)
+        if turn is None or turn.state == "ended" or turn.is_owned or not must_end(turn):
+            return turn
+        with anyio.CancelScope(shield=True):
+            if saved := await self.take(id):
+                await self.hand_back(saved)
+        return (await self._turns.find([id])).get(id)
+
+    async def wait(self, id: str, until: Callable[[StoredTurn], bool]) -> StoredTurn | None:
+        """Wait until the turn meets a condition, or has ended."""
+        self._require_open()
+        with self._wakeups.alarm(id) as alarm:
+            try:
+                while (turn := await self.look(id)) and not (turn.state == "ended" or until(turn)):
+                    self._seen[alarm] = turn
+                    if not self._is_polling:
+                        self._is_polling = True
+                        Context().run(self._tasks.spawn, self._poll)
+                    await alarm.wait()
+            finally:
+                self._seen.pop(alarm, None)
+        return turn
+
+    async def wait_result(self, id: str) -> TurnResult | None:
+        await self.wait(id, lambda turn: False)
+        return await self._turns.result(id)
+
+    async def read(self, id: str, after: int) -> LogPage | None:
+        """Wait for the events after a sequence number, or for the turn's end."""
+        while turn := await self.wait(id, lambda turn: turn.last_seq > after):
+            page = await self._turns.log(turn.id, after)
+            if page is None or page.events or page.is_last:
+                return page
+        return None
+
+    async def interrupt(self, id: str) -> None:
+        """Stop a turn, and wait for its end."""
+        if (turn := await self.look(id)) and turn.state != "ended":
+            await self._store.inbox.interrupt(id)
+            await self.wait(id, lambda turn: False)
+
+    async def interrupt_submitted(self, session: str) -> None:
+        """Stop a session's submitted turns. The wait for those that are running has a bound."""
+        turns = [turn for turn in await self._turns.unended(session) if turn.is_submitted]
+        for turn in reversed(turns):  # Or a worker would start each as the one before it ends.
+            await self._store.inbox.interrupt(turn.id)
+        for turn in turns:
+            with anyio.move_on_after(HOST_STOP_SECONDS):
+                await self.wait(turn.id, lambda turn: False)
+
+    async def steer(self, id: str, text: str) -> bool:
+        self._require_open()
+        with self._wakeups.alarm(id) as alarm:
+            if (
+                not await self.look(id)
+                or (steer := await self._store.inbox.steer(id, text)) is None
+            ):
+                return False
+            while (is_taken := await self._store.inbox.was_steered(steer)) is None:
+                await alarm.wait(POLL_SECONDS)
+                self._require_open()
+        return is_taken
+
+    async def current(self, session: str) -> StoredTurn | None:
+        """The session's turn that has begun and not ended."""
+        for unended in await self._turns.unended(session):
+            if (
+                unended.has_begun
+                and (turn := await self.look(unended.id))
+                and turn.state != "ended"
+            ):
+                return turn
+        return None
+
+    async def submitted_ahead(self, session: str, id: str) -> StoredTurn | None:
+        """The submitted turn that must end before the turn `id`, which was not submitted, may run.
+
+        With no worker, a turn that has not begun holds up nobody, since that wait might never end.
+        """
+        is_ahead = await self._store.hosts.has_worker()
+        for turn in await self._turns.unended(session):
+            is_ahead = is_ahead and turn.id != id
+            fresh = turn.is_submitted and (is_ahead or turn.has_begun) and await self.look(turn.id)
+            if fresh and fresh.state != "ended":
+                return fresh
+        return None
+
+    async def waits_for(self, turn: StoredTurn) -> str | None:
+        """What keeps a turn from running, in words."""
+        if turn.state != "queued":
+            return PERSON if turn.state == "waiting" else None
+        if turn.is_submitted and not await self._store.hosts.has_worker():
+            return NO_WORKER
+        if turn.reason:
+            return f"another worker, because the last one {turn.reason}"
+        first = await self._turns.unended(turn.session, limit=1)
+        if first and first[0].id != turn.id:
+            return f"turn {first[0].id}, which is ahead of it in its session"
+        return "a free worker" if turn.is_submitted else "its session"
+
+    async def take(self, id: str) -> "SavedTurn | None":
+        """Claim a turn and load it. The caller is shielded, or the claim could get lost."""
+        from harness_host.turns._saved import SavedTurn
+
+        if (claim := await self._turns.take(id)) is None:
+            return None
+        try:
+            return await SavedTurn.load(self._turns, claim)
+        except ClaimLostError:
+            return None
+        except BaseException:
+            self.disown(claim)
+            raise
+
+    async def hand_back(self, saved: "SavedTurn", reason: str | None = None) -> None:
+        """End a turn that we have taken, if it must end, and else leave it to the workers."""
+        try:
+            with suppress(ClaimLostError):
+                if saved.must_end:
+                    await saved.end(self._turns)
+                else:
+                    await self._turns.release(saved.claim, Changes(), reason)
+        except BaseException:
+            self.disown(saved.claim)
+            raise
+
+    def disown(self, claim: Claim) -> None:
+        """Give up a claim as soon as the store allows, so that the turn does not seem to run on."""
+
+        async def release() -> None:
+            pause = POLL_SECONDS
+            while True:
+                try:
+                    return await self._turns.release(claim, Changes())
+                except ClaimLostError:
+                    return None
+                except StorageError:
+                    await anyio.sleep(pause := min(2 * pause, _LONGEST_RETRY_SECONDS))
+
+        with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.
+            self._tasks.spawn(release)
+
+    async def _poll(self) -> None:
+        """Look at all the awaited turns with one query. A process that dies wakes nobody."""
+        try:
+            while self._seen:
+                await anyio.sleep(POLL_SECONDS)
+                seen, found = dict(self._seen), {}
+                with suppress(StorageError):  # Each waiter then looks for itself, and is told.
+                    found = await self._turns.find({turn.id for turn in seen.values()})
+                for alarm, turn in seen.items():
+                    if found.get(turn.id) != turn:
+                        alarm.set()
+        finally:
+            self._is_polling = False

@@ -1,0 +1,165 @@
+"""Taking submitted turns from the store, and running them."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+
+import anyio
+import msgspec
+from msgspec.structs import replace
+
+from harness_host._background import Background
+from harness_host._handlers import Handlers
+from harness_host._spec import TurnSpec
+from harness_host.store._interface import WORK, SessionStore
+from harness_host.turns._life import State
+from harness_host.turns._prepare import Preparer
+from harness_host.turns._runner import Runner
+from harness_host.turns._saved import SavedTurn
+from harness_host.turns._scheduler import Scheduler
+from harness_host.turns._tracker import Tracker
+from harness_host.turns._wakeups import Wakeups
+from harness_protocol import HostError
+
+_IDLE_POLL_SECONDS = 0.5
+_RETRY_SECONDS = 1
+_LEFT_SECONDS = 30  # An MCP server, and so a tool, can come back.
+_OWN_FIELDS = ("agent", "channel", "runtime", "workspace", "access", "instructions", "thinking")
+
+log = logging.getLogger("harness_host")
+
+
+class Worker:
+    """One call of `Host.work`. A turn that waits for a person does not count against `concurrency`.
+
+    `defaults` and `handlers` hold the host's own options. The first fills the gaps in each turn's
+    spec. `select` raises if no runtime can be selected for a spec.
+    """
+
+    def __init__(
+        self,
+        *,
+        concurrency: int,
+        defaults: TurnSpec,
+        handlers: Handlers,
+        new_runner: Callable[[SavedTurn, TurnSpec, Handlers], Runner],
+        select: Callable[[TurnSpec], object],
+        store: SessionStore,
+        scheduler: Scheduler,
+        tracker: Tracker,
+        preparer: Preparer,
+        wakeups: Wakeups,
+        background: Background,
+    ) -> None:
+        self._concurrency, self._defaults, self._handlers = concurrency, defaults, handlers
+        self._new_runner, self._select, self._preparer = new_runner, select, preparer
+        self._store, self._scheduler, self._tracker = store, scheduler, tracker
+        self._wakeups, self._background = wakeups, background
+        self._taken: dict[str, Runner | None] = {}
+        self._left_until: dict[str, float] = {}
+        self._problem: str | None = None
+
+    async def run(self) -> None:
+        """Take turns until the host begins to close. Cancelling leaves those that run running."""
+        await self._store.check_writable()
+        with self._store.hosts.working(), self._wakeups.alarm(WORK) as alarm:
+            while self._scheduler.takes_turns:
+                try:
+                    await self._take_turns()
+                except HostError as error:
+                    self._report(error)
+                await alarm.wait(_IDLE_POLL_SECONDS)
+
+    async def _take_turns(self) -> None:
+        busy = sum(runner is None or not runner.requests.open for runner in self._taken.values())
+        if busy >= self._concurrency:
+            return
+        now = anyio.current_time()
+        self._left_until = {id: until for id, until in self._left_until.items() if until > now}
+        skip = {*self._taken, *self._left_until}
+        for turn in await self._store.turns.ready(self._concurrency - busy, skip):
+            if self._scheduler.takes_turns:
+                self._taken[turn.id] = None
+                self._background.spawn(partial(self._work_on, turn.id))
+
+    async def _work_on(self, id: str) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                runner = self._taken[id] = await self._start(id)
+            if runner is not None:
+                await runner.wait_for(State.ENDED)
+                if not runner.writer.is_done:
+                    self._leave(id, _RETRY_SECONDS)
+            self._problem = None
+        except Exception as error:
+            self._leave(id, _RETRY_SECONDS)
+            self._report(error)
+        finally:
+            del self._taken[id]
+            self._wakeups.wake(WORK)
+
+    async def _start(self, id: str) -> Runner | None:
+        if (turn := await self._tracker.take(id)) is None:
+            return None
+        obstacle = None
+        try:
+            if not turn.must_end:
+                spec = self._spec_of(turn)
+                obstacle = await self._obstacle(turn, spec)
+                if obstacle is None and self._scheduler.takes_turns:
+                    runner = self._new_runner(turn, spec, self._handlers)
+                    self._scheduler.start(runner)
+                    return runner
+        except msgspec.DecodeError as error:
+            obstacle = f"cannot read its options, which a later release may have stored: {error}"
+        except BaseException:
+            self._tracker.disown(turn.claim)
+            raise
+        if obstacle is not None:
+            self._leave(id, _LEFT_SECONDS)
+            log.warning("turn %s is left to another worker, because this one %s", id, obstacle)
+        await self._tracker.hand_back(turn, obstacle)
+        return None
+
+    def _spec_of(self, turn: SavedTurn) -> TurnSpec:
+        spec, own = msgspec.json.decode(turn.saved.spec or b"", type=TurnSpec), self._defaults
+        gaps = (name for name in (*_OWN_FIELDS, "timeout") if getattr(spec, name) is None)
+        message, progress = turn.saved.entries[0], turn.progress
+        spec = replace(
+            spec,
+            **{name: getattr(own, name) for name in gaps},
+            prompt=message.text,
+            images=message.media,
+            default_model=spec.default_model or own.model,
+        )
+        if not turn.saved.requests:
+            return spec
+        # What a person has approved was meant for that place, and for those rights.
+        return replace(
+            spec, model=progress.model, workspace=progress.workspace, access=progress.access
+        )
+
+    async def _obstacle(self, turn: SavedTurn, spec: TurnSpec) -> str | None:
+        """Why this worker cannot go on with a parked turn. Failing it would waste the answers."""
+        requests = turn.saved.requests
+        if not requests or any(request.answer is None for request in requests):
+            return None
+        if not os.path.isdir(spec.workspace or ""):
+            return f"lacks the workspace {spec.workspace}"
+        needed = {r.approval.tool for r in requests if r.approval and r.can_run and r.answer}
+        try:
+            self._select(spec)
+            missing = needed and needed - (await self._preparer.tools(self._handlers.tools)).keys()
+        except HostError as error:
+            return f"cannot run it: {error}"
+        return f"lacks the tool {', '.join(sorted(missing))}" if missing else None
+
+    def _leave(self, id: str, seconds: float) -> None:
+        self._left_until[id] = anyio.current_time() + seconds
+
+    def _report(self, error: Exception) -> None:
+        """Log a failure once, however long it lasts."""
+        if (problem := str(error) or repr(error)) != self._problem:
+            self._problem = problem
+            log.error("the worker cannot take a turn, and keeps trying: %s", problem)

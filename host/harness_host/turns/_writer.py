@@ -1,0 +1,273 @@
+"""Writing one turn to the store, in order."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import anyio
+from msgspec.structs import replace
+
+from harness_host.store import SessionState
+from harness_host.store._interface import SessionStore
+from harness_host.store._turn_records import (
+    Answer,
+    Bindings,
+    Changes,
+    Claim,
+    ClaimLostError,
+    Ending,
+    NewTurn,
+)
+from harness_host.turns._control import Stopper
+from harness_host.turns._event_log import EventLog
+from harness_host.turns._masking import masked
+from harness_protocol import Entry, Secrets, Tasks
+from harness_protocol.errors import StorageError
+from harness_protocol.events import TurnEnded
+
+T = TypeVar("T")
+
+# An entry is written at once, but those that follow within this time share one commit.
+_COMMIT_GAP_SECONDS = 0.02
+# Events wait this long for an entry or for the turn's end, whose commit they can share.
+_EVENT_GAP_SECONDS = 0.05
+_RETRY_SECONDS = 1
+# Tool calls can come faster than they are stored. This limits what a kill of the host then loses.
+_MOST_UNWRITTEN = 200
+
+
+class TurnWriter:
+    """Collects a turn's changes, and stores them with secrets masked. A one-off has no `turn`.
+
+    Once the turn has a `claim`, changes are written in the background, and the methods that wait
+    take along whatever is unwritten. If the claim is lost, the turn is stopped.
+
+    Even a turn that is stopped stores what it has, so writes are shielded from cancellation. But
+    once it is stopped, they wait only briefly for another program's lock. A submitted turn has no
+    caller to hear of a locked store, so it goes on trying for as long as it `is_patient`.
+    """
+
+    def __init__(
+        self,
+        turn: NewTurn | None,
+        store: SessionStore,
+        events: EventLog,
+        secrets: Secrets,
+        stopper: Stopper,
+        tasks: Tasks,
+    ) -> None:
+        self.turn, self._store, self._events = turn, store, events
+        self._secrets, self._stopper, self._tasks = secrets, stopper, tasks
+        self.claim: Claim | None = None
+        self.is_open = False  # The turn has a claim, and has not begun to end.
+        self.is_done = False  # The store knows that we have let go of the turn.
+        self.is_patient = self.is_submitted = turn is not None and turn.is_submitted
+        self.has_acted = self.was_cleared = False
+        self._entries: dict[int, Entry] = {}
+        self._changes = Changes()
+        self._stored_as_denied: set[int] = set()
+        self._in_order = anyio.Lock(fast_acquire=True)  # Or an old entry could replace a newer one.
+        self._pause: anyio.CancelScope | None = None  # The background task's, while there is one.
+        self._due_at, self._rested_at, self._burst_ends_at = math.inf, -math.inf, -math.inf
+        if turn is not None:
+            events.on_event = partial(self._write_within, _EVENT_GAP_SECONDS)
+
+    def open(self, claim: Claim) -> None:
+        self.claim, self.is_open = claim, True
+
+    def put_entry(self, position: int, entry: Entry) -> None:
+        self._entries[position] = entry
+        # The end of the turn usually follows its answer at once, and can share its commit.
+        self._write_within(_COMMIT_GAP_SECONDS if entry.phase == "final" else 0)
+
+    def drop_entries(self) -> None:
+        self._entries.clear()
+
+    def put(self, *, within: float = 0, **changes: Any) -> None:
+        """Add to the fields of the next `Changes`, which are to be written `within` that time."""
+        if self.turn is not None:
+            self._changes = _joined(self._changes, Changes(**changes))
+            self._write_within(within)
+
+    async def flush(self, **changes: Any) -> None:
+        """Wait until these changes and all earlier ones are on disk. Raises `StorageError`."""
+        if self.is_open:
+            self.put(within=math.inf, **changes)
+            await self._insist(self._write_changes)
+
+    async def before_acting(self) -> None:
+        """Store all that is recorded, and that the turn may have acted. Raises `StorageError`.
+
+        In a burst of tool calls only the first waits, and the others are written behind, for as
+        long as the store keeps up. But a call that is stored as not run always waits, since that
+        record is about to become false. So does each call of a turn that can outlive its process.
+        """
+        may_go_on = (
+            anyio.current_time() < self._burst_ends_at
+            and len(self._entries) <= _MOST_UNWRITTEN
+            and self._entries.keys().isdisjoint(self._stored_as_denied)
+        )
+        if self.is_submitted:
+            self.has_acted = True
+            await self.flush(acted=True)
+        elif not may_go_on:
+            await self.flush()
+        self._burst_ends_at = anyio.current_time() + _COMMIT_GAP_SECONDS
+
+    async def reserve(self) -> None:
+        """Store the turn, but not its message yet. This takes its idempotency key."""
+        assert self.turn is not None
+        with self._store.insisting(self._is_hurried):
+            self.open(await self._store.turns.add(self.turn, {}))
+
+    async def store_waiting(self) -> None:
+        """Store the message of a turn that has not begun, unless that has been done."""
+
+        async def add(changes: Changes) -> None:
+            assert self.turn is not None
+            self.open(await self._store.turns.add(self.turn, changes.entries))
+
+        if self.turn is not None and self._entries:
+            await self._insist(self._write_changes if self.claim else add)
+
+    async def begin(self, *, channel: str | None, model: str, runtime: str) -> SessionState:
+        """Store the turn as its session's latest, and return the session as it was before."""
+
+        async def begin(changes: Changes) -> SessionState:
+            assert self.turn is not None
+            claim, before = await self._store.turns.begin(
+                self.turn, self.claim, changes, channel=channel, model=model, runtime=runtime
+            )
+            self.open(claim)
+            return before
+
+        return SessionState() if self.turn is None else await self._insist(begin)
+
+    async def take_answers(self, ids: Sequence[str]) -> dict[str, Answer]:
+        """Close requests, and return the answers that reached the store first."""
+        if self.claim is None or not self.is_open:
+            return {}
+        return await self._insist(partial(self._store.inbox.take_answers, self.claim, ids))
+
+    async def end(self, ending: Ending, last_event: TurnEnded, bindings: Bindings) -> None:
+        """Store the result and the last event, with all that is still unwritten."""
+        if self._close():
+            await self._insist(self._ending(ending, last_event, bindings), is_last=True)
+
+    async def end_late(self, ending: Ending, last_event: TurnEnded, bindings: Bindings) -> None:
+        """Try again after `end` has failed. This can be cancelled."""
+        await self._write(self._ending(ending, last_event, bindings), is_last=True)
+
+    async def release(self, **changes: Any) -> None:
+        """Store all that is unwritten, and leave the turn to a later worker."""
+        self.put(within=math.inf, **changes)
+        if claim := self._close():
+            await self._insist(partial(self._store.turns.release, claim), is_last=True)
+
+    def mask_unwritten(self) -> None:
+        """Mask secrets now in what will be written after the turn has let go of its own."""
+        self._entries = {at: masked(entry, self._secrets) for at, entry in self._entries.items()}
+
+    def _close(self) -> Claim | None:
+        """Stop writing in the background. Returns the claim, if there is one to write with."""
+        was_open, self.is_open = self.is_open, False
+        if self._pause is not None:
+            self._pause.cancel()
+        return self.claim if was_open else None
+
+    def _ending(
+        self, ending: Ending, last_event: TurnEnded, bindings: Bindings
+    ) -> Callable[[Changes], Awaitable[None]]:
+        async def end(changes: Changes) -> None:
+            assert self.claim is not None
+            events = [event for event in changes.events if not isinstance(event, TurnEnded)]
+            changes = replace(changes, events=[*events, last_event], bindings=bindings)
+            self.was_cleared = not await self._store.turns.end(self.claim, changes, ending)
+
+        return end
+
+    def _is_hurried(self) -> bool:
+        return self._stopper.stopped
+
+    async def _write_changes(self, changes: Changes) -> None:
+        if self.claim and self.is_open and changes != Changes(after=changes.after):
+            await self._store.turns.write(self.claim, changes)
+
+    async def _insist(self, write: Callable[[Changes], Awaitable[T]], is_last: bool = False) -> T:
+        while True:
+            try:
+                with self._store.insisting(self._is_hurried):
+                    return await self._write(write, is_last)
+            except StorageError:
+                waits = self.is_patient and (is_last or not self._stopper.stopped)
+                if self.is_done or not (waits and self._store.is_locked):
+                    raise
+
+    async def _write(self, write: Callable[[Changes], Awaitable[T]], is_last: bool = False) -> T:
+        """Give `write` all that is unwritten. If it fails, that stays unwritten."""
+        async with self._in_order:
+            entries, changes, self._changes = dict(self._entries), self._changes, Changes()
+            self._stored_as_denied |= {at for at in entries if entries[at].status == "denied"}
+            events = self._events.unwritten(is_final=is_last)
+            whole = replace(
+                changes,
+                entries={at: masked(entry, self._secrets) for at, entry in entries.items()},
+                events=events,
+                after=self._events.written,
+            )
+            was_open = self.is_open or self.claim is None
+            try:
+                outcome = await write(whole)
+            except BaseException as error:
+                self._changes = _joined(changes, self._changes)
+                if isinstance(error, ClaimLostError):
+                    self.is_done = True
+                    self._stopper.stop(error)
+                raise
+            if not (was_open or is_last):  # The turn has begun to end, so nothing was written.
+                self._changes = _joined(changes, self._changes)
+                return outcome
+            for position, entry in entries.items():
+                if self._entries.get(position) is entry:
+                    del self._entries[position]
+            # The last events stay in memory, for a reader that comes as the host closes.
+            self._events.mark_written(0 if is_last else len(events))
+            self.is_done |= is_last
+            return outcome
+
+    def _write_within(self, seconds: float) -> None:
+        if not self.is_open or seconds == math.inf:
+            return
+        self._due_at = min(self._due_at, max(anyio.current_time() + seconds, self._rested_at))
+        if self._pause is None:
+            self._pause = anyio.CancelScope()
+            self._tasks.spawn(self._write_behind)
+        elif self._pause.deadline != self._due_at:
+            self._pause.deadline = self._due_at
+
+    async def _write_behind(self) -> None:
+        while self.is_open and not self.is_done and self._due_at < math.inf:
+            with anyio.move_on_at(max(self._due_at, self._rested_at)) as self._pause:
+                await anyio.sleep_forever()
+            self._due_at, self._pause, rest = math.inf, anyio.CancelScope(), _COMMIT_GAP_SECONDS
+            try:
+                if self.is_open:
+                    await self._write(self._write_changes)
+            except StorageError:  # If this lasts, `end` reports it.
+                self._due_at, rest = -math.inf, _RETRY_SECONDS
+            self._rested_at = anyio.current_time() + rest
+        self._pause = None
+
+
+def _joined(first: Changes, second: Changes) -> Changes:
+    """Two sets of changes as one, apart from their entries and events."""
+    return Changes(
+        bindings={**first.bindings, **second.bindings},
+        acted=first.acted if second.acted is None else second.acted,
+        progress=second.progress or first.progress,
+        opened=(*first.opened, *second.opened),
+        deferred=(*first.deferred, *second.deferred),
+        withdrawn=(*first.withdrawn, *second.withdrawn),
+        steers={**first.steers, **second.steers},
+    )

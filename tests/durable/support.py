@@ -1,0 +1,99 @@
+"""Hosts that share a state directory, and a harness that plays a refund."""
+
+import subprocess
+import sys
+from contextlib import asynccontextmanager, contextmanager
+
+import anyio
+
+import programs
+from harness_host import events, tool
+from harness_protocol import Approval, Question, ToolCall
+from puppet import Puppet, host_of
+
+PIN = Question(id="pin", question="Your PIN?", is_secret=True)
+PUSH = Approval(tool="exec", arguments={"command": "git push"}, command="git push")
+
+
+def refund_tool(ran):
+    @tool(needs_approval=True)
+    async def refund(order: int) -> str:
+        """Refund an order."""
+        ran.append(order)
+        return f"order {order} is refunded"
+
+    return refund
+
+
+async def refunding(attempt, host):
+    """Call `refund` for each number in the prompt. After parking, repeat what the host said."""
+    said = [attempt.prompt]
+
+    async def refund(order):
+        call = ToolCall(f"call-{order}", "refund", {"order": order})
+        said.append((await host.call_tool(call)).text)
+
+    if attempt.continuation is None:
+        async with anyio.create_task_group() as group:
+            for word in filter(str.isdigit, attempt.prompt.split()):
+                group.start_soon(refund, int(word))
+        await anyio.lowlevel.checkpoint()
+    host.emit(events.Message(f"answer {attempt.id}", "\n".join(said)))
+
+
+def client(**options):
+    """A host that runs nothing."""
+    return host_of(Puppet(), **options)
+
+
+@asynccontextmanager
+async def worker(play=refunding, *, park=60, concurrency=16, **options):
+    """A working host. `play` may also be a whole `Puppet`."""
+    puppet = play if isinstance(play, Puppet) else Puppet(play)
+    defaults = {"parkSeconds": park, **options.pop("defaults", {})}
+    async with (
+        host_of(puppet, defaults=defaults, **options) as host,
+        anyio.create_task_group() as group,
+    ):
+        group.start_soon(host.work, concurrency)
+        try:
+            yield host
+        finally:
+            await host.aclose()
+
+
+async def until(turn, kind, count=1):
+    """Read a turn's log until it has had so many events of a kind, and return the last of them."""
+    async for _, event in turn.events():
+        if isinstance(event, kind) and not (count := count - 1):
+            return event
+    raise AssertionError(f"the turn ended with no {kind.__name__}: {turn.result}")
+
+
+async def parked(host, turn):
+    """Wait until no process has the turn."""
+    await host._tracker.wait(turn.id, lambda stored: stored.has_begun and not stored.is_owned)
+
+
+async def log_of(turn, after=0):
+    return [event async for _, event in turn.events(after)]
+
+
+def kinds(log):
+    return [event.type for event in log if event.type != "text_delta"]
+
+
+def on_disk(home):
+    return b"".join(path.read_bytes() for path in (home / "state").rglob("*") if path.is_file())
+
+
+@contextmanager
+def process(code, *arguments):
+    """Another process, which is killed as the block ends. `code` defines `async def main()`."""
+    head = "import sys, anyio\nfrom durable.support import *\nfrom puppet import *\n"
+    command = [sys.executable, "-c", f"{head}{code}\nanyio.run(main)", *map(str, arguments)]
+    with subprocess.Popen(command, cwd=programs.ROOT / "tests", stdout=subprocess.PIPE) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
