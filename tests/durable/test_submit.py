@@ -267,6 +267,22 @@ async def test_a_drain_lets_running_turns_finish_and_leaves_the_queued_ones():
             assert (await queued.wait()).text == "re: next"
 
 
+async def test_readers_in_a_closing_host_see_the_ends_of_its_last_turns():
+    async def read():
+        ends.append((await log_of(await host.turn(turn.id)))[-1].result.status)
+
+    ends = []
+    async with worker(hold := Hold()) as host, anyio.create_task_group() as group:
+        turn = await host.session("s").submit("hold")
+        await hold.reached.wait()
+        for _ in range(20):
+            group.start_soon(read)
+        while len(host._tracker._seen) < 20:
+            await turn.state()
+        await host.aclose()
+    assert ends == ["interrupted"] * 20
+
+
 async def test_a_turn_that_outlasts_the_drain_is_interrupted():
     async with client() as web, worker(hold := Hold()) as host:
         turn = await web.session("s").submit("hold")

@@ -1,5 +1,6 @@
 """Entries of any size and shape are stored whole, and in steps that hold up no other session."""
 
+import os
 import random
 import re
 import shutil
@@ -54,6 +55,11 @@ async def round_trip(store, *entries):
     await store.put_entries(turn, dict(enumerate(entries)))
     found = await store.transcript("s", archived=False)
     return [Entry(*(asdict(each)[name] for name in Entry.__struct_fields__)) for each in found]
+
+
+def add(db, key, text):
+    turn = NewTurn(id=os.urandom(8).hex(), session=key)
+    return _writing.add(db, turn, None, _content.pack({0: Entry("user", text)}))
 
 
 def calling(**arguments):
@@ -204,13 +210,8 @@ async def test_reading_in_pages_gives_the_same_answers(monkeypatch):
 async def test_a_search_checks_few_entries_and_the_index_follows_every_change(store):
     def fill(db):
         for n in range(2000):
-            turn = _writing.add(
-                db,
-                NewTurn(id="id", session=str(n % 4)),
-                None,
-                _content.pack({0: Entry("user", "old")}),
-            )
-            _writing.put_entries(db, turn, _content.pack({0: Entry("user", f"word{n}")}))
+            turn = add(db, str(n % 4), "old")
+            _writing.replace_entries(db, turn, _content.pack({0: Entry("user", f"word{n}")}))
 
     def indexed(db, word):
         query = f'"{_words.buckets(word)}"'
@@ -235,12 +236,7 @@ async def test_deleting_a_tiny_session_costs_the_same_in_a_large_store(store):
 
     def fill(db):
         for n in range(2000):
-            _writing.add(
-                db,
-                NewTurn(id="id", session=str(n)),
-                None,
-                _content.pack({0: Entry("user", f"word{n} " * 40)}),
-            )
+            add(db, str(n), f"word{n} " * 40)
 
     alone = await steps_to_delete()
     await store._main.write(fill)
@@ -254,10 +250,10 @@ async def test_no_word_of_a_deleted_session_stays_among_the_rows_of_others(store
 
     def fill(db):
         for key in chance.choices(keys, k=3000):
-            turn = _writing.add(db, NewTurn(id="id", session=key), None, {})
+            turn = add(db, key, "")
             for position in (0, 1, 1):
                 text = f"zq{key}qz " * chance.choice([1, 2, 5, 10, 20, 40, 100, 300])
-                _writing.put_entries(db, turn, _content.pack({position: Entry("user", text)}))
+                _writing.replace_entries(db, turn, _content.pack({position: Entry("user", text)}))
 
     await store._main.write(fill)
     for key in keys[:100]:

@@ -356,6 +356,7 @@ class Host:
                 await self._scheduler.close()
                 with anyio.move_on_after(OBSERVE_SECONDS):
                     await self._background.drain()
+                await self._tracker.let_readers_finish()
                 self._state = "closed"
                 self._wakeups.wake_all()  # Whoever waits for a turn of another process is told.
                 async with anyio.create_task_group() as group:

@@ -136,7 +136,7 @@ class Turn:
 
     async def _read(self, after: int) -> LogPage:
         page = await self._tracker.read(self.id, after)
-        page = page or LogPage([(after + 1, TurnEnded(_DELETED))], is_last=True)
+        page = page or LogPage([(after + 1, TurnEnded(self._result or _DELETED))], is_last=True)
         if page.events and isinstance(last := page.events[-1][1], TurnEnded) and not self._result:
             await self._learn(last.result)
         return page

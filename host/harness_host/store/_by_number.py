@@ -33,15 +33,17 @@ class Store(SqliteStore):
 
         Returns its number, which may have changed, and the session as it was just before.
         """
-        claim, before = await self.turns.begin(
-            NewTurn(id=id, session=key),
-            await self.turns.claim_of(number),
-            Changes(entries=entries),
-            channel=channel,
-            model=model,
-            runtime=runtime,
-        )
-        return claim.number, before
+        turn, changes = NewTurn(id=id, session=key), Changes(entries=entries)
+        while True:
+            if begun := await self.turns.begin(
+                turn,
+                await self.turns.claim_of(number),
+                changes,
+                channel=channel,
+                model=model,
+                runtime=runtime,
+            ):
+                return begun[0].number, begun[1]
 
     async def put_entries(self, turn: int, entries: Entries) -> None:
         if claim := await self.turns.claim_of(turn):

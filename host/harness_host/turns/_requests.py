@@ -21,13 +21,16 @@ _LOOK_SECONDS = 0.1
 
 
 class Wait:
-    """One open request. `end` wakes the task that waits for it."""
+    """One open request. `end` wakes the task that waits for it.
+
+    It `is_taken` from when that task begins to take the answer out of the store.
+    """
 
     def __init__(self, request: Request, *, is_stored: bool = False) -> None:
         self.request, self.is_stored, self.is_deferred = request, is_stored, request.is_deferred
         self.answer: Answer | None = None
         self.scope = anyio.CancelScope()
-        self.is_over = False
+        self.is_over = self.is_taken = False
 
     def end(self, answer: Answer | None = None) -> None:
         """With no answer, the store has it, or else the request has gone with its session."""
@@ -58,7 +61,7 @@ class Requests:
 
     @property
     def is_waiting(self) -> bool:
-        return any(not wait.is_over for wait in self.open.values())
+        return any(not wait.is_taken for wait in self.open.values())
 
     async def put(self, request: Request, event: AnyEvent, handler: Handler) -> Answer | None:
         """Announce a request with `event`, and wait for its answer. None if there will be none.
@@ -74,6 +77,8 @@ class Requests:
                 self._events.show(event)
             wait.is_stored = self._writer.is_open
             await self._wait(wait, handler)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            wait.is_taken = True
             return (await self._writer.take_answers([request.id])).get(request.id, wait.answer)
         except BaseException:
             if not self._stopper.is_parking:
@@ -100,7 +105,7 @@ class Requests:
         if not self._stopper.stopped:
             for wait in self.open.values():
                 approval = wait.request.approval
-                if wait.request.can_run and approval and approval.item_id and not wait.is_over:
+                if wait.request.can_run and approval and approval.item_id and not wait.is_taken:
                     self._events.withheld.add(approval.item_id)
             self._stopper.park()
 

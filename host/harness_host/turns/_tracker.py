@@ -1,7 +1,7 @@
 """Following and stopping stored turns, wherever they run."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import Changes, Claim, ClaimLostError, LogPage, StoredTurn
 from harness_host.turns._wakeups import POLL_SECONDS, Alarm, Wakeups
 from harness_protocol import Tasks, TurnResult
-from harness_protocol.deadlines import HOST_STOP_SECONDS
+from harness_protocol.deadlines import CALL_STOP_SECONDS, HOST_STOP_SECONDS
 from harness_protocol.errors import StorageError
 
 if TYPE_CHECKING:
@@ -36,6 +36,14 @@ class Tracker:
         self._tasks, self._require_open = tasks, require_open
         self._seen: dict[Alarm, StoredTurn] = {}
         self._is_polling = False
+        self._reading = 0  # The waiters that are not asleep.
+
+    async def let_readers_finish(self) -> None:
+        """Before the host closes, let those who wait for its last turns see their ends."""
+        self._wakeups.wake_all()
+        with anyio.move_on_after(CALL_STOP_SECONDS):
+            while self._reading or any(alarm.is_set for alarm in self._seen):
+                await anyio.sleep(0.002)
 
     async def look(self, id: str) -> StoredTurn | None:
         from harness_host.turns._saved import must_end
@@ -52,26 +60,29 @@ class Tracker:
     async def wait(self, id: str, until: Callable[[StoredTurn], bool]) -> StoredTurn | None:
         """Wait until the turn meets a condition, or has ended."""
         self._require_open()
-        with self._wakeups.alarm(id) as alarm:
+        with self._wakeups.alarm(id) as alarm, self._counting(1):
             try:
                 while (turn := await self.look(id)) and not (turn.state == "ended" or until(turn)):
                     self._seen[alarm] = turn
                     if not self._is_polling:
                         self._is_polling = True
                         Context().run(self._tasks.spawn, self._poll)
-                    await alarm.wait()
+                    with self._counting(-1):
+                        await alarm.wait()
             finally:
                 self._seen.pop(alarm, None)
         return turn
 
     async def wait_result(self, id: str) -> TurnResult | None:
         await self.wait(id, lambda turn: False)
-        return await self._turns.result(id)
+        with self._counting(1):
+            return await self._turns.result(id)
 
     async def read(self, id: str, after: int) -> LogPage | None:
         """Wait for the events after a sequence number, or for the turn's end."""
         while turn := await self.wait(id, lambda turn: turn.last_seq > after):
-            page = await self._turns.log(turn.id, after)
+            with self._counting(1):
+                page = await self._turns.log(turn.id, after)
             if page is None or page.events or page.is_last:
                 return page
         return None
@@ -182,6 +193,14 @@ class Tracker:
 
         with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.
             self._tasks.spawn(release)
+
+    @contextmanager
+    def _counting(self, change: int) -> Iterator[None]:
+        self._reading += change
+        try:
+            yield
+        finally:
+            self._reading -= change
 
     async def _poll(self) -> None:
         """Look at all the awaited turns with one query. A process that dies wakes nobody."""

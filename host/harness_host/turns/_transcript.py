@@ -52,9 +52,7 @@ class Transcript:
 
     async def begin(self, chosen: Selection) -> None:
         """Store the turn as its session's latest. The caller holds the session's lease."""
-        self.session = await self._writer.begin(
-            channel=chosen.channel, model=chosen.model, runtime=chosen.runtime
-        )
+        self.session = await self._writer.begin(chosen, self.entries)
         self.omissions = self.session.omissions
 
     async def history(

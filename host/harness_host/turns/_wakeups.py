@@ -19,6 +19,10 @@ class Alarm:
     def __init__(self) -> None:
         self._event = anyio.Event()
 
+    @property
+    def is_set(self) -> bool:
+        return self._event.is_set()
+
     def set(self) -> None:
         self._event.set()
 

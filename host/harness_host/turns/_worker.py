@@ -21,6 +21,7 @@ from harness_host.turns._scheduler import Scheduler
 from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import Wakeups
 from harness_protocol import HostError
+from harness_protocol.errors import StorageError
 
 _IDLE_POLL_SECONDS = 0.5
 _RETRY_SECONDS = 1
@@ -62,7 +63,12 @@ class Worker:
 
     async def run(self) -> None:
         """Take turns until the host begins to close. Cancelling leaves those that run running."""
-        await self._store.check_writable()
+        try:
+            await self._store.check_writable()
+        except StorageError:
+            if self._scheduler.takes_turns:  # Otherwise the host has only closed it.
+                raise
+            return
         with self._store.hosts.working(), self._wakeups.alarm(WORK) as alarm:
             while self._scheduler.takes_turns:
                 try:
@@ -160,6 +166,6 @@ class Worker:
 
     def _report(self, error: Exception) -> None:
         """Log a failure once, however long it lasts."""
-        if (problem := str(error) or repr(error)) != self._problem:
+        if (problem := str(error) or repr(error)) != self._problem and self._scheduler.takes_turns:
             self._problem = problem
             log.error("the worker cannot take a turn, and keeps trying: %s", problem)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import anyio
 from msgspec.structs import replace
 
+from harness_host.selection._selector import Selection
 from harness_host.store import SessionState
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import (
@@ -131,18 +132,27 @@ class TurnWriter:
         if self.turn is not None and self._entries:
             await self._insist(self._write_changes if self.claim else add)
 
-    async def begin(self, *, channel: str | None, model: str, runtime: str) -> SessionState:
+    async def begin(self, chosen: Selection, entries: Sequence[Entry]) -> SessionState:
         """Store the turn as its session's latest, and return the session as it was before."""
+        if (turn := self.turn) is None:
+            return SessionState()
+        channel, model, runtime = chosen.channel, chosen.model, chosen.runtime
+        store = partial(
+            self._store.turns.begin, turn, channel=channel, model=model, runtime=runtime
+        )
 
         async def begin(changes: Changes) -> SessionState:
-            assert self.turn is not None
-            claim, before = await self._store.turns.begin(
-                self.turn, self.claim, changes, channel=channel, model=model, runtime=runtime
-            )
-            self.open(claim)
-            return before
+            claim = self.claim
+            while (begun := await store(claim, changes)) is None:
+                if self.is_submitted:
+                    raise ClaimLostError(f"the session of turn {turn.id} has been deleted")
+                # Its session was deleted while it waited, so it begins a new conversation.
+                message = {at: masked(entry, self._secrets) for at, entry in enumerate(entries)}
+                claim, changes = None, replace(changes, entries=message)
+            self.open(begun[0])
+            return begun[1]
 
-        return SessionState() if self.turn is None else await self._insist(begin)
+        return await self._insist(begin)
 
     async def take_answers(self, ids: Sequence[str]) -> dict[str, Answer]:
         """Close requests, and return the answers that reached the store first."""

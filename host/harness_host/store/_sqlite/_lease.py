@@ -45,8 +45,8 @@ class FileLock:
                 fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             finally:
                 close_descriptor(descriptor)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
+        except OSError as error:  # If we cannot tell, a live holder must not be taken for dead.
+            return not isinstance(error, FileNotFoundError | NotADirectoryError)
         return False
 
     def remove_if_free(self) -> None:

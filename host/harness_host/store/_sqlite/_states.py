@@ -56,8 +56,8 @@ def held(db: Connection, claim: Claim) -> Held | None:
     row = db.execute(
         f"""SELECT fence, place, states.session, state, turns.epoch = sessions.epoch, last_seq,
                    staged, ({_REQUESTS}) OR EXISTS (SELECT 1 FROM steers WHERE place = states.place)
-            FROM {_LIVE} WHERE states.id = ? AND key = ? ORDER BY place DESC""",
-        [claim.id, claim.session],
+            FROM {_LIVE} WHERE states.id = ? AND key = ? ORDER BY turn = ? DESC""",
+        [claim.id, claim.session, claim.number],
     ).fetchone()
     if row is None:
         return None

@@ -74,16 +74,14 @@ class Turns:
         channel: str | None,
         model: str,
         runtime: str,
-    ) -> tuple[Claim, SessionState]:
+    ) -> tuple[Claim, SessionState] | None:
         owner, choice = self._hosts.join(), (channel, model, runtime)
-        while True:
-            if claim is None and not (is_small(changes.entries) and _log.is_small(changes.events)):
-                claim = await self.add(turn, {})
-            commit = await self.prepare(claim, changes)
-            if begun := await self._main.write(_writing.begin, turn, claim, owner, commit, *choice):
-                self._hosts.notify(turn.id)
-                return begun
-            claim = None  # The session was deleted while the turn waited, so it begins a new one.
+        if claim is None and not (is_small(changes.entries) and _log.is_small(changes.events)):
+            claim = await self.add(turn, {})
+        commit = await self.prepare(claim, changes)
+        begun = await self._main.write(_writing.begin, turn, claim, owner, commit, *choice)
+        self._hosts.notify(turn.id)
+        return begun
 
     async def write(self, claim: Claim, changes: Changes) -> None:
         await self._main.write(_writing.write, claim, await self.prepare(claim, changes))

@@ -1,0 +1,66 @@
+"""Turns that were stored before there was an event log."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from durable.support import client, kinds, log_of, worker
+from harness_host.store._sqlite import _format
+from puppet import echo
+
+pytestmark = pytest.mark.anyio
+
+# Written by the release of format 1: a turn that completed, one that failed, and then a kill of the
+# process with one turn running and another in line.
+KILLED = Path(__file__).with_name("format-1-killed.db")
+
+
+@pytest.fixture(autouse=True)
+def database(home):
+    (path := home / "state" / "sessions.db").parent.mkdir()
+    path.write_bytes(KILLED.read_bytes())
+    return path
+
+
+async def test_every_turn_of_format_1_has_a_handle_a_result_and_an_end():
+    async with client() as host:
+        before = await host.session("acme:42").transcript()
+        ids = [entry.turn_id for entry in before if entry.role == "user"]
+        drawn, *others = turns = [await host.turn(id) for id in ids]
+        logs = [kinds(await log_of(turn)) for turn in turns]
+        assert [seq async for seq, _ in drawn.events(after=2)] == [3]
+        used = await host.usage()
+        assert await host.session("acme:42").transcript() == before
+    assert (drawn.result.text, drawn.result.media[0].data) == ("re: draw", b"picture")
+    assert [turn.result.error.kind for turn in others] == ["rate_limit", "crashed", "crashed"]
+    assert [turn.result.replay_safe for turn in others] == [False, False, True]
+    assert logs == [
+        ["turn_started", "message", "turn_ended"],
+        *[["turn_started", "turn_ended"]] * 3,
+    ]
+    assert {model: each.input_tokens for model, each in used.items()} == {
+        "puppet/m1": 10,
+        "puppet/m2": 10,
+    }
+
+
+async def test_a_session_of_format_1_is_paged_and_takes_submitted_turns():
+    async with worker(echo) as host:
+        (row,) = await host.sessions()
+        assert await host.sessions(after=row) == []
+        result = await (await host.session("acme:42").submit("and now?")).wait()
+    assert (result.text, result.thread) == ("re: and now?", "resumed")
+
+
+async def test_a_store_of_format_2_with_no_log_gains_one(database, monkeypatch):
+    first, second = _format.MIGRATIONS
+    with monkeypatch.context() as patch:
+        patch.setattr(_format, "MIGRATIONS", [first, second[: -len(_format._DURABLE_TURNS)]])
+        async with client() as host:
+            await host._store.check_writable()
+    with closing(sqlite3.connect(database)) as db:
+        assert db.execute("SELECT 1 FROM sqlite_master WHERE name = 'states'").fetchall() == []
+    async with worker(echo) as host:
+        assert (await (await host.session("acme:42").submit("hi")).wait()).thread == "resumed"

@@ -1,0 +1,303 @@
+"""What every store must do. These tests use nothing but `SessionStore`."""
+
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime
+
+import anyio
+import pytest
+
+from harness_host import errors, events
+from harness_host.store import StoredBinding
+from harness_host.store._interface import MAIL, WORK
+from harness_host.store._sqlite._store import SqliteStore
+from harness_host.store._turn_records import (
+    Changes,
+    ClaimLostError,
+    DuplicateTurnError,
+    Ending,
+    NewTurn,
+    Request,
+)
+from harness_protocol import Approval, Binding, Entry, Media, Question, TokenUsage, TurnResult
+
+pytestmark = pytest.mark.anyio
+
+STORES = {"sqlite": lambda home: SqliteStore(home / "state")}
+CHOICE = {"channel": None, "model": "p/m", "runtime": "r"}
+DONE = TurnResult(status="completed", text="done", model="p/m", runtime="r")
+HUGE = "é\0" * 600_000
+
+
+@pytest.fixture(params=STORES)
+async def connect(request, home):
+    """Gives a new host's connection to one store. Closing it is that host's death."""
+
+    def connect():
+        stack.push_async_callback((store := STORES[request.param](home)).aclose)
+        return store
+
+    async with AsyncExitStack() as stack:
+        yield connect
+
+
+@pytest.fixture
+def store(connect):
+    return connect()
+
+
+def said(text):
+    return {0: Entry("user", text)}
+
+
+def asking(claim, number=1, **fields):
+    id, fields = f"{claim.id}-{number}", fields or {"approval": Approval(tool="refund")}
+    return Request(id=id, session=claim.session, turn_id=claim.id, is_deferred=True, **fields)
+
+
+async def begin(store, id, claim=None, key="s", **changes):
+    turn = NewTurn(id=id, session=key)
+    return (await store.turns.begin(turn, claim, Changes(**changes), **CHOICE))[0]
+
+
+async def end(store, claim, after=0, **changes):
+    changes = Changes(events=[events.TurnEnded(DONE)], after=after, **changes)
+    ending = Ending(result=DONE, heard=True, usage={"p/m": TokenUsage(1)})
+    return await store.turns.end(claim, changes, ending)
+
+
+async def submit(store, id, key="s", **fields):
+    turn = NewTurn(id=id, session=key, is_submitted=True, **fields)
+    await store.turns.submit(turn, None, said(id), b"{}")
+
+
+async def work_on(store, id):
+    return await begin(store, id, await store.turns.take(id))
+
+
+async def ready(store):
+    return [turn.id for turn in await store.turns.ready(99, ())]
+
+
+async def state_of(store, id):
+    return (await store.turns.find([id]))[id].state
+
+
+async def whole_log(store, id, after=0):
+    log = []
+    while (page := await store.turns.log(id, log[-1][0] if log else after)).events:
+        log += page.events
+    return log
+
+
+async def test_a_turn_becomes_history_and_is_found(store):
+    bound = {"r": StoredBinding(Binding("thread"), 1)}
+    first = await begin(store, "a", entries=said("my zebra"))
+    assert await end(store, first, entries={1: Entry("assistant", "done")}, bindings=bound)
+    second = await begin(store, "b", entries=said("and now"))
+    query = {"after": 0, "tokens": 1000, "summaries_of": None}
+    for own, texts in enumerate([["my zebra", "done"], ["my zebra", "done", "and now"]]):
+        history = await store.history(second.number, own=own, **query)
+        assert [entry.text for entry in history.entries] == texts
+    assert [hit.turn_id for hit in await store.search("Zebra", session=None, limit=9)] == ["a"]
+    state = await store.session_state("s")
+    assert (state.turns, state.runtime, state.bindings) == (2, "r", bound)
+    assert await store.usage(prefix="s", since=None) == {"p/m": TokenUsage(1)}
+
+
+async def test_a_turn_that_is_overtaken_moves_behind_but_keeps_its_place_among_submitted(store):
+    await submit(store, "a")
+    await submit(store, "b")
+    await end(store, await begin(store, "direct", entries=said("direct")))
+    await store.turns.release(await work_on(store, "a"), Changes())
+    assert await ready(store) == ["a"]
+    await end(store, await work_on(store, "a"))
+    await end(store, await work_on(store, "b"))
+    assert [e.text for e in await store.transcript("s", archived=False)] == ["direct", "a", "b"]
+    assert (await store.session_state("s")).turns == 3
+
+
+async def test_only_the_next_turn_of_each_session_is_ready_and_one_host_gets_it(store, connect):
+    async def take(host):
+        claims.append(await host.turns.take("a1"))
+
+    claims = []
+    for id in ("a1", "a2", "b1"):
+        await submit(store, id, key=id[0])
+    assert [turn.id for turn in await store.turns.ready(1, ["a1"])] == ["b1"]
+    async with anyio.create_task_group() as group:
+        for _ in range(4):
+            group.start_soon(take, connect())
+    (claim,) = filter(None, claims)
+    assert await ready(store) == ["b1"]
+    await end(store, claim)
+    assert (await ready(store), await store.turns.take("a1")) == (["a2", "b1"], None)
+
+
+@pytest.mark.parametrize("text", ["small", HUGE], ids=["small", "huge"])
+@pytest.mark.parametrize("loss", ["death", "release", "end", "successor"])
+async def test_no_write_passes_with_an_old_fencing_token(loss, text, store, connect):
+    await submit(store, "a")
+    old = await work_on(owner := connect(), "a")
+    if loss == "death":
+        await owner.aclose()
+        assert (await store.turns.take("a")).fence > old.fence
+    elif loss == "release":
+        await owner.turns.release(old, Changes())
+    elif loss == "end":
+        await end(owner, old)
+    else:
+        await begin(store, "b")
+
+    async def everything():
+        return (
+            await store.transcript("s", archived=True),
+            await store.session_state("s"),
+            await store.turns.find(["a"]),
+            await whole_log(store, "a"),
+        )
+
+    before, turns = await everything(), store.turns
+    changes = Changes(
+        entries={1: Entry("assistant", text)},
+        events=[events.Message("m", text)],
+        bindings={"r": StoredBinding(Binding("thread"), 1)},
+        opened=[asking(old)],
+        acted=True,
+    )
+    for write in (
+        lambda: turns.write(old, changes),
+        lambda: turns.write(old, Changes(events=changes.events)),
+        lambda: turns.begin(NewTurn(id="a", session="s"), old, changes, **CHOICE),
+        lambda: turns.submit(NewTurn(id="a", session="s"), old, changes.entries, b"{}"),
+        lambda: turns.end(old, changes, Ending(result=DONE, heard=True)),
+        lambda: turns.release(old, changes),
+        lambda: store.inbox.take_answers(old, [], changes),
+    ):
+        with pytest.raises(ClaimLostError):
+            await write()
+    assert await everything() == before
+
+
+@pytest.mark.parametrize("text", ["small", HUGE], ids=["small", "huge"])
+async def test_changes_that_are_written_twice_are_stored_once(text, store):
+    claim = await begin(store, "a")
+    log = [events.TextDelta("m", text), events.ToolFinished("t", media=(Media(b"\0", "a/b"),))]
+    changes = Changes(events=log, opened=[asking(claim)])
+    await store.turns.write(claim, changes)
+    changes.events = log = [*log, events.Notice("more")]
+    await store.turns.write(claim, changes)
+    assert (await store.turns.log("a", 3)).is_last is False
+    assert (await store.turns.result("a"), len(await store.inbox.requests("s"))) == (None, 1)
+    await end(store, claim, after=3)
+    is_same = await whole_log(store, "a") == list(enumerate([*log, events.TurnEnded(DONE)], 1))
+    assert (is_same, await store.turns.result("a")) == (True, DONE)
+    assert [seq for seq, _ in await whole_log(store, "a", after=2)] == [3, 4]
+
+
+async def test_an_event_that_cannot_be_encoded_costs_only_itself(store):
+    (circle := []).append(circle)
+    odd = [events.Native("a", circle), events.Notice("\ud800"), events.Message("m", 7)]
+    await end(store, await begin(store, "a", events=[*odd, events.Notice("fine")]), after=4)
+    log = [event for _, event in await whole_log(store, "a")]
+    assert (len(log), log[3:]) == (5, [events.Notice("fine"), events.TurnEnded(DONE)])
+
+
+async def test_only_the_deltas_of_turns_that_ended_before_a_time_are_dropped(store):
+    log = [events.TextDelta("m", "a"), events.Message("m", "a")] * 300
+    await end(store, await begin(store, "old", events=log), after=600)
+    middle = datetime.now(UTC)
+    await end(store, await begin(store, "new", events=log), after=600)
+    await begin(store, "running", events=log)
+    await store.turns.drop_deltas(middle)
+    assert [len(await whole_log(store, id)) for id in ("old", "new", "running")] == [301, 601, 600]
+
+
+async def test_an_idempotency_key_lasts_as_long_as_its_session(store):
+    await submit(store, "a", idempotency="k", digest="one")
+    await end(store, await work_on(store, "a"))
+    await store.reset("s")
+    with pytest.raises(DuplicateTurnError) as caught:
+        await submit(store, "b", idempotency="k", digest="one")
+    with pytest.raises(errors.InputError):
+        await submit(store, "c", idempotency="k", digest="two")
+    await store.hide("s")
+    await submit(store, "d", idempotency="k", digest="two")
+    with pytest.raises(errors.BusyError):
+        await submit(store, "e", alone=True)
+    assert (caught.value.id, [turn.id for turn in await store.turns.unended()]) == ("a", ["d"])
+
+
+async def test_a_parked_turn_is_ready_once_all_is_answered_and_gives_each_answer_once(store):
+    await submit(store, "a")
+    claim = await work_on(store, "a")
+    opened = [asking(claim), asking(claim, 2, questions=(Question(id="q", question="?"),))]
+    await store.turns.release(claim, Changes(opened=opened, progress=b"[1]", acted=True))
+    assert (await store.inbox.requests(None), await state_of(store, "a")) == (opened, "waiting")
+    assert [await store.inbox.answer("a-1", value) for value in (False, True)] == [True, False]
+    assert [await store.inbox.request(f"a-{n}") for n in (1, 2, 3)] == [True, opened[1], False]
+    assert await ready(store) == []
+    await store.inbox.answer("a-2", {"q": ["yes"]})
+    assert await ready(store) == ["a"]
+    saved = await store.turns.saved(claim := await store.turns.take("a"))
+    assert (saved.progress.strip(), saved.entries) == (b"[1]", [Entry("user", "a")])
+    answers = {"a-1": False, "a-2": {"q": ["yes"]}}
+    assert {request.id: request.answer for request in saved.requests} == answers
+    taken = [await store.inbox.take_answers(claim, [*answers], Changes()) for _ in range(2)]
+    assert taken == [answers, {}]
+
+
+async def test_mail_goes_to_the_owner_and_a_steer_is_kept_while_there_is_none(store, connect):
+    await submit(store, "a")
+    kept = await store.inbox.steer("a", "kept")
+    claim = await work_on(owner := connect(), "a")
+    await owner.turns.write(claim, Changes(opened=[asking(claim), asking(claim, 2)]))
+    sent, lost = [await store.inbox.steer("a", text) for text in ("sent", "lost")]
+    await store.inbox.answer("a-1", True)
+    await store.inbox.interrupt("a")
+    mail, others = await owner.inbox.mail(), await store.inbox.mail()
+    assert (mail.interrupted, mail.requests) == (["a"], {"a-1": True, "a-2": False})
+    assert [steer.text for steer in mail.steers] == ["sent", "lost"]
+    assert (others.interrupted, others.steers, others.requests) == ([], [], {})
+    assert [steer.text for steer in (await owner.turns.saved(claim)).steers] == ["kept"]
+    await owner.turns.write(claim, Changes(steers={sent: True}))
+    assert [await store.inbox.was_steered(id) for id in (kept, sent, lost)] == [True, True, None]
+    await owner.aclose()
+    assert await store.inbox.was_steered(lost) is False
+
+
+async def test_a_deleted_sessions_turn_is_gone_and_its_late_writes_store_nothing(store):
+    claim = await begin(store, "a", entries=said("hi"))
+    assert await store.hide("s", idle_since=datetime.now(UTC)) is None
+    assert await store.wipe(await store.hide("s"))
+    await store.turns.write(claim, Changes(entries=said("late"), opened=[asking(claim)]))
+    assert not await end(store, claim, bindings={"r": StoredBinding(Binding("thread"), 1)})
+    assert (await store.turns.find(["a"]), await store.turns.log("a", 0)) == ({}, None)
+    assert (await store.sessions(), await store.inbox.requests(None)) == ([], [])
+    assert [erasure.binding for erasure in await store.erasures("s")] == [Binding("thread")]
+
+
+async def test_a_lease_has_one_holder_and_a_worker_counts_while_it_works(store, connect):
+    async def refuse():
+        raise errors.BusyError("held")
+
+    other = connect()
+    lease = await other.leases.acquire("s", refuse)
+    with pytest.raises(errors.BusyError):
+        await store.leases.acquire("s", refuse)
+    with other.hosts.working():
+        assert (store.leases.is_held("s"), await store.hosts.has_worker()) == (True, True)
+    lease.release()
+    assert (store.leases.is_held("s"), await store.hosts.has_worker()) == (False, False)
+
+
+async def test_other_hosts_hear_of_changes(store, connect):
+    sender, heard = anyio.create_memory_object_stream(99)
+    with sender, heard:
+        async with anyio.create_task_group() as group:
+            group.start_soon(connect().hosts.listen, sender.send_nowait)
+            await anyio.wait_all_tasks_blocked()
+            await submit(store, "a")
+            await work_on(store, "a")
+            await store.inbox.interrupt("a")
+            assert [await heard.receive() for _ in range(3)] == [WORK, "a", MAIL]
+            group.cancel_scope.cancel()
