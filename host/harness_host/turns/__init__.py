@@ -6,4 +6,8 @@
 - `_attempt` makes one such try. It is where `Harness.run` is called.
 - `_prepare` builds the `Attempt` that the harness is given.
 - `_projection` puts the harness's events in order, for `_event_log` and `_transcript`.
+- `_writer` stores those.
+
+A submitted turn is stored by `_submit`, claimed by `_worker` and run by `_submitted`. Any process
+follows it with `_tracker`.
 """
