@@ -9,6 +9,7 @@ import msgspec
 
 from harness_embedded._apis import Reader, Request
 from harness_embedded._compaction import summarize
+from harness_embedded._continuation import split_messages, start_of_turn
 from harness_embedded._conversation import (
     Assistant,
     Message,
@@ -25,12 +26,21 @@ from harness_embedded._pool import ConnectionPool
 from harness_embedded._settings import Settings
 from harness_embedded._tools import Toolbox
 from harness_embedded._trimming import Trimmer, drop_signatures, drop_thoughts
-from harness_protocol import Attempt, AttemptResult, Entry, HostLink, estimate_tokens, events
+from harness_protocol import (
+    Attempt,
+    AttemptResult,
+    Continuation,
+    Entry,
+    HostLink,
+    estimate_tokens,
+    events,
+)
 from harness_protocol.errors import ContextOverflowError, HostError, ModelError
 from harness_protocol.provider_errors import refused_part
 
 # The rest is room for the instructions, the tools and the reply.
 _USABLE_SHARE = 0.8
+_GO_ON = "Go on from the results above."
 # Some servers refuse, as an unknown field, the reasoning that they sent themselves.
 _FIELD_OF_A_THOUGHT = re.compile(
     r"(?i)reasoning[_ ](content|details|input)|assistant\W+reasoning|property .reasoning\b"
@@ -55,7 +65,7 @@ class EmbeddedAttempt:
         self._tools = Toolbox(attempt, host, host_state_dir)
         self._past: Sequence[Entry] = ()
         self._earlier: list[Message] = []
-        self._starts_afresh = False
+        self._starts_afresh = self._has_reply = False
         self._sends_thoughts = True
         self._turn: list[Message] = [User(attempt.prompt, attempt.images)]
         self._steers: list[User] = []
@@ -82,14 +92,28 @@ class EmbeddedAttempt:
                     self._turn, self._model.warn, binds_thoughts=self._binds_thoughts
                 )
                 self._set_past(await self._host.history())
+                if self._attempt.continuation is not None:
+                    self._take_up(self._attempt.continuation)
                 await work()
         except HostError as error:
             return error.as_result(replay_safe=not self._tools.has_acted)
         return AttemptResult(replay_safe=not self._tools.has_acted, model=self._model.answered_by)
 
+    def _take_up(self, continuation: Continuation) -> None:
+        """Go on from a parked turn's own messages, which end with its calls and their results."""
+        if (start := start_of_turn(self._past, continuation)) is None:
+            return  # The prompt tells it all.
+        self._past = self._past[:start]
+        self._earlier, self._turn[:] = split_messages(self._earlier, self._past)
+        if continuation.prompt:
+            self._turn.append(User(continuation.prompt))
+        elif isinstance(last := self._turn[-1], Assistant) and not last.calls:
+            self._turn.append(User(_GO_ON))  # A model would take a plan for the start of its reply.
+
     async def _converse(self) -> None:
         for _ in range(self._settings.max_steps):
             reader = await self._ask()
+            self._has_reply = True
             reply, is_paused = reader.reply, reader.stop == "paused"
             self._give_unique_ids(reply)
             if not self._sends_thoughts:
@@ -137,6 +161,11 @@ class EmbeddedAttempt:
     def _leave_out(self, said: str) -> bool:
         """Remove what the provider has refused, if the turn can do without it."""
         blamed = refused_part(said)
+        if not self._has_reply and isinstance(self._turn[-1], Assistant) and blamed != "media":
+            # Some providers demand the reasoning behind each call since the user's last message,
+            # and that of a parked turn may be lost, or be another model's.
+            self._turn.append(User(_GO_ON))
+            return True
         if blamed == "reasoning" and (self._drop_earlier_reasoning() or drop_thoughts(self._turn)):
             self._model.warn(f"the model goes on without its earlier reasoning: {said}")
             return True
@@ -144,11 +173,11 @@ class EmbeddedAttempt:
             self._sends_thoughts = False
             if self._drop_earlier_reasoning() | drop_thoughts(self._turn):
                 return True
-        if replies(self._turn):
-            # The request before this one passed, so new images are suspect whatever the words are.
-            return self._trimmer.drop_images(said, newest_only=blamed != "media")
+        # A request without the newest results passed, so their images are suspect in any case.
+        if self._trimmer.drop_images(said, newest_only=blamed != "media"):
+            return True
         # The host cannot take reasoning out, so here it would fail every later turn.
-        return blamed is None and self._drop_earlier_reasoning()
+        return not self._has_reply and blamed is None and self._drop_earlier_reasoning()
 
     def _drop_earlier_reasoning(self) -> bool:
         had_any = drop_thoughts(self._earlier) | drop_signatures(self._earlier)
