@@ -15,7 +15,7 @@ from harness_codex._connection import CodexConnection
 from harness_codex._home import list_thread
 from harness_codex._permissions import Guard
 from harness_codex._program import how_to_log_in
-from harness_codex._rollout import count_ends
+from harness_codex._rollout import count_ends, read_last_turn
 from harness_codex._sandbox import Sandbox
 from harness_codex._settings import settings_error
 from harness_codex._setup import Configuration
@@ -155,7 +155,8 @@ class Driver:
         try:
             with waits.before_prompt():
                 told = await _catch_up(connection, thread, attempt, host, data, is_new=not resumed)
-                params = _params.turn_params(attempt, sandbox, found.own)
+                asked = await _take_up(connection, thread, attempt, told, is_new=not resumed)
+                params = _params.turn_params(asked, sandbox, found.own)
                 if data["setup"] is None:
                     params |= _params.setup_params(attempt, found.own, connection.is_modern)
                 place = await connection.turn_starts.enter()
@@ -320,9 +321,41 @@ async def _catch_up(
     if attempt.session is not None:
         await host.bind(thread.binding(data | {"instructions": None} if news else data))
     for items in chain(_params.history_batches(missed), news):
-        params, place = {"threadId": thread.id, "items": items}, await connection.loads.enter()
-        try:
-            await connection.call("thread/inject_items", params, Raw)
-        finally:
-            connection.loads.leave(place)
+        await _inject(connection, thread, items)
     return missed
+
+
+async def _take_up(
+    connection: CodexConnection,
+    thread: Thread,
+    attempt: Attempt,
+    told: Sequence[Entry],
+    *,
+    is_new: bool,
+) -> Attempt:
+    """Give the thread the results of a parked turn. Returns the attempt with what is left to say.
+
+    An older Codex starts no turn without a message, so it is sent the prompt that tells it all.
+    """
+    if (continuation := attempt.continuation) is None or not connection.is_modern:
+        return attempt
+    from harness_codex._continuation import holds_results, image_items, result_items
+
+    if not is_new:
+        items = result_items(continuation.results, await read_last_turn(thread.path))
+    elif holds_results(told, continuation.results):
+        items = []
+    else:
+        return attempt
+    shown, others = image_items(continuation.results, attempt.images)
+    for batch in filter(None, (items, *([message] for message in shown))):
+        await _inject(connection, thread, batch)
+    return replace(attempt, prompt=continuation.prompt, images=others)
+
+
+async def _inject(connection: CodexConnection, thread: Thread, items: list[_wire.Json]) -> None:
+    params, place = {"threadId": thread.id, "items": items}, await connection.loads.enter()
+    try:
+        await connection.call("thread/inject_items", params, Raw)
+    finally:
+        connection.loads.leave(place)

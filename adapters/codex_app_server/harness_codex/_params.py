@@ -79,10 +79,11 @@ def text_input(text: str) -> list[Json]:
 def turn_params(attempt: Attempt, sandbox: Sandbox, own: Settings) -> Json:
     attempt = with_strict_output(attempt)
     images = [{"type": "image", "url": image.data_url} for image in attempt.images]
+    has_text = attempt.prompt or attempt.continuation is None
     params = {
         **_common(attempt, sandbox),
         **sandbox.turn,
-        "input": text_input(attempt.prompt) + images,
+        "input": (text_input(attempt.prompt) if has_text else []) + images,
     }
     if attempt.thinking:
         params["effort"] = effort_of(attempt.thinking)
@@ -125,7 +126,7 @@ def history_batches(entries: Sequence[Entry]) -> Iterator[list[Json]]:
     batch: list[Json] = []
     size = 0
     for entry in entries:
-        batch += _history_items(entry)
+        batch += history_items(entry)
         size += len(entry.text) + sum(len(media.data) for media in entry.media)
         if size > _BATCH_BYTES:
             yield batch
@@ -134,16 +135,24 @@ def history_batches(entries: Sequence[Entry]) -> Iterator[list[Json]]:
         yield batch
 
 
-def _history_items(entry: Entry) -> list[Json]:
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex}"  # Our own ids are unique only within a turn.
+
+
+def output_of(entry: Entry) -> str:
+    """A tool entry's result, as the output of its call."""
+    return entry.text if entry.status == "completed" else f"({entry.status}) {entry.text}"
+
+
+def history_items(entry: Entry) -> list[Json]:
     if entry.call is not None:
-        call_id = f"call_{uuid.uuid4().hex}"  # Our own ids are unique only within a turn.
+        call_id, output = new_call_id(), output_of(entry)
         name = re.sub(r"[^\w-]", "_", entry.call.name, flags=re.ASCII)[:64]
         given = entry.call.arguments
         # A model would copy the call, and to the newer ones `exec` is the tool that runs a script.
         if name == "exec" and "command" in given:
             name, given = "exec_command", {"cmd": given["command"]}
         arguments = msgspec.json.encode(given).decode()
-        output = entry.text if entry.status == "completed" else f"({entry.status}) {entry.text}"
         return [
             {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments},
             {"type": "function_call_output", "call_id": call_id, "output": output},

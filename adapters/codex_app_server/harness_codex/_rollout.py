@@ -1,8 +1,9 @@
 """Reading the file in which Codex keeps a thread, which it calls a rollout.
 
-It is the only place that shows two things. When Codex cannot write the file, it goes on as if it
-had, and later resumes the thread from whatever is there. And Codex announces a command only some
-time after starting it, so a turn that is cut short in between has no item for it.
+It is the only place that shows three things. When Codex cannot write the file, it goes on as if it
+had, and later resumes the thread from whatever is there. Codex announces a command only some time
+after starting it, so a turn that is cut short in between has no item for it. And a turn that was
+stopped leaves each of its calls with a result, with the word `aborted`, or with nothing.
 
 The file may be out of our reach, as when the program is a stand-in or runs on another machine.
 """
@@ -13,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from harness_codex._wire import Json
 from harness_protocol import run_in_thread
 from harness_protocol.events import ToolStarted
 
@@ -34,7 +36,14 @@ class _Line(msgspec.Struct):
     payload: _Payload = msgspec.field(default_factory=_Payload)
 
 
+class _RawLine(msgspec.Struct):
+    type: str = ""
+    payload: msgspec.Raw = msgspec.Raw(b"{}")
+
+
 _decode = msgspec.json.Decoder(_Line).decode
+_decode_raw = msgspec.json.Decoder(_RawLine).decode
+_decode_payload = msgspec.json.Decoder(_Payload).decode
 
 
 async def count_ends(path: str | None) -> int | None:
@@ -45,6 +54,27 @@ async def count_ends(path: str | None) -> int | None:
 async def read_commands(path: str | None, turn_ids: Collection[object]) -> list[ToolStarted]:
     """The commands of these turns, and those of their scripts that got no result."""
     return [] if path is None else await run_in_thread(_read_commands, path, turn_ids)
+
+
+async def read_last_turn(path: str | None) -> list[Json]:
+    """The model's items and Codex's events from the start of the last turn on."""
+    return [] if path is None else await run_in_thread(_read_last_turn, path)
+
+
+def _read_last_turn(path: str) -> list[Json]:
+    payloads: list[msgspec.Raw] = []
+    with suppress(OSError), open(path, "rb") as file:
+        for text in file:
+            with suppress(ValueError, RecursionError):  # Codex too reads past a damaged line.
+                if (line := _decode_raw(text)).type in ("response_item", "event_msg"):
+                    if _decode_payload(line.payload).type in _STARTS:
+                        payloads.clear()
+                    payloads.append(line.payload)
+    items = []
+    for payload in payloads:
+        with suppress(ValueError, RecursionError):
+            items.append(msgspec.json.decode(payload, type=Json))
+    return items
 
 
 def _count_ends(path: str) -> int | None:

@@ -61,6 +61,7 @@ class TurnRequest(msgspec.Struct, frozen=True):
     thread_id: str
     model: str
     prompt: str
+    """Empty if a parked turn goes on from the results of its calls."""
     texts: list[str]
     """What the user and the assistant have said in the thread, the prompt included."""
     instructions: str

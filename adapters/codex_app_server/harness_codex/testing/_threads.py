@@ -155,7 +155,8 @@ class Thread:
         told = filter(None, [self.instructions, *notes, self.options.get("modeInstructions")])
         texts = [text for role, text in self.messages if role != "developer"]
         model, tools = self.options["model"], list(self.tools)
-        return TurnRequest(self.id, model, prompt, [*texts, prompt], "\n\n".join(told), tools)
+        texts += [prompt] if prompt else []
+        return TurnRequest(self.id, model, prompt, texts, "\n\n".join(told), tools)
 
     def describe(self, *, with_turns: bool = False) -> Json:
         now = int(time.time())

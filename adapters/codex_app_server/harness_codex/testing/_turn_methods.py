@@ -68,7 +68,8 @@ class Turns:
         turn.begin()
         for announce in previous.held_back if previous else ():
             announce()
-        turn.hear(parts)
+        if parts:  # With no input, the model goes on from the items that were injected.
+            turn.hear(parts)
         play(turn, steps)
 
     def compact(self, request: Json, thread: Thread) -> None:
