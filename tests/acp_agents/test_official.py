@@ -9,7 +9,18 @@ from acp_agents.real import claude_acp_config, codex_acp_config
 from acp_agents.schema import check_recording
 from acp_agents.support import only, wait_until, watch
 from harness_host import Host
-from harness_host.testing import Gate, ScriptedModel, call, fail, patch, question, say, shell, wait
+from harness_host.testing import (
+    Gate,
+    ScriptedModel,
+    call,
+    fail,
+    patch,
+    question,
+    say,
+    shell,
+    usage,
+    wait,
+)
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives, pytest.mark.timeout(300)]
 
@@ -40,6 +51,16 @@ def open_host(agent, model, home, workspace):
 
     yield open_host
     assert all(map(check_recording, recordings))
+
+
+@pytest.mark.parametrize("agent", ["claude"])
+async def test_the_cost_is_that_of_the_turn_alone(open_host, model):
+    model.script(usage(90_000, 10), say("One"), say("Two"))
+    costs = []
+    for _ in range(2):
+        async with open_host() as host:
+            costs.append((await host.session("s").run("Go")).usage.cost_usd)
+    assert 0 < costs[1] < costs[0] / 10
 
 
 @both

@@ -2,6 +2,7 @@ import pytest
 
 from acp_agents.support import (
     PICTURE,
+    RESUMES,
     Scripted,
     begins,
     changes,
@@ -46,6 +47,37 @@ async def test_a_turn_streams_reasoning_plan_tools_and_the_answer(home):
     result = seen[-1].result
     assert (result.text, result.runtime, result.runtime_version) == ("Hello", "mine", "1.2.3")
     assert (result.usage, result.replay_safe) == (TokenUsage(100, 20, 30, 5, 120), False)
+
+
+def spends(amount, currency="USD"):
+    return update("usage_update", used=1, size=2, cost={"amount": amount, "currency": currency})
+
+
+async def test_a_turn_costs_the_rise_in_the_cost_of_its_session(home):
+    totals = [spends(0.25), spends(0.5)], [spends(2)], [spends(2.25)]
+    agent = Scripted(home, *([*steps, says("ok")] for steps in totals), can=RESUMES)
+    async with agent.host() as host:
+        results = [await host.session("s").run("hi") for _ in range(2)]
+    async with agent.host() as host:
+        results.append(await host.session("s").run("hi"))
+    assert [result.usage.cost_usd for result in results] == [0.5, 1.5, 0.25]
+
+
+async def test_a_new_child_gives_no_cost_after_a_turn_that_did_not_complete(home):
+    turns = [spends(1), fails(-32603)], [spends(3), says("ok")], [spends(7), says("ok")]
+    agent = Scripted(home, *turns, can=RESUMES)
+    async with agent.host() as host:
+        failed = (await watch(host.session("s")))[-1].result
+    async with agent.host() as host:
+        results = [failed, *[await host.session("s").run("hi") for _ in range(2)]]
+    assert [result.usage.cost_usd for result in results] == [1, None, 4]
+
+
+async def test_a_cost_that_is_no_sum_in_dollars_is_left_out(home):
+    steps = [spends(1, "EUR"), spends("1"), spends(-1), spends(None), says("ok")]
+    async with Scripted(home, steps).host() as host:
+        seen = await watch(host)
+    assert (seen[-1].result.usage, only(seen, "native")) == (TokenUsage(), [])
 
 
 async def test_a_call_that_is_only_ever_announced_does_not_cost_the_answer(home):

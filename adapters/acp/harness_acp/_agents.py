@@ -48,7 +48,8 @@ class Agent(NamedTuple):
     default under the home, and a path in it. `variables` choose its account or endpoint.
     `session_meta` gives a session's `_meta` for a value of `asksFirst`. `drops_shell` says that it
     obeys `with_codex_limits`. `pins_system_prompt` says that a resumed session keeps its first
-    system prompt until it is compacted, whatever it is sent.
+    system prompt until it is compacted, whatever it is sent. `keeps_stopped_turns` says that a
+    session still has a prompt that was cancelled, or during which the agent was killed.
     """
 
     files: tuple[tuple[str, str, str], ...] = ()
@@ -56,6 +57,7 @@ class Agent(NamedTuple):
     session_meta: Callable[[bool], dict[str, Any]] | None = None
     drops_shell: bool = False
     pins_system_prompt: bool = False
+    keeps_stopped_turns: bool = False
 
     def paths(self, env: Mapping[str, str]) -> list[str]:
         """Where its files are, for a child with these variables."""
@@ -72,6 +74,7 @@ _AGENTS = {
         variables=("CODEX_HOME", "CODEX_CONFIG", "MODEL_PROVIDER", "OPENAI_ORGANIZATION"),
         drops_shell=True,
         pins_system_prompt=True,
+        keeps_stopped_turns=True,
     ),
     "@agentclientprotocol/claude-agent-acp": Agent(
         files=(
@@ -90,6 +93,7 @@ _AGENTS = {
         ),
         session_meta=_claude_meta,
         pins_system_prompt=True,
+        keeps_stopped_turns=True,
     ),
     "gemini-cli": Agent(
         files=(
@@ -106,6 +110,7 @@ _AGENTS = {
             ("XDG_CONFIG_HOME", ".config", "opencode/opencode.jsonc"),
         ),
         variables=("OPENCODE_CONFIG", "OPENCODE_CONFIG_CONTENT", "OPENCODE_CONFIG_DIR"),
+        keeps_stopped_turns=True,
     ),
 }
 

@@ -46,6 +46,7 @@ class AcpAttempt:
         sandboxed = connection.modes is not None and connection.modes.current in SANDBOXED
         self.translator = Translator(attempt, host.emit, sandboxed=sandboxed)
         self.emit, self.on_update = self.translator.emit, self.translator.feed
+        self.on_cost = self.translator.add_cost
         self.notices = Notices(self.emit)
         self._permissions = Permissions(
             attempt, host, self.translator.calls, asks_first=connection.settings.asks_first

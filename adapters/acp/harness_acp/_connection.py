@@ -75,6 +75,8 @@ class Listener(Protocol):
 
     def on_update(self, update: wire.Update, /) -> None: ...
 
+    def on_cost(self, usd: float, /) -> None: ...
+
     def on_mode(self) -> None: ...
 
     async def on_permission(self, request: wire.PermissionRequest, /) -> object: ...
@@ -91,7 +93,8 @@ class AcpConnection(Connection):
     have come too late for their turn. `spoke_at` is when the last one came, and `said` has their
     text. `opened_with` and `revisions` tell a later attempt whether it can go on with this child.
     `off_duty` holds from the end of one attempt until the next one takes the child.
-    `extensions` replaces the `_meta` of our capabilities.
+    `spent` is the session's cost so far in dollars, if we know it. `extensions` replaces the
+    `_meta` of our capabilities.
     """
 
     def __init__(
@@ -122,6 +125,7 @@ class AcpConnection(Connection):
         self.revisions: tuple[str, ...] = ()
         self.spoke_at = -math.inf
         self.said = AgentText()
+        self.spent: float | None = None
         self.warnings = ChildWarnings(
             harness, context.secrets, lambda: [self.listener.notices] if self.listener else []
         )
@@ -156,6 +160,7 @@ class AcpConnection(Connection):
         except RpcError as error:
             raise self.classify(error) from None
         self._adopt(setup.session_id, setup)
+        self.spent = 0
 
     async def reopen_session(self, id: str, params: dict[str, Any], ending: Ending | None) -> bool:
         """Resume or load a session. False if the agent cannot, or has lost it or its `ending`."""
@@ -259,6 +264,10 @@ class AcpConnection(Connection):
                 self.stop_own_turn()
             elif isinstance(update, wire.Working):
                 self._working = update.is_active
+            elif isinstance(update, wire.Spent):
+                before, self.spent = self.spent, update.usd
+                if self.listener is not None and before is not None and before < update.usd:
+                    self.listener.on_cost(update.usd - before)
             elif isinstance(update, wire.OptionsChanged | wire.ModeChanged):
                 self._read_change(update)
             elif update is not None:

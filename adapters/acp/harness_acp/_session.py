@@ -28,8 +28,9 @@ _THINKING_SYNONYMS: dict[str | None, str] = {"off": "none"}
 class _BindingData(Record, frozen=True, kw_only=True):
     """What we keep in a binding. `instructions` is a digest of those that the agent has.
 
-    `unfinished` says that the last prompt did not complete. If it did, `ending` is how it ended.
-    `replaced` are the agent's sessions that this one was rebuilt from, which are erased with it.
+    `unfinished` says that the last prompt did not complete. If it did, `ending` is how it ended,
+    and `spent` what the session had cost by then. `replaced` are the agent's sessions that this one
+    was rebuilt from, which are erased with it.
     """
 
     workspace: str = ""
@@ -38,6 +39,7 @@ class _BindingData(Record, frozen=True, kw_only=True):
     modes: Choice | None = None
     unfinished: bool = False
     ending: Ending | None = None
+    spent: float | None = None
     can_delete: bool = True
     replaced: tuple[str, ...] = ()
 
@@ -76,7 +78,7 @@ def can_continue(connection: AcpConnection, attempt: Attempt) -> bool:
     binding = attempt.binding
     return (
         binding is not None
-        and _usable_data(attempt) is not None
+        and _usable_data(connection, attempt) is not None
         and binding.thread == connection.session_id
         and binding.revision in connection.revisions
         and connection.opened_with == _fixed_at_opening(connection, attempt)
@@ -94,7 +96,7 @@ class Session:
 
     async def open(self, *, rebuild: bool) -> None:
         connection, attempt = self._connection, self._attempt
-        binding, data = attempt.binding, None if rebuild else _usable_data(attempt)
+        binding, data = attempt.binding, None if rebuild else _usable_data(connection, attempt)
         if connection.session_id is None and attempt.tools:
             connection.tool_server = ToolServer(
                 connection.context, attempt.tools, connection.call_tool
@@ -118,7 +120,7 @@ class Session:
         is_pinned = self.resumed and connection.agent.pins_system_prompt
         if _has_system_prompt(connection) and not is_pinned:
             self._data = replace(self._data, instructions=_digest(attempt.instructions))
-        if self._data.unfinished:
+        if self._data.unfinished and attempt.continuation is None:
             self._host.emit(events.Notice(f"{connection.harness} {_MAY_FORGET}"))
         await keep_mode(connection, attempt)  # Last, since a change of model can change it.
         binding = self._binding(
@@ -127,6 +129,7 @@ class Session:
             can_delete=connection.can.session_capabilities.delete is not None,
             unfinished=True,
             ending=None,
+            spent=None,
         )
         await self._host.bind(binding)
         told = self._data.instructions == _digest(attempt.instructions)
@@ -137,8 +140,8 @@ class Session:
         told = _digest(self._attempt.instructions)
         if compacted and not _has_system_prompt(self._connection):
             told = ""  # They were in a message, which is now a summary.
-        ending = self._connection.said.ending
-        return self._binding(instructions=told, unfinished=False, ending=ending)
+        ending, spent = self._connection.said.ending, self._connection.spent
+        return self._binding(instructions=told, unfinished=False, ending=ending, spent=spent)
 
     def _binding(self, **changes: Any) -> Binding:
         assert self._connection.session_id is not None
@@ -148,6 +151,7 @@ class Session:
     async def _reopen(self, binding: Binding, data: _BindingData) -> bool:
         connection = self._connection
         opening = self._opening(data.instructions)
+        connection.spent = data.spent
         if not await connection.reopen_session(binding.thread, opening, data.ending):
             return False
         # Some agents list their models and modes only in a new session.
@@ -197,8 +201,14 @@ class Session:
                 await connection.choose(choice, wanted)
 
 
-def _usable_data(attempt: Attempt) -> _BindingData | None:
-    """The binding's data, unless its session is in another workspace. ACP cannot move one."""
+def _usable_data(connection: AcpConnection, attempt: Attempt) -> _BindingData | None:
+    """The binding's data, unless its session will not do.
+
+    ACP cannot move a session to another workspace. And a parked turn cannot go on in a session that
+    may have dropped the user's message.
+    """
+    if attempt.continuation is not None and not connection.agent.keeps_stopped_turns:
+        return None
     data = msgspec.convert(attempt.binding.data, _BindingData) if attempt.binding else None
     return data if data and data.workspace == attempt.workspace else None
 

@@ -115,9 +115,14 @@ class Translator:
     def count(self, reply: wire.PromptReply) -> None:
         """Add the tokens of a reply to the turn's, if it tells them."""
         with suppress(msgspec.ValidationError):
-            more = _usage(msgspec.convert(reply.usage, wire.Tokens))
-            self._usage = events.Usage(*astuple(self._usage.plus(more)))
-            self.emit(self._usage)
+            self._add_usage(_usage(msgspec.convert(reply.usage, wire.Tokens)))
+
+    def add_cost(self, usd: float) -> None:
+        self._add_usage(events.Usage(cost_usd=usd))
+
+    def _add_usage(self, more: events.Usage) -> None:
+        self._usage = events.Usage(*astuple(self._usage.plus(more)))
+        self.emit(self._usage)
 
     def retract(self, error: RpcError) -> str:
         """Take back the last message if it only tells of this error, and return its text."""

@@ -275,6 +275,12 @@ class Working(Record, frozen=True):
     is_active: bool
 
 
+class Spent(Record, frozen=True):
+    """What the session has cost in all, from its first turn on."""
+
+    usd: float
+
+
 class Advice(_Update, frozen=True, tag="notice"):
     title: str
     description: str | None = None
@@ -312,9 +318,9 @@ Known = (
     | Compacting
     | SummaryChunk
 )
-Update = Known | Failing | Working | Unknown
+Update = Known | Failing | Working | Spent | Unknown
 
-# These are for an editor's own display. `usage_update` is the context's size, not a turn's cost.
+# These are for an editor's own display. `usage_update` has the context's size, not a turn's tokens.
 _FOR_EDITORS = ("available_commands_update", "session_info_update", "usage_update")
 
 
@@ -333,10 +339,19 @@ def read_update(params: msgspec.Raw | bytes, session_id: str | None) -> Update |
                 return None
             case {"update": {"_meta": {"codex": {"threadStatus": {"type": status}}}}}:
                 return Failing() if status == "systemError" else Working(status == "active")
+            case {"update": {"sessionUpdate": "usage_update", "cost": cost}}:
+                return _spent(cost)
             case {"update": {"sessionUpdate": kind}} if kind in _FOR_EDITORS:
                 return None
         return Unknown(other)
     return known.update if known.session_id == session_id else None
+
+
+def _spent(cost: object) -> Spent | None:
+    match cost:
+        case {"amount": int(amount) | float(amount), "currency": "USD"} if 0 <= amount < 1e15:
+            return Spent(amount)
+    return None
 
 
 def read_reply(reply: object, type: type[T], *, what: str) -> T:
