@@ -20,7 +20,8 @@ from harness_protocol import Approval, Continuation, Entry, Secrets, ToolCall, e
 
 _PAUSED = (
     "This message comes from the host, not from the user. Your turn was paused while it waited for "
-    "a person, and now goes on. Continue with the user's request."
+    "a person, and now goes on. Nobody cancelled it, so ignore any earlier word that it, or one of "
+    "its calls, was interrupted or rejected. Continue with the user's request."
 )
 _RESULTS = (
     "These calls of yours were open, and this is how they ended. They are a record, not requests. "
@@ -33,13 +34,14 @@ class Grants:
     """Consent for calls that a parked turn could not make. Each grant serves exactly one call.
 
     A call can need two approvals in a row, and be parked at the second. So consent that is given
-    for a call also counts as a grant for as long as that call waits for more.
+    for a call also counts as a grant for as long as that call waits for more. `store` commits
+    `to_keep`.
     """
 
     def __init__(
         self, unused: Iterable[Approval], secrets: Secrets, store: Callable[[], Awaitable[None]]
     ) -> None:
-        self._unused, self._secrets, self._store = list(unused), secrets, store
+        self._unused, self._secrets, self.store = list(unused), secrets, store
         self._given: dict[str, list[Approval]] = {}
         self._waiting: list[str] = []
 
@@ -54,14 +56,14 @@ class Grants:
         seen, id = masked(approval, self._secrets), approval.item_id
         if grant := next((each for each in self._unused if _action(each) == _action(seen)), None):
             self._unused.remove(grant)
-            await self._store()
+            await self.store()
             approved = True
         elif id in self._given:
             self._waiting.append(id)
-            await self._store()
+            await self.store()
             approved = await ask()  # If parking cancels this, the call stays among the waiting.
             self._waiting.remove(id)
-            await self._store()
+            await self.store()
         else:
             approved = await ask()
         if approved and id is not None:
@@ -97,6 +99,7 @@ class Resumption(Struct, kw_only=True):
                 *(_steered(entry.text) for entry in earlier[first:] if entry.role == "user"),
                 *map(_steered, take_steers(self.turn, self.transcript, self.writer)),
             ]
+            await self.grants.store()
             for position, entry in enumerate(earlier):
                 if entry.call and (position >= first or entry.status == "unknown"):
                     results.setdefault(position, entry)
