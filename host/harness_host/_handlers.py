@@ -43,8 +43,10 @@ class InputRequest(Record, frozen=True, kw_only=True):
     prompt: str
 
 
-Approve = Callable[[ApprovalRequest], Awaitable[bool | Defer]] | Defer
-Ask = Callable[[InputRequest], Awaitable[str | Mapping[str, Any] | Defer]] | Defer
+Decision = bool | Defer
+Reply = str | Mapping[str, Any] | Defer
+Approve = Callable[[ApprovalRequest], Decision | Awaitable[Decision]] | Defer
+Ask = Callable[[InputRequest], Reply | Awaitable[Reply]] | Defer
 
 
 class Handlers(Struct, frozen=True, kw_only=True):

@@ -159,18 +159,19 @@ class Host:
             await turn.status()  # So that `result` is there from the start.
         return turn
 
-    async def work(self, concurrency: int = 16) -> None:
+    async def work(self, concurrency: int = 16, **options: Unpack[Options]) -> None:
         """Run submitted turns, in order within each session, until the host has closed.
 
-        They get this host's tools and handlers, and its other options where they set none.
-        Cancelling takes no more turns, and leaves those that are running to the host.
+        `options` are laid over the host's. The turns get the tools and handlers among those, and
+        the others where they set none. Cancelling takes no more turns, and leaves those that are
+        running to the host.
         """
         from harness_host.turns._submitted import SubmittedRunner
         from harness_host.turns._worker import Worker
 
         check_count(concurrency, "concurrency")
-        check_values(self._options)
-        store, (defaults, handlers) = self._open_store(), make_spec(narrow(self._options, {}))
+        check_values(own := narrow(self._options, options))
+        store, (defaults, handlers) = self._open_store(), make_spec(own)
         await Worker(
             concurrency=concurrency,
             defaults=defaults,
