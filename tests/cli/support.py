@@ -8,6 +8,7 @@ import subprocess
 import sys
 import termios
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from programs import HARNESS_HOST
@@ -46,6 +47,52 @@ def cli(*words, input=None, **options):
 def start(*words, stdin=subprocess.DEVNULL):
     pipe = subprocess.PIPE
     return subprocess.Popen([HARNESS_HOST, *words], stdin=stdin, stdout=pipe, stderr=pipe)
+
+
+def parsed(*words, **options):
+    """What a command that must succeed prints with `--json`."""
+    done = cli(*words, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def detach(*words, **options):
+    """Submit a turn, and return its id."""
+    return parsed("run", "--detach", *words, **options)["id"]
+
+
+@contextmanager
+def running(*words):
+    """A command on pipes, which is killed as the block ends."""
+    with start(*words) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def worker(*flags):
+    """A worker that is ready. `next_of` reads its further news."""
+    with running("worker", "--json", *flags) as process:
+        assert next_of(process, "ready")["pid"] == process.pid
+        yield process
+
+
+def next_of(process, kind):
+    """Read a process's JSON lines up to the next of a type, and return that."""
+    for line in process.stdout:
+        if (record := json.loads(line))["type"] == kind:
+            return record
+    raise AssertionError(f"no {kind} came: {process.stderr.read().decode()}")
+
+
+def line_with(text, process):
+    """Read a process's stderr up to the next line that holds `text`, and return that."""
+    for line in process.stderr:
+        if text in line.decode():
+            return line.decode()
+    raise AssertionError(f"no line holds {text!r}")
 
 
 def assert_inert(text):

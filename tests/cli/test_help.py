@@ -6,6 +6,7 @@ import sys
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from cli.support import cli
 from harness_host import __version__
@@ -23,7 +24,7 @@ def walk(command, parent=None):
 
 @pytest.mark.parametrize("words", [c.command_path.split()[1:] for c in walk(main)], ids=" ".join)
 def test_every_command_has_an_example_and_the_shared_options(words):
-    done = cli(*words, "--help")
+    done = CliRunner().invoke(main, [*words, "--help"])
     options, _, examples = done.stdout.partition("Examples:")
     assert shlex.join(["harness-host", *words]) in examples
     assert all(flag in options for flag in ("--config", "--verbose", "--log-json"))

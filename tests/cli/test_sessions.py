@@ -1,9 +1,11 @@
 import json
 
+import anyio
 import pytest
 
 from cli.support import HOSTILE, Terminal, assert_inert, cli
 from harness_codex.testing import plan, say, shell
+from puppet import Puppet, host_of
 
 
 @pytest.fixture
@@ -79,3 +81,53 @@ def test_wide_characters_keep_the_columns_in_line(fake_codex):
     cli("run", "--session", "会話", "hi")
     header, row = cli("sessions", "list").stdout.splitlines()
     assert (header[:11], row[:5]) == ("KEY   TURNS", "会話  1")
+
+
+def store_sessions(*keys):
+    async def store():
+        async with host_of(Puppet()) as host:
+            for key in keys:
+                await host.session(key).run("hi")
+
+    anyio.run(store)
+
+
+def listed(*flags):
+    done = cli("sessions", "list", "--json", *flags)
+    return [session["key"] for session in json.loads(done.stdout)], done.stderr
+
+
+@pytest.mark.slow
+def test_list_shows_a_page_and_says_how_to_get_the_next():
+    keys = [f"a {number}" for number in range(52)]
+    store_sessions("other", *reversed(keys))
+    page, note = listed()
+    assert page == keys[:50]
+    assert "--after 'a 49'" in note
+    assert listed("--after", "a 49") == ([*keys[50:], "other"], "")
+    assert listed("--all") == ([*keys, "other"], "")
+    assert listed("--prefix", "a 5", "--limit", "3") == (["a 5", "a 50", "a 51"], "")
+    assert listed("--prefix", "a 5", "--limit", "1", "--after", "a 5")[0] == ["a 50"]
+    assert "no session 'a'" in cli("sessions", "list", "--after", "a").stderr
+
+
+@pytest.mark.slow
+def test_prune_removes_only_what_is_old_and_idle():
+    store_sessions("idle")
+    cli("run", "--detach", "--session", "queued", "hi")
+    assert parsed("prune", "--older-than", "30d") == {"deleted": 0}
+    assert parsed("prune", "--older-than", "2001-01-01") == {"deleted": 0}
+    assert cli("sessions", "prune", "--older-than", "0s").stdout == "1 session was deleted.\n"
+    assert listed()[0] == ["queued"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "age", ["30", "-1d", "", "1e9d", "9" * 30 + "w", "2026-13-01", "2999-01-01"]
+)
+def test_prune_refuses_an_age_that_is_unclear(age):
+    store_sessions("kept")
+    done = cli("sessions", "prune", "--older-than", age, "--json")
+    assert (done.returncode, json.loads(done.stdout)["error"]["kind"]) == (2, "input")
+    assert "--older-than" in done.stderr
+    assert listed()[0] == ["kept"]

@@ -4,11 +4,15 @@ import json
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 from click.testing import CliRunner
 
+from durable.support import client, refund_tool, until, worker
 from harness_codex.testing import FakeCodex
+from harness_host import DEFER, events
 from harness_host.cli import main
+from harness_protocol import run_in_thread
 
 ABSENT = {"claude-cli": {"command": "/nonexistent/claude"}}
 UNCONFINED = """
@@ -128,6 +132,39 @@ def test_a_damaged_store_is_an_error(doctor, codex, home):
     (home / "state" / "sessions.db").write_text("not a database, " * 100)
     errors = found(doctor(on(codex), "--json"), "error")
     assert "move it away" in errors[str(home / "state" / "sessions.db")]
+
+
+def test_queued_turns_with_no_worker_are_a_warning(doctor, codex):
+    async def submit():
+        async with client() as host:
+            turns = [await host.session(key).submit("hi") for key in "abcde"]
+            await turns.pop().interrupt()
+            return turns[0].id
+
+    first = anyio.run(submit)
+    result = doctor(on(codex), "--json")
+    assert result.exit_code == 0
+    assert f"no worker is running for 4 turns ({first}, " in found(result, "warning")["queued"]
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_it_says_why_a_worker_left_a_turn(doctor, codex):
+    async def examine():
+        return await run_in_thread(doctor, on(codex), "--json")
+
+    async with client() as host:
+        turn = await host.session("s").submit("Refund 7")
+        async with worker(tools=[refund_tool([])], approve=DEFER):
+            request = await until(turn, events.ApprovalRequested)
+        result = await examine()
+        assert found(result, "warning") == {}
+        assert turn.id in found(result, "note")["waiting"]
+        await host.answer(request.id, True)
+        async with worker():
+            await host._tracker.wait(turn.id, lambda stored: stored.reason is not None)
+            [warning] = found(await examine(), "warning").values()
+        assert f"left turn {turn.id}, because it lacks the tool refund" in warning
 
 
 def test_a_config_that_does_not_load_exits_2(doctor):

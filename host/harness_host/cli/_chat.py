@@ -133,7 +133,8 @@ class _Chat:
     def _say(self, text: str) -> int:
         if self._interactive:
             print_line()
-        return self._turn(lambda stop: self._stage.play(self._session.stream(text), stop))
+        stream = self._session.stream(text)
+        return self._turn(lambda stop: self._stage.play(self._host, stream, stop))
 
     def _compact(self) -> int:
         code = self._turn(lambda stop: self._stage.compact(self._session, stop))

@@ -47,9 +47,10 @@ def result_of(error: HostError | None) -> TurnResult:
 
 def print_failure(error: HostError | None, command: str | None, flags: Container[str]) -> None:
     """Print the JSON that `--json` or `--jsonl` promises, for a command that stopped early."""
-    if command == "run" and "--json" in flags:
+    runs_turn = command == "run" and "--detach" not in flags
+    if runs_turn and "--json" in flags:
         print_json(result_of(error))
-    elif command == "run" and "--jsonl" in flags:
+    elif runs_turn and "--jsonl" in flags:
         print_json(events.TurnEnded(result_of(error)))
-    elif error is not None and "--json" in flags:
+    elif error is not None and ("--json" in flags or "--jsonl" in flags):
         print_json({"error": error.info})

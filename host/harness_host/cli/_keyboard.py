@@ -1,10 +1,9 @@
 """Asking the person at the terminal, without blocking the event loop."""
 
-import json
 import os
 import sys
 import termios
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +11,16 @@ import anyio
 import click
 
 from harness_host import ApprovalRequest
-from harness_host.cli._print import one_line, paint, print_line, safe
-from harness_protocol import Question, format_questions, parse_answers
+from harness_host.cli._print import paint, print_line
+from harness_host.cli._request_text import (
+    APPROVAL_COLOUR,
+    QUESTION_COLOUR,
+    bar,
+    describe,
+    describe_questions,
+)
+from harness_protocol import Question, parse_answers
 
-_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _LOCAL_MODES = 3  # The index of the local modes in the list that `tcgetattr` returns.
 
 
@@ -41,10 +46,10 @@ class Keyboard:
         return None
 
     async def approve(self, request: ApprovalRequest) -> bool:
-        bar = paint("┃ ", fg="yellow")
-        lines = "".join(f"{bar}{line}\n" for line in _describe(request))
+        lines = "".join(f"{line}\n" for line in describe(request, fd=2))
+        prompt = bar(APPROVAL_COLOUR) + paint("Allow? [y/N] ", bold=True)
         while True:
-            reply = await self._read(f"{lines}{bar}{paint('Allow? [y/N] ', bold=True)}")
+            reply = await self._read(lines + prompt)
             if (word := reply.strip().lower()) in ("y", "yes", "n", "no", ""):
                 return word.startswith("y")
             lines = ""
@@ -59,14 +64,14 @@ class Keyboard:
             self._modes = None
 
     async def _ask_one(self, question: Question) -> str:
-        bar = paint("┃ ", fg="cyan")
-        lines = "".join(f"{bar}{line}\n" for line in _lines(format_questions([question])))
+        edge = bar(QUESTION_COLOUR)
+        lines = "".join(f"{line}\n" for line in describe_questions([question], fd=2))
         prompt = paint("Answer (hidden): " if question.is_secret else "Answer: ", bold=True)
         while True:
-            reply = await self._read(f"{lines}{bar}{prompt}", echo=not question.is_secret)
+            reply = await self._read(f"{lines}{edge}{prompt}", echo=not question.is_secret)
             if not reply.strip() or parse_answers([question], reply)[question.id]:
                 return reply
-            lines = f"{bar}That is not one of the choices. An empty line skips the question.\n"
+            lines = f"{edge}That is not one of the choices. An empty line skips the question.\n"
 
     async def _read(self, prompt: str, *, echo: bool = True) -> str:
         """One line, or nothing at the end of input."""
@@ -86,20 +91,3 @@ class Keyboard:
             if not (echo and line.endswith(b"\n")):
                 print_line(err=True)
         return line.decode(errors="replace").removesuffix("\n")
-
-
-def _describe(request: ApprovalRequest) -> Iterator[str]:
-    """All of the request, uncut: nobody can consent to what they were not shown."""
-    yield paint(f"{one_line(request.tool)} needs your approval", bold=True)
-    if request.reason:
-        yield from (paint(line, dim=True) for line in _lines(request.reason))
-    if request.command:
-        yield from _lines("$ " + request.command.replace("\n", "\n  "))
-    if request.diff:
-        yield from (paint(line, fg=_DIFF_COLOURS.get(line[:1])) for line in _lines(request.diff))
-    if request.arguments and not (request.command or request.diff):
-        yield from _lines(json.dumps(request.arguments, indent=2, ensure_ascii=False))
-
-
-def _lines(text: str) -> list[str]:
-    return safe(text).rstrip("\n").split("\n")

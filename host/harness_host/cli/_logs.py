@@ -10,6 +10,7 @@ import click
 
 from harness_host.cli._print import safe, to_json
 
+_NEWS = "harness_host.worker"
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 
@@ -41,6 +42,8 @@ class _Handler(logging.Handler):
         )
 
     def _text(self, record: logging.LogRecord) -> str:
+        if record.name == _NEWS:
+            return safe(record.getMessage())
         fields = "".join(f" {key}={to_json(value)}" for key, value in _extra(record).items())
         source = f"{record.name}: " if record.levelno < logging.WARNING else ""
         message = click.unstyle(self.format(record))  # Some programs colour even a pipe.
@@ -62,6 +65,11 @@ def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
         adapters = (plugin.point.module for plugin in installed_plugins() if plugin.bundled)
         for module in ("harness_host", "harness_protocol", *adapters):
             logging.getLogger(module.partition(".")[0]).setLevel(logging.DEBUG)
+
+
+def log_news(message: str) -> None:
+    """Show a line of the worker's own among the log records, whether or not they are verbose."""
+    _handler.handle(logging.LogRecord(_NEWS, logging.INFO, "", 0, message, None, None))
 
 
 def was_logged(message: str) -> bool:

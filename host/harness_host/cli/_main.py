@@ -21,11 +21,15 @@ from harness_protocol.errors import HostError, InputError
 _COMMANDS = {
     "run": "Run one turn and print the answer.",
     "chat": "Hold a conversation in the terminal.",
+    "worker": "Run submitted turns until stopped.",
+    "turns": "Show, attach to and interrupt a turn of any process.",
+    "requests": "List, approve, deny and answer what waits for a person.",
     "demo": "Watch a scripted turn. Needs no account.",
     "status": "Show which model and runtime a turn would use.",
     "harnesses": "List the runtimes, with version, login and contract.",
     "doctor": "Check the config, the programs and the store.",
-    "sessions": "List, read, search, export, reset and delete sessions.",
+    "sessions": "List, read, search, export, reset, delete and prune sessions.",
+    "usage": "Add up tokens and cost, by model.",
     "conformance": "Test a harness against the protocol.",
     "serve": "Serve the host in JSON-RPC on stdin and stdout.",
 }

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
@@ -73,6 +73,20 @@ def print_fields(fields: Iterable[tuple[str, str]], *, indent: str = "") -> None
     """Print `Label: value` lines."""
     for label, value in fields:
         print_hanging(indent + paint(f"{label}: ", dim=True), value, indent=len(indent) + 2)
+
+
+def print_table(rows: Sequence[Sequence[str]], *, numbers_from: int = sys.maxsize) -> None:
+    """Print `safe` cells under a header. The columns from `numbers_from` on are set right."""
+    from rich.cells import cell_len  # rich is slow to import.
+
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for number, row in enumerate(rows):
+        cells = []
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            padding = " " * (width - cell_len(cell))
+            cells.append(cell + padding if column < numbers_from else padding + cell)
+        line = "  ".join(cells).rstrip()
+        print_line(line if number else paint(line, dim=True))
 
 
 def print_data(text: str, out: TextIO | None = None) -> None:

@@ -23,6 +23,9 @@ class Progress:
     async def animate(self) -> None:
         """Redraw the animated part of the display, if there is one, until cancelled."""
 
+    def waiting(self, label: str | None) -> None:
+        """Show what the turn waits for, or with None that it works. This ends a `pause`."""
+
     def interrupting(self) -> None:
         """Show that Ctrl-C was received and the turn is stopping."""
 
@@ -32,5 +35,5 @@ class Progress:
     def make_room(self) -> None:
         """Like `pause`, but leave a blank line before a prompt."""
 
-    def sum_up(self, result: TurnResult) -> None:
-        """Print the turn's summary line, after its answer."""
+    def sum_up(self, result: TurnResult, *, timed: bool) -> None:
+        """Print the turn's summary line, after its answer. `timed` adds how long it was shown."""

@@ -52,6 +52,7 @@ class Screen(Progress):
         self.answered = False
         self._began = time.monotonic()
         self._doing = "Working"
+        self._waiting: str | None = None
         self._paused = self._interrupting = self._mid_line = False
         self._block: str | None = None  # A blank line goes between blocks.
         self._plan: events.PlanUpdated | None = None
@@ -109,6 +110,9 @@ class Screen(Progress):
             if not (self._paused or self._mid_line):
                 self._draw_foot()
 
+    def waiting(self, label: str | None) -> None:
+        self._waiting, self._paused = label, False
+
     def interrupting(self) -> None:
         self._interrupting = True
         self._end_line()
@@ -122,9 +126,10 @@ class Screen(Progress):
         self._open(f"prompt {time.monotonic()}")
         self.pause()
 
-    def sum_up(self, result: TurnResult) -> None:
+    def sum_up(self, result: TurnResult, *, timed: bool) -> None:
         if result.runtime_version or result.status != "failed":
-            self._print("summary", _widgets.summary(result, time.monotonic() - self._began))
+            seconds = time.monotonic() - self._began if timed else None
+            self._print("summary", _widgets.summary(result, seconds))
 
     def _think(self, delta: events.ReasoningDelta) -> None:
         self._end_line()
@@ -161,7 +166,9 @@ class Screen(Progress):
             self._print(message.item_id, Text(safe(message.text)))
 
     def _finish_tool(self, finished: events.ToolFinished) -> None:
-        started = self._running.pop(finished.item_id)
+        # Whoever attaches in the middle of a turn may have missed the start.
+        unseen = events.ToolStarted(finished.item_id, finished.name)
+        started = self._running.pop(finished.item_id, unseen)
         streamed = self._output.pop(finished.item_id, "")
         self._print("tools", _widgets.finished_tool(started, finished, finished.output or streamed))
 
@@ -221,7 +228,9 @@ class Screen(Progress):
             parts += [Text(), _widgets.checklist(self._plan)]
         if parts or self._block:
             parts.append(Text())
-        doing = "Stopping. Ctrl-C again leaves at once" if self._interrupting else self._doing
+        doing = self._waiting or self._doing
+        if self._interrupting:
+            doing = "Stopping. Ctrl-C again leaves at once"
         self._spinner.update(
             text=_widgets.aside(f"{doing} · {time.monotonic() - self._began:.0f} s")
         )

@@ -1,15 +1,29 @@
 """`harness-host sessions` and its subcommands."""
 
-from datetime import datetime
+import shlex
+from datetime import datetime, timedelta
 
 import click
 
-from harness_host import Host, TranscriptEntry
+from harness_host import Host, SessionInfo, TranscriptEntry
 from harness_host.cli._options import examples, json_option
-from harness_host.cli._print import one_line, paint, print_data, print_json, print_line, safe
+from harness_host.cli._print import (
+    one_line,
+    paint,
+    print_data,
+    print_json,
+    print_line,
+    print_note,
+    print_table,
+    safe,
+)
 from harness_host.cli._query import query
+from harness_host.cli._times import Past
 from harness_host.cli._transcript import as_markdown, excerpt, local_time, print_transcript
 from harness_protocol.errors import InputError
+
+_PAGE = 50
+_MOST_LIMIT = 1 << 31
 
 _archived_option = click.option(
     "--archived", is_flag=True, help="Include what came before the last reset."
@@ -28,19 +42,51 @@ def command() -> None:
     """Work with the conversations that are stored in the state directory."""
 
 
-@command.command("list", epilog=examples("harness-host sessions list --json"))
+@command.command(
+    "list",
+    epilog=examples(
+        "harness-host sessions list",
+        "harness-host sessions list --prefix acme: --limit 20 --after acme:42",
+        "harness-host sessions list --all --json",
+    ),
+)
+@click.option("--prefix", metavar="TEXT", help="List only the keys that begin so.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, _MOST_LIMIT),
+    metavar="N",
+    help=f"The size of a page. Default: {_PAGE}.",
+)
+@click.option("--after", metavar="KEY", help="Begin after this session, the last of a page.")
+@click.option("--all", "everything", is_flag=True, help="List them all, not a page.")
 @json_option
-def list_sessions(as_json: bool) -> None:
-    """List the sessions."""
-    sessions = query(Host.sessions)
+def list_sessions(
+    prefix: str | None, limit: int | None, after: str | None, everything: bool, as_json: bool
+) -> None:
+    """List a page of sessions, the one used last first."""
+    if everything and limit:
+        raise click.UsageError("Choose one of --all and --limit.")
+    size = None if everything else limit or _PAGE
+
+    async def read(host: Host) -> list[SessionInfo]:
+        last = None if after is None else await _find(host, after)
+        return await host.sessions(prefix=prefix, limit=size and size + 1, after=last)
+
+    found = query(read)
+    page = found[:size]
     if as_json:
-        print_json(sessions)
-    elif not sessions:
-        print_line("There are no sessions yet. Start one with chat or run --session.", err=True)
-    else:
+        print_json(page)
+    elif page:
         header = ("KEY", "TURNS", "UPDATED", "MODEL", "RUNTIME", "CHANNEL")
-        rows = [(s.key, s.turns, s.updated_at, s.model, s.runtime, s.channel) for s in sessions]
-        _print_table([header, *(tuple(map(_cell, row)) for row in rows)])
+        rows = [(s.key, s.turns, s.updated_at, s.model, s.runtime, s.channel) for s in page]
+        print_table([header, *(tuple(map(_cell, row)) for row in rows)])
+    elif prefix or after:
+        print_line("No session matches.", err=True)
+    else:
+        print_line("There are no sessions yet. Start one with chat or run --session.", err=True)
+    if len(found) > len(page):
+        last_key = shlex.quote(page[-1].key)
+        print_note(f"There are more. Add --after {last_key} for the next page, or use --all.")
 
 
 @command.command(epilog=examples("harness-host sessions show work"))
@@ -129,11 +175,37 @@ def delete(key: str, as_json: bool) -> None:
     _confirm(key, "deleted", query(lambda host: host.session(key).delete()), as_json)
 
 
+@command.command(epilog=examples("harness-host sessions prune --older-than 30d"))
+@click.option(
+    "--older-than", type=Past(), required=True, help="How long unused: 30d, 12h, or since a date."
+)
+@json_option
+def prune(older_than: datetime | timedelta, as_json: bool) -> None:
+    """Remove the sessions that have been idle for so long.
+
+    A session stays if it has a turn that is queued, running or waiting.
+    """
+    if isinstance(older_than, datetime) and older_than > datetime.now().astimezone():
+        raise click.BadParameter("That date is in the future.", param_hint="'--older-than'")
+    count = query(lambda host: host.prune(older_than))
+    if as_json:
+        print_json({"deleted": count})
+    else:
+        print_line("1 session was deleted." if count == 1 else f"{count} sessions were deleted.")
+
+
+async def _find(host: Host, key: str) -> SessionInfo:
+    for session in await host.sessions(prefix=key):
+        if session.key == key:
+            return session
+    raise _unknown(key)
+
+
 def _transcript(key: str, archived: bool) -> list[TranscriptEntry]:
     async def read(host: Host) -> list[TranscriptEntry]:
         entries = await host.session(key).transcript(archived=archived)
-        if not entries and key not in (session.key for session in await host.sessions()):
-            raise _unknown(key)
+        if not entries:
+            await _find(host, key)
         return entries
 
     return query(read)
@@ -149,19 +221,10 @@ def _confirm(key: str, done: str, existed: bool, as_json: bool) -> None:
 
 
 def _unknown(key: str) -> InputError:
-    return InputError(f"there is no session {key!r}; `harness-host sessions list` shows them all")
+    return InputError(f"there is no session {key!r}; `harness-host sessions list` shows them")
 
 
 def _cell(value: object) -> str:
     if isinstance(value, datetime):
         return local_time(value)
     return "-" if value is None else one_line(str(value))
-
-
-def _print_table(rows: list[tuple[str, ...]]) -> None:
-    from rich.cells import cell_len, set_cell_size  # rich is slow to import.
-
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    for number, row in enumerate(rows):
-        line = "  ".join(map(set_cell_size, row, widths)).rstrip()
-        print_line(line if number else paint(line, dim=True))

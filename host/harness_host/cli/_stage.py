@@ -7,25 +7,42 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Literal
 
 import anyio
+import click
 
-from harness_host import ApprovalRequest, InputRequest, Session, Turn
+from harness_host import DEFER, ApprovalRequest, Host, InputRequest, Session, Turn
+from harness_host._api.turn import OwnTurn
 from harness_host.cli._exit import result_of
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._keyboard import Keyboard
 from harness_host.cli._logs import was_logged
-from harness_host.cli._print import one_line, print_data, print_error, print_json, print_warning
+from harness_host.cli._print import (
+    one_line,
+    print_data,
+    print_error,
+    print_json,
+    print_note,
+    print_warning,
+)
 from harness_host.cli._progress import Progress
 from harness_host.cli._streams import private_stdout
+from harness_host.cli._waits import WaitNotes
 from harness_protocol import TurnResult, events, open_tasks
 from harness_protocol.errors import HostError
 
 Form = Literal["text", "json", "jsonl"]
 
+_REQUESTS = (events.ApprovalRequested, events.InputRequested)
 _NO_ANSWER = {
     "empty": "the model gave no answer",
     "reasoning-only": "the model reasoned, but gave no answer",
     "planning-only": "the model made a plan, but gave no answer",
 }
+
+
+def choose_form(as_json: bool, jsonl: bool) -> Form:
+    if as_json and jsonl:
+        raise click.UsageError("Choose one of --json and --jsonl.")
+    return "json" if as_json else "jsonl" if jsonl else "text"
 
 
 class Stage:
@@ -49,40 +66,77 @@ class Stage:
     @property
     def handlers(self) -> dict[str, Any]:
         """The `approve` and `ask` options of a `Host`."""
+        if self._approval == "defer":
+            return {"approve": DEFER, "ask": DEFER}
         return {
             "approve": None if self._approval == "never" else self._approve,
             "ask": self._ask,
         }
 
     async def play(
-        self, stream: AbstractAsyncContextManager[Turn], interrupts: Interrupts
+        self, host: Host, stream: AbstractAsyncContextManager[Turn], interrupts: Interrupts
     ) -> TurnResult:
         """Show the turn and report its result. A failure is returned, not raised."""
-        self._reported = False
+        self._reported, is_own = False, True
         try:
             async with stream as turn, open_tasks() as tasks:
                 if self._form == "json" or (self._form == "text" and not self._out.isatty()):
                     turn._hide_messages()
+                # An idempotency key can give us an earlier turn, which does not call our handlers.
+                is_own = isinstance(turn, OwnTurn)
+                tells = self._approval == "defer" or not is_own
+                notes = WaitNotes(host, turn, self._progress, self._floor, tells_requests=tells)
+                tasks.spawn(notes.keep_telling)
                 tasks.spawn(self._progress.animate)
                 tasks.spawn(self._interrupt, turn, interrupts)
                 async for event in turn:
                     async with self._floor:
                         self._show(event)
+                    if tells and isinstance(event, _REQUESTS):
+                        await notes.tell(event.id)
                 result = await turn.wait()
         except HostError as error:
             result = result_of(error)
         finally:
             self._progress.pause()
-        self._report(result)
+        self._print_result(result)
+        self._sum_up(result, timed=is_own)
+        return result
+
+    async def watch(
+        self, host: Host, turn: Turn, interrupts: Interrupts, *, after: int
+    ) -> TurnResult | None:
+        """Show a stored turn from its log. A signal leaves the turn alone, and returns None."""
+        notes = WaitNotes(host, turn, self._progress, self._floor, tells_requests=True)
+        result = None
+        try:
+            async with open_tasks() as tasks:
+                with anyio.CancelScope() as scope:
+                    tasks.spawn(_cancel_on_signal, scope, interrupts)
+                    tasks.spawn(notes.keep_telling)
+                    tasks.spawn(self._progress.animate)
+                    async for seq, event in turn.events(after):
+                        async with self._floor:
+                            self._show(event, seq)
+                            after = seq
+                        if isinstance(event, _REQUESTS):
+                            await notes.tell(event.id)
+                    result = (await turn.status()).result
+        finally:
+            self._progress.pause()
+        if result is None:
+            self._progress.make_room()
+            again = f"harness-host turns attach {turn.id} --after {after}"
+            print_note(f"Detached. The turn goes on, and this shows the rest: {again}")
+            return None
+        if self._form != "jsonl":  # There it was the last event, if that came after `after`.
+            self._print_result(result)
+        self._sum_up(result, timed=False)
         return result
 
     async def compact(self, session: Session, interrupts: Interrupts) -> TurnResult:
         """Show a compaction. A failure is raised."""
         result = TurnResult(status="interrupted")
-
-        async def cancel() -> None:
-            await interrupts.wait()
-            scope.cancel()
 
         async def show(event: events.Event) -> None:
             self._show(event)
@@ -91,17 +145,21 @@ class Stage:
             async with open_tasks() as tasks:
                 with anyio.CancelScope() as scope:
                     tasks.spawn(self._progress.animate)
-                    tasks.spawn(cancel)
+                    tasks.spawn(_cancel_on_signal, scope, interrupts)
                     result = await session.compact(show)
         finally:
             self._progress.pause()
         return result
 
-    def abandon(self) -> None:
-        """Before a forced exit, restore the terminal and print the result that JSON output owes."""
+    def restore(self) -> None:
+        """Before a forced exit, put the terminal back as it was."""
         if self._keyboard:
             self._keyboard.restore()
         self._progress.pause()
+
+    def abandon(self) -> None:
+        """Before a forced exit, restore the terminal and print the result that JSON output owes."""
+        self.restore()
         if not self._reported:
             self._print_result(TurnResult(status="interrupted", replay_safe=False))
 
@@ -114,12 +172,14 @@ class Stage:
         streams = watched and self._form == "text" and self._out.isatty()
         return Screen(self._out if streams else None)
 
-    def _show(self, event: events.Event) -> None:
+    def _show(self, event: events.Event, seq: int | None = None) -> None:
         if not (isinstance(event, events.Notice) and was_logged(event.message)):
             self._progress.show(event)
-        if self._form == "jsonl" and not isinstance(event, events.TurnEnded):
+        if self._form == "jsonl" and seq is not None:
+            print_json({"seq": seq, **event.to_dict()}, self._out)
+        elif self._form == "jsonl" and not isinstance(event, events.TurnEnded):
             print_json(event, self._out)
-        if isinstance(event, events.ApprovalRequested | events.InputRequested):
+        if isinstance(event, _REQUESTS):
             self._announced[event.id].set()
 
     async def _interrupt(self, turn: Turn, interrupts: Interrupts) -> None:
@@ -153,14 +213,13 @@ class Stage:
             self._progress.make_room()
             yield
 
-    def _report(self, result: TurnResult) -> None:
-        self._print_result(result)
+    def _sum_up(self, result: TurnResult, *, timed: bool) -> None:
         for media in result.media if self._form == "text" else ():
             print_warning(
                 f"the result has an attachment, {media.name or 'unnamed'} ({media.mime_type},"
                 f" {len(media.data):,} bytes); run --json prints its data"
             )
-        self._progress.sum_up(result)
+        self._progress.sum_up(result, timed=timed)
         if result.error:
             print_error(result.error.message)
         elif result.outcome:
@@ -178,3 +237,8 @@ class Stage:
             print_json(result.output, self._out)
         elif result.text:
             print_data(result.text.removesuffix("\n"), self._out)
+
+
+async def _cancel_on_signal(scope: anyio.CancelScope, interrupts: Interrupts) -> None:
+    await interrupts.wait()
+    scope.cancel()

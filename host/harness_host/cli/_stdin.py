@@ -1,4 +1,4 @@
-"""The prompt, from the command line and from stdin."""
+"""Reading stdin, and the prompt, which may come from it."""
 
 import fcntl
 import os
@@ -17,11 +17,11 @@ def read_prompt(words: tuple[str, ...]) -> str:
     """The text of `PROMPT`, `-` or `PROMPT -`."""
     match words:
         case ["-"]:
-            return _read()
+            return _read_prompt()
         case [prompt]:
             return prompt
         case [prompt, "-"] if prompt != "-":
-            return f"{prompt}\n\n{_read()}"
+            return f"{prompt}\n\n{_read_prompt()}"
         case []:
             raise click.UsageError("Give a prompt, or - to read it from stdin.")
     raise click.UsageError("Put the prompt in quotes. Only - (read stdin too) may follow it.")
@@ -38,15 +38,21 @@ def warn_of_unread_input() -> bool:
     return waiting
 
 
-def _read() -> str:
+def _read_prompt() -> str:
     if sys.stdin.isatty():
         print_note("Type the prompt, then Ctrl-D.")
+    return read_stdin(
+        if_long="put it in a file, and name that in the prompt",
+        if_binary="convert it, or use --image for an image",
+    )
+
+
+def read_stdin(*, if_long: str = "shorten it", if_binary: str = "convert it") -> str:
+    """All of stdin, less the last line's end. The arguments are the remedies that errors name."""
     data = sys.stdin.buffer.read(MAX_STDIN_BYTES + 1)
     if len(data) > MAX_STDIN_BYTES:
-        raise InputError("stdin holds over 64 MiB; put it in a file, and name that in the prompt")
+        raise InputError(f"stdin holds over 64 MiB; {if_long}")
     try:
         return data.decode("utf-8-sig").removesuffix("\n")
     except UnicodeDecodeError as error:
-        raise InputError(
-            f"stdin is not UTF-8 text (byte {error.start}); convert it, or use --image for an image"
-        ) from None
+        raise InputError(f"stdin is not UTF-8 text (byte {error.start}); {if_binary}") from None

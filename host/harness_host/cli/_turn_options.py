@@ -13,8 +13,15 @@ _SELECTION = [
     click.option("--model", metavar="PROVIDER/MODEL", help="Use this model, and no fallback."),
     click.option("--agent", metavar="ID", help="Use this agent of the config."),
     click.option("--runtime", metavar="ID", help="Pin the runtime: there, or nowhere."),
-    click.option("--session", metavar="KEY", help="The stored conversation to continue."),
 ]
+_SESSION = click.option("--session", metavar="KEY", help="The stored conversation to continue.")
+_APPROVE = click.option(
+    "--approve",
+    type=click.Choice(["ask", "always", "never", "defer"]),
+    default="ask",
+    help="How to answer requests for approval. Default: ask; with no terminal, that denies. defer"
+    " leaves them, and questions, to `requests`.",
+)
 _EXECUTION = [
     click.option(
         "--cwd",
@@ -25,12 +32,6 @@ _EXECUTION = [
     ),
     click.option("--access", type=click.Choice(ACCESS_LEVELS), help="What the agent may change."),
     click.option("--thinking", type=click.Choice(get_args(Thinking)), help="How hard it reasons."),
-    click.option(
-        "--approve",
-        type=click.Choice(["ask", "always", "never"]),
-        default="ask",
-        help="How to answer requests for approval. Default: ask; with no terminal, that denies.",
-    ),
     click.option(
         "--tools",
         "tool_files",
@@ -52,12 +53,19 @@ _EXECUTION = [
 
 
 def selection_options(function: _Function) -> _Function:
-    for option in reversed(_SELECTION):
-        function = option(function)
-    return function
+    return _add(function, *_SELECTION, _SESSION)
 
 
 def turn_options(function: _Function) -> _Function:
-    for option in reversed(_EXECUTION):
+    return _add(function, *_SELECTION, _SESSION, *_EXECUTION, _APPROVE)
+
+
+def worker_options(function: _Function) -> _Function:
+    """The flags of a turn, less those that a worker lacks or has in another form."""
+    return _add(function, *_SELECTION, *_EXECUTION)
+
+
+def _add(function: _Function, *options: Callable[[_Function], _Function]) -> _Function:
+    for option in reversed(options):
         function = option(function)
-    return selection_options(function)
+    return function

@@ -64,16 +64,17 @@ def finished_tool(
     return Group(_marked(Text(mark, style), title), *_tail(output))
 
 
-def summary(result: TurnResult, seconds: float) -> Text:
+def summary(result: TurnResult, seconds: float | None) -> Text:
     usage = result.usage
     facts = [
         None if result.status == "completed" else result.status,
         "no reply, on purpose" if result.silent else None,
         result.model,
         " ".join(filter(None, (result.runtime, result.runtime_version))),
-        f"{seconds:.1f} s",
+        None if seconds is None else f"{seconds:.1f} s",
         usage.input_tokens
         and f"{usage.input_tokens:,} tokens in, {usage.output_tokens or 0:,} out",
+        usage.cost_usd and f"${usage.cost_usd:,.4f}",
     ]
     return aside(" · ".join(str(fact) for fact in facts if fact))
 

@@ -12,6 +12,7 @@ from harness_host.config._places import spell
 from harness_host.doctor._finding import Finding
 from harness_host.doctor._repair import judge_legacy_refs
 from harness_host.doctor._runtimes import RuntimeChecks
+from harness_host.doctor._turns import check_turns
 from harness_host.plugins._discovery import discover
 from harness_host.plugins._registry import Registry
 from harness_host.selection._pins import ignored_pins
@@ -92,6 +93,7 @@ async def _check_store(store: SessionStore) -> list[Finding]:
     try:
         await store.check_writable()
         sessions, left = await store.sessions(), await store.leftovers()
+        turns = await check_turns(store)
     except HostError as error:
         return [Finding("store", path, "error", error.message)]
     findings = [Finding("store", path, "ok", f"writable, with {_sessions(len(sessions))}")]
@@ -99,7 +101,7 @@ async def _check_store(store: SessionStore) -> list[Finding]:
         problem = f"the text of {_sessions(len(left.deleted))} is deleted but not erased yet"
         remedy = f"close any other program that reads the database, and {_RETRY}"
         findings.append(Finding("store", path, "warning", f"{problem}; {remedy}"))
-    return [*findings, *map(_pending, left.erasures)]
+    return [*findings, *map(_pending, left.erasures), *turns]
 
 
 def _pending(erasure: Erasure) -> Finding:
