@@ -56,7 +56,7 @@ def test_a_clients_reply_is_warned_of_in_its_turn(client):
     assert "`content`" in client.response(id)["result"]["text"]
     approval, answer, tool = notices_of(client, id)
     assert "`answers.date` (the questions are day)" in answer
-    assert "`by` (the fields here are approved)" in approval
+    assert "`by` (the fields here are approved, defer)" in approval
     assert "`content` (did you mean `text`?)" in tool
 
 
