@@ -18,9 +18,6 @@ from benchmarks.real_soak.words import word
 from harness_host import Host, HostError, Session, Turn, TurnResult, events
 from harness_protocol import run_in_thread
 
-MODELS = {"claude-cli": "claude-sonnet-4-5"}
-DEFAULT_MODEL = "gpt-5.5"
-
 
 async def read_transcript(session: Session) -> records.Transcript:
     entries = [
@@ -53,11 +50,7 @@ class Player:
     ) -> None:
         self._act, self._setup, self._wave, self._report = act, setup, wave, report
         self._workspace = marks.workspace(Path(setup.folder), act.key)
-        self._session = host.session(
-            act.key,
-            model=f"for-{act.runtime}/{MODELS.get(act.runtime, DEFAULT_MODEL)}",
-            workspace=self._workspace,
-        )
+        self._session = host.session(act.key, model=act.model, workspace=self._workspace)
         self._moments: dict[str, anyio.Event] = defaultdict(anyio.Event)
         self._caller = anyio.CancelScope()
         self._seen: list[events.AnyEvent] = []

@@ -33,8 +33,8 @@ def ticks(act: Act) -> int:
     return 10 if act.kind in SIGNALS else 0
 
 
-def command(act: Act) -> str:
-    return f"sh mark.sh {act.id} {ticks(act)}"
+def command(name: str, ticks: int) -> str:
+    return f"sh mark.sh {name} {ticks}"
 
 
 def leave_mark(folder: Path, act_id: str, tick: int) -> None:

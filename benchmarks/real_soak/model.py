@@ -69,4 +69,5 @@ def _tool_call(act: Act) -> Step:
     needs_approval = act.kind in APPROVALS
     if act.tool == "host":
         return call("guarded_mark" if needs_approval else "mark", act=act.id)
-    return shell(marks.command(act), approval="It leaves a mark" if needs_approval else None)
+    command = marks.command(act.id, marks.ticks(act))
+    return shell(command, approval="It leaves a mark" if needs_approval else None)

@@ -1,7 +1,7 @@
 """What each session will do. The same seed gives the same plan."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -67,6 +67,11 @@ class Act(Struct, frozen=True):
         return f"session-{self.session}"
 
     @property
+    def model(self) -> str:
+        name = "claude-sonnet-4-5" if self.runtime == "claude-cli" else "gpt-5.5"
+        return f"for-{self.runtime}/{name}"
+
+    @property
     def is_turn(self) -> bool:
         return self.kind not in HOUSEKEEPING
 
@@ -83,11 +88,12 @@ class Act(Struct, frozen=True):
 def make_plan(sessions: int, turns: int, runtimes: Sequence[str], seed: int) -> list[list[Act]]:
     """Each session's acts. Every runtime gets every kind of act, if it has enough turns."""
     chance = random.Random(seed)
-    homes = _spread(sessions, runtimes)
+    homes = spread(sessions, runtimes)
     plan: list[list[Act]] = [[] for _ in homes]
     for runtime in runtimes:
         owners = [n % sessions for n in range(turns) if homes[n % sessions] == runtime]
-        for session, kind in zip(owners, _draw_kinds(runtime, len(owners), chance), strict=True):
+        kinds = {k: w for k, w in KINDS.items() if runtime != "embedded" or k not in SIGNALS}
+        for session, kind in zip(owners, draw_kinds(kinds, len(owners), chance), strict=True):
             acts = plan[session]
             # Housekeeping comes after a turn, so that it has something to work on.
             for part in ("talk", kind) if kind in HOUSEKEEPING else (kind,):
@@ -95,7 +101,7 @@ def make_plan(sessions: int, turns: int, runtimes: Sequence[str], seed: int) -> 
     return plan
 
 
-def _spread(sessions: int, runtimes: Sequence[str]) -> list[str]:
+def spread(sessions: int, runtimes: Sequence[str]) -> list[str]:
     """Each session's runtime. The next session goes to the one that is furthest below its share."""
     homes: list[str] = []
     for _ in range(sessions):
@@ -103,10 +109,10 @@ def _spread(sessions: int, runtimes: Sequence[str]) -> list[str]:
     return homes
 
 
-def _draw_kinds(runtime: str, count: int, chance: random.Random) -> list[str]:
-    possible = [kind for kind in KINDS if runtime != "embedded" or kind not in SIGNALS]
-    kinds = chance.sample(possible, min(count, len(possible)))
-    kinds += chance.choices(possible, [KINDS[kind] for kind in possible], k=count - len(kinds))
+def draw_kinds(weights: Mapping[str, float], count: int, chance: random.Random) -> list[str]:
+    """Each kind once, if there is room for that, and the rest by weight."""
+    kinds = chance.sample(list(weights), min(count, len(weights)))
+    kinds += chance.choices(list(weights), list(weights.values()), k=count - len(kinds))
     chance.shuffle(kinds)
     return kinds
 

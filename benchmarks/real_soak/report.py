@@ -54,12 +54,12 @@ def figures(ledger: Ledger, findings: list[Finding]) -> Iterator[str]:
     """The lines of a summary in Markdown."""
     stories = list(ledger.begun())
     turns = [story for story in stories if story.act.is_turn]
-    yield _row("Runtime", "Sessions", "Turns", *map(str.capitalize, OUTCOMES), "Plain turn")
+    yield row("Runtime", "Sessions", "Turns", *map(str.capitalize, OUTCOMES), "Plain turn")
     yield "|---|" + "--:|" * (len(OUTCOMES) + 3)
     for runtime in RUNTIMES:
         if own := [story for story in turns if story.act.runtime == runtime]:
-            yield _row(runtime, *_counts(ledger, own))
-    yield _row("All", *_counts(ledger, turns))
+            yield row(runtime, *_counts(ledger, own))
+    yield row("All", *_counts(ledger, turns))
     yield "\nA plain turn's time is the median, then the longest.\n"
     played = Counter(
         story.act.kind
@@ -79,9 +79,9 @@ def figures(ledger: Ledger, findings: list[Finding]) -> Iterator[str]:
             held = ", ".join(f"{rest.descriptors} ({rest.children})" for rest in life.rests)
             yield f"After each wave on {life.loop}: {sizes} MiB; descriptors (children) {held}."
     broken = Counter(finding.check for finding in findings)
-    yield f"\n{_row('Check', 'Findings')}\n|---|--:|"
+    yield f"\n{row('Check', 'Findings')}\n|---|--:|"
     for check in (*ACT_CHECKS, *LIFE_CHECKS, RUN_CHECK):
-        yield _row(check, broken[check])
+        yield row(check, broken[check])
 
 
 def _counts(ledger: Ledger, turns: list[Story]) -> list[object]:
@@ -101,5 +101,5 @@ def _outcome(ledger: Ledger, story: Story) -> str:
     return excuse(ledger, story) or story.ended.status
 
 
-def _row(*cells: object) -> str:
+def row(*cells: object) -> str:
     return f"| {' | '.join(map(str, cells))} |"

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from benchmarks.real_soak.model import SoakModel
 from benchmarks.real_soak.plan import Act
 from benchmarks.real_soak.processes import adopt_orphans, end_survivors
 from benchmarks.real_soak.words import PATTERN, words_in
+from harness_host.testing import ScriptedModel
 from tests import programs
 
 COMMANDS: dict[str, Callable[[], list[str]]] = {
@@ -50,6 +51,26 @@ SHIFTS = (
 WAVES = sum(shift.waves for shift in SHIFTS)
 
 
+def bare_environment(folder: Path) -> dict[str, str]:
+    return {"HOME": str(folder / "home"), "PATH": programs.PATH, "LANG": "C.UTF-8"}
+
+
+def host_config(
+    model: ScriptedModel, runtimes: Iterable[str], commands: dict[str, list[str]]
+) -> dict[str, object]:
+    """A provider for each runtime. No harness has any setting but its command."""
+    providers = {
+        f"for-{runtime}": model.config(runtime)["models"]["providers"]["local"]
+        for runtime in runtimes
+    }
+    harnesses = {
+        runtime: {"command": command}
+        for runtime, command in commands.items()
+        if runtime != "codex-floor"  # The worker registers this one itself.
+    }
+    return {"models": {"providers": providers}, "harnesses": harnesses}
+
+
 class WorkerLost(Exception):
     """The worker hung, or ended without being told to."""
 
@@ -69,7 +90,7 @@ class WorkerProcess:
                 stdout=far_end,
                 stderr=log,
                 cwd=programs.ROOT,
-                env={"HOME": str(folder / "home"), "PATH": programs.PATH, "LANG": "C.UTF-8"},
+                env=bare_environment(folder),
             )
         self._socket.sendall(msgspec.json.encode(setup) + b"\n")
 
@@ -131,7 +152,9 @@ class Supervisor:
     def _live(self, loop: str, work: Callable[[WorkerProcess], None]) -> bool:
         """Start a worker, have it do `work`, and see its processes end. False if it was lost."""
         self._ledger.lives.append(life := Life(loop))
-        setup = records.Setup(loop, str(self._folder), self._config(), self._commands)
+        runtimes = {stories[0].act.runtime for stories in self._ledger.sessions}
+        config = host_config(self._model, runtimes, self._commands)
+        setup = records.Setup(loop, str(self._folder), config, self._commands)
         worker = WorkerProcess(setup, self._ledger)
         try:
             work(worker)
@@ -180,20 +203,6 @@ class Supervisor:
                     # Its caller cannot know whether it took effect, and so would ask again.
                     acts.append(replace(story.act, kind="delete" if story.act.deletes else "reset"))
         return records.Wave(sessions)
-
-    def _config(self) -> dict[str, object]:
-        """A provider for each runtime. No harness has any setting but its command."""
-        runtimes = {stories[0].act.runtime for stories in self._ledger.sessions}
-        providers = {
-            f"for-{runtime}": self._model.config(runtime)["models"]["providers"]["local"]
-            for runtime in runtimes
-        }
-        harnesses = {
-            runtime: {"command": command}
-            for runtime, command in self._commands.items()
-            if runtime != "codex-floor"  # The worker registers this one itself.
-        }
-        return {"models": {"providers": providers}, "harnesses": harnesses}
 
     def _search_state(self) -> None:
         for folder, _, names in os.walk(self._folder / "state"):

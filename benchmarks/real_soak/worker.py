@@ -27,6 +27,13 @@ class CodexFloor(CodexHarness):
     aliases = ()
 
 
+def floor_plugins(setup: records.Setup) -> list[Plugin]:
+    if (command := setup.commands.get(CodexFloor.id)) is None:
+        return []
+    floor = CodexFloor(HarnessSettings(command=tuple(command)))
+    return [Plugin(floor.id, Manifest(), lambda api: api.register_harness(floor))]
+
+
 def report(record: records.Record) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(record) + b"\n")
     sys.stdout.buffer.flush()
@@ -45,7 +52,10 @@ class Worker:
     async def run(self) -> None:
         state_dir = Path(self._setup.folder) / "state"
         async with Host(
-            self._setup.config, state_dir=state_dir, plugins=self._plugins(), tools=self._tools()
+            self._setup.config,
+            state_dir=state_dir,
+            plugins=floor_plugins(self._setup),
+            tools=self._tools(),
         ) as host:
             while not isinstance(order := await next_order(), records.Close):
                 if isinstance(order, records.Wave):
@@ -77,12 +87,6 @@ class Worker:
             return await self._players[act].use_tool()
 
         return [tool(mark), tool(mark, name="guarded_mark", needs_approval=True)]
-
-    def _plugins(self) -> list[Plugin]:
-        if (command := self._setup.commands.get(CodexFloor.id)) is None:
-            return []
-        floor = CodexFloor(HarnessSettings(command=tuple(command)))
-        return [Plugin(floor.id, Manifest(), lambda api: api.register_harness(floor))]
 
 
 def measure() -> records.Rest:
