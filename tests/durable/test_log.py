@@ -211,20 +211,38 @@ async def test_a_turn_that_could_not_store_its_end_gets_one_once_the_store_allow
             await (await other.turn(own.id)).wait()
 
 
-async def test_a_submitted_turn_outwaits_a_locked_store(home, monkeypatch):
+@pytest.fixture
+async def gave_up(monkeypatch):
+    """Awaits the next time that a write gives up on a lock, which it does at once."""
+    errors_made, locked_error = anyio.Semaphore(0), _database.Database._locked_error
+    monkeypatch.setattr(_database, "LOCK_SECONDS", 0)
+    monkeypatch.setattr(
+        _database.Database, "_locked_error", lambda db: errors_made.release() or locked_error(db)
+    )
+
+    async def wait():
+        for _ in range(errors_made.value + 2):
+            await errors_made.acquire()
+
+    return wait
+
+
+@pytest.mark.parametrize("when", ["before the worker starts", "at the end", "as the worker closes"])
+async def test_a_submitted_turn_outwaits_a_locked_store(when, home, gave_up):
     async def play(attempt, host):
-        db.execute("BEGIN IMMEDIATE")
+        if when != "before the worker starts":
+            db.execute("BEGIN IMMEDIATE")
         await echo(attempt, host)
 
-    monkeypatch.setattr(_database, "LOCK_SECONDS", 0)
-    gave_up, locked_error = anyio.Event(), _database.Database._locked_error
-    monkeypatch.setattr(
-        _database.Database, "_locked_error", lambda self: gave_up.set() or locked_error(self)
-    )
     async with client() as web:
         turn = await web.session("s").submit("hi")
         with closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None)) as db:
-            async with worker(play):
-                await gave_up.wait()
+            if when == "before the worker starts":
+                db.execute("BEGIN IMMEDIATE")
+            async with worker(play) as host, anyio.create_task_group() as group:
+                await gave_up()
+                if when == "as the worker closes":
+                    group.start_soon(host.aclose)
+                    await gave_up()
                 db.execute("ROLLBACK")
                 assert (await turn.wait()).text == "re: hi"

@@ -375,6 +375,10 @@ async def test_an_interrupt_withdraws_the_request_and_ends_what_is_open(park, ra
 
 
 async def test_steers_from_before_and_during_parking_reach_the_model_once(deferring):
+    async def with_history(attempt, host):
+        said = [entry.text for entry in attempt.missed]
+        host.emit(events.Message("m", "\n".join([*said, attempt.prompt])))
+
     async with client() as web:
         turn = await web.session("s").submit("refund 7")
         assert await turn.steer("while queued")
@@ -383,12 +387,12 @@ async def test_steers_from_before_and_during_parking_reach_the_model_once(deferr
             assert await turn.steer("while waiting")
         assert await turn.steer("while parked")
         await web.answer(asked.id, True)
-        async with worker(**deferring):
+        async with worker(with_history, **deferring):
             text = (await turn.wait()).text
         said = [entry.text for entry in await web.session("s").transcript() if entry.role == "user"]
         assert not await turn.steer("too late")
     assert puppet.attempts[0].prompt == "refund 7\n\nwhile queued"
-    assert [text.count(steer) for steer in said[1:]] == [0, 1, 1]
+    assert [text.count(steer) for steer in said] == [1, 1, 1, 1]
     assert said == ["refund 7", "while queued", "while waiting", "while parked"]
 
 

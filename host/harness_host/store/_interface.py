@@ -237,13 +237,12 @@ class SessionStore(Protocol):
         summaries_of: str | None,
         omissions: Sequence[Omission] = (),
         data_of: str | None = None,
-        own: Collection[int] = (),
+        own: int = 0,
     ) -> History:
         """The newest entries between two turns that fit in `tokens`, less the `omissions`.
 
-        The turns are given by their numbers. The entries of `turn` itself count too, if their
-        positions are among `own`. Only the entries of the runtime `data_of` keep their
-        `provider_data`.
+        The turns are given by their numbers. The first `own` entries of `turn` itself count too.
+        Only the entries of the runtime `data_of` keep their `provider_data`.
         """
 
     async def first_failure(self, turn: int, kind: str) -> int | None:

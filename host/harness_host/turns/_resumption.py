@@ -96,7 +96,6 @@ class Resumption(Struct, kw_only=True):
             first = min(request.position for request in requests)
             notes = [
                 *(self._note(request, answers.get(request.id)) for request in requests),
-                *(_steered(entry.text) for entry in earlier[first:] if entry.role == "user"),
                 *map(_steered, take_steers(self.turn, self.transcript, self.writer)),
             ]
             await self.grants.store()

@@ -346,7 +346,7 @@ class Runner:
                 return result  # It timed out before anything ran, and its caller has the message.
             result = self._failed(result, failure)
             ending = self._ending(result, heard)
-            if self.is_stored and self._store.is_locked:
+            if self.is_stored and self._store.is_locked and not self.writer.is_submitted:
                 self.writer.mask_unwritten()
                 self._store_late = partial(self.writer.end_late, *ending, bindings)
         return result

@@ -30,6 +30,7 @@ class Progress(Record, frozen=True, kw_only=True):
 
     A *run* lasts from when a worker begins the turn until it lets go. `usage` is by model, and
     covers the events up to the sequence number `seq`. `grants` is consent that has not been used.
+    `was_steered` says that a runtime took a steer, which its model may not have read.
     """
 
     runs: int = 0
@@ -40,6 +41,7 @@ class Progress(Record, frozen=True, kw_only=True):
     usage: dict[str, TokenUsage] = {}
     seq: int = 0
     grants: tuple[Approval, ...] = ()
+    was_steered: bool = False
 
 
 def must_end(turn: StoredTurn) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import anyio
 import msgspec
 from msgspec.structs import replace
 
@@ -13,11 +14,13 @@ from harness_host._handlers import Handlers
 from harness_host._spec import TurnSettings, TurnSpec
 from harness_host.selection._selector import Choice
 from harness_host.store._turn_records import NewTurn
+from harness_host.turns._life import State
 from harness_host.turns._resumption import Grants, Resumption, take_steers
 from harness_host.turns._runner import Runner
 from harness_host.turns._saved import SavedTurn, media_of
 from harness_host.turns._usage import add_usage, total_usage
 from harness_protocol import TokenUsage, TurnResult
+from harness_protocol.deadlines import STORE_LOCK_SECONDS
 from harness_protocol.errors import StorageError
 from harness_protocol.events import Notice
 
@@ -56,11 +59,21 @@ class SubmittedRunner(Runner):
                 grants=self._grants,
             )
 
+    async def steer(self, text: str, on_taken: Callable[[], None] | None = None) -> bool:
+        def note() -> None:
+            self._progress = replace(self._progress, was_steered=True)
+            self.writer.put(progress=self._encoded_progress())
+            if on_taken is not None:
+                on_taken()
+
+        return await super().steer(text, note)
+
     def drain(self) -> None:
         self.requests.park_if_idle()
 
     def close(self) -> None:
-        self._is_closing, self.writer.is_patient = not self.stopper.stopped, False
+        self._is_closing = not self.stopper.stopped
+        self.writer.patient_until = anyio.current_time() + STORE_LOCK_SECONDS
         if self.requests.is_waiting:
             self.requests.park()
         self.stopper.stop()
@@ -97,10 +110,10 @@ class SubmittedRunner(Runner):
         )
 
     async def _begin(self, settings: TurnSettings, choice: Choice) -> None:
-        before, is_first = self._turn.progress, self._progress is self._turn.progress
+        before, is_first = self._turn.progress, not self.has_reached(State.RUNNING)
         is_restart = self._turn.stored.has_begun and self._resumption is None
         self._progress = replace(
-            before,
+            self._progress,
             runs=before.runs + 1,
             restarts=before.restarts + is_restart,
             model=choice.route.ref,
@@ -111,9 +124,21 @@ class SubmittedRunner(Runner):
         await super()._begin(settings, choice)
         if is_first and is_restart:
             self.events.put(Notice(_RESTARTED, "retry"))
-            for runtime, bound in self._transcript.session.bindings.items():
-                if bound.covered == self._transcript.number:  # Or it would get the message twice.
-                    self._transcript.set_binding(runtime, replace(bound, unsure=True))
+        if is_first and (is_restart or before.was_steered):
+            self._give_up_threads()
+
+    def _give_up_threads(self) -> None:
+        """Have the threads that this turn has written to rebuilt from the transcript.
+
+        After a restart, they would get the message twice. After a steer, they may lack that.
+        """
+        transcript = self._transcript
+        for runtime, bound in transcript.session.bindings.items():
+            if bound.covered == transcript.number:
+                transcript.set_binding(runtime, replace(bound, unsure=True))
+        self._progress = replace(self._progress, was_steered=False)
+        progress, bindings = self._encoded_progress(), dict(transcript.bindings)
+        self.writer.put(within=math.inf, progress=progress, bindings=bindings)
 
     async def _settle(self, result: TurnResult) -> TurnResult:
         if self._lets_go(result):

@@ -65,10 +65,12 @@ class Worker:
         """Take turns until the host begins to close. Cancelling leaves those that run running."""
         try:
             await self._store.check_writable()
-        except StorageError:
-            if self._scheduler.takes_turns:  # Otherwise the host has only closed it.
+        except StorageError as error:
+            if not self._scheduler.takes_turns:  # The host has closed the store under us.
+                return
+            if not self._store.is_locked:  # A lock goes by itself, but no other cause does.
                 raise
-            return
+            self._report(error)
         with self._store.hosts.working(), self._wakeups.alarm(WORK) as alarm:
             while self._scheduler.takes_turns:
                 try:

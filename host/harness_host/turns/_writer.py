@@ -46,7 +46,7 @@ class TurnWriter:
 
     Even a turn that is stopped stores what it has, so writes are shielded from cancellation. But
     once it is stopped, they wait only briefly for another program's lock. A submitted turn has no
-    caller to hear of a locked store, so it goes on trying for as long as it `is_patient`.
+    caller to hear of a locked store, so it goes on trying up to the time `patient_until`.
     """
 
     def __init__(
@@ -63,7 +63,8 @@ class TurnWriter:
         self.claim: Claim | None = None
         self.is_open = False  # The turn has a claim, and has not begun to end.
         self.is_done = False  # The store knows that we have let go of the turn.
-        self.is_patient = self.is_submitted = turn is not None and turn.is_submitted
+        self.is_submitted = turn is not None and turn.is_submitted
+        self.patient_until = math.inf if self.is_submitted else -math.inf
         self.has_acted = self.was_cleared = False
         self._entries: dict[int, Entry] = {}
         self._changes = Changes()
@@ -210,7 +211,8 @@ class TurnWriter:
                 with self._store.insisting(self._is_hurried):
                     return await self._write(write, is_last)
             except StorageError:
-                waits = self.is_patient and (is_last or not self._stopper.stopped)
+                is_patient = anyio.current_time() < self.patient_until
+                waits = is_patient and (is_last or not self._stopper.stopped)
                 if self.is_done or not (waits and self._store.is_locked):
                     raise
 

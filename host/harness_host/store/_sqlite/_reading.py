@@ -6,7 +6,7 @@ readers of its connection, and keep the log from being emptied.
 
 import math
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from itertools import takewhile
@@ -80,7 +80,7 @@ def sessions(
 def history(
     db: Connection,
     turn: int,
-    own: Collection[int],
+    own: int,
     after: int,
     tokens: int,
     summaries_of: str | None,
@@ -96,10 +96,10 @@ def history(
            WHERE (session, epoch) = (
                SELECT session, turns.epoch FROM turns JOIN sessions ON sessions.id = session
                WHERE number = :turn AND key IS NOT NULL
-           ) AND number > :after AND number <= :turn AND heard
-             AND (number < :turn OR position IN (SELECT value FROM json_each(:own)))
+           ) AND number > :after AND number <= :turn AND (number < :turn OR position < :own)
+             AND heard
            ORDER BY number DESC, position DESC""",
-        {"turn": turn, "own": str(list(own)), "after": after},
+        {"turn": turn, "own": own, "after": after},
     )
 
     omitted: set[Omission] = set()

@@ -1,7 +1,7 @@
 """The SQLite store's operations on whole sessions. `SessionStore` says what each must do."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -90,7 +90,7 @@ class SqliteStore:
         summaries_of: str | None,
         omissions: Sequence[Omission] = (),
         data_of: str | None = None,
-        own: Collection[int] = (),
+        own: int = 0,
     ) -> History:
         query = (turn, own, after, tokens, summaries_of, omissions, data_of)
         with suppress(_reading.TooLongError):
