@@ -55,6 +55,11 @@ class Client:
     def events(self, id):
         return [event for message in self.unread if (event := _event_of(message, id))]
 
+    def log(self, id):
+        """The `(seq, event)` pairs that a `turn/events` request has brought."""
+        told = (message["params"] for message in self.unread if _event_of(message, id))
+        return [(params["seq"], params["event"]) for params in told]
+
     def call(self, method, **params):
         return self.response(self.post(method, **params))["result"]
 

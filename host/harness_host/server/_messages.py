@@ -1,21 +1,25 @@
 """The messages of `harness-host serve`, and the table of its methods.
 
-The options of a turn, a tool and a search refuse unknown fields, so that a typo cannot drop a pin
-or a restriction.
+Params that hold options, a filter or an answer refuse unknown fields, so that a typo cannot drop a
+pin or a restriction.
 """
 
-from typing import Annotated, Any
+from datetime import datetime
+from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import UNSET, Meta, UnsetType
 
 from harness_host import (
+    ApprovalRequest,
     HarnessInfo,
+    InputRequest,
     ModelInfo,
     SearchHit,
     Selection,
     SessionInfo,
     SessionStatus,
     TranscriptEntry,
+    TurnStatus,
 )
 from harness_host._spec import IfBusy
 from harness_protocol import (
@@ -25,15 +29,17 @@ from harness_protocol import (
     Question,
     Record,
     Thinking,
+    TokenUsage,
     Tool,
     ToolResult,
     TurnResult,
 )
 from harness_protocol.events import AnyEvent
-from harness_protocol.stdio.messages import ApprovalResult, CancelParams, Empty, Method, SteerResult
+from harness_protocol.stdio.messages import CancelParams, Empty, Method, SteerResult
 from harness_protocol.transport import RequestId
 
 Seconds = Annotated[float, Meta(ge=0)]
+Answers = dict[str, str | list[str]] | str
 
 
 class ClientTool(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -52,8 +58,8 @@ class InitializeParams(Record, frozen=True, kw_only=True):
 
     protocol_versions: tuple[int, ...]
     tools: tuple[ClientTool, ...] = ()
-    approvals: bool = False
-    questions: bool = False
+    approvals: bool | Literal["defer"] = False
+    questions: bool | Literal["defer"] = False
 
 
 class InitializeResult(Record, frozen=True, kw_only=True):
@@ -74,37 +80,99 @@ class SelectParams(Record, frozen=True, kw_only=True, forbid_unknown_fields=True
     access: Access | None = None
 
 
-class RunParams(SelectParams, frozen=True, kw_only=True):
-    """A user message and its options, in a session or else as a one-off turn."""
+class OptionParams(SelectParams, frozen=True, kw_only=True):
+    """The options that a worker has in common with a turn."""
 
-    prompt: str
-    session: str | None = None
     workspace: str | None = None
     instructions: str | None = None
     thinking: Thinking | None = None
     timeout: Seconds | None = None
+
+
+class PromptParams(OptionParams, frozen=True, kw_only=True):
+    """A user message, and those of its options that are data."""
+
+    prompt: str
     images: tuple[Media, ...] = ()
     output_schema: dict[str, Any] | None = None
     if_busy: IfBusy | None = None
+    idempotency_key: str | None = None
+
+
+class RunParams(PromptParams, frozen=True, kw_only=True):
+    """A user message and its options, in a session or else as a one-off turn."""
+
+    session: str | None = None
     tools: tuple[ClientTool, ...] = ()
 
 
-class TurnParams(Record, frozen=True):
-    """Names a turn by the JSON-RPC id of the request that began it."""
+class SubmitParams(PromptParams, frozen=True, kw_only=True):
+    """A user message and its options, to be stored for a worker."""
 
-    request_id: RequestId
+    session: str
 
 
-class SteerParams(TurnParams, frozen=True):
+class Submitted(Record, frozen=True):
+    """The id of the stored turn."""
+
+    turn_id: str
+
+
+class WorkParams(OptionParams, frozen=True, kw_only=True):
+    """How many submitted turns to run at once, with more tools and the options that they lack."""
+
+    concurrency: int = 16
+    tools: tuple[ClientTool, ...] = ()
+
+
+class DrainParams(Record, frozen=True, forbid_unknown_fields=True):
+    """How long the running turns may take to finish."""
+
+    seconds: Seconds
+
+
+class TurnIdParams(Record, frozen=True):
+    """Names a stored turn by its id."""
+
+    turn_id: str
+
+
+class EventsParams(TurnIdParams, frozen=True, forbid_unknown_fields=True):
+    """A stored turn, and the `seq` of the last event that the client has seen."""
+
+    after: int = 0
+
+
+class TurnParams(Record, frozen=True, kw_only=True):
+    """Names a turn by the JSON-RPC id of the request that began it, or else by its own id."""
+
+    request_id: RequestId | None = None
+    turn_id: str | None = None
+
+    def __post_init__(self) -> None:
+        _require_one(requestId=self.request_id, turnId=self.turn_id)
+
+
+class SteerParams(TurnParams, frozen=True, kw_only=True):
     """A user message for a running turn."""
 
     text: str
 
 
-class EventParams(TurnParams, frozen=True):
-    """Something that happened in a turn."""
+class EventParams(Record, frozen=True):
+    """Something that happened in a turn, with its `seq` if it was read from the turn's log."""
 
+    request_id: RequestId
     event: AnyEvent
+    seq: int | UnsetType = UNSET
+
+
+class Origin(Record, frozen=True, kw_only=True):
+    """The client's request that one of the host's belongs to. A worker's also names its turn."""
+
+    request_id: RequestId
+    turn_id: str | UnsetType = UNSET
+    session: str | UnsetType = UNSET
 
 
 class Call(Record, frozen=True):
@@ -114,20 +182,30 @@ class Call(Record, frozen=True):
     arguments: dict[str, Any]
 
 
-class ToolParams(TurnParams, frozen=True):
+class ToolParams(Origin, frozen=True, kw_only=True):
     """A tool for the client to run."""
 
     call: Call
 
 
-class ApprovalParams(TurnParams, frozen=True):
+class ApprovalParams(Origin, frozen=True, kw_only=True):
     """An action to put to a person, with the `id` of its events."""
 
     id: str
     approval: Approval
 
 
-class InputParams(TurnParams, frozen=True):
+class ApprovalResult(Record, frozen=True):
+    """Whether the action may go ahead, or else `defer` to leave that to `request/answer`."""
+
+    approved: bool | None = None
+    defer: bool = False
+
+    def __post_init__(self) -> None:
+        _require_one(approved=self.approved, defer=self.defer or None)
+
+
+class InputParams(Origin, frozen=True, kw_only=True):
     """Questions to put to a person, also as one text in `prompt`."""
 
     id: str
@@ -136,9 +214,87 @@ class InputParams(TurnParams, frozen=True):
 
 
 class InputResult(Record, frozen=True):
-    """Answers by question id, or the person's reply to `prompt` as one text."""
+    """Answers by question id, the person's reply to `prompt` as one text, or else `defer`."""
 
-    answers: dict[str, str | list[str]] | str
+    answers: Answers | None = None
+    defer: bool = False
+
+    def __post_init__(self) -> None:
+        _require_one(answers=self.answers, defer=self.defer or None)
+
+
+class RequestsParams(Record, frozen=True, forbid_unknown_fields=True):
+    """The session whose open requests to list, or null for all."""
+
+    session: str | None = None
+
+
+class OpenApproval(ApprovalRequest, frozen=True, kw_only=True, tag="approval"):
+    """An action that waits for a person's consent."""
+
+
+class OpenInput(InputRequest, frozen=True, kw_only=True, tag="input"):
+    """Questions that wait for a person's answers."""
+
+
+class Requests(Record, frozen=True):
+    """The open approvals and questions, oldest first."""
+
+    requests: list[OpenApproval | OpenInput]
+
+
+class AnswerParams(Record, frozen=True, forbid_unknown_fields=True):
+    """The answer to an open request: `approved` for an approval, or `answers` for questions."""
+
+    id: str
+    approved: bool | None = None
+    answers: Answers | None = None
+
+    def __post_init__(self) -> None:
+        _require_one(approved=self.approved, answers=self.answers)
+
+
+class Answered(Record, frozen=True):
+    """Whether this answer was the first, and so counts."""
+
+    accepted: bool
+
+
+class ListParams(Record, frozen=True):
+    """A page of sessions, where `after` is the last row of the page before."""
+
+    prefix: str | None = None
+    limit: int | None = None
+    after: SessionInfo | None = None
+
+    def __post_init__(self) -> None:
+        if self.after is not None and self.after.updated_at.tzinfo is None:
+            raise ValueError("`after.updatedAt` has no time zone; send the row as it came")
+
+
+class UsageParams(Record, frozen=True, forbid_unknown_fields=True):
+    """The start of the sessions' keys, and the time from which their turns count."""
+
+    prefix: str | None = None
+    since: Annotated[datetime, Meta(tz=True)] | float | None = None
+
+
+class UsageByModel(Record, frozen=True):
+    """What the stored turns have used, by model."""
+
+    usage: dict[str, TokenUsage]
+
+
+class PruneParams(Record, frozen=True, forbid_unknown_fields=True):
+    """For how many seconds a session must have been idle to be deleted."""
+
+    older_than: Seconds
+
+
+class Pruned(Record, frozen=True):
+    """How many sessions were deleted."""
+
+    deleted: int
 
 
 class SessionParams(Record, frozen=True):
@@ -209,13 +365,28 @@ class Running(Record, frozen=True):
     running: list[RequestId]
 
 
+def _require_one(**fields: object) -> None:
+    if sum(value is not None for value in fields.values()) != 1:
+        raise ValueError(f"it needs exactly one of `{'` and `'.join(fields)}`")
+
+
 METHODS = {
     "initialize": Method("client", InitializeParams, InitializeResult),
     "ping": Method("client", Empty, Running),
     "turn/run": Method("client", RunParams, TurnResult),
     "turn/steer": Method("client", SteerParams, SteerResult),
     "turn/interrupt": Method("client", TurnParams, Found),
-    "session/list": Method("client", Empty, Sessions),
+    "turn/submit": Method("client", SubmitParams, Submitted),
+    "turn/status": Method("client", TurnIdParams, TurnStatus),
+    "turn/wait": Method("client", TurnIdParams, TurnResult),
+    "turn/events": Method("client", EventsParams, TurnResult),
+    "request/list": Method("client", RequestsParams, Requests),
+    "request/answer": Method("client", AnswerParams, Answered),
+    "worker/run": Method("client", WorkParams, Empty),
+    "host/drain": Method("client", DrainParams, Empty),
+    "session/list": Method("client", ListParams, Sessions),
+    "session/usage": Method("client", UsageParams, UsageByModel),
+    "session/prune": Method("client", PruneParams, Pruned),
     "session/search": Method("client", SearchParams, Hits),
     "session/status": Method("client", SessionParams, SessionStatus),
     "session/transcript": Method("client", TranscriptParams, Transcript),

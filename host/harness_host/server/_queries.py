@@ -1,19 +1,39 @@
-"""The requests that need only the host: each is one call of its public API."""
+"""The requests that need only the host, whatever the transport: each calls its public API."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec.structs import asdict
 
-from harness_host import Host, Session
+from harness_host import ApprovalRequest, Host, HostError, InputRequest, Session, Turn
 from harness_host.server import _messages as wire
-from harness_protocol import Record
-from harness_protocol.stdio.messages import Empty
+from harness_protocol import Record, TurnResult
+from harness_protocol.events import AnyEvent
+from harness_protocol.stdio.messages import Empty, SteerResult
 
 
 async def query(host: Host, method: str, params: Any) -> Record:
+    """Answer a method of `METHODS`, given its decoded params. A turn must be named by its id."""
     match method:
+        case "turn/submit":
+            turn = await host.session(params.session).submit(params.prompt, **turn_options(params))
+            return wire.Submitted(turn.id)
+        case "turn/status" | "turn/wait" | "turn/steer" | "turn/interrupt":
+            return await _query_turn(await host.turn(params.turn_id), method, params)
+        case "request/list":
+            return wire.Requests(list(map(_tagged, await host.requests(params.session))))
+        case "request/answer":
+            value = params.answers if params.approved is None else params.approved
+            return wire.Answered(await host.answer(params.id, value))
+        case "host/drain":
+            await host.aclose(params.seconds)
+            return Empty()
         case "session/list":
-            return wire.Sessions(await host.sessions())
+            return wire.Sessions(await host.sessions(**asdict(params)))
+        case "session/usage":
+            return wire.UsageByModel(await host.usage(**asdict(params)))
+        case "session/prune":
+            return wire.Pruned(await host.prune(params.older_than))
         case "session/search":
             return wire.Hits(await host.search(**asdict(params)))
         case "model/list":
@@ -24,6 +44,53 @@ async def query(host: Host, method: str, params: Any) -> Record:
             return wire.Harnesses(await host.harnesses())
         case _:
             return await _query_session(host.session(params.session), method, params)
+
+
+async def follow(
+    host: Host, params: wire.EventsParams, tell: Callable[[AnyEvent, int], Awaitable[None]]
+) -> TurnResult:
+    """Answer `turn/events`: give `tell` each event with its `seq`, and return the turn's result."""
+    turn = await host.turn(params.turn_id)
+    async for seq, event in turn.events(params.after):
+        await tell(event, seq)
+    return await failure_as_result(turn.wait())
+
+
+def turn_options(params: wire.PromptParams) -> dict[str, Any]:
+    """The params that are options of a turn, under the library's names."""
+    options = {name: getattr(params, name) for name in wire.PromptParams.__struct_fields__}
+    del options["prompt"]
+    options["output"] = options.pop("output_schema")
+    return options
+
+
+async def failure_as_result(turn: Awaitable[TurnResult]) -> TurnResult:
+    try:
+        return await turn
+    except HostError as error:
+        if error.result is None:
+            raise
+        return error.result
+
+
+def _tagged(request: ApprovalRequest | InputRequest) -> wire.OpenApproval | wire.OpenInput:
+    kind = wire.OpenApproval if isinstance(request, ApprovalRequest) else wire.OpenInput
+    return kind(**asdict(request))
+
+
+async def _query_turn(turn: Turn, method: str, params: Any) -> Record:
+    match method:
+        case "turn/status":
+            return await turn.status()
+        case "turn/wait":
+            return await failure_as_result(turn.wait())
+        case "turn/steer":
+            return SteerResult(await turn.steer(params.text))
+        case "turn/interrupt":
+            is_found = await turn.state() != "ended"
+            await turn.interrupt()
+            return wire.Found(is_found)
+    raise NotImplementedError(method)
 
 
 async def _query_session(session: Session, method: str, params: Any) -> Record:

@@ -1,6 +1,6 @@
 """`Server`, which answers the JSON-RPC requests of the client of `harness-host serve`."""
 
-from collections.abc import Awaitable
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -9,21 +9,36 @@ from msgspec import Raw
 from msgspec.structs import asdict
 
 from harness_host import Host, Turn
+from harness_host._api.turn import OwnTurn
 from harness_host.server import _messages as wire
-from harness_host.server._client import Client
-from harness_host.server._queries import query
-from harness_protocol import HostError, Record, Tasks, TurnResult, __version__
-from harness_protocol.deadlines import TURN_STOP_SECONDS
+from harness_host.server._client import Client, WorkerClient
+from harness_host.server._queries import failure_as_result, follow, query, turn_options
+from harness_protocol import Record, Tasks, TurnResult, __version__
+from harness_protocol.deadlines import CALL_STOP_SECONDS, TURN_STOP_SECONDS
 from harness_protocol.errors import AbortedError, ProtocolError
 from harness_protocol.stdio.endpoint import Endpoint
-from harness_protocol.stdio.messages import SteerResult, choose_version, out_of_order
+from harness_protocol.stdio.messages import Empty, SteerResult, choose_version, out_of_order
 from harness_protocol.transport import INVALID_REQUEST, Envelope, Fault, RequestId, decode
 
 PARSE_ERROR = -32700
 
 
+class _Run:
+    """An open `turn/run`. One with an idempotency key has no turn until the store has answered."""
+
+    def __init__(self) -> None:
+        self.turn: Turn | None = None
+        self.settled = anyio.Event()
+
+    async def wait_turn(self) -> Turn | None:
+        """None if the turn was refused."""
+        if self.turn is None:
+            await self.settled.wait()
+        return self.turn
+
+
 class Server(Endpoint):
-    """Answers one client's requests. It names each turn by the id of the request that began it."""
+    """Answers one client's requests. Those that need no connection are passed on to `query`."""
 
     methods = wire.METHODS
     other_side = "client"
@@ -32,15 +47,29 @@ class Server(Endpoint):
         super().__init__("the client", tasks)
         self._host = host
         self._hello: wire.InitializeParams | None = None
-        self._turns: dict[RequestId, Turn] = {}
+        self._runs: dict[RequestId, _Run] = {}
+        self._workers: set[anyio.CancelScope] = set()
         self._unanswered: set[anyio.Event] = set()
+        self._holding_host: dict[RequestId, anyio.Event] = {}
+        self._is_closing = False
 
     async def aclose(self) -> None:
-        """Interrupt the turns, wait a bounded time for open requests to be answered, and close."""
+        """Interrupt the client's own turns, close the host, and end the connection.
+
+        The open requests get a bounded time to be answered. The connection ends last, since its end
+        would fail what submitted turns have asked of the client.
+        """
         await anyio.lowlevel.checkpoint()  # Let the tasks of the last requests start.
-        for turn in self._turns.values():
-            self.tasks.spawn(turn.interrupt)
-        with anyio.move_on_after(TURN_STOP_SECONDS):
+        self._is_closing, deadline = True, anyio.current_time() + TURN_STOP_SECONDS
+        for worker in self._workers:
+            worker.cancel()
+        for id, run in self._runs.items():
+            self.tasks.spawn(self._abandon, id, run)
+        with anyio.CancelScope(deadline=deadline):
+            for released in list(self._holding_host.values()):
+                await released.wait()
+        await self._host.aclose()
+        with anyio.CancelScope(deadline=max(deadline, anyio.current_time() + CALL_STOP_SECONDS)):
             for answered in list(self._unanswered):
                 await answered.wait()
             await self.pipe.drain()
@@ -49,6 +78,7 @@ class Server(Endpoint):
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         self._unanswered.add(answered := anyio.Event())
+        self._holding_host[id] = anyio.Event()
         try:
             warnings: list[str] = []
             request = self.parse(method, params, warnings.append)
@@ -59,7 +89,12 @@ class Server(Endpoint):
             result = await self._answer(method, request, id)
             # A member of the result, since a client may take the next line for its response.
             return result.to_dict() | {"warnings": warnings} if warnings else result
+        except RuntimeError as error:
+            if not self._is_closing:
+                raise
+            raise AbortedError(f"the server is stopping, so {method} failed: {error}") from None
         finally:
+            self._release_host(id)
             self._unanswered.remove(answered)
             answered.set()
 
@@ -77,19 +112,30 @@ class Server(Endpoint):
             case "initialize":
                 return self._initialize(params)
             case "ping":
-                return wire.Running(list(self._turns))
+                return wire.Running(list(self._runs))
             case "turn/run":
-                return await _failure_as_result(self._run(params, id))
+                return await failure_as_result(self._run(params, id))
             case "session/compact":
                 session = self._host.session(params.session)
-                return await _failure_as_result(session.compact(Client(self, id).tell))
-            case "turn/steer":
-                turn = self._turns.get(params.request_id)
+                client = Client(self, id, self.take_warnings())
+                return await failure_as_result(session.compact(client.tell))
+            case "turn/steer" if params.turn_id is None:
+                turn = await self._turn_of(params.request_id)
                 return SteerResult(turn is not None and await turn.steer(params.text))
-            case "turn/interrupt":
-                if turn := self._turns.get(params.request_id):
+            case "turn/interrupt" if params.turn_id is None:
+                if turn := await self._turn_of(params.request_id):
                     await turn.interrupt()
                 return wire.Found(turn is not None)
+            case "turn/events":
+                await self._release_host_unless_ended(id, await self._host.turn(params.turn_id))
+                return await follow(self._host, params, Client(self, id).tell)
+            case "turn/wait":
+                await self._release_host_unless_ended(id, await self._host.turn(params.turn_id))
+            case "worker/run":
+                return await self._work(params, id)
+            case "host/drain":
+                self._is_closing = True
+                self._release_host(id)
         return await query(self._host, method, params)
 
     def _initialize(self, params: wire.InitializeParams) -> wire.InitializeResult:
@@ -101,34 +147,58 @@ class Server(Endpoint):
 
     async def _run(self, params: wire.RunParams, id: RequestId) -> TurnResult:
         assert self._hello is not None
-        client, options = Client(self, id), asdict(params)
-        prompt, key = options.pop("prompt"), options.pop("session")
-        own = {tool.name for tool in params.tools}
-        shared = (tool for tool in self._hello.tools if tool.name not in own)
-        options |= {
-            "output": options.pop("output_schema"),
-            "tools": client.tools((*shared, *params.tools)),
-            "approve": client.approve if self._hello.approvals else None,
-            "ask": client.ask if self._hello.questions else None,
+        client = Client(self, id, self.take_warnings())
+        options: dict[str, Any] = {
+            **turn_options(params),
+            **client.handlers(self._hello, params.tools),
         }
-        place = self._host if key is None else self._host.session(key)
-        async with place.stream(prompt, **options) as turn:
-            self._turns[id] = turn
-            try:
+        place = self._host if params.session is None else self._host.session(params.session)
+        run = self._runs[id] = _Run()
+        try:
+            async with place.stream(params.prompt, **options) as turn:
+                run.turn = turn
+                run.settled.set()
                 async for event in turn:
                     await client.tell(event)
+            return turn.result
+        finally:
+            run.settled.set()
+            del self._runs[id]
+
+    async def _work(self, params: wire.WorkParams, id: RequestId) -> Empty:
+        assert self._hello is not None
+        options: dict[str, Any] = {
+            **asdict(params),
+            **WorkerClient(self, id).handlers(self._hello, params.tools),
+        }
+        self._release_host(id)
+        with anyio.CancelScope() as worker:
+            self._workers.add(worker)
+            try:
+                await self._host.work(**options)
             finally:
-                del self._turns[id]
-        return turn.result
+                self._workers.remove(worker)
+        return Empty()
 
+    async def _turn_of(self, id: RequestId) -> Turn | None:
+        return await run.wait_turn() if (run := self._runs.get(id)) else None
 
-async def _failure_as_result(turn: Awaitable[TurnResult]) -> TurnResult:
-    try:
-        return await turn
-    except HostError as error:
-        if error.result is None:
-            raise
-        return error.result
+    async def _abandon(self, id: RequestId, run: _Run) -> None:
+        """Interrupt a `turn/run`, unless its idempotency key made it a reader of another's turn."""
+        if isinstance(turn := await run.wait_turn(), OwnTurn):
+            await turn.interrupt()
+        elif turn is not None:
+            with suppress(RuntimeError):  # The host has closed, so nothing holds it.
+                await self._release_host_unless_ended(id, turn)
+
+    async def _release_host_unless_ended(self, id: RequestId, turn: Turn) -> None:
+        if await turn.state() != "ended":
+            self._release_host(id)
+
+    def _release_host(self, id: RequestId) -> None:
+        """Let the host close before this request has its answer, which may be days away."""
+        if released := self._holding_host.pop(id, None):
+            released.set()
 
 
 def _complaint(line: bytes) -> Fault | None:
