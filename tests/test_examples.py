@@ -1,8 +1,12 @@
 import json
 import runpy
+import signal
+import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 
+import httpx2
 import pytest
 
 import programs
@@ -48,3 +52,75 @@ async def test_the_guard_plugin_hides_cards_and_asks_before_a_push(workspace):
     assert model.requests[-1].tool_results[0] == "card ending 1234"
     assert asked == ["this publishes commits"]
     assert not (workspace / "ran").exists()
+
+
+class Service:
+    """One uvicorn process of the support service, and a client of it."""
+
+    def __init__(self, process, http):
+        self.process, self.http = process, http
+
+    def post(self, text, key):
+        headers = {"Idempotency-Key": key}
+        return self.http.post("/customers/acme/messages", json={"text": text}, headers=headers)
+
+    def read(self, turn, *, after=0, until="turn_ended"):
+        seen = []
+        with self.http.stream("GET", f"/turns/{turn}/events", params={"after": after}) as response:
+            for line in response.iter_lines():
+                seen.append(json.loads(line))
+                if seen[-1]["type"] == until:
+                    break
+        return seen
+
+    def approve(self, id):
+        return self.http.post(f"/approvals/{id}", json={"approved": True})
+
+
+@contextmanager
+def service(app, folder, workspace):
+    """The socket is ours, so a request waits in its backlog until uvicorn has started."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url, fd = f"http://127.0.0.1:{listener.getsockname()[1]}", listener.fileno()
+        command = [sys.executable, "-B", "-m", "uvicorn", app, "--app-dir", folder, "--fd", str(fd)]
+        command += ["--timeout-graceful-shutdown", "1"]
+        process = subprocess.Popen(command, cwd=workspace, pass_fds=[fd])
+    with process, httpx2.Client(base_url=url, timeout=60) as http:
+        try:
+            yield Service(process, http)
+        finally:
+            process.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "redeployed"])
+def test_the_support_service_refunds_once_though_its_process_goes(
+    stop, home, workspace, monkeypatch
+):
+    monkeypatch.setenv("HARNESS_HOST_CONFIG", str(home / "config.json"))
+    app, ledger = ("support_service:app", EXAMPLES, workspace), workspace / "refunds.txt"
+    with ScriptedModel(call("refund", order=7), say("Done.")) as model:
+        (home / "config.json").write_text(json.dumps(model.config("codex", programs.codex())))
+        with service(*app) as first:
+            # The second starts only now, so the turn is sure to be the first one's.
+            turn = first.post("Refund order 7", "webhook-1").json()["id"]
+            seen = first.read(turn, until="approval_requested")
+            with service(*app) as second:
+                assert second.post("Refund order 7", "webhook-1").json() == {"id": turn}
+                assert second.post("Refund order 8", "webhook-1").status_code == 400
+                with first.http.stream("GET", f"/turns/{turn}/events"):  # A reader is still there.
+                    first.process.send_signal(stop)
+                    first.process.wait(60)
+
+                [request] = second.http.get("/approvals").json()
+                assert (request["turnId"], request["arguments"]) == (turn, {"order": 7})
+                assert not ledger.exists()
+                assert second.approve(request["id"]).json() == {"accepted": True}
+                seen += second.read(turn, after=seen[-1]["seq"])
+                assert second.approve(request["id"]).json() == {"accepted": False}
+                assert second.approve("nope").status_code == 400
+                assert second.read(turn) == seen
+    assert ledger.read_text() == "7\n"
+    [end] = [event["result"] for event in seen if event["type"] == "turn_ended"]
+    assert (end["status"], end["text"]) == ("completed", "Done.")
+    assert "Order 7 is refunded." in json.dumps(model.requests[-1].body)
