@@ -89,7 +89,7 @@ def test_the_batch_recipe_reports_on_each_repository(model, workspace):
         (workspace / "repos" / name).mkdir(parents=True)
     *reviewed, failed = run(BATCH, workspace, status=1).splitlines()
     assert reviewed == ["a: ok", "b: ok", "c: ok", "leaky: a key in .env"]
-    assert failed.startswith("unlucky: not reviewed (model)")
+    assert failed.startswith("unlucky: not reviewed (auth)")
 
 
 @pytest.mark.slow
