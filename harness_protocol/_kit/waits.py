@@ -27,6 +27,10 @@ class Waits:
         self._reasons_to_step_aside = 0
         self._watchers: list[Callable[[int], None]] = []
 
+    @property
+    def is_aside(self) -> bool:
+        return self._reasons_to_step_aside > 0
+
     @staticmethod
     def current() -> "Waits":
         """The waits of the attempt that this task works for. Outside one, nobody hears them."""

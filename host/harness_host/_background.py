@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import anyio
 
 from harness_protocol import Secrets, Tasks
 from harness_protocol.deadlines import HOST_STOP_SECONDS
+
+T = TypeVar("T")
 
 log = logging.getLogger("harness_host")
 
@@ -27,6 +30,26 @@ class Background:
 
         self._running.add(task := self._tasks.spawn(run))
         return task
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Await work that must not stop halfway. If the caller is cancelled, it goes on.
+
+        A shield would not do, since asyncio's own cancellation goes through one.
+        """
+        outcome: list[T] = []
+        failure: Exception = RuntimeError("the Host is closed")
+
+        async def keep_outcome() -> None:
+            nonlocal failure
+            try:
+                outcome.append(await work())
+            except Exception as error:
+                failure = error
+
+        await self.spawn(keep_outcome).wait()
+        if not outcome:
+            raise failure
+        return outcome[0]
 
     async def drain(self) -> None:
         """Wait until no task is left, including those that start in the meantime."""

@@ -167,8 +167,8 @@ async def test_a_turn_that_kills_worker_after_worker_is_given_up(monkeypatch):
 async def test_a_worker_that_is_taken_for_dead_writes_nothing_and_runs_no_tool(home):
     async def play(attempt, host):
         reached.set()
-        await replaced.wait()
         try:
+            await replaced.wait()
             await host.call_tool(ToolCall("late", "refund", {"order": 7}))
             await anyio.sleep_forever()
         finally:

@@ -304,13 +304,16 @@ async def test_a_native_call_that_is_approved_late_gets_one_grant_for_exactly_th
 
 async def test_a_call_that_needs_two_approvals_is_not_asked_about_for_ever(deferring):
     async def play(attempt, host):
-        for tool_name in ("first", "second"):
-            assert await host.approve(replace(PUSH, tool=tool_name, item_id=attempt.id)) or (
-                await anyio.sleep_forever()
-            )
+        host.emit(events.ToolStarted(attempt.id, "exec"))
+        await host.check_tool(ToolCall(attempt.id, "first"))
+        await host.approve(replace(PUSH, tool="second", item_id=attempt.id))
+        await anyio.lowlevel.checkpoint()
         await echo(attempt, host)
 
-    async with worker(play, park=0, **deferring) as host:
+    def ask_first(api):
+        api.register_hook("before_tool_call", lambda _: ToolDecision(require_approval=True))
+
+    async with worker(play, park=0, plugins=[plugin(ask_first)], **deferring) as host:
         turn = await host.session("s").submit("hi")
         for count in (1, 2):
             asked = await until(turn, events.ApprovalRequested, count)

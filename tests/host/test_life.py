@@ -56,7 +56,7 @@ async def test_a_spec_that_came_as_json_runs_as_its_kind():
     async with host_of(Puppet()) as host:
         for text in ('{"session": "s", "prompt": "hi"}', '{"session": "s", "kind": "compact"}'):
             spec, (_, handlers) = msgspec.json.decode(text, type=TurnSpec), make_spec({})
-            await host._scheduler.submit(spec, handlers).wait_for(State.ENDED)
+            await host._scheduler.accept(spec, handlers).wait_for(State.ENDED)
         entries = await host.session("s").transcript()
     assert [entry.text for entry in entries] == ["hi", "re: hi", "the gist"]
 

@@ -13,7 +13,7 @@ import pytest
 from harness_host import errors, events
 from harness_host.store import Store
 from harness_host.store._sqlite import _database, _format, _store
-from harness_host.store._sqlite._turns import Turns
+from harness_host.store._sqlite._turns import SqliteTurns
 from programs import ROOT
 from puppet import Hold, Puppet, emitting, host_of
 
@@ -319,13 +319,13 @@ async def test_a_database_that_is_removed_under_the_host_is_not_written_in_vain(
 
 
 async def test_a_reset_elsewhere_just_before_a_turn_begins_is_not_undone(database, monkeypatch):
-    async def begin(turns, turn, *more, begin=Turns.begin, **choice):
+    async def begin(turns, turn, *more, begin=SqliteTurns.begin, **choice):
         async with aclosing(Store(database.parent)) as elsewhere:
             await elsewhere.reset(turn.session)
         return await begin(turns, turn, *more, **choice)
 
     await one_turn()
-    monkeypatch.setattr(Turns, "begin", begin)
+    monkeypatch.setattr(SqliteTurns, "begin", begin)
     assert (await one_turn()).thread == "new"
 
 

@@ -177,11 +177,9 @@ class Host:
             defaults=defaults,
             handlers=handlers,
             new_runner=partial(SubmittedRunner, **self._runner_parts),
-            select=self._select_for,
             store=store,
             scheduler=self._scheduler,
             tracker=self._tracker,
-            preparer=self._preparer,
             wakeups=self._wakeups,
             background=self._background,
         ).run()
@@ -288,7 +286,14 @@ class Host:
         self._tasks, self._background, self._closed = tasks, Background(tasks), anyio.Event()
         self._store: SessionStore = SqliteStore(self.state_dir)
         self._wakeups = Wakeups(self._store.hosts, tasks)
-        self._tracker = Tracker(self._store, self._wakeups, tasks, self._require_open)
+        self._tracker = Tracker(
+            self._store,
+            wakeups=self._wakeups,
+            secrets=secrets,
+            tasks=tasks,
+            background=self._background,
+            require_open=self._require_open,
+        )
         self._recorder = None if self._record is None else Recorder(self._record, secrets)
         self._harnesses = Harnesses(
             registry.harnesses,
@@ -411,21 +416,23 @@ class Host:
         spec, handlers = make_spec(narrow(self._options, options, turn=True), prompt=prompt)
 
         def start() -> tuple[Runner, Tracker]:
-            return self._open_scheduler().submit(spec, handlers, stream=stream), self._tracker
+            return self._open_scheduler().accept(spec, handlers, stream=stream), self._tracker
 
         return open_turn(start)
 
     async def _submit(self, spec: TurnSpec, handlers: Handlers) -> tuple[str, TurnSettings]:
         from harness_host.turns._submit import submit
 
-        store, tracker, secrets = self._open_store(), self._tracker, self._secrets
+        store = self._open_store()
         return await submit(
-            spec, handlers, config=self.config, store=store, tracker=tracker, secrets=secrets
+            spec,
+            handlers,
+            config=self.config,
+            store=store,
+            tracker=self._tracker,
+            background=self._background,
+            secrets=Secrets(self._secrets),  # The keys, without any session's secret answers.
         )
-
-    def _select_for(self, spec: TurnSpec) -> Selection:
-        names = ("agent", "channel", "model", "runtime", "access")
-        return self._select(narrow({}, {name: getattr(spec, name) for name in names}))
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection:
         check_values(options)

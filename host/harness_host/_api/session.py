@@ -187,7 +187,7 @@ class Session:
         self, kind: TurnKind, prompt: str, options: TurnOptions, *, stream: bool = False
     ) -> tuple[Runner, Tracker]:
         scheduler, tracker = self._host._open_scheduler(), self._host._open_tracker()
-        return scheduler.submit(*self._spec(kind, prompt, options), stream=stream), tracker
+        return scheduler.accept(*self._spec(kind, prompt, options), stream=stream), tracker
 
     def _spec(self, kind: TurnKind, prompt: str, options: TurnOptions) -> tuple[TurnSpec, Handlers]:
         return make_spec(

@@ -73,7 +73,8 @@ class Turns(Protocol):
     """The turns of all sessions, with their event logs.
 
     A method that takes a `Claim` raises `ClaimLostError` if that is out of date, and then changes
-    nothing. If the turn's session has been deleted, it stores nothing, and raises nothing.
+    nothing. If the turn's session has been deleted, it stores nothing, and raises nothing. One
+    that adds a large turn can fail halfway, and its caller must then release the `first_claim`.
     """
 
     async def add(self, turn: NewTurn, entries: Entries) -> Claim:
@@ -177,7 +178,7 @@ class Inbox(Protocol):
     ) -> dict[str, Answer]:
         """Close requests, store changes, and return the answers that the requests had.
 
-        A secret answer is off the disk by the time this returns.
+        A secret answer is off the disk by the time this returns, or else among the `leftovers`.
         """
 
     async def mail(self) -> Mail: ...

@@ -34,6 +34,11 @@ class NewTurn(Record, frozen=True, kw_only=True):
     terms: str = ""
     alone: bool = False
 
+    @property
+    def first_claim(self) -> "Claim":
+        """With this, a turn whose storing failed halfway can be released."""
+        return Claim(self.session, self.id, number=0, fence=0)
+
 
 class Claim(Record, frozen=True):
     """The right to write a turn. `number` gives the turn's place in its conversation.
@@ -51,9 +56,10 @@ class Claim(Record, frozen=True):
 class Request(Record, frozen=True, kw_only=True):
     """An `approval`, or else `questions`, that a turn has put to a person.
 
-    `position` is how many entries the turn had then. `can_run` says that the approval holds a call
-    of a host tool with its true arguments, so that any worker can run it. A request `is_deferred`
-    once no handler is going to answer it.
+    The model had seen the turn's entries before `position`. `can_run` says that the approval holds
+    a call of a host tool with its true arguments, so that any worker can run it. `grants` are the
+    consent that a yes gives if the call has to be made again. A request `is_deferred` once no
+    handler is going to answer it.
     """
 
     id: str
@@ -63,6 +69,7 @@ class Request(Record, frozen=True, kw_only=True):
     questions: tuple[Question, ...] = ()
     position: int = 0
     can_run: bool = False
+    grants: tuple[str, ...] = ()
     is_deferred: bool = False
     answer: Answer | None = None
 
@@ -101,17 +108,17 @@ class Ending(Struct, kw_only=True):
 
 
 class StoredTurn(Record, frozen=True, kw_only=True):
-    """A turn as any process sees it. `place` rises in the order in which turns were stored.
+    """A turn as any process sees it.
 
-    It `is_owned` while a host that is alive has a claim on it. Its `requests` are counted in all,
-    then those that are open, then those whose answer it has yet to take. `reason` is why the last
+    It `is_new` while its submit is under way, and `is_owned` while a host that is alive has a claim
+    on it. `answered_requests` are those whose answer it has yet to take. `reason` is why the last
     worker that took it left it again.
     """
 
     id: str
     session: str
-    place: int
     state: TurnState
+    is_new: bool
     is_submitted: bool
     is_owned: bool
     is_interrupted: bool
@@ -119,7 +126,6 @@ class StoredTurn(Record, frozen=True, kw_only=True):
     has_acted: bool
     fence: int
     last_seq: int
-    requests: int
     open_requests: int
     answered_requests: int
     model: str | None

@@ -158,7 +158,7 @@ class Pipeline(Struct, kw_only=True):
         await _check_arguments(tool, call.arguments)
         if approved is None:
             call = await self._clear(call, tool)
-        await self._release(call.id, commit=not tool.replay_safe)
+        await self._release(call.id, commit=bool(approved) or not tool.replay_safe)
         return tool, call
 
     async def _release(self, item_id: str, *, commit: bool = True) -> None:

@@ -1,11 +1,10 @@
 """Approvals and questions: the two ways in which a turn waits for a person."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Protocol
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from harness_host._handlers import DEFER, ApprovalRequest, Defer, Handlers, InputRequest
 from harness_host.plugins._hooks import call_user_code
@@ -13,6 +12,7 @@ from harness_host.store._turn_records import Answer, Request
 from harness_host.tools._plain import plain_record
 from harness_host.turns._control import Stopper
 from harness_host.turns._event_log import EventLog
+from harness_host.turns._grants import Grants
 from harness_host.turns._requests import Requests
 from harness_host.turns._transcript import Transcript
 from harness_protocol import Answers, Approval, Question, Secrets, format_questions, parse_answers
@@ -22,18 +22,13 @@ from harness_protocol.events import ApprovalDecided, ApprovalRequested, InputReq
 UNANSWERED = "the request ended before it was answered"
 
 
-class Grants(Protocol):
-    """Consent that a turn got before it was parked."""
-
-    async def decide(self, approval: Approval, ask: Callable[[], Awaitable[bool]]) -> bool:
-        """Use up a grant for exactly this action, or else `ask`."""
-
-
 class Approvals(Struct, kw_only=True):
     """Puts one turn's approvals and questions to the caller's `approve` and `ask` handlers.
 
     A handler that is missing, or that fails, counts as a refusal. `mask` is given the answers to
-    secret questions. `count` is how many requests the turn has made.
+    secret questions. `count` is how many requests the turn has made. Only a turn that can be parked
+    has `grants`. `calls_began` has, for each host call that the harness awaits, how many entries
+    the turn had at its start.
     """
 
     turn_id: str
@@ -47,17 +42,25 @@ class Approvals(Struct, kw_only=True):
     mask: Callable[[list[str]], None]
     grants: Grants | None = None
     count: int = 0
+    calls_began: dict[str, int] = {}
     _reasons: dict[str, str] = {}
 
     async def approve(self, approval: Approval, is_host_call: bool = False) -> bool:
-        ask = partial(self._approve, approval, is_host_call)
-        return await (ask() if self.grants is None else self.grants.decide(approval, ask))
+        if self.grants is None:
+            return await self._approve(approval, is_host_call, ())
+        entries = reversed(self.transcript.entries)
+        call = next((e for e in entries if e.call and e.call.id == approval.item_id), None)
+        grants = self.grants.asked_by(approval, is_held=bool(call and call.status == "denied"))
+        approved = await self.grants.use(approval)
+        if approved := approved or await self._approve(approval, is_host_call, grants):
+            self.grants.note_given(approval)
+        return approved
 
     async def ask(self, questions: Sequence[Question]) -> Answers:
         if not questions:
             return {}
         event = plain_record(InputRequested(self._next_id(), tuple(questions)))
-        request = self._request(event.id, self.handlers.ask, questions=tuple(questions))
+        request = replace(self._request(event.id, self.handlers.ask), questions=tuple(questions))
         answers: Answer | None = None
         if self.handlers.ask is None:
             self.events.put(event)
@@ -99,7 +102,9 @@ class Approvals(Struct, kw_only=True):
             self._warn_unanswered(f"the ask handler raised {type(error).__name__}")
             return {}
 
-    async def _approve(self, approval: Approval, is_host_call: bool) -> bool:
+    async def _approve(
+        self, approval: Approval, is_host_call: bool, grants: tuple[str, ...]
+    ) -> bool:
         id = self._next_id()
         event = ApprovalRequested(id=id, **asdict(approval))
         if self.handlers.approve is None:
@@ -108,8 +113,11 @@ class Approvals(Struct, kw_only=True):
             return False
         # The store gets no secret, so it cannot give back the arguments of a call that has one.
         has_secret = self.secrets.redact_json(approval.arguments) is not approval.arguments
-        request = self._request(
-            id, self.handlers.approve, approval=approval, can_run=is_host_call and not has_secret
+        request = replace(
+            self._request(id, self.handlers.approve),
+            approval=approval,
+            can_run=is_host_call and not has_secret,
+            grants=grants,
         )
         answer = None
         try:
@@ -122,23 +130,12 @@ class Approvals(Struct, kw_only=True):
                 self.events.put(ApprovalDecided(id, answer is True, None if answer else reason))
         return answer is True
 
-    def _request(
-        self,
-        id: str,
-        handler: object,
-        *,
-        approval: Approval | None = None,
-        questions: tuple[Question, ...] = (),
-        can_run: bool = False,
-    ) -> Request:
+    def _request(self, id: str, handler: object) -> Request:
         return Request(
             id=id,
             session=self.session,
             turn_id=self.turn_id,
-            approval=approval,
-            questions=questions,
-            position=len(self.transcript.entries),
-            can_run=can_run,
+            position=min(self.calls_began.values(), default=len(self.transcript.entries)),
             is_deferred=handler is DEFER,
         )
 

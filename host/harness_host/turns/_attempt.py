@@ -56,7 +56,9 @@ R = TypeVar("R")
 _OVER = "the attempt has ended"
 _NO_RESULT = ToolResult(f"No result: {_OVER}.", is_error=True)
 _PARKED = ToolResult(
-    "No result yet: the turn was paused, and the result will follow.", is_error=True
+    "No result yet: the turn was paused. What became of this call, or of each call that it made, "
+    "will follow.",
+    is_error=True,
 )
 
 
@@ -100,6 +102,8 @@ class AttemptRunner:
         self.projection = Projection(
             events, lambda key, entry: transcript.record(f"{id} {key}", entry), observer.observe
         )
+        if writer.is_submitted:  # A new process may give its calls the same ids as the last one.
+            self.projection.earlier_ids = {e.call.id for e in transcript.entries if e.call}
         self._pipeline = Pipeline(
             turn=context,
             policy=settings.agent.tool_policy,
@@ -120,6 +124,11 @@ class AttemptRunner:
     def was_stopped_early(self) -> bool:
         """Whether the attempt was stopped while the harness had yet to send its prompt."""
         return self._waits.was_stopped_early and not self.projection.model_spoke
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether the attempt waits for a person, or for another turn."""
+        return self._waits.is_aside and not self.closed
 
     @property
     def replay_safe(self) -> bool:
@@ -293,9 +302,11 @@ class _Link:
             call = replace(call, id=f"{call.id}-{len(self._calls)}")
         running = self._calls[call.id] = _Call(call)
         result = None
+        self._approvals.calls_began[call.id] = len(self._approvals.transcript.entries)
         try:
             result = await self._serve(self._call_tool, call, result)
         finally:
+            self._approvals.calls_began.pop(call.id, None)
             running.result = result or self.no_result
             if running.done is not None:
                 running.done.set()

@@ -91,20 +91,8 @@ class Eraser:
         return await self._in_line(session, partial(self._delete, None) if delete else self._reset)
 
     async def _in_line(self, session: str, clear: Callable[[Ticket[Any]], Awaitable[bool]]) -> bool:
-        ticket = self._lines.join(session)
-        outcome: list[bool | Exception] = [RuntimeError("the Host is closed")]
-
-        async def work() -> None:
-            try:
-                outcome[0] = await clear(ticket)
-            except Exception as error:
-                outcome[0] = error
-
         # This has a task of its own, because the caller may be a tool of a turn that we stopped.
-        await self._background.spawn(work).wait()
-        if isinstance(outcome[0], Exception):
-            raise outcome[0]
-        return outcome[0]
+        return await self._background.run(partial(clear, self._lines.join(session)))
 
     async def erase(
         self, session: str, warn: Callable[[str], None], runtime: str | None = None

@@ -68,10 +68,6 @@ class EventLog:
     def shows_messages(self) -> bool:
         return self.stream is not None and self.stream.shows_messages
 
-    @property
-    def has_unwritten(self) -> bool:
-        return bool(self._raw or self._unwritten)
-
     def start(self, event: TurnStarted) -> None:
         """Add the first event, unless it has been added."""
         if not self.has_started:

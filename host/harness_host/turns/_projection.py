@@ -50,6 +50,7 @@ class Projection:
         self.usage = TokenUsage()
         self.plan = ""
         self.reasoning = ""
+        self.earlier_ids: set[str] = set()
         self._tool_ids: set[str] = set()
         self._running: dict[str, events.ToolStarted] = {}
         self._claimed: set[str] = set()
@@ -81,9 +82,10 @@ class Projection:
         return bool(self.messages.spoke or self._tool_ids or self.reasoning or self.plan)
 
     @property
-    def has_running_calls(self) -> bool:
-        """Whether a tool is known to be at work: it was let run, or has given output."""
-        return any(id in self._released and id not in self._held for id in self._running)
+    def running_calls(self) -> list[events.ToolStarted]:
+        """The calls that are known to be at work: they were let run, or have given output."""
+        at_work = self._released - self._held
+        return [call for id, call in self._running.items() if id in at_work]
 
     def emit(self, event: events.HarnessEvent, /) -> None:
         if handler := self._handlers.get(type(event)):
@@ -97,7 +99,7 @@ class Projection:
         # The harness may have announced this very call, though it need not.
         announced = self._running.get(item_id)
         if not (announced and announced.name == name) or item_id in self._claimed:
-            while item_id in self._tool_ids:
+            while item_id in self._tool_ids or item_id in self.earlier_ids:
                 item_id = f"{item_id}-{len(self._tool_ids)}"
         self._claimed.add(item_id)
         return item_id

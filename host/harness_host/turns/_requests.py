@@ -1,7 +1,6 @@
 """The wait for a person's answer, which may come from a handler or from any process."""
 
-import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
 import anyio.lowlevel
@@ -13,7 +12,7 @@ from harness_host.turns._event_log import EventLog
 from harness_host.turns._masking import masked
 from harness_host.turns._writer import TurnWriter
 from harness_protocol import Secrets, Waits
-from harness_protocol.events import AnyEvent
+from harness_protocol.events import AnyEvent, ToolStarted
 
 Handler = Callable[[], Awaitable[Answer | Defer]]
 
@@ -46,8 +45,8 @@ class Requests:
     answer to reach the store counts. While a turn waits, its clock stands still, and it counts
     against no cap.
 
-    A turn is parked once its requests have been deferred for `park_seconds`, but not while
-    `has_running_calls` says that this would cut a tool call short.
+    A turn with `park_seconds` is parked once its requests have been deferred for so long, or its
+    child is needed, but not while that would cut one of the `running_calls` short.
     """
 
     def __init__(
@@ -56,8 +55,8 @@ class Requests:
         self._writer, self._events, self._secrets = writer, events, secrets
         self._clock, self._stopper = clock, stopper
         self.open: dict[str, Wait] = {}
-        self.park_seconds = math.inf
-        self.has_running_calls: Callable[[], bool] = lambda: False
+        self.park_seconds: float | None = None
+        self.running_calls: Callable[[], Sequence[ToolStarted]] = tuple
 
     @property
     def is_waiting(self) -> bool:
@@ -69,6 +68,8 @@ class Requests:
         Cancelling withdraws the request, unless the turn is being parked.
         """
         wait = self.open[request.id] = Wait(request)
+        if self._stopper.is_parking:  # A hook can let a call get this far after the stop.
+            self._keep_call_open(wait)
         try:
             self._events.keep(event)
             try:
@@ -104,24 +105,30 @@ class Requests:
         """Stop the turn so that it can go on later, with its requests left open."""
         if not self._stopper.stopped:
             for wait in self.open.values():
-                approval = wait.request.approval
-                if wait.request.can_run and approval and approval.item_id and not wait.is_taken:
-                    self._events.withheld.add(approval.item_id)
+                self._keep_call_open(wait)
             self._stopper.park()
 
     def park_if_idle(self) -> None:
         """Park the turn if it does nothing but wait for `Host.answer`."""
         waits = self.open.values()
-        is_idle = all(wait.is_stored and wait.is_deferred and not wait.is_over for wait in waits)
-        if waits and is_idle and not self.has_running_calls():
-            self.park()
+        if waits and all(w.is_stored and w.is_deferred and not w.is_over for w in waits):
+            ids = {wait.request.approval and wait.request.approval.item_id for wait in waits}
+            # A request that names no call may have come from any of the runtime's own.
+            others = (call for call in self.running_calls() if call.item_id not in ids)
+            if all(call.native and None in ids for call in others):
+                self.park()
+
+    def _keep_call_open(self, wait: Wait) -> None:
+        approval = wait.request.approval
+        if wait.request.can_run and approval and approval.item_id and not wait.is_taken:
+            self._events.withheld.add(approval.item_id)
 
     async def _wait(self, wait: Wait, handler: Handler) -> None:
         waits = Waits.current()
         with self._clock.paused(), waits.stepping_aside(), wait.scope:
             if await self._ask(wait, handler):
                 return
-            if not self._writer.is_submitted:
+            if self.park_seconds is None:
                 await anyio.sleep_forever()
             with (
                 anyio.move_on_after(self.park_seconds) as patience,

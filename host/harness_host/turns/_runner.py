@@ -75,6 +75,7 @@ class Runner:
         self.spec, self.handlers = spec, handlers
         self.result: TurnResult | None = None
         self.duplicate_of: str | None = None
+        self.holds_secret = False
         self._config, self._selector, self._preparer = config, selector, preparer
         self._hooks, self._engine, self._tasks = hooks, engine, tasks
         self._store, self._eraser, self._pid = store, eraser, os.getpid()
@@ -261,8 +262,12 @@ class Runner:
             transcript=self._transcript,
             stopper=self.stopper,
             secrets=self._secrets,
-            mask=lambda answers: self._secret_answers.enter_context(self._secrets.holding(answers)),
+            mask=self._hold_secrets,
         )
+
+    def _hold_secrets(self, answers: list[str]) -> None:
+        self.holds_secret |= any(answers)
+        self._secret_answers.enter_context(self._secrets.holding(answers))
 
     def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
         id = f"{self._attempt_prefix}.{number}"
@@ -323,8 +328,8 @@ class Runner:
             result = await self._store_end(result)
         finally:
             self._clock.stop()  # Only now, since the time limit also ends the wait for a lock.
-        if self._fallback and self._fallback.attempts:
-            await self._tell_plugins(self._fallback.attempts[-1].context, result)
+        if self._attempts:
+            await self._tell_plugins(self._attempts[-1].context, result)
         if self._trace is not None and self.spec.kind == "prompt":
             self._trace.add_messages(self._transcript.entries, result)
         return result
@@ -365,10 +370,13 @@ class Runner:
         return self._fallback.usage if self._fallback else {}
 
     @property
+    def _attempts(self) -> list[AttemptRunner]:
+        return self._fallback.attempts if self._fallback else []
+
+    @property
     def _was_sent(self) -> bool:
         """Whether a harness may have sent the prompt on."""
-        attempts = self._fallback.attempts if self._fallback else []
-        return any(attempt.began and not attempt.was_stopped_early for attempt in attempts)
+        return any(attempt.began and not attempt.was_stopped_early for attempt in self._attempts)
 
     def _is_heard(self, result: TurnResult) -> bool:
         """Whether a model may have read the turn's message.
@@ -376,8 +384,7 @@ class Runner:
         If none can have, later turns leave the message out of their history. The caller is likely
         to send it again, and the model would then see it twice.
         """
-        attempts = self._fallback.attempts if self._fallback else []
-        if all(attempt.was_stopped_early for attempt in attempts):
+        if all(attempt.was_stopped_early for attempt in self._attempts):
             return False
         if result.error is None or not result.replay_safe:
             return True

@@ -18,7 +18,7 @@ from harness_host.store._turn_records import (
 )
 from harness_host.turns._approvals import UNANSWERED
 from harness_host.turns._usage import add_usage, total_usage
-from harness_protocol import Access, Approval, Entry, Media, Record, TokenUsage, TurnResult, events
+from harness_protocol import Access, Entry, Media, Record, TokenUsage, TurnResult, events
 from harness_protocol.errors import CrashedError
 from harness_protocol.events import AnyEvent
 
@@ -30,18 +30,22 @@ class Progress(Record, frozen=True, kw_only=True):
 
     A *run* lasts from when a worker begins the turn until it lets go. `usage` is by model, and
     covers the events up to the sequence number `seq`. `grants` is consent that has not been used.
-    `was_steered` says that a runtime took a steer, which its model may not have read.
+    `must_rebuild` says that the turn's native thread is not fit to go on with. The model has yet to
+    be told of the calls from the position `untold`.
     """
 
     runs: int = 0
     restarts: int = 0
+    agent: str | None = None
     model: str | None = None
+    runtime: str | None = None
     workspace: str | None = None
     access: Access | None = None
     usage: dict[str, TokenUsage] = {}
     seq: int = 0
-    grants: tuple[Approval, ...] = ()
-    was_steered: bool = False
+    grants: tuple[str, ...] = ()
+    must_rebuild: bool = False
+    untold: int | None = None
 
 
 def must_end(turn: StoredTurn) -> bool:
@@ -149,7 +153,11 @@ class SavedTurn(Struct, kw_only=True):
         if not stored.is_submitted:  # The transcript has called it this since its process died.
             result = replace(result, status="interrupted", error=None)
         ending = Ending(result=result, heard=stored.has_begun, usage=self.progress.usage)
-        await turns.end(self.claim, Changes(events=last, after=stored.last_seq), ending)
+        # Their senders were told that these were taken, so the transcript must have them.
+        steers = {len(entries) + n: Entry("user", s.text) for n, s in enumerate(self.saved.steers)}
+        await turns.end(
+            self.claim, Changes(entries=steers, events=last, after=stored.last_seq), ending
+        )
 
     def _last_result(self) -> TurnResult:
         stored = self.stored

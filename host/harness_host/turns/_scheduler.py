@@ -70,7 +70,7 @@ class Scheduler:
         """Whether the current task belongs to one of our turns, as its tools and hooks do."""
         return _current.get() is self
 
-    def submit(self, spec: TurnSpec, handlers: Handlers, *, stream: bool = False) -> Runner:
+    def accept(self, spec: TurnSpec, handlers: Handlers, *, stream: bool = False) -> Runner:
         """Accept a turn, and return at once. With `stream`, its events are kept for a reader."""
         if not self.takes_turns:
             raise RuntimeError("the Host is closed")
@@ -119,9 +119,11 @@ class Scheduler:
             if ticket is not None:
                 held.callback(self._lines.leave, ticket)
             await runner.run(partial(self._admit, runner, ticket, held))
-        if runner.writer.claim is not None and not runner.writer.is_done:
-            self._tracker.disown(runner.writer.claim)
-        if runner.writer.was_cleared:  # Whoever did that could erase nothing during the turn.
+        if (claim := runner.writer.stray_claim) is not None:
+            self._tracker.disown(claim)
+        # Whoever cleared the session could erase nothing during the turn, and a reader of the
+        # database may have kept a secret answer from being erased.
+        if runner.writer.was_cleared or runner.holds_secret:
             self._eraser.sweep_soon()
 
     async def _admit(self, runner: Runner, ticket: Ticket[Runner] | None, held: ExitStack) -> bool:
@@ -140,7 +142,8 @@ class Scheduler:
             lease.callback(taken.release)
             if not (await runner.load_session()).has_submitted or ticket is None:
                 return True
-            if (first := await self._tracker.submitted_ahead(session, runner.id)) is None:
+            line = {each.id for each in self.runners(session)}
+            if (first := await self._tracker.submitted_ahead(session, line)) is None:
                 return True
             lease.close()
             await _queue_or_reject(runner)

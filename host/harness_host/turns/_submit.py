@@ -6,6 +6,7 @@ import os
 import msgspec
 from msgspec.structs import replace
 
+from harness_host._background import Background
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSettings, TurnSpec, resolve
 from harness_host.config import Config
@@ -21,6 +22,7 @@ from harness_host.turns._identity import identified, new_id, terms_of
 from harness_host.turns._masking import masked
 from harness_host.turns._tracker import Tracker
 from harness_protocol import Entry, Secrets, TurnResult
+from harness_protocol.errors import StorageError
 from harness_protocol.events import TurnEnded, TurnStarted
 
 
@@ -31,6 +33,7 @@ async def submit(
     config: Config,
     store: SessionStore,
     tracker: Tracker,
+    background: Background,
     secrets: Secrets,
 ) -> tuple[str, TurnSettings]:
     """Check a turn and store it. Returns its id, or that of an earlier one with the same key."""
@@ -48,16 +51,31 @@ async def submit(
     turn = identified(turn, settings)
     entries = {0: masked(Entry("user", spec.prompt, settings.images), secrets)}
     options = msgspec.json.encode(_as_data(spec, settings, secrets))
-    try:
-        running = await tracker.current(spec.session) if spec.if_busy == "steer" else None
-        if running and running.terms == turn.terms and not settings.images:
-            await _steer_or_submit(running.id, turn, entries, options, store, tracker)
-        else:
-            with store.insisting(lambda: False):
+    if spec.if_busy == "reject":
+        await tracker.end_abandoned(spec.session)
+    running = await tracker.current(spec.session) if spec.if_busy == "steer" else None
+
+    async def write() -> None:
+        try:
+            if running and running.terms == turn.terms and not settings.images:
+                await _steer_or_submit(running.id, turn, entries, options, store, tracker)
+            else:
                 await store.turns.submit(turn, None, entries, options)
-    except DuplicateTurnError as earlier:
-        return earlier.id, settings
-    return turn.id, settings
+        except (StorageError, RuntimeError):
+            tracker.disown(turn.first_claim)
+            raise
+
+    while True:
+        try:
+            await background.run(write)
+            return turn.id, settings
+        except DuplicateTurnError as earlier:
+            # If that submit is still under way, it may yet fail, and so give up its key.
+            await tracker.wait(earlier.id, lambda stored: not stored.is_new)
+        try:
+            await store.turns.check_duplicate(turn)
+        except DuplicateTurnError as earlier:
+            return earlier.id, settings
 
 
 def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSpec:
@@ -85,17 +103,10 @@ async def _steer_or_submit(
     tracker: Tracker,
 ) -> None:
     # The turn is stored first, so that a second call with its key cannot steer again.
-    with store.insisting(lambda: False):
-        claim = await store.turns.add(turn, {})
-    try:
-        is_steered = await tracker.steer(running, entries[0].text)
-        with store.insisting(lambda: False):
-            if is_steered:
-                result = TurnResult(status="completed", steered=True, replay_safe=False)
-                changes = Changes(events=[TurnStarted(turn.id, turn.session), TurnEnded(result)])
-                await store.turns.end(claim, changes, Ending(result=result, heard=False))
-            else:
-                await store.turns.submit(turn, claim, entries, options)
-    except BaseException:
-        tracker.disown(claim)
-        raise
+    claim = await store.turns.add(turn, {})
+    if await tracker.steer(running, entries[0].text):
+        result = TurnResult(status="completed", steered=True, replay_safe=False)
+        changes = Changes(events=[TurnStarted(turn.id, turn.session), TurnEnded(result)])
+        await store.turns.end(claim, changes, Ending(result=result, heard=False))
+    else:
+        await store.turns.submit(turn, claim, entries, options)

@@ -1,16 +1,18 @@
 """Following and stopping stored turns, wherever they run."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import TYPE_CHECKING
 
 import anyio
 
+from harness_host._background import Background
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import Changes, Claim, ClaimLostError, LogPage, StoredTurn
 from harness_host.turns._wakeups import POLL_SECONDS, Alarm, Wakeups
-from harness_protocol import Tasks, TurnResult
+from harness_protocol import Secrets, Tasks, TurnResult, Waits
 from harness_protocol.deadlines import CALL_STOP_SECONDS, HOST_STOP_SECONDS
 from harness_protocol.errors import StorageError
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 PERSON = "a person's answer"
 NO_WORKER = "a worker, and none is running; start one with `harness-host worker` or `host.work()`"
-_LONGEST_RETRY_SECONDS = 30
+_LONGEST_RETRY_SECONDS = 5
 
 
 class Tracker:
@@ -30,10 +32,19 @@ class Tracker:
     """
 
     def __init__(
-        self, store: SessionStore, wakeups: Wakeups, tasks: Tasks, require_open: Callable[[], None]
+        self,
+        store: SessionStore,
+        *,
+        wakeups: Wakeups,
+        secrets: Secrets,
+        tasks: Tasks,
+        background: Background,
+        require_open: Callable[[], None],
     ) -> None:
         self._store, self._turns, self._wakeups = store, store.turns, wakeups
-        self._tasks, self._require_open = tasks, require_open
+        self._tasks, self._background, self._require_open = tasks, background, require_open
+        self._secrets = Secrets(secrets)  # The keys, without other sessions' secret answers.
+        self._disowned: deque[Claim] = deque()
         self._seen: dict[Alarm, StoredTurn] = {}
         self._is_polling = False
         self._reading = 0  # The waiters that are not asleep.
@@ -52,10 +63,19 @@ class Tracker:
         turn = (await self._turns.find([id])).get(id)
         if turn is None or turn.state == "ended" or turn.is_owned or not must_end(turn):
             return turn
-        with anyio.CancelScope(shield=True):
+
+        async def end() -> None:
             if saved := await self.take(id):
                 await self.hand_back(saved)
+
+        await self._background.run(end)
         return (await self._turns.find([id])).get(id)
+
+    async def end_abandoned(self, session: str) -> None:
+        """End those of a session's turns that may not go on."""
+        for turn in await self._turns.unended(session):
+            if not turn.is_owned and (turn.has_begun or not turn.is_submitted):
+                await self.look(turn.id)
 
     async def wait(self, id: str, until: Callable[[StoredTurn], bool]) -> StoredTurn | None:
         """Wait until the turn meets a condition, or has ended."""
@@ -67,7 +87,8 @@ class Tracker:
                     if not self._is_polling:
                         self._is_polling = True
                         Context().run(self._tasks.spawn, self._poll)
-                    with self._counting(-1):
+                    # A turn whose tool waits here must not keep the awaited one from running.
+                    with self._counting(-1), Waits.current().stepping_aside():
                         await alarm.wait()
             finally:
                 self._seen.pop(alarm, None)
@@ -104,6 +125,7 @@ class Tracker:
 
     async def steer(self, id: str, text: str) -> bool:
         self._require_open()
+        text = self._secrets.redact(text)
         with self._wakeups.alarm(id) as alarm:
             if (
                 not await self.look(id)
@@ -126,14 +148,14 @@ class Tracker:
                 return turn
         return None
 
-    async def submitted_ahead(self, session: str, id: str) -> StoredTurn | None:
-        """The submitted turn that must end before the turn `id`, which was not submitted, may run.
+    async def submitted_ahead(self, session: str, line: Collection[str]) -> StoredTurn | None:
+        """The submitted turn that must end before any of the turns in this host's `line` may run.
 
         With no worker, a turn that has not begun holds up nobody, since that wait might never end.
         """
         is_ahead = await self._store.hosts.has_worker()
         for turn in await self._turns.unended(session):
-            is_ahead = is_ahead and turn.id != id
+            is_ahead = is_ahead and turn.id not in line
             fresh = turn.is_submitted and (is_ahead or turn.has_begun) and await self.look(turn.id)
             if fresh and fresh.state != "ended":
                 return fresh
@@ -153,7 +175,7 @@ class Tracker:
         return "a free worker" if turn.is_submitted else "its session"
 
     async def take(self, id: str) -> "SavedTurn | None":
-        """Claim a turn and load it. The caller is shielded, or the claim could get lost."""
+        """Claim a turn and load it. If the caller were cancelled, the claim could get lost."""
         from harness_host.turns._saved import SavedTurn
 
         if (claim := await self._turns.take(id)) is None:
@@ -181,18 +203,20 @@ class Tracker:
     def disown(self, claim: Claim) -> None:
         """Give up a claim as soon as the store allows, so that the turn does not seem to run on."""
 
-        async def release() -> None:
-            pause = POLL_SECONDS
-            while True:
-                try:
-                    return await self._turns.release(claim, Changes())
-                except ClaimLostError:
-                    return None
-                except StorageError:
-                    await anyio.sleep(pause := min(2 * pause, _LONGEST_RETRY_SECONDS))
+        self._disowned.append(claim)
+        if len(self._disowned) == 1:
+            with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.
+                self._tasks.spawn(self._release_disowned)
 
-        with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.
-            self._tasks.spawn(release)
+    async def _release_disowned(self) -> None:
+        pause = POLL_SECONDS / 2
+        while self._disowned:
+            try:
+                with suppress(ClaimLostError):
+                    await self._turns.release(self._disowned[0], Changes())
+                self._disowned.popleft()
+            except StorageError:
+                await anyio.sleep(pause := min(2 * pause, _LONGEST_RETRY_SECONDS))
 
     @contextmanager
     def _counting(self, change: int) -> Iterator[None]:

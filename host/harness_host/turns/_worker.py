@@ -1,7 +1,6 @@
 """Taking submitted turns from the store, and running them."""
 
 import logging
-import os
 from collections.abc import Callable
 from functools import partial
 
@@ -14,10 +13,9 @@ from harness_host._handlers import Handlers
 from harness_host._spec import TurnSpec
 from harness_host.store._interface import WORK, SessionStore
 from harness_host.turns._life import State
-from harness_host.turns._prepare import Preparer
-from harness_host.turns._runner import Runner
 from harness_host.turns._saved import SavedTurn
 from harness_host.turns._scheduler import Scheduler
+from harness_host.turns._submitted import SubmittedRunner
 from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import Wakeups
 from harness_protocol import HostError
@@ -27,15 +25,16 @@ _IDLE_POLL_SECONDS = 0.5
 _RETRY_SECONDS = 1
 _LEFT_SECONDS = 30  # An MCP server, and so a tool, can come back.
 _OWN_FIELDS = ("agent", "channel", "runtime", "workspace", "access", "instructions", "thinking")
+_PINNED = ("agent", "model", "runtime", "workspace", "access")
 
 log = logging.getLogger("harness_host")
 
 
 class Worker:
-    """One call of `Host.work`. A turn that waits for a person does not count against `concurrency`.
+    """One call of `Host.work`. A turn that waits for a person or a turn uses no `concurrency`.
 
     `defaults` and `handlers` hold the host's own options. The first fills the gaps in each turn's
-    spec. `select` raises if no runtime can be selected for a spec.
+    spec.
     """
 
     def __init__(
@@ -44,20 +43,18 @@ class Worker:
         concurrency: int,
         defaults: TurnSpec,
         handlers: Handlers,
-        new_runner: Callable[[SavedTurn, TurnSpec, Handlers], Runner],
-        select: Callable[[TurnSpec], object],
+        new_runner: Callable[[SavedTurn, TurnSpec, Handlers], SubmittedRunner],
         store: SessionStore,
         scheduler: Scheduler,
         tracker: Tracker,
-        preparer: Preparer,
         wakeups: Wakeups,
         background: Background,
     ) -> None:
         self._concurrency, self._defaults, self._handlers = concurrency, defaults, handlers
-        self._new_runner, self._select, self._preparer = new_runner, select, preparer
+        self._new_runner = new_runner
         self._store, self._scheduler, self._tracker = store, scheduler, tracker
         self._wakeups, self._background = wakeups, background
-        self._taken: dict[str, Runner | None] = {}
+        self._taken: dict[str, SubmittedRunner | None] = {}
         self._left_until: dict[str, float] = {}
         self._problem: str | None = None
 
@@ -80,7 +77,7 @@ class Worker:
                 await alarm.wait(_IDLE_POLL_SECONDS)
 
     async def _take_turns(self) -> None:
-        busy = sum(runner is None or not runner.requests.open for runner in self._taken.values())
+        busy = sum(runner is None or not runner.is_aside for runner in self._taken.values())
         if busy >= self._concurrency:
             return
         now = anyio.current_time()
@@ -97,7 +94,9 @@ class Worker:
                 runner = self._taken[id] = await self._start(id)
             if runner is not None:
                 await runner.wait_for(State.ENDED)
-                if not runner.writer.is_done:
+                if runner.obstacle is not None:
+                    self._give_up(id, runner.obstacle)
+                elif not runner.writer.is_done:
                     self._leave(id, _RETRY_SECONDS)
             self._problem = None
         except Exception as error:
@@ -107,26 +106,21 @@ class Worker:
             del self._taken[id]
             self._wakeups.wake(WORK)
 
-    async def _start(self, id: str) -> Runner | None:
+    async def _start(self, id: str) -> SubmittedRunner | None:
         if (turn := await self._tracker.take(id)) is None:
             return None
         obstacle = None
         try:
-            if not turn.must_end:
-                spec = self._spec_of(turn)
-                obstacle = await self._obstacle(turn, spec)
-                if obstacle is None and self._scheduler.takes_turns:
-                    runner = self._new_runner(turn, spec, self._handlers)
-                    self._scheduler.start(runner)
-                    return runner
+            if self._scheduler.takes_turns and not turn.must_end:
+                runner = self._new_runner(turn, self._spec_of(turn), self._handlers)
+                self._scheduler.start(runner)
+                return runner
         except msgspec.DecodeError as error:
             obstacle = f"cannot read its options, which a later release may have stored: {error}"
+            self._give_up(id, obstacle)
         except BaseException:
             self._tracker.disown(turn.claim)
             raise
-        if obstacle is not None:
-            self._leave(id, _LEFT_SECONDS)
-            log.warning("turn %s is left to another worker, because this one %s", id, obstacle)
         await self._tracker.hand_back(turn, obstacle)
         return None
 
@@ -141,27 +135,13 @@ class Worker:
             images=message.media,
             default_model=spec.default_model or own.model,
         )
-        if not turn.saved.requests:
-            return spec
         # What a person has approved was meant for that place, and for those rights.
-        return replace(
-            spec, model=progress.model, workspace=progress.workspace, access=progress.access
-        )
+        pinned = {name: getattr(progress, name) for name in _PINNED if turn.saved.requests}
+        return replace(spec, **pinned)
 
-    async def _obstacle(self, turn: SavedTurn, spec: TurnSpec) -> str | None:
-        """Why this worker cannot go on with a parked turn. Failing it would waste the answers."""
-        requests = turn.saved.requests
-        if not requests or any(request.answer is None for request in requests):
-            return None
-        if not os.path.isdir(spec.workspace or ""):
-            return f"lacks the workspace {spec.workspace}"
-        needed = {r.approval.tool for r in requests if r.approval and r.can_run and r.answer}
-        try:
-            self._select(spec)
-            missing = needed and needed - (await self._preparer.tools(self._handlers.tools)).keys()
-        except HostError as error:
-            return f"cannot run it: {error}"
-        return f"lacks the tool {', '.join(sorted(missing))}" if missing else None
+    def _give_up(self, id: str, obstacle: str) -> None:
+        self._leave(id, _LEFT_SECONDS)
+        log.warning("turn %s is left to another worker, because this one %s", id, obstacle)
 
     def _leave(self, id: str, seconds: float) -> None:
         self._left_until[id] = anyio.current_time() + seconds

@@ -65,7 +65,7 @@ class TurnWriter:
         self.is_done = False  # The store knows that we have let go of the turn.
         self.is_submitted = turn is not None and turn.is_submitted
         self.patient_until = math.inf if self.is_submitted else -math.inf
-        self.has_acted = self.was_cleared = False
+        self.has_acted = self.was_cleared = self._has_failed = False
         self._entries: dict[int, Entry] = {}
         self._changes = Changes()
         self._stored_as_denied: set[int] = set()
@@ -74,6 +74,13 @@ class TurnWriter:
         self._due_at, self._rested_at, self._burst_ends_at = math.inf, -math.inf, -math.inf
         if turn is not None:
             events.on_event = partial(self._write_within, _EVENT_GAP_SECONDS)
+
+    @property
+    def stray_claim(self) -> Claim | None:
+        """The claim that we may still have after the turn is over, because a write failed."""
+        if self.turn is None or self.is_done:
+            return None
+        return self.claim or (self.turn.first_claim if self._has_failed else None)
 
     def open(self, claim: Claim) -> None:
         self.claim, self.is_open = claim, True
@@ -170,11 +177,11 @@ class TurnWriter:
         """Try again after `end` has failed. This can be cancelled."""
         await self._write(self._ending(ending, last_event, bindings), is_last=True)
 
-    async def release(self, **changes: Any) -> None:
+    async def release(self, reason: str | None) -> None:
         """Store all that is unwritten, and leave the turn to a later worker."""
-        self.put(within=math.inf, **changes)
         if claim := self._close():
-            await self._insist(partial(self._store.turns.release, claim), is_last=True)
+            release = partial(self._store.turns.release, claim, reason=reason)
+            await self._insist(release, is_last=True)
 
     def mask_unwritten(self) -> None:
         """Mask secrets now in what will be written after the turn has let go of its own."""
@@ -211,6 +218,7 @@ class TurnWriter:
                 with self._store.insisting(self._is_hurried):
                     return await self._write(write, is_last)
             except StorageError:
+                self._has_failed = True
                 is_patient = anyio.current_time() < self.patient_until
                 waits = is_patient and (is_last or not self._stopper.stopped)
                 if self.is_done or not (waits and self._store.is_locked):

@@ -19,7 +19,7 @@ _LISTED_SECONDS = 0.05  # The folder also has a file for each running turn, so i
 _HAS_SOCKETS = sys.platform == "linux"
 
 
-class Hosts:
+class SqliteHosts:
     """A host is alive while it holds the lock on its file, which the kernel frees when it dies.
 
     After a commit, it sends the topics to the socket of each other host. That does not reach a host

@@ -9,10 +9,10 @@ import msgspec
 from harness_host.store._interface import MAIL, WORK
 from harness_host.store._sqlite import _requests, _writing
 from harness_host.store._sqlite._database import Database
-from harness_host.store._sqlite._hosts import Hosts
+from harness_host.store._sqlite._hosts import SqliteHosts
 from harness_host.store._sqlite._slots import data_in, put
 from harness_host.store._sqlite._states import IsAlive
-from harness_host.store._sqlite._turns import Turns
+from harness_host.store._sqlite._turns import SqliteTurns
 from harness_host.store._turn_records import Answer, Changes, Claim, Mail, Request
 
 _SESSIONS = "CROSS JOIN sessions ON sessions.id = session AND key IS NOT NULL"
@@ -20,10 +20,12 @@ _REQUESTS = f"requests CROSS JOIN states USING (place) {_SESSIONS}"
 _UNENDED = f"states {_SESSIONS} WHERE states.id = ? AND state != 'ended'"
 
 
-class Inbox:
+class SqliteInbox:
     """Stores what is sent to a turn, and then wakes whoever may be waiting for it."""
 
-    def __init__(self, main: Database, browsing: Database, turns: Turns, hosts: Hosts) -> None:
+    def __init__(
+        self, main: Database, browsing: Database, turns: SqliteTurns, hosts: SqliteHosts
+    ) -> None:
         self._main, self._browsing, self._turns, self._hosts = main, browsing, turns, hosts
 
     async def interrupt(self, id: str) -> None:
@@ -54,10 +56,9 @@ class Inbox:
         self, claim: Claim, ids: Sequence[str], changes: Changes
     ) -> dict[str, Answer]:
         commit = await self._turns.prepare(claim, changes)
-        answers, had_secret = await self._main.write(_take_answers, claim, ids, commit)
+        answers, leftover = await self._main.write(_take_answers, claim, ids, commit)
         self._hosts.notify(claim.id)
-        if had_secret:
-            await self._turns.erase_secret()
+        await self._turns.erase_secret(leftover)
         return answers
 
     async def mail(self) -> Mail:
@@ -141,9 +142,9 @@ def _answer(db: Connection, id: str, answer: bytes, is_alive: IsAlive) -> str | 
 
 def _take_answers(
     db: Connection, claim: Claim, ids: Sequence[str], commit: _writing.Commit
-) -> tuple[dict[str, Answer], bool]:
+) -> tuple[dict[str, Answer], int | None]:
     found = _writing.write(db, claim, commit)
-    return _requests.take_answers(db, found.place, ids) if found else ({}, False)
+    return _requests.take_answers(db, found.place, ids) if found else ({}, None)
 
 
 def _mail(db: Connection, owner: str) -> Mail:

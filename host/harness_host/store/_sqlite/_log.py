@@ -24,6 +24,7 @@ from harness_protocol.events import AnyEvent
 
 _PAGE_BYTES = 1 << 20
 _STEP_ROWS = 256
+_LEAST_COST = 1 << 12  # The bytes that dropping a row counts for, at least.
 _DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
 _TURN = """SELECT place, state = 'ended', last_seq
            FROM states CROSS JOIN sessions ON sessions.id = session AND key IS NOT NULL
@@ -130,17 +131,19 @@ def next_with_deltas(db: Connection, ended_before: datetime) -> int | None:
 
 def drop_deltas(db: Connection, place: int | None, ended_before: datetime) -> None:
     """Drop a bounded part of the deltas of that turn, and of those that ended after it."""
-    room = 2 * PIECE
+    room = _STEP_ROWS * _LEAST_COST
     while place is not None:
         rows = db.execute(
-            "SELECT id, size FROM events WHERE place = ? AND deltas LIMIT ?", [place, _STEP_ROWS]
+            "SELECT seq, sum(size) FROM events WHERE place = ? AND deltas GROUP BY seq LIMIT ?",
+            [place, _STEP_ROWS],
         ).fetchall()
-        for id, size in rows or [(0, 0)]:
-            db.execute("DELETE FROM events WHERE id = ?", [id])
-            if (room := room - max(size, 2 * PIECE // _STEP_ROWS)) <= 0:
+        for seq, size in rows:  # The rows of one number go together, as none can be read alone.
+            db.execute("DELETE FROM events WHERE place = ? AND seq = ?", [place, seq])
+            if (room := room - max(size, _LEAST_COST)) <= 0:
                 return
         db.execute("UPDATE states SET trimmed = 1 WHERE place = ?", [place])
-        place = next_with_deltas(db, ended_before)
+        room -= _LEAST_COST
+        place = next_with_deltas(db, ended_before) if room > 0 else None
 
 
 def _kind(event: AnyEvent) -> tuple[bool, bool]:

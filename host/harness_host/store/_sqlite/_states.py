@@ -145,8 +145,11 @@ def unended(db: Connection, key: str | None, limit: int, is_alive: IsAlive) -> l
 
 def ready(db: Connection, limit: int, skip: Collection[str], is_alive: IsAlive) -> list[StoredTurn]:
     where = """state IN ('new', 'queued', 'running') AND (begun OR NOT EXISTS (
-                   SELECT 1 FROM states AS earlier WHERE earlier.session = states.session
-                   AND earlier.state != 'ended' AND earlier.place < states.place
+                   SELECT 1 FROM states AS other WHERE other.session = states.session
+                   AND other.state != 'ended' AND other.place < states.place
+               ) AND NOT EXISTS (
+                   SELECT 1 FROM states AS other WHERE other.session = states.session
+                   AND other.state != 'ended' AND other.begun
                ))"""
     with closing(_select(db, where, [], is_alive)) as turns:
         return list(islice((t for t in turns if not (t.is_owned or t.id in skip)), limit))
@@ -157,22 +160,22 @@ def _select(
 ) -> Generator[StoredTurn, None, None]:
     is_alive = cache(is_alive)
     rows = db.execute(
-        f"""SELECT states.id, key, place, state, owner, submitted, interrupted, begun, acted, fence,
-                   last_seq, ({_REQUESTS}), ({_REQUESTS} AND requests.state = 'open'),
+        f"""SELECT states.id, key, state, owner, submitted, interrupted, begun, acted, fence,
+                   last_seq, ({_REQUESTS} AND requests.state = 'open'),
                    ({_REQUESTS} AND requests.state = 'answered'), turns.model, turns.runtime,
                    terms, reason
             FROM {_LIVE} WHERE {where} ORDER BY place""",
         values,
     )
     with closing(rows):
-        for id, key, place, state, owner, submitted, interrupted, begun, acted, *rest in rows:
-            fence, last_seq, requests, unanswered, answered, model, runtime, terms, reason = rest
+        for id, key, state, owner, submitted, interrupted, begun, acted, *rest in rows:
+            fence, last_seq, unanswered, answered, model, runtime, terms, reason = rest
             is_owned = is_alive(owner)
             yield StoredTurn(
                 id=id,
                 session=key,
-                place=place,
                 state=_public_state(state, is_owned=is_owned, waits=bool(unanswered)),
+                is_new=state == "new",
                 is_submitted=bool(submitted),
                 is_owned=is_owned,
                 is_interrupted=bool(interrupted),
@@ -180,7 +183,6 @@ def _select(
                 has_acted=bool(acted),
                 fence=fence,
                 last_seq=last_seq,
-                requests=requests,
                 open_requests=unanswered,
                 answered_requests=answered,
                 model=model,

@@ -19,11 +19,11 @@ from harness_host.store._records import (
 from harness_host.store._sqlite import _erasing, _reading, _writing
 from harness_host.store._sqlite._content import spaced
 from harness_host.store._sqlite._database import Database
-from harness_host.store._sqlite._hosts import Hosts
-from harness_host.store._sqlite._inbox import Inbox
+from harness_host.store._sqlite._hosts import SqliteHosts
+from harness_host.store._sqlite._inbox import SqliteInbox
 from harness_host.store._sqlite._lease import Leases
 from harness_host.store._sqlite._steps import Steps
-from harness_host.store._sqlite._turns import Turns
+from harness_host.store._sqlite._turns import SqliteTurns
 from harness_host.store._words import match_query
 from harness_protocol import Binding, TokenUsage
 
@@ -34,12 +34,12 @@ class SqliteStore:
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "sessions.db"
         self.location = str(self.path)
-        self.leases, self.hosts = Leases(state_dir), Hosts(state_dir)
+        self.leases, self.hosts = Leases(state_dir), SqliteHosts(state_dir)
         # Two connections, so that a slow search or a long transcript holds up no turn.
         self._main, self._browsing = Database(self.path), Database(self.path)
         self._steps = Steps(self._main)
-        self.turns = Turns(self.path, self._main, self._browsing, self._steps, self.hosts)
-        self.inbox = Inbox(self._main, self._browsing, self.turns, self.hosts)
+        self.turns = SqliteTurns(self.path, self._main, self._browsing, self._steps, self.hosts)
+        self.inbox = SqliteInbox(self._main, self._browsing, self.turns, self.hosts)
 
     @property
     def is_locked(self) -> bool:

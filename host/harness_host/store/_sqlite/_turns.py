@@ -1,8 +1,8 @@
 """The SQLite store's operations on turns. The interface's `Turns` says what each must do."""
 
-import logging
 import sys
 from collections.abc import Collection
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from harness_host.store._interface import WORK
 from harness_host.store._records import SessionState
-from harness_host.store._sqlite import _log, _states, _writing
+from harness_host.store._sqlite import _erasing, _log, _states, _writing
 from harness_host.store._sqlite._connection import require_room
 from harness_host.store._sqlite._content import batches, is_small, pack
 from harness_host.store._sqlite._database import Database
-from harness_host.store._sqlite._hosts import Hosts
+from harness_host.store._sqlite._hosts import SqliteHosts
 from harness_host.store._sqlite._steps import Steps
 from harness_host.store._sqlite._writing import Commit
 from harness_host.store._turn_records import (
@@ -32,14 +32,12 @@ from harness_protocol.errors import StorageError
 
 _LOG_ROOM_BYTES = 6 << 20  # What the log grows to before SQLite copies it to the database.
 
-log = logging.getLogger("harness_host")
 
-
-class Turns:
+class SqliteTurns:
     """Turns each operation into commits. Whatever is large is written ahead, in steps."""
 
     def __init__(
-        self, path: Path, main: Database, browsing: Database, steps: Steps, hosts: Hosts
+        self, path: Path, main: Database, browsing: Database, steps: Steps, hosts: SqliteHosts
     ) -> None:
         self._path, self._main, self._browsing = path, main, browsing
         self._steps, self._hosts = steps, hosts
@@ -49,20 +47,19 @@ class Turns:
         if is_small(entries):
             return await self._main.write(_writing.add, turn, owner, pack(entries))
         claim = await self._main.write(_writing.add, turn, owner, {})
-        try:
-            await self._put_large_entries(claim, entries)
-        except StorageError:
-            await self._main.write(_writing.take_back, claim)
-            raise
+        await self._put_large_entries(claim, entries)
         return claim
 
     async def submit(
         self, turn: NewTurn, claim: Claim | None, entries: Entries, spec: bytes
     ) -> None:
-        if claim is None and not is_small(entries):
-            claim, entries = await self.add(turn, entries), {}
-        commit = await self.prepare(claim, Changes(entries=entries))
-        await self._main.write(_writing.submit, turn, claim, commit, spec)
+        while True:
+            if claim is None and not is_small(entries):
+                claim = await self.add(turn, {})
+            commit = await self.prepare(claim, Changes(entries=entries))
+            if await self._main.write(_writing.submit, turn, claim, commit, spec):
+                break
+            claim = None  # The session was deleted meanwhile, so the turn begins a new one.
         self._hosts.notify(WORK)
 
     async def begin(
@@ -92,10 +89,9 @@ class Turns:
 
     async def end(self, claim: Claim, changes: Changes, ending: Ending) -> bool:
         commit = await self.prepare(claim, changes)
-        is_current, had_secret = await self._main.write(_writing.end, claim, commit, ending)
+        is_current, leftover = await self._main.write(_writing.end, claim, commit, ending)
         self._hosts.notify(claim.id, WORK)
-        if had_secret:
-            await self.erase_secret()
+        await self.erase_secret(leftover)
         return is_current
 
     async def release(self, claim: Claim, changes: Changes, reason: str | None = None) -> None:
@@ -137,10 +133,11 @@ class Turns:
         """The present claim on a turn that has not ended, whoever has it."""
         return await self._main.read(_states.claim_of, number)
 
-    async def erase_secret(self) -> None:
+    async def erase_secret(self, leftover: int | None) -> None:
         """Take a secret answer, whose row is gone, out of the write-ahead log too."""
-        if not await self._steps.empty_log():
-            log.warning("a reader keeps a secret answer in the log of %s for now", self._path)
+        with suppress(StorageError):  # The leftover stays, for a later try.
+            if leftover is not None and await self._steps.empty_log():
+                await self._main.write(_erasing.forget, leftover)
 
     async def prepare(self, claim: Claim | None, changes: Changes) -> Commit:
         """Encode changes for one commit. Only with a claim may they be large."""

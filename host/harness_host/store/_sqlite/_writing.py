@@ -52,21 +52,18 @@ def add(db: Connection, turn: NewTurn, owner: str | None, rows: Rows) -> Claim:
     return Claim(turn.session, turn.id, number, 0)
 
 
-def take_back(db: Connection, claim: Claim) -> None:
-    """Undo `add`."""
-    if held(db, claim):
-        db.execute("DELETE FROM turns WHERE number = ?", [claim.number])
-
-
-def submit(db: Connection, turn: NewTurn, claim: Claim | None, commit: Commit, spec: bytes) -> None:
-    if claim is None or not held(db, claim):
-        claim = add(db, turn, None, {})
+def submit(db: Connection, turn: NewTurn, claim: Claim | None, commit: Commit, spec: bytes) -> bool:
+    """Returns False if the turn was stored, but its session has been deleted since."""
+    if claim is not None and not held(db, claim):
+        return False
+    claim = claim or add(db, turn, None, {})
     _insert_entries(db, claim.number, commit.entries)
     db.execute(
         """UPDATE states SET state = 'queued', submitted = 1, spec = ?, owner = NULL,
            fence = fence + 1 WHERE turn = ?""",
         [put(db, spec), claim.number],
     )
+    return True
 
 
 def begin(
@@ -126,11 +123,11 @@ def release(db: Connection, claim: Claim, commit: Commit, reason: str | None) ->
         )
 
 
-def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[bool, bool]:
-    """Returns whether the turn is in the current conversation, and whether a secret was erased."""
+def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[bool, int | None]:
+    """Returns whether the turn is in the current conversation, and what `close_all` does."""
     _apply(db, claim, found := held(db, claim), commit)
     if found is None:
-        return False, False
+        return False, None
     result = replace(ending.result, text="", media=(), output=None)  # The log holds these.
     # A submit that was cut short never gave its caller a turn, so the caller may try the key again.
     keeps_key = found.state != "new" or result.steered
@@ -154,7 +151,7 @@ def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[b
                WHERE id = ? AND last_turn = ?""",
             [result.model, result.runtime, _now(), found.session, claim.number],
         )
-    return found.is_current, found.has_mail and _requests.close_all(db, found.place)
+    return found.is_current, _requests.close_all(db, found.place) if found.has_mail else None
 
 
 def stage(
