@@ -99,7 +99,7 @@ def test_a_refund_survives_its_worker_and_runs_once(model, shop, home, runtime):
     assert (home / "refunds").read_text() == "7\n"
     assert [event for event in log_of(id) if event["seq"] > seen["seq"]] == rest
     assert [event["type"] for event in rest].count("turn_ended") == 1
-    assert log_of(id, "--after", rest[-1]["seq"]) == []
+    assert log_of(id, "--after", rest[-1]["seq"]) == log_of(id, "--after", 10**30) == []
     assert cli("turns", "attach", id).stdout == "It is refunded.\n"
 
 
@@ -180,7 +180,7 @@ def test_detach_refuses_the_flags_that_it_cannot_honour(flags):
         ("--approve", "ask"),
         ("--agent", "nobody"),
         ("--timeout", "-1"),
-        ("--model", "nowhere/m", "--runtime", "absent"),
+        ("--runtime", "absent"),
     ],
 )
 def test_a_worker_with_a_bad_flag_never_says_that_it_is_ready(model, flags):

@@ -1,6 +1,7 @@
 """`harness-host sessions` and its subcommands."""
 
 import shlex
+import sys
 from datetime import datetime, timedelta
 
 import click
@@ -23,7 +24,6 @@ from harness_host.cli._transcript import as_markdown, excerpt, local_time, print
 from harness_protocol.errors import InputError
 
 _PAGE = 50
-_MOST_LIMIT = 1 << 31
 
 _archived_option = click.option(
     "--archived", is_flag=True, help="Include what came before the last reset."
@@ -53,7 +53,7 @@ def command() -> None:
 @click.option("--prefix", metavar="TEXT", help="List only the keys that begin so.")
 @click.option(
     "--limit",
-    type=click.IntRange(1, _MOST_LIMIT),
+    type=click.IntRange(min=1),
     metavar="N",
     help=f"The size of a page. Default: {_PAGE}.",
 )
@@ -66,7 +66,7 @@ def list_sessions(
     """List a page of sessions, the one used last first."""
     if everything and limit:
         raise click.UsageError("Choose one of --all and --limit.")
-    size = None if everything else limit or _PAGE
+    size = None if everything else min(limit or _PAGE, sys.maxsize - 1)
 
     async def read(host: Host) -> list[SessionInfo]:
         last = None if after is None else await _find(host, after)

@@ -62,7 +62,7 @@ def show(id: str, as_json: bool) -> None:
 @click.argument("id")
 @click.option(
     "--after",
-    type=click.IntRange(0, sys.maxsize),
+    type=click.IntRange(min=0),
     default=0,
     metavar="SEQ",
     help="Begin after the event with this seq. Default: from the start.",

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +9,7 @@ import anyio
 import click
 
 from harness_host import DEFER, ApprovalRequest, Host, InputRequest
+from harness_host._api.arguments import check_count
 from harness_host._handlers import Defer
 from harness_host._spec import check_values
 from harness_host.cli._interrupts import Interrupts
@@ -51,7 +51,7 @@ _READY_LOOK_SECONDS = 0.005
 )
 @click.option(
     "--concurrency",
-    type=click.IntRange(1, sys.maxsize),
+    type=click.IntRange(min=1),
     default=16,
     metavar="N",
     help="The most turns to run at once. Default: 16.",
@@ -90,10 +90,11 @@ def command(
             **options,
         )
         # A mistyped flag would otherwise fail each turn that relies on it. The config's own model
-        # is not checked, because every turn may name another.
+        # need not be usable, because every turn may name another.
         check_values(options)
+        check_count(concurrency, "concurrency")
         host.config.agent(options["agent"])
-        if options["model"] is not None:
+        if options["model"] or options["runtime"]:
             host.select()
         # Not as a plugin, which the config's list of allowed plugins would turn off.
         host._registry.add_hook("agent_end", Handler("worker", news.turn_ended))
