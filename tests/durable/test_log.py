@@ -8,12 +8,14 @@ import anyio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import inspect
 
 from durable.support import client, kinds, log_of, on_disk, until, worker
 from harness_host import errors, events
 from harness_host.store._sqlite import _database, _hosts
-from harness_host.turns import _eraser, _event_log
-from harness_protocol import PlanStep, Secrets, TurnResult
+from harness_host.store._turn_records import Request
+from harness_host.turns import _eraser, _event_log, _masking
+from harness_protocol import Entry, PlanStep, Secrets, TurnResult
 from puppet import ABLE, Hold, Puppet, echo, emitting, host_of, of_type
 
 pytestmark = pytest.mark.anyio
@@ -128,6 +130,27 @@ async def test_no_event_stores_a_key(home):
         assert (await own.wait()).output == KEY
         assert (await host.turn(own.id)).result.output == "[redacted]"
         assert b"zebra" not in on_disk(home)
+
+
+def test_every_field_that_can_hold_text_is_masked_or_is_known_to_hold_only_a_name():
+    def fields(kind):
+        if isinstance(kind, inspect.StructType):
+            for field in kind.fields:
+                if list(fields(field.type)):
+                    yield field.name
+                    yield from fields(field.type) if field.name in _masking._RECORDS else ()
+        elif isinstance(kind, inspect.UnionType | inspect.CollectionType):
+            for inner in getattr(kind, "types", None) or [kind.item_type]:
+                yield from fields(inner)
+        elif isinstance(kind, inspect.StrType | inspect.DictType | inspect.AnyType):
+            yield ""
+
+    found = set(fields(inspect.type_info(events.AnyEvent)))
+    found |= {*fields(inspect.type_info(Entry)), *fields(inspect.type_info(Request))}
+    assert found - _masking._TEXTS - _masking._RECORDS == {
+        *("id", "item_id", "turn_id", "session", "name", "namespaced_name", "tool", "method"),
+        *("model", "runtime", "runtime_version", "media", "grants", "answer"),
+    }
 
 
 async def test_a_key_that_is_split_between_two_commits_is_masked(home):

@@ -47,10 +47,12 @@ async def test_every_turn_of_format_1_has_a_handle_a_result_and_an_end():
 
 
 async def test_a_session_of_format_1_is_paged_and_takes_submitted_turns():
-    async with worker(echo) as host:
+    async with client() as host:
         (row,) = await host.sessions()
         assert await host.sessions(after=row) == []
-        result = await (await host.session("acme:42").submit("and now?")).wait()
+        turn = await host.session("acme:42").submit("and now?", if_busy="reject")
+        async with worker(echo):
+            result = await turn.wait()
     assert (result.text, result.thread) == ("re: and now?", "resumed")
 
 

@@ -1,5 +1,8 @@
 """Requests that are answered from elsewhere, and turns that are parked while they wait."""
 
+import sqlite3
+from contextlib import closing
+
 import anyio
 import pytest
 from msgspec.structs import replace
@@ -353,6 +356,21 @@ async def test_a_secret_answer_reaches_the_harness_and_is_not_left_on_disk(park,
         assert "[redacted]" in (await turn.wait()).text
         assert b"zebra" not in on_disk(home)
     assert ("zebra-4711" in puppet.attempts[-1].prompt) == (not park)
+
+
+@pytest.mark.slow
+async def test_a_secret_answer_that_a_reader_keeps_in_the_log_is_erased_later(deferring, home):
+    async with worker(asking(PIN), **deferring) as host:
+        asked = await until(turn := await host.session("s").submit("hi"), events.InputRequested)
+        with closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None)) as db:
+            db.execute("BEGIN")
+            db.execute("SELECT * FROM sessions").fetchall()
+            await host.answer(asked.id, "zebra-4711")
+            await turn.wait()
+            assert (await host._store.leftovers()).deleted
+        while (await host._store.leftovers()).deleted:
+            pass
+        assert b"zebra" not in on_disk(home)
 
 
 async def test_a_secret_answer_goes_with_a_turn_that_is_interrupted(deferring, home):

@@ -212,6 +212,17 @@ async def test_only_the_deltas_of_turns_that_ended_before_a_time_are_dropped(sto
     assert [len(await whole_log(store, id)) for id in ("old", "new", "running")] == [301, 601, 600]
 
 
+async def test_a_log_can_be_read_while_its_deltas_are_dropped(store):
+    async def drop():
+        await store.turns.drop_deltas(datetime.now(UTC))
+
+    await end(store, await begin(store, "a", events=[events.TextDelta("m", HUGE)]), after=1)
+    async with anyio.create_task_group() as group:
+        group.start_soon(drop)
+        while len(log := await whole_log(store, "a")) > 1:
+            assert len(log[0][1].text) == len(HUGE)
+
+
 async def test_an_idempotency_key_lasts_as_long_as_its_session(store):
     await submit(store, "a", idempotency="k", digest="one")
     await end(store, await work_on(store, "a"))
