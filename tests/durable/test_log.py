@@ -15,7 +15,7 @@ from harness_host import errors, events
 from harness_host.store._sqlite import _database, _hosts
 from harness_host.store._turn_records import Request
 from harness_host.turns import _eraser, _event_log, _masking
-from harness_protocol import Entry, PlanStep, Secrets, TurnResult
+from harness_protocol import Binding, Entry, PlanStep, Secrets, TurnResult
 from puppet import ABLE, Hold, Puppet, echo, emitting, host_of, of_type
 
 pytestmark = pytest.mark.anyio
@@ -269,3 +269,19 @@ async def test_a_submitted_turn_outwaits_a_locked_store(when, home, gave_up):
                     await gave_up()
                 db.execute("ROLLBACK")
                 assert (await turn.wait()).text == "re: hi"
+
+
+async def test_a_turn_that_is_stopped_while_it_waits_for_the_lock_does_not_fail(home, gave_up):
+    async def play(attempt, host):
+        db.execute("BEGIN IMMEDIATE")
+        await host.bind(Binding("another thread"))
+
+    async with client() as web:
+        turn = await web.session("s").submit("hi")
+        with closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None)) as db:
+            async with worker(play) as host, anyio.create_task_group() as group:
+                await gave_up()
+                group.start_soon(host.aclose)
+                await gave_up()
+                db.execute("ROLLBACK")
+        assert (await turn.wait()).status == "interrupted"

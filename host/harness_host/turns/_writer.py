@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 from msgspec.structs import replace
 
 from harness_host.selection._selector import Selection
@@ -222,6 +223,8 @@ class TurnWriter:
                 is_patient = anyio.current_time() < self.patient_until
                 waits = is_patient and (is_last or not self._stopper.stopped)
                 if self.is_done or not (waits and self._store.is_locked):
+                    if self.is_submitted:  # If it was stopped, that is why it ends, not the lock.
+                        await anyio.lowlevel.checkpoint_if_cancelled()
                     raise
 
     async def _write(self, write: Callable[[Changes], Awaitable[T]], is_last: bool = False) -> T:
