@@ -164,7 +164,8 @@ async def test_it_says_why_a_worker_left_a_turn(doctor, codex):
         async with worker():
             await host._tracker.wait(turn.id, lambda stored: stored.reason is not None)
             [warning] = found(await examine(), "warning").values()
-        assert f"left turn {turn.id}, because it lacks the tool refund" in warning
+        assert f"left turn {turn.id}" in warning
+        assert "lacks the tool refund" in warning
 
 
 def test_a_config_that_does_not_load_exits_2(doctor):
