@@ -19,7 +19,9 @@ from benchmarks.real_soak.supervisor import COMMANDS
 def main() -> None:
     parser = new_parser(__package__, __doc__, sessions=24, turns=500)
     parser.add_argument("--workers", type=int, default=3, help="how many run at once")
-    parser.add_argument("--gap", type=float, default=3, help="mean seconds between two faults")
+    parser.add_argument(
+        "--gap", type=float, default=6, help="mean turns from one fault to the next"
+    )
     args = parse_arguments(parser)
     if args.workers < 1 or not args.gap > 0:
         parser.error("--workers and --gap must be more than 0")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from benchmarks.real_soak.durable.ledger import INSPECTOR, Ledger, Story
+from benchmarks.real_soak.durable.ledger import INSPECTOR, Ledger, Life, Story
 from benchmarks.real_soak.durable.plan import Call
 from benchmarks.real_soak.durable.records import Saw
 from benchmarks.real_soak.words import answer_to, word, words_in
@@ -46,14 +46,15 @@ def ends_once(ledger: Ledger, story: Story) -> Iterator[str]:
 
 
 def ends_for_a_reason(ledger: Ledger, story: Story) -> Iterator[str]:
-    """A freeze excuses nothing, and neither does a fault of another worker."""
     worker = story.runs[-1].worker if story.runs else None
     match story.outcome:
         case "completed":
             if story.result.text != answer_to(story.job):
                 yield f"its answer is {story.result.text!r}"
         case "crashed":
-            if not (worker and worker.first("kill") < story.end):
+            if not (
+                worker and (worker.first("kill") < story.end or _left_locked_out(ledger, worker))
+            ):
                 yield "it ended as crashed, though its worker was not killed"
             elif story.result.replay_safe:
                 yield "it was safe to replay, yet it ended as crashed"
@@ -63,6 +64,14 @@ def ends_for_a_reason(ledger: Ledger, story: Story) -> Iterator[str]:
                 yield "it was interrupted, though nobody had asked and no drain had run out"
         case kind if kind != "lost":
             yield f"it failed as {kind}"
+
+
+def _left_locked_out(ledger: Ledger, worker: Life) -> bool:
+    """Whether a worker closed without its last writes, because a freeze outlasted its patience."""
+    gave_up = worker.first("drain") + worker.drain + STORE_LOCK_SECONDS
+    if not any(fault.kind == "drain" and gave_up < fault.until for fault in worker.faults):
+        return False
+    return any(freeze.at < gave_up < freeze.until for freeze in ledger.freezes())
 
 
 def runs_once(ledger: Ledger, story: Story) -> Iterator[str]:
@@ -215,7 +224,7 @@ def leaves_no_process(ledger: Ledger) -> Iterator[str]:
 
 
 def waits_only_for_a_freeze(ledger: Ledger) -> Iterator[str]:
-    freezes = [fault for _, fault in ledger.faults() if fault.kind.startswith("freeze")]
+    freezes = ledger.freezes()
     for client, at in ledger.lockouts:
         if not any(freeze.at < at < freeze.until + STORE_LOCK_SECONDS for freeze in freezes):
             yield f"at {at:.3f}, {client} was locked out, though no worker was frozen"

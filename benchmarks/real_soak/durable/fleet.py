@@ -41,6 +41,8 @@ class Fleet:
 
     async def torment(self, blows: Iterable[Blow]) -> None:
         for blow in blows:
+            while len(self._ledger.ended) < blow.turns:
+                await anyio.sleep(0.05)
             await anyio.sleep(blow.pause)
             while not (well := self._well()):
                 await anyio.sleep(0.05)
@@ -67,7 +69,13 @@ class Fleet:
         setup = replace(self._setup, name=life.name, loop=loop, drain=life.drain)
         async with open_member("worker", setup) as member:
             self._running[life.name] = member
-            status = await member.listen(partial(self._ledger.add, life.name))
+            try:
+                status = await member.listen(partial(self._ledger.add, life.name))
+            except anyio.get_cancelled_exc_class():  # The run is given up, so its turns will crash.
+                life.faults.append(Fault("kill", time.time()))
+                for fault in life.faults:
+                    fault.until = min(fault.until, time.time())
+                raise
         del self._running[life.name]
         if not member.ready.is_set():
             raise GivenUp(f"{life.name} could not start")

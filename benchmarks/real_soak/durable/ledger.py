@@ -125,6 +125,8 @@ class Ledger:
     def __init__(self, plan: list[list[Job]]) -> None:
         self.sessions = [[Story(job) for job in jobs] for jobs in plan]
         self.stories = {story.job.id: story for stories in self.sessions for story in stories}
+        self.ended: set[str] = set()
+        """The jobs whose end a reader has seen."""
         self.lives: dict[str, Life] = {}
         self.lockouts: list[tuple[str, float]] = []
         self.survivors: list[str] = []
@@ -142,6 +144,9 @@ class Ledger:
     def faults(self) -> list[tuple[Life, Fault]]:
         return [(life, fault) for life in self.lives.values() for fault in life.faults]
 
+    def freezes(self) -> list[Fault]:
+        return [fault for _, fault in self.faults() if fault.kind.startswith("freeze")]
+
     def add(self, sender: str, record: records.AnyRecord) -> None:
         match record:
             case records.Raised(traceback):
@@ -154,8 +159,10 @@ class Ledger:
             case records.Took(turn_id):
                 self._runs[turn_id].append(Run(record.at, self.lives[sender]))
                 self._runs[turn_id].sort(key=lambda run: run.at)
-            case records.Saw(job):
+            case records.Saw(job, _, event):
                 self.stories[job].logs[sender].append(record)
+                if isinstance(event, events.TurnEnded):
+                    self.ended.add(job)
             case records.Answered(job):
                 self.stories[job].answers.append(record)
             case records.Interrupting(job):

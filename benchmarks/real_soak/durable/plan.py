@@ -73,9 +73,13 @@ class Job(Act, frozen=True):
 
 
 class Blow(NamedTuple):
-    """A fault that comes `pause` seconds after the one before. A freeze lasts for `seconds`."""
+    """A fault that comes `pause` seconds after so many `turns` have ended, in all.
+
+    Faults by the clock would leave a slow machine no time for turns. A freeze lasts for `seconds`.
+    """
 
     kind: str
+    turns: float
     pause: float
     victim: float
     """From 0 to 1: which of the workers that are well."""
@@ -95,13 +99,14 @@ def make_plan(sessions: int, turns: int, runtimes: Sequence[str], seed: int) -> 
 
 
 def blows(seed: int, gap: float) -> Iterator[Blow]:
-    """Faults without end, `gap` seconds apart on average. Each dozen has every kind."""
-    chance = random.Random(seed)
+    """Faults without end, `gap` turns apart on average. Each dozen has every kind."""
+    chance, turns = random.Random(seed), 0.0
     while True:
         for kind in draw_kinds(FAULTS, 12, chance):
             # The longer freezes outlast the 5 s for which a write waits for the store's lock.
             seconds = chance.uniform(5.5, 8) if "commit" in kind else chance.uniform(0.2, 8)
-            yield Blow(kind, chance.uniform(0, 2 * gap), chance.random(), seconds)
+            yield Blow(kind, turns, chance.uniform(0, 1), chance.random(), seconds)
+            turns += chance.uniform(0, 2 * gap)
 
 
 def _draw_job(act: Act, chance: random.Random) -> Job:

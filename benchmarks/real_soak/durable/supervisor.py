@@ -1,6 +1,5 @@
 """Has the clients play the plan against the fleet, and gathers the evidence in the ledger."""
 
-import math
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -23,7 +22,7 @@ from benchmarks.real_soak.supervisor import ORPHAN_SECONDS, host_config
 SUBMITTERS = ("submitter-0", "submitter-1")
 DESKS = ("desk-0", "desk-1")
 READERS = ("reader", RESTLESS)
-# No single wait of the soak should come near this, so it only tells a wait from a hang.
+# Overload may make turns wait, so this is only meant to tell a wait from a hang.
 HANG_SECONDS = 120
 
 
@@ -99,7 +98,7 @@ class Supervisor:
                     await self._wait_end(stories[job.number - job.lead])
                 for name in SUBMITTERS[: 2 if job.repeat == "at once" else 1]:
                     await self._give(name, records.Submit(job))
-                await _until(lambda s=story: s.submitted, f"{job.id} was never submitted")
+                await self._until(lambda s=story: s.submitted, f"{job.id} was never submitted")
                 group.start_soon(self._see_through, story)
 
     async def _see_through(self, story: Story) -> None:
@@ -116,7 +115,7 @@ class Supervisor:
             await self._give(SUBMITTERS[1], records.Submit(job))
 
     async def _wait_end(self, story: Story) -> None:
-        await _until(lambda: story.end < math.inf, f"{story.job.id} never ended")
+        await self._until(lambda: story.job.id in self._ledger.ended, f"{story.job.id} never ended")
 
     async def _keep_client(
         self, setup: records.Setup, *, task_status: anyio.abc.TaskStatus
@@ -136,21 +135,23 @@ class Supervisor:
     async def _dismiss_clients(self) -> None:
         for member in list(self._clients.values()):
             await member.process.stdin.aclose()
-        await _until(lambda: not self._clients, "a client never finished its calls")
+        await self._until(lambda: not self._clients, "a client never finished its calls")
 
     async def _show_progress(self) -> None:
         while True:
             await anyio.sleep(20)
-            ended = sum(story.end < math.inf for story in self._ledger.submitted())
-            print(f"{ended} of {len(self._ledger.stories)} turns have ended", file=sys.stderr)
+            ended, planned = len(self._ledger.ended), len(self._ledger.stories)
+            print(f"{ended} of {planned} turns have ended", file=sys.stderr)
 
-
-async def _until(condition: Callable[[], object], failure: str) -> None:
-    with anyio.move_on_after(HANG_SECONDS):
+    async def _until(self, condition: Callable[[], object], failure: str) -> None:
+        """Wait for a condition. The time limit starts again whenever any turn ends."""
+        ended, since = len(self._ledger.ended), anyio.current_time()
         while not condition():
+            if ended < len(self._ledger.ended):
+                ended, since = len(self._ledger.ended), anyio.current_time()
+            elif anyio.current_time() - since > HANG_SECONDS:
+                raise GivenUp(failure)
             await anyio.sleep(0.05)
-        return
-    raise GivenUp(failure)
 
 
 def _first(error: BaseException) -> BaseException:

@@ -1,0 +1,274 @@
+"""The checks of the soak of submitted turns pass a healthy run, and each finds its fault."""
+
+from itertools import islice
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.real_soak.durable import records
+from benchmarks.real_soak.durable.checks import JOB_CHECKS, RUN_CHECKS, judge
+from benchmarks.real_soak.durable.ledger import INSPECTOR, Fault, Ledger, Life, Request
+from benchmarks.real_soak.durable.plan import FAULTS, KINDS, Call, Job, blows, make_plan
+from benchmarks.real_soak.durable.report import describe, figures
+from benchmarks.real_soak.plan import RUNTIMES
+from benchmarks.real_soak.records import StoredEntry, Transcript
+from benchmarks.real_soak.words import Word, answer_to, word
+from harness_host import TurnResult, events
+from harness_protocol import ErrorInfo
+
+CALL = Call("soak0x1c0", "guarded_mark")
+READER = "reader"
+
+
+class Run:
+    """The ledger of a healthy session: a plain turn from 1 to 9, and then `story`.
+
+    That is begun by `first` at 102 and parked. It is approved at 104, and `second` goes on with it
+    at 105. Its tool runs at 106, and it ends at 109.
+    """
+
+    def __init__(self, runtime="codex", beside=()):
+        plain = Job(0, 0, runtime, "talk")
+        job = Job(0, 1, runtime, "approve", replies=((CALL, *beside),))
+        self.ledger = ledger = Ledger([[plain, job]])
+        self.earlier, self.story = ledger.sessions[0]
+        self.first, self.second = Life("first", 30), Life("second", 0.5)
+        ledger.lives = {"first": self.first, "second": self.second}
+        self._play(self.earlier, 0, [], [])
+        history = [word(plain, "prompt"), word(plain, "answer")]
+        tool_events = [
+            events.ToolStarted("call", CALL.tool, {"name": CALL.id}),
+            events.ApprovalRequested(id="request", tool=CALL.tool),
+            events.ApprovalDecided("request", True),
+            events.ToolFinished("call", "completed", CALL.result),
+        ]
+        self._play(self.story, 100, history, tool_events)
+        ledger.add("desk", records.Answered(job.id, "request", CALL.id, True, 104, True))
+        ledger.add("second", records.Took("turn-1", at=105))
+        ledger.add_mark(CALL.id, 0, 106)
+        words = [*history, word(job, "prompt")]
+        self.story.requests.append(Request(107, words, [CALL.id], [CALL.id]))
+
+    def _play(self, story, start, history, tool_events):
+        job, add = story.job, self.ledger.add
+        id, text = f"turn-{job.number}", answer_to(job)
+        add("first", records.Took(id, at=start + 2))  # A worker can be quicker than the submitter.
+        add("submitter", records.Submitted(job.id, id, at=start + 1))
+        story.requests.append(Request(start + 3, [*history, word(job, "prompt")], [], []))
+        log = [events.TurnStarted(id), *tool_events, events.Message("answer", text)]
+        log.append(events.TurnEnded(TurnResult(status="completed", text=text, replay_safe=False)))
+        for reader, at in ((READER, start + 9), (INSPECTOR, 1000)):
+            for seq, event in enumerate(log, 1):
+                add(reader, records.Saw(job.id, 10 * seq, event, at=at))
+        add(INSPECTOR, records.Inspected(job.id, "ended"))
+        entry = StoredEntry(id, "completed", "user", str(word(job, "prompt")))
+        add(INSPECTOR, Transcript(job.key, [entry]))
+
+    @property
+    def sent(self):
+        """The words of the last request."""
+        return self.story.requests[-1].words
+
+    def edit(self, kind, *replacements):
+        """Put other events in the place of those of a kind, for every reader."""
+        for log in self.story.logs.values():
+            log[:] = [
+                replace(saw, seq=saw.seq + number, event=event)
+                for saw in log
+                for number, event in enumerate(
+                    replacements if isinstance(saw.event, kind) else [saw.event]
+                )
+            ]
+
+    def end(self, status, kind=None, *, replay_safe=False, text=""):
+        error = kind and ErrorInfo(kind=kind, message="it went wrong")
+        result = TurnResult(status=status, error=error, replay_safe=replay_safe, text=text)
+        self.edit(events.TurnEnded, events.TurnEnded(result))
+        self.story.stored[0].turn_status = status
+
+    def answer(self, **changes):
+        self.story.answers[0] = replace(self.story.answers[0], **changes)
+
+    def restart(self, at):
+        """Another worker sends the turn's message anew."""
+        self.ledger.add("second", records.Took("turn-1", at=at))
+        self.story.requests.append(self.story.requests[0]._replace(at=at + 0.1))
+        self.story.requests.sort()
+
+    def findings(self):
+        return "\n".join(finding.message for finding in judge(self.ledger))
+
+
+def swap_the_first_two_events(run):
+    for log in run.story.logs.values():
+        log[0].event, log[1].event = log[1].event, log[0].event
+
+
+PLANTED = {
+    "never ended, and is queued": lambda run: setattr(run.story, "state", "queued"),
+    "two different turns": lambda run: run.story.submitted.append(records.Submitted("", "other")),
+    "in the transcript 2 times": lambda run: run.story.stored.append(run.story.stored[0]),
+    "in the transcript 0 times": lambda run: run.story.stored.clear(),
+    "stored as running": lambda run: setattr(run.story.stored[0], "turn_status", "running"),
+    "a turn that nobody submitted": lambda run: run.ledger.add(
+        INSPECTOR, Transcript("session-0", [StoredEntry("other", "completed", "user", "")])
+    ),
+    "its answer is 'no'": lambda run: run.end("completed", text="no"),
+    "failed as storage": lambda run: run.end("failed", "storage"),
+    "its worker was not killed": lambda run: run.end("failed", "crashed"),
+    "safe to replay, yet it ended as crashed": lambda run: (
+        run.second.faults.append(Fault("kill", 108, 108.1)),
+        run.end("failed", "crashed", replay_safe=True),
+    ),
+    "nobody had asked": lambda run: run.end("interrupted"),
+    "soak0x1c0 ran 2 times": lambda run: run.ledger.add_mark(CALL.id, 0, 106.5),
+    "said to be safe to replay": lambda run: run.end("interrupted", replay_safe=True),
+    "started again after a tool had run": lambda run: run.restart(106.5),
+    "started again after its runtime had been prompted": lambda run: run.restart(103.5),
+    "both told that they were the first": lambda run: run.story.answers.extend(
+        run.story.answers[:]
+    ),
+    "ran without approval": lambda run: run.answer(since=106.5),
+    "c0 ran without approval": lambda run: run.answer(value=False),
+    "x1c0 ran without approval": lambda run: run.answer(was_first=False),
+    "the answer False to request, which nobody gave": lambda run: run.edit(
+        events.ApprovalDecided, events.ApprovalDecided("request", False)
+    ),
+    "completed, but soak0x1c0 never ran": lambda run: run.story.marks.clear(),
+    "ended as ['unknown']": lambda run: run.edit(
+        events.ToolFinished, events.ToolFinished("call", "unknown")
+    ),
+    "not given the result": lambda run: run.story.requests[-1].results.clear(),
+    "took a steer": lambda run: run.ledger.add("desk", records.Steered("soak0x1", True)),
+    "ran, and the log has it as ['denied']": lambda run: run.edit(
+        events.ToolFinished, events.ToolFinished("call", "denied")
+    ),
+    "ran, and the log has it as []": lambda run: run.edit(events.ToolStarted | events.ToolFinished),
+    "never ran, and the log has it as completed": lambda run: run.story.marks.clear(),
+    "until 0.01 s after the turn's end": lambda run: run.ledger.add_mark(CALL.id, 1, 109.01),
+    "took it after its end": lambda run: run.ledger.add("first", records.Took("turn-1", at=110)),
+    "soak0x0, which is ahead of it": lambda run: run.earlier.requests.append(
+        run.earlier.requests[0]._replace(at=102.5)
+    ),
+    "another session's soak1x0prompt": lambda run: run.sent.append(Word(1, 0, "prompt")),
+    "out of order": lambda run: run.sent.reverse(),
+    "soak0x1prompt more than once": lambda run: run.sent.append(run.sent[-1]),
+    "not sent soak0x0answer": lambda run: run.sent.remove(Word(0, 0, "answer")),
+    "that reader saw did not rise": lambda run: run.story.logs[READER].insert(
+        1, records.Saw("soak0x1", 10, events.TextDelta("answer", "Here"))
+    ),
+    "what reader saw differs": lambda run: run.story.logs[READER].pop(2),
+    "0 of TurnStarted": lambda run: run.edit(events.TurnStarted),
+    "2 of TurnEnded": lambda run: run.edit(events.TurnEnded, *run.story.final[-1:] * 2),
+    "TurnStarted in the middle": swap_the_first_two_events,
+    "for call, its log has ToolStarted": lambda run: run.edit(events.ToolFinished),
+    "for request, its log has ApprovalRequested": lambda run: run.edit(events.ApprovalDecided),
+    "the final messages []": lambda run: run.edit(events.Message),
+    "the process 7: codex was left": lambda run: run.ledger.survivors.append("7: codex"),
+    "desk was locked out": lambda run: run.ledger.add("desk", records.LockedOut(at=104)),
+    "took 60 s over a drain": lambda run: run.first.faults.append(Fault("drain", 200, 260)),
+    "desk got an error": lambda run: run.ledger.add("desk", records.Raised("KeyError")),
+    "1 turns were never submitted": lambda run: run.story.submitted.clear(),
+}
+
+
+def test_a_healthy_run_has_no_findings():
+    run = Run()
+    run.story.logs[READER].insert(1, records.Saw("soak0x1", 11, events.TextDelta("answer", "Here")))
+    run.story.answers.append(replace(run.story.answers[0], value=False, was_first=False))
+    assert run.findings() == ""
+
+
+@pytest.mark.parametrize("finding", PLANTED)
+def test_a_planted_fault_is_found(finding):
+    run = Run()
+    PLANTED[finding](run)
+    assert finding in run.findings()
+
+
+def test_every_check_has_a_planted_fault():
+    broken = set()
+    for plant in PLANTED.values():
+        plant(run := Run())
+        broken |= {finding.check for finding in judge(run.ledger)}
+    assert broken == {*JOB_CHECKS, *RUN_CHECKS}
+
+
+@pytest.mark.parametrize(
+    ("worker", "fault", "excused"),
+    [
+        ("second", Fault("kill", 108, 108.1), ["crashed"]),
+        ("second", Fault("kill in a commit", 108, 108.1), ["crashed"]),
+        ("second", Fault("kill", 110, 110.1), []),
+        ("first", Fault("kill", 108, 108.1), []),
+        ("second", Fault("freeze", 107, 108), []),
+        ("second", Fault("drain", 108, 110), ["interrupted"]),
+        ("second", Fault("drain", 108.8, 110), []),
+        ("first", Fault("drain", 60, 100), []),
+    ],
+)
+def test_only_a_fault_of_its_last_worker_excuses_a_turn_that_is_cut_short(worker, fault, excused):
+    for ending in (("failed", "crashed"), ("interrupted",)):
+        run = Run()
+        run.ledger.lives[worker].faults.append(fault)
+        run.end(*ending)
+        assert (run.findings() == "") == (ending[-1] in excused)
+
+
+@pytest.mark.parametrize(("thawed", "is_excused"), [(108.5, True), (104, False)])
+def test_a_drain_that_a_locked_store_outlasts_excuses_a_crash(thawed, is_excused):
+    run = Run()
+    run.first.faults.append(Fault("freeze in a commit", 100, thawed))
+    run.second.faults.append(Fault("drain", 102, 108))
+    run.end("failed", "crashed")
+    assert (run.findings() == "") == is_excused
+
+
+def test_only_embedded_may_start_again_once_its_model_has_been_asked():
+    run = Run("embedded")
+    run.restart(103.5)
+    assert run.findings() == ""
+
+
+@pytest.mark.parametrize(("was_killed", "findings"), [(True, 0), (False, 1)])
+def test_only_the_loss_of_its_worker_excuses_a_call_beside_a_request(was_killed, findings):
+    run = Run(beside=[Call("soak0x1c1", "mark")])
+    started = events.ToolStarted("beside", "mark", {"name": "soak0x1c1"})
+    run.edit(
+        events.TurnStarted, run.story.final[0], started, events.ToolFinished("beside", "unknown")
+    )
+    if was_killed:
+        run.first.faults.append(Fault("kill", 103.5, 103.6))
+    assert run.findings().count("soak0x1c1 never ran") == findings
+
+
+def test_a_freeze_excuses_a_locked_store_and_a_long_drain():
+    run = Run()
+    run.first.faults.append(Fault("freeze in a commit", 200, 220))
+    run.second.faults.append(Fault("drain", 201, 222))
+    run.ledger.add("desk", records.LockedOut(at=206))
+    assert run.findings() == ""
+
+
+def test_the_report_places_a_finding_and_counts_its_turn():
+    run = Run()
+    run.second.faults.append(Fault("freeze", 107, 108))
+    run.end("failed", "storage")
+    [finding] = findings = judge(run.ledger)
+    for fact in ("turn turn-1", "+4.000 second takes it", "+6.000 freeze: second", "went wrong"):
+        assert fact in describe(run.ledger, finding)
+    lines = list(figures(run.ledger, findings))
+    assert "| codex | 2 | 1 | 0 | 0 | 1 | 1 | 0 |" in lines
+    assert "| A turn is cut short only for a reason | 1 |" in lines
+
+
+def test_a_small_plan_has_every_job_on_every_runtime_and_every_fault():
+    plan = make_plan(12, 120, list(RUNTIMES), seed=1)
+    assert plan == make_plan(12, 120, list(RUNTIMES), seed=1) != make_plan(12, 120, [*RUNTIMES], 2)
+    jobs = [job for session in plan for job in session]
+    assert len(jobs) == 120
+    for runtime in RUNTIMES:
+        assert {job.kind for job in jobs if job.runtime == runtime} == set(KINDS)
+    dozen = list(islice(blows(1, gap=3), 12))
+    assert dozen == list(islice(blows(1, gap=3), 12))
+    assert {blow.kind for blow in dozen} == set(FAULTS)
