@@ -8,6 +8,7 @@ import json
 import os
 from contextlib import asynccontextmanager
 
+MODEL = "local/gpt-5.5"
 DELTA = "item/agentMessage/delta"
 ECHOED = {"success": True, "contentItems": [{"type": "inputText", "text": "echo"}]}
 
@@ -42,13 +43,51 @@ async def ours(command, url, *, with_tool=False):
 
         return turn
 
+    async with Host(_our_config(command, url), model=MODEL, **options) as host:
+        yield converse
+
+
+@asynccontextmanager
+async def submitted(command, url):
+    """Ours, with `harness-host worker` in another process. It reads no deltas."""
+    import subprocess
+    import sys
+    from pathlib import Path
+
+    import anyio
+
+    from harness_host import Host
+
+    async def converse():
+        session = host.session(os.urandom(8).hex())
+
+        async def turn(prompt):
+            with anyio.fail_after(60):  # Or a worker that could not start would hang the run.
+                await (await session.submit(prompt)).wait()
+            return 0
+
+        return turn
+
+    with open("config.json", "w") as file:
+        json.dump(_our_config(command, url), file)
+    program = Path(sys.executable).with_name("harness-host")
+    arguments = [program, "--config", "config.json", "worker"]
+    with open("worker.log", "w") as log, subprocess.Popen(arguments, stderr=log) as worker:
+        try:
+            async with Host("config.json", model=MODEL) as host:
+                yield converse
+        except TimeoutError:
+            sys.exit(f"the worker did not end a turn, and said:\n{Path(log.name).read_text()}")
+        finally:
+            worker.terminate()
+
+
+def _our_config(command, url):
     provider = {"baseUrl": url, "apiKey": "made-up", "agentRuntime": {"id": "codex"}}
-    config = {
+    return {
         "models": {"providers": {"local": provider}},
         "harnesses": {"codex": {"command": command}},
     }
-    async with Host(config, model="local/gpt-5.5", **options) as host:
-        yield converse
 
 
 def _sdk_config(command, url):

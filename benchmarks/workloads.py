@@ -158,6 +158,51 @@ async def search(_):
     return {"base": times[0], "value": times[1]}
 
 
+async def idle_worker(_):
+    import asyncio
+
+    from harness_host import DEFER, Host, Manifest, Plugin, events
+    from harness_protocol import Approval, AttemptResult, Contract, Harness, Support
+
+    ended, parked, seconds = 3000, 300, 10
+
+    class Asker(Harness):
+        id, contract = "asker", Contract(access=("read-only",))
+
+        def supports(self, route, *, pinned):
+            return Support(pinned)
+
+        async def run(self, attempt, host):
+            if attempt.prompt == "ask":
+                await host.approve(Approval(tool="exec", arguments={"command": "git push"}))
+            host.emit(events.Message("answer", "done"))
+            return AttemptResult()
+
+    async def talk(session):
+        for _ in range(ended // parked):
+            await (await session.submit("talk")).wait()
+        async for _, event in (await session.submit("ask")).events():
+            if isinstance(event, events.ApprovalRequested):
+                return
+
+    plugin = Plugin("asker", Manifest(), lambda api: api.register_harness(Asker()))
+    new_host = partial(Host, {}, plugins=[plugin], runtime="asker", approve=DEFER)
+    async with new_host() as host:  # Closing it parks the turns that wait.
+        working = asyncio.create_task(host.work())
+        await asyncio.gather(*(talk(host.session(str(n))) for n in range(parked)))
+    await working
+    async with new_host() as host:
+        working = asyncio.create_task(host.work())
+        await asyncio.sleep(2)
+        began = time.process_time()
+        await asyncio.sleep(seconds)
+        spent = time.process_time() - began
+        assert len(await host.requests()) == parked
+        await (await host.session("last").submit("talk")).wait()  # So it was still at work.
+    await working
+    return {"value": spent / seconds * 100}
+
+
 def main(workload, client, url, *command):
     work = globals()[workload](partial(getattr(clients, client), list(command), url))
     if client == "sdk_sync":
