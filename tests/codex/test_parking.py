@@ -56,9 +56,8 @@ def rollout(home):
 def cut_off_outputs(path):
     """Leave the thread as a Codex does that is killed before it notices the end of its input."""
     lines = path.read_text().splitlines(keepends=True)
-    calls = [at for at, line in enumerate(lines) if '"type":"function_call"' in line]
-    calls += [at for at, line in enumerate(lines) if '"type":"custom_tool_call"' in line]
-    path.write_text("".join(lines[: max(calls) + 1]))
+    lost = ("_call_output", "turn_aborted")
+    path.write_text("".join(line for line in lines if not any(word in line for word in lost)))
 
 
 def calls_and_results(request):

@@ -263,14 +263,15 @@ async def test_parallel_calls_each_get_their_result(desk, model, runtime):
 @on("claude-cli", "codex-0.125.0")
 @by("kill", "drain")
 async def test_a_runtime_that_runs_parallel_calls_in_turn_parks_at_each(desk, model):
-    second = call("refund", order="8")
-    turn, [request] = await desk.park(together(REFUND, second))
+    calls = {order: call("refund", order=order) for order in "78"}
+    turn, [request] = await desk.park(together(*calls.values()))
     await desk.host.answer(request.id, True)
-    model.script(second)
+    del calls[request.arguments["order"]]  # Either may come first.
+    model.script(*calls.values())
     [request] = await desk.work_until_parked(turn)
     await desk.host.answer(request.id, True)
     await desk.finish(turn, say("Both are refunded."))
-    assert ledger() == ["7", "8"]
+    assert sorted(ledger()) == ["7", "8"]
     assert [f"receipt R-{order}" in heard(model.requests[-1]) for order in "78"] == [True, True]
 
 

@@ -31,7 +31,7 @@ _REPEATED = (
     "with their real results, which replace any that are shown above. A script that was stopped "
     "did not get beyond them."
 )
-_NO_OUTPUT = "The turn was paused before this call returned. What is known of it follows."
+_NO_OUTPUT = "The turn was paused before this call returned. If it had an outcome, that follows."
 
 
 class _Finished(Struct):
