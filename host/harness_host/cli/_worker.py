@@ -21,6 +21,7 @@ from harness_host.cli._streams import divert_stdout, private_stdout
 from harness_host.cli._tool_files import load_tools
 from harness_host.cli._turn_options import worker_options
 from harness_host.plugins._registry import Handler
+from harness_host.store._interface import SessionStore
 from harness_protocol import open_tasks
 from harness_protocol.errors import StorageError
 from harness_protocol.hooks import EndEvent
@@ -150,6 +151,9 @@ async def _work(
     host: Host, news: _News, interrupts: Interrupts, concurrency: int, drain: float
 ) -> None:
     async def announce() -> None:
+        # Another worker would make even a broken one look ready. `work` reports the failure.
+        while not await _is_writable(store):
+            await anyio.sleep(_READY_LOOK_SECONDS)
         while not await store.hosts.has_worker():
             await anyio.sleep(_READY_LOOK_SECONDS)
         news.tell(
@@ -171,10 +175,16 @@ async def _work(
 
     async with host, open_tasks() as tasks:
         store = host._open_store()
-        await store.check_writable()  # Another worker would make even a broken one look ready.
         tasks.spawn(announce)
         tasks.spawn(stop)
         await host.work(concurrency)
+
+
+async def _is_writable(store: SessionStore) -> bool:
+    with suppress(StorageError):
+        await store.check_writable()
+        return True
+    return False
 
 
 async def _allow(request: ApprovalRequest) -> bool:

@@ -49,12 +49,13 @@ class Resumption(Struct, kw_only=True):
     grants: Grants
     on_told: Callable[[], None]
     has_run_a_tool: bool = False
+    lacks: str | None = None
     _news: tuple[str, Continuation] | None = None
 
     async def catch_up(self, pipeline: Pipeline, observer: Observer) -> tuple[str, Continuation]:
         """Run the approved host calls. Returns the news for the model, whole and in parts.
 
-        Raises `SelectionError`, before anything runs, if this worker lacks one of their tools.
+        Raises `SelectionError`, before anything runs, if this worker `lacks` one of their tools.
         """
         if self._news is not None:
             return self._news
@@ -62,7 +63,8 @@ class Resumption(Struct, kw_only=True):
         host_calls = {r.id: r.approval for r in requests if r.approval and self._is_open_call(r)}
         needed = {host_calls[r.id].tool for r in requests if r.id in host_calls and r.answer}
         if missing := needed - pipeline.tools.keys():
-            raise SelectionError(f"it lacks the tool {', '.join(sorted(missing))}")
+            self.lacks = f"lacks the tool {', '.join(sorted(missing))}"
+            raise SelectionError(f"this worker {self.lacks}")
         for request in requests:
             if request.id in self.turn.open_items.approvals:
                 del self.turn.open_items.approvals[request.id]

@@ -172,7 +172,8 @@ class SubmittedRunner(Runner):
     async def _settle(self, result: TurnResult) -> TurnResult:
         failure = self.stopper.failure.info if self.stopper.failure else result.error
         if self._resumption is not None and self._resumption.untaken and failure is not None:
-            self.obstacle = f"cannot run it: {self._secrets.redact(failure.message)}"
+            cause = self._secrets.redact(failure.message)
+            self.obstacle = self._resumption.lacks or f"failed to go on with it: {cause}"
         if self.stopper.is_parking or self.obstacle or (self._is_closing and self._can_wait):
             return await self._let_go(result)
         take_steers(self._turn, self._transcript, self.writer)
