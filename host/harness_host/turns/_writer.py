@@ -260,7 +260,8 @@ class TurnWriter:
             return outcome
 
     def _write_within(self, seconds: float) -> None:
-        if not self.is_open or seconds == math.inf:
+        # In a burst the next write is already due as soon as it may be.
+        if not self.is_open or seconds == math.inf or self._due_at <= self._rested_at:
             return
         self._due_at = min(self._due_at, max(anyio.current_time() + seconds, self._rested_at))
         if self._pause is None:

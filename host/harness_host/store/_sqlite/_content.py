@@ -27,6 +27,7 @@ PIECE = 1 << 19
 _ROW = 1 << 11  # The least that an entry counts for, which limits the rows of one statement.
 _VALUE = 16  # The least that a value among a call's arguments counts for.
 
+_TEXTS, _CONTAINERS = (str, bytes, bytearray), (dict, list, tuple)
 _UNSTORABLE = "[This entry could not be stored.]"
 _JSON, _TEXT, _FIRST_MEDIA = range(3)
 
@@ -171,16 +172,16 @@ def size_of(given: Iterable[object]) -> int:
     """Roughly the size of records or of JSON data. Counting stops once that is over `PIECE`."""
     size = 0
     values: list[Any] = list(given)
-    while values and size <= PIECE:
-        value = values.pop()
-        if isinstance(value, str | bytes | bytearray):
+    for value in values:  # The list grows as we go.
+        if isinstance(value, _TEXTS):
             size += len(value)
         elif isinstance(value, msgspec.Struct):
             values += filter(None, astuple(value))
+        elif isinstance(value, _CONTAINERS):
+            if (size := size + _VALUE * len(value)) <= PIECE:
+                values += [*value, *value.values()] if isinstance(value, dict) else value
         elif isinstance(value, int):
             size += value.bit_length() // 3
-        elif isinstance(value, dict | list | tuple):
-            size += _VALUE * len(value)
-            if size <= PIECE:
-                values += [*value, *value.values()] if isinstance(value, dict) else value
+        if size > PIECE:
+            break
     return size
