@@ -230,15 +230,18 @@ def test_only_embedded_may_start_again_once_its_model_has_been_asked():
     assert run.findings() == ""
 
 
-@pytest.mark.parametrize(("was_killed", "findings"), [(True, 0), (False, 1)])
-def test_only_the_loss_of_its_worker_excuses_a_call_beside_a_request(was_killed, findings):
-    run = Run(beside=[Call("soak0x1c1", "mark")])
-    started = events.ToolStarted("beside", "mark", {"name": "soak0x1c1"})
-    run.edit(
-        events.TurnStarted, run.story.final[0], started, events.ToolFinished("beside", "unknown")
-    )
-    if was_killed:
-        run.first.faults.append(Fault("kill", 103.5, 103.6))
+@pytest.mark.parametrize("status", ["unknown", "denied"])
+@pytest.mark.parametrize(
+    ("allowed", "killed", "findings"), [(103.2, 103.5, 0), (103.2, 107, 1), (105.5, 103.5, 1)]
+)
+def test_only_the_loss_of_its_worker_excuses_a_call_beside_a_request(
+    status, allowed, killed, findings
+):
+    run = Run(beside=[Call("soak0x1c1", "guarded_mark")])
+    started = events.ToolStarted("beside", "guarded_mark", {"name": "soak0x1c1"})
+    run.edit(events.TurnStarted, run.story.final[0], started, events.ToolFinished("beside", status))
+    run.ledger.add("desk", records.Answered("soak0x1", "other", "soak0x1c1", True, allowed, True))
+    run.first.faults.append(Fault("kill", killed, killed + 0.1))
     assert run.findings().count("soak0x1c1 never ran") == findings
 
 

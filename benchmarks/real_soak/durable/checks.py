@@ -59,7 +59,7 @@ def ends_for_a_reason(ledger: Ledger, story: Story) -> Iterator[str]:
             elif story.result.replay_safe:
                 yield "it was safe to replay, yet it ended as crashed"
         case "interrupted":
-            was_drained = worker and worker.first("drain") + worker.drain < story.end
+            was_drained = worker and worker.closes_at < story.end
             if not (story.interrupted < story.end or was_drained):
                 yield "it was interrupted, though nobody had asked and no drain had run out"
         case kind if kind != "lost":
@@ -68,7 +68,7 @@ def ends_for_a_reason(ledger: Ledger, story: Story) -> Iterator[str]:
 
 def _left_locked_out(ledger: Ledger, worker: Life) -> bool:
     """Whether a worker closed without its last writes, because a freeze outlasted its patience."""
-    gave_up = worker.first("drain") + worker.drain + STORE_LOCK_SECONDS
+    gave_up = worker.closes_at + STORE_LOCK_SECONDS
     if not any(fault.kind == "drain" and gave_up < fault.until for fault in worker.faults):
         return False
     return any(freeze.at < gave_up < freeze.until for freeze in ledger.freezes())
@@ -130,15 +130,13 @@ def does_its_work(ledger: Ledger, story: Story) -> Iterator[str]:
 
 
 def _may_be_dropped(story: Story, call: Call) -> bool:
-    """A call beside an open request ends as `unknown` if its worker goes, and is never repeated.
-
-    A runtime may also have held it back behind that request, so that the host never heard of it.
-    """
+    """Whether a call was cut short beside another's request, from which the turn went on."""
     if (call,) in story.job.replies:
         return False
-    statuses = story.statuses_of(call)
-    was_cut_off = any(map(story.was_cut_off, story.runs[:-1]))
-    return (not statuses and len(story.runs) > 1) or (statuses == ["unknown"] and was_cut_off)
+    if not (statuses := story.statuses_of(call)):
+        return len(story.runs) > 1  # Its runtime held it back, so the host never heard of it.
+    allowed_at = max((answer.since for answer in story.decisions_on(call)), default=0)
+    return statuses in (["unknown"], ["denied"]) and story.was_cut_off(allowed_at)
 
 
 def records_what_ran(ledger: Ledger, story: Story) -> Iterator[str]:

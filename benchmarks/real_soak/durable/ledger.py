@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 from benchmarks.real_soak.durable import records
@@ -40,6 +41,11 @@ class Life:
     name: str
     drain: float
     faults: list[Fault] = field(default_factory=list)
+
+    @property
+    def closes_at(self) -> float:
+        """When its drain runs out, which may be never."""
+        return self.first("drain") + self.drain
 
     def first(self, kind: str) -> float:
         """When it was first hit in this way, which may be never."""
@@ -113,10 +119,13 @@ class Story:
         finished = (event for event in self.final if isinstance(event, events.ToolFinished))
         return [event.status for event in finished if event.item_id in ids]
 
-    def was_cut_off(self, run: Run) -> bool:
-        """Whether a run's worker was killed, or its drain ran out, before the turn's end."""
-        worker = run.worker
-        return min(worker.first("kill"), worker.first("drain") + worker.drain) < self.end
+    def was_cut_off(self, after: float) -> bool:
+        """Whether, past that time, a run followed one whose worker was killed or had to close."""
+        return any(
+            min(run.worker.first("kill"), run.worker.closes_at) < following.at
+            for run, following in pairwise(self.runs)
+            if following.at > after
+        )
 
 
 class Ledger:
