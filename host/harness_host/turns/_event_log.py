@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 import anyio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from harness_host.tools._plain import plain_record
@@ -20,9 +21,7 @@ from harness_protocol.events import (
     Native,
     Notice,
     ReasoningDelta,
-    TextDelta,
     ToolFinished,
-    ToolOutput,
     ToolStarted,
     TurnEnded,
     TurnStarted,
@@ -35,10 +34,20 @@ MOST_OF_A_ONE_OFF = 4 << 20
 _EVENT_CHARACTERS = 256  # The least that an event counts for.
 _MOST_RAW = 4096
 
-_DELTAS = (TextDelta, ReasoningDelta, ToolOutput)
 _Item = tuple[type[Delta], str]
 
 log = logging.getLogger("harness_host")
+
+
+class _Run(Struct, gc=False):
+    """Deltas of one item that came in a row. Nearly every delta only adds its text to one."""
+
+    kind: type[Delta] | None
+    item_id: str
+    texts: list[str]
+
+
+_NO_RUN = _Run(None, "", [])
 
 
 class EventLog:
@@ -58,7 +67,8 @@ class EventLog:
         self.withheld: set[str] = set()
         self.written = 0
         self.has_started = self.has_ended = False
-        self._raw: list[AnyEvent] = []
+        self._raw: list[AnyEvent | _Run] = []
+        self._run = _NO_RUN  # The last of the raw events, if that is a run.
         self._unwritten: list[AnyEvent] = []
         self._characters = 0
         self._tails: dict[_Item, str] = {}
@@ -77,10 +87,11 @@ class EventLog:
     def put_delta(self, delta: Delta, /) -> None:
         if self.stream is not None:
             self.stream.put_delta(delta)
-        # Every delta comes this way, so we spare it the call of `keep`.
-        self._raw.append(delta)
-        if not 1 < len(self._raw) < _MOST_RAW:
-            self._note_raw()
+        run = self._run
+        if delta.item_id == run.item_id and type(delta) is run.kind and len(run.texts) < _MOST_RAW:
+            run.texts.append(delta.text)
+        else:
+            self._start_run(delta)
 
     def put(self, event: AnyEvent, /) -> None:
         if not self._room or (isinstance(event, ToolFinished) and event.item_id in self.withheld):
@@ -92,8 +103,7 @@ class EventLog:
 
     def keep(self, event: AnyEvent) -> None:
         """Add an event to the log alone."""
-        self._raw.append(event)
-        self._note_raw()
+        self._add_raw(event)
 
     def show(self, event: AnyEvent) -> None:
         """Add an event to the stream alone."""
@@ -149,23 +159,32 @@ class EventLog:
             self._changed.set()
             self._changed = None
 
-    def _note_raw(self) -> None:
+    def _start_run(self, delta: Delta) -> None:
+        if len(self._run.texts) >= _MOST_RAW:
+            self._seal()
+        self._add_raw(run := _Run(type(delta), delta.item_id, [delta.text]))
+        self._run = run
+
+    def _add_raw(self, raw: AnyEvent | _Run) -> None:
         if len(self._raw) >= _MOST_RAW:
             self._seal()
-        elif len(self._raw) == 1:
+        self._run = _NO_RUN
+        self._raw.append(raw)
+        if len(self._raw) == 1:
             self.on_event()
 
     def _seal(self) -> None:
         """Merge and mask the raw events, which fixes their sequence numbers."""
-        raw, self._raw = self._raw, []
+        raw, self._raw, self._run = self._raw, [], _NO_RUN
         texts: dict[_Item, list[str]] = defaultdict(list)
-        for event in raw if self._room else ():
-            if isinstance(event, _DELTAS):
-                texts[type(event), event.item_id].append(event.text)
+        for each in raw if self._room else ():
+            if isinstance(each, _Run):
+                assert each.kind is not None
+                texts[each.kind, each.item_id] += each.texts
             else:
                 self._add_deltas(texts)
                 texts.clear()
-                self._add(event)
+                self._add(each)
         self._add_deltas(texts)
 
     def _add_deltas(self, texts: dict[_Item, list[str]]) -> None:

@@ -19,12 +19,13 @@ from harness_protocol import (
     plain_text,
 )
 from harness_protocol.errors import ProtocolError
+from harness_protocol.events import TextDelta
 
 # Up to this size, a held message is checked for `NO_REPLY` after every delta. Past it, as in a long
 # <think> block, it is checked ever more rarely, or holding it would take quadratic time.
 _ALWAYS_JUDGED_BYTES = 512
 _NOT_RUN = "Not run: the turn ended before the call was allowed."
-_DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
+_OTHER_DELTAS = (events.ReasoningDelta, events.ToolOutput)
 # `EventLog` makes these plain, and only if it keeps them.
 _UNSTORED = (events.Notice, events.Native)
 
@@ -88,6 +89,12 @@ class Projection:
         return [call for id, call in self._running.items() if id in at_work]
 
     def emit(self, event: events.HarnessEvent, /) -> None:
+        # Nearly all events are text that is plain already, so we spare that case two calls.
+        if type(event) is TextDelta and self._handlers:
+            text, item_id = event.text, event.item_id
+            if type(text) is type(item_id) is str and text.isascii() and item_id.isascii():
+                self.messages.delta(event)
+                return
         if handler := self._handlers.get(type(event)):
             handler(event if _needs_no_copy(event) else plain_record(event))
         elif self._handlers:
@@ -212,7 +219,7 @@ class Projection:
 
 
 def _needs_no_copy(event: events.HarnessEvent) -> bool:
-    if isinstance(event, _DELTAS):
+    if isinstance(event, _OTHER_DELTAS):
         text, item_id = event.text, event.item_id
         return type(text) is type(item_id) is str and text.isascii() and item_id.isascii()
     return isinstance(event, _UNSTORED)
