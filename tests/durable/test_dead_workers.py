@@ -127,6 +127,9 @@ async def test_a_turn_whose_worker_dies_while_it_waits_goes_on_and_repeats_nothi
     assert (ran, ends) == ([7], {"act": "unknown", "refund": "completed"})
     (attempt,) = puppet.attempts
     assert {entry.call.id: entry.status for entry in attempt.continuation.results} == ends
+    cut_short = next(entry for entry in attempt.continuation.results if entry.call.id == "act")
+    assert cut_short.text == "The call was aborted, and its result is unknown."
+    assert cut_short.text in attempt.prompt
     assert (turn.result.status, attempt.binding.revision != attempt.id) == ("completed", True)
 
 

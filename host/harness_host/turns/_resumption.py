@@ -17,8 +17,17 @@ from harness_host.turns._projection import Projection
 from harness_host.turns._saved import SavedTurn
 from harness_host.turns._transcript import Transcript
 from harness_host.turns._writer import TurnWriter
-from harness_protocol import Approval, Continuation, Entry, ToolCall, entry_text, events
+from harness_protocol import (
+    Approval,
+    Continuation,
+    Entry,
+    RepairPolicy,
+    ToolCall,
+    entry_text,
+    events,
+)
 from harness_protocol.errors import SelectionError
+from harness_protocol.plan import repair_history
 
 _PAUSED = (
     "This message comes from the host, not from the user. Your turn was paused while it waited for "
@@ -88,7 +97,7 @@ class Resumption(Struct, kw_only=True):
         last, self.untaken = self.untaken, []
         await self.writer.take_answers([request.id for request in last])
         continuation = Continuation(
-            results=tuple(replace(results[at], provider_data=None) for at in sorted(results)),
+            results=tuple(_as_result(results[at]) for at in sorted(results)),
             prompt="\n\n".join(notes),
         )
         self._news = _as_message(continuation), continuation
@@ -166,6 +175,12 @@ def take_steers(turn: SavedTurn, transcript: Transcript, writer: TurnWriter) -> 
         transcript.record(f"kept {steer.id}", Entry("user", steer.text))
         writer.put(steers={steer.id: True})
     return [steer.text for steer in turn.saved.steers]
+
+
+def _as_result(entry: Entry) -> Entry:
+    """A call that was cut short has no text, so it gets the words that a history would give it."""
+    repaired = repair_history([entry], RepairPolicy())[-1]
+    return replace(entry, text=repaired.text, provider_data=None)
 
 
 def _steered(text: str) -> str:
