@@ -13,6 +13,7 @@ import pytest
 
 import programs
 from acp_agents.real import gemini_config
+from harness_host import events
 from harness_host.testing import Gate, say, wait
 from processes import is_running
 from runtimes import service
@@ -77,6 +78,14 @@ async def wait_requests(host, turn, count=1):
     return await eventually(enough)
 
 
+async def wait_results(turn, count):
+    log = turn.events()
+    with anyio.fail_after(90):
+        while count:
+            _, event = await anext(log)
+            count -= isinstance(event, events.ToolFinished)
+
+
 async def wait_parked(turn):
     async def is_parked():
         stored = await turn._tracker.look(turn.id)  # To a user, a parked turn is only `waiting`.
@@ -129,14 +138,14 @@ class Desk:
         self.host, self.config, self.model, self._how = host, config, model, how
         self.options = {}
 
-    async def park(self, *steps, requests=1):
+    async def park(self, *steps, requests=1, results=0):
         """Submit a turn with these replies. Returns it, parked, and its requests."""
         self.model.script(*steps)
         turn = await self.host.session("s").submit(PROMPT)
-        return turn, await self.work_until_parked(turn, requests)
+        return turn, await self.work_until_parked(turn, requests, results=results)
 
-    async def work_until_parked(self, turn, requests=1, replies=0):
-        """Park the turn once it has so many requests, and the model has been asked so often."""
+    async def work_until_parked(self, turn, requests=1, replies=0, results=0):
+        """Park the turn once it has so many requests, model replies and stored tool results."""
 
         async def has_replies():
             return len(self.model.requests) >= replies
@@ -149,6 +158,7 @@ class Desk:
         async with worker_process(config) if is_killed else worker(config, **self.options):
             asked = await wait_requests(self.host, turn, requests)
             await eventually(has_replies)
+            await wait_results(turn, results)
             if self._how == "timer":
                 await wait_parked(turn)
         await wait_parked(turn)

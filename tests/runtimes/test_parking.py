@@ -249,7 +249,7 @@ async def test_a_question_is_answered_late(desk, model):
 @by("kill", "drain")
 async def test_parallel_calls_each_get_their_result(desk, model, runtime):
     calls = together(REFUND, call("look_up", order="7"), call("refund", order="8"))
-    turn, requests = await desk.park(calls, requests=2)
+    turn, requests = await desk.park(calls, requests=2, results=1)
     await desk.host.answer(requests[0].id, True)
     assert await turn.state() == "waiting"
     await desk.host.answer(requests[1].id, True)
