@@ -221,3 +221,26 @@ async def test_a_burst_of_calls_never_runs_far_ahead_of_its_record(monkeypatch):
         await host.session("s").run("hi")
     assert len(unrecorded) == 9
     assert max(unrecorded) <= 200
+
+
+async def test_a_harness_hears_of_the_stop_before_its_open_calls_are_refused():
+    """A refusal that reached a program before the interrupt would let its model go on."""
+
+    async def serve(host):
+        await host.approve(Approval(tool="exec"))
+        order.append("refused")
+
+    async def play(attempt, host):
+        connection.start_soon(serve, host)
+        try:
+            await anyio.sleep_forever()
+        finally:
+            order.append("stopped")
+
+    order, rounds = [], 20  # Trio picks the order of its tasks at random.
+    async with anyio.create_task_group() as connection, host_of(Puppet(play)) as host:
+        for _ in range(rounds):
+            async with host.session("s").stream("hi", approve=(waiter := Waiter())) as turn:
+                await waiter.reached.wait()
+                await turn.interrupt()
+    assert order == ["stopped", "refused"] * rounds

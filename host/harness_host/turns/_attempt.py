@@ -341,7 +341,7 @@ class _Link:
 
     async def _serve(self, work: Callable[[A], Awaitable[R]], argument: A, refusal: R) -> R:
         if self._cancelled:
-            return refusal
+            return await _after_the_stop(refusal)
         # The request arrives on a task of the child's connection. The user's tools and handlers
         # expect the context variables of whoever started the turn.
         for variable, value in self._variables.items():
@@ -350,8 +350,17 @@ class _Link:
         try:
             with scope:
                 return await work(argument)
-            return refusal
+            return await _after_the_stop(refusal)
         finally:
             self._open.remove(scope)
             if self._cancelled and not self._open:
                 self._unwound.set()
+
+
+async def _after_the_stop(refusal: R) -> R:
+    """Let a cancelled harness interrupt its program first, which a reply would send on its way.
+
+    Both tasks were woken together, and trio runs such tasks in any order.
+    """
+    await anyio.lowlevel.cancel_shielded_checkpoint()
+    return refusal
