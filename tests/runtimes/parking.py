@@ -13,6 +13,7 @@ import pytest
 
 import programs
 from acp_agents.real import gemini_config
+from durable.support import until
 from harness_host import events
 from harness_host.testing import Gate, say, wait
 from processes import is_running
@@ -76,14 +77,6 @@ async def wait_requests(host, turn, count=1):
         return requests if len(requests) >= count else None
 
     return await eventually(enough)
-
-
-async def wait_results(turn, count):
-    log = turn.events()
-    with anyio.fail_after(90):
-        while count:
-            _, event = await anext(log)
-            count -= isinstance(event, events.ToolFinished)
 
 
 async def wait_parked(turn):
@@ -158,7 +151,9 @@ class Desk:
         async with worker_process(config) if is_killed else worker(config, **self.options):
             asked = await wait_requests(self.host, turn, requests)
             await eventually(has_replies)
-            await wait_results(turn, results)
+            if results:
+                with anyio.fail_after(90):
+                    await until(turn, events.ToolFinished, results)
             if self._how == "timer":
                 await wait_parked(turn)
         await wait_parked(turn)
