@@ -1,8 +1,9 @@
 """Hosts that share a state directory, and a harness that plays a refund."""
 
+import sqlite3
 import subprocess
 import sys
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 
 import anyio
 
@@ -81,6 +82,11 @@ async def log_of(turn, after=0):
 
 def kinds(log):
     return [event.type for event in log if event.type != "text_delta"]
+
+
+def connect(home):
+    """A connection of the test's own to the store, with which to hold its locks."""
+    return closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None))
 
 
 def on_disk(home):

@@ -1,7 +1,5 @@
 """A turn's event log, and stopping and steering the turn from another host."""
 
-import sqlite3
-from contextlib import closing
 from datetime import timedelta
 
 import anyio
@@ -10,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import inspect
 
-from durable.support import client, kinds, log_of, on_disk, until, worker
+from durable.support import client, connect, kinds, log_of, on_disk, until, worker
 from harness_host import errors, events
 from harness_host.store._sqlite import _database, _hosts
 from harness_host.store._turn_records import Request
@@ -226,7 +224,7 @@ async def test_a_turn_that_could_not_store_its_end_gets_one_once_the_store_allow
 
     async with host_of(Puppet(play)) as host, client() as other:
         await host.sessions()
-        with closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None)) as db:
+        with connect(home) as db:
             own = await host.session("s").start("hi")
             assert (await log_of(own))[-1].result.error.kind == "storage"
             db.execute("DROP TRIGGER no_end")
@@ -259,7 +257,7 @@ async def test_a_submitted_turn_outwaits_a_locked_store(when, home, gave_up):
 
     async with client() as web:
         turn = await web.session("s").submit("hi")
-        with closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None)) as db:
+        with connect(home) as db:
             if when == "before the worker starts":
                 db.execute("BEGIN IMMEDIATE")
             async with worker(play) as host, anyio.create_task_group() as group:
@@ -278,7 +276,7 @@ async def test_a_turn_that_is_stopped_while_it_waits_for_the_lock_does_not_fail(
 
     async with client() as web:
         turn = await web.session("s").submit("hi")
-        with closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None)) as db:
+        with connect(home) as db:
             async with worker(play) as host, anyio.create_task_group() as group:
                 await gave_up()
                 group.start_soon(host.aclose)

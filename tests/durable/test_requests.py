@@ -1,8 +1,5 @@
 """Requests that are answered from elsewhere, and turns that are parked while they wait."""
 
-import sqlite3
-from contextlib import closing
-
 import anyio
 import pytest
 from msgspec.structs import replace
@@ -11,6 +8,7 @@ from durable.support import (
     PIN,
     PUSH,
     client,
+    connect,
     kinds,
     log_of,
     on_disk,
@@ -362,7 +360,7 @@ async def test_a_secret_answer_reaches_the_harness_and_is_not_left_on_disk(park,
 async def test_a_secret_answer_that_a_reader_keeps_in_the_log_is_erased_later(deferring, home):
     async with worker(asking(PIN), **deferring) as host:
         asked = await until(turn := await host.session("s").submit("hi"), events.InputRequested)
-        with closing(sqlite3.connect(home / "state" / "sessions.db", isolation_level=None)) as db:
+        with connect(home) as db:
             db.execute("BEGIN")
             db.execute("SELECT * FROM sessions").fetchall()
             await host.answer(asked.id, "zebra-4711")
