@@ -27,6 +27,7 @@ from harness_protocol._data.attempt import (
     Access,
     Attempt,
     Binding,
+    Branch,
     Continuation,
     RepairPolicy,
     Route,
@@ -64,6 +65,7 @@ from harness_protocol._kit.history import entry_text, estimate_tokens, prompt_wi
 from harness_protocol._kit.plain import MAX_NESTING, is_too_deep, plain_json, plain_text
 from harness_protocol._kit.questions import format_questions, parse_answers
 from harness_protocol._kit.secrets import Secrets
+from harness_protocol._kit.skills import find_skills
 from harness_protocol._kit.tasks import Tasks, open_tasks
 from harness_protocol._kit.threads import run_in_thread
 from harness_protocol._kit.waits import Waits
@@ -90,6 +92,7 @@ __all__ = [
     "AttemptSummary",
     "AuthState",
     "Binding",
+    "Branch",
     "ContextEngine",
     "Continuation",
     "Contract",
@@ -136,6 +139,7 @@ __all__ = [
     "errors",
     "estimate_tokens",
     "events",
+    "find_skills",
     "format_questions",
     "hooks",
     "is_silent",

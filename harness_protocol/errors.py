@@ -127,6 +127,12 @@ class TurnTimeoutError(HostError):
     retryable = True
 
 
+class BudgetError(HostError):
+    """The turn went past its `max_tokens` or its `max_tool_calls`."""
+
+    kind = "budget"
+
+
 class StalledError(HostError):
     """The harness stopped answering."""
 
@@ -170,6 +176,7 @@ def for_http_status(status: int | None) -> type[ModelError]:
 __all__ = [
     "AbortedError",
     "AuthError",
+    "BudgetError",
     "BusyError",
     "ConfigError",
     "ContextOverflowError",

@@ -81,26 +81,31 @@ class PlanUpdated(Event, frozen=True):
 
 
 class ToolStarted(Event, frozen=True):
-    """A tool call began. `title` is one line for people, such as the shell command."""
+    """A tool call began. `title` is one line for people, such as the shell command.
+
+    `subagent` is set if a subagent made the call, and is the same for all the calls of that one.
+    """
 
     item_id: str
     name: str
     arguments: dict[str, Any] = {}
     title: str = ""
     native: bool = True
+    subagent: str | None = None
 
 
 class ToolOutput(Event, frozen=True, gc=False):
-    """More output of a running tool."""
+    """More output of a running tool. The host fills in `subagent`."""
 
     item_id: str
     text: str
+    subagent: str | None = None
 
 
 class ToolFinished(Event, frozen=True):
     """A tool call ended, with the `status` `unknown` if its outcome was never reported.
 
-    The host fills in `name`.
+    The host fills in `name` and `subagent`.
     """
 
     item_id: str
@@ -109,6 +114,7 @@ class ToolFinished(Event, frozen=True):
     exit_code: int | None = None
     media: tuple[Media, ...] = ()
     name: str = ""
+    subagent: str | None = None
 
 
 class ApprovalRequested(Event, Approval, frozen=True, kw_only=True):

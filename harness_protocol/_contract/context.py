@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -19,7 +19,10 @@ Tap = Callable[[str, int, Literal["host", "harness"], bytes], None]
 
 
 class HarnessSettings(Record, frozen=True, kw_only=True):
-    """One entry of the config's `harnesses`. An empty `command` means the harness's default."""
+    """One entry of the config's `harnesses`. An empty `command` means the harness's default.
+
+    `config` holds settings in the program's own terms, which are passed on to it.
+    """
 
     kind: str | None = None
     command: tuple[str, ...] = ()
@@ -34,6 +37,7 @@ class HarnessSettings(Record, frozen=True, kw_only=True):
     idle_seconds: Seconds = 300
     max_children: Count = 16
     max_threads: Count = 512
+    config: dict[str, Any] = {}
 
     def __repr__(self) -> str:
         return f"HarnessSettings(kind={self.kind!r}, command={self.command!r})"  # `env` is secret.

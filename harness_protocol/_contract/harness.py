@@ -29,6 +29,11 @@ class Contract(Record, frozen=True, kw_only=True):
     it has tools of its own, and `native_tool_hooks` that it can ask `check_tool` before each call
     of one. `compaction` says whether it can compact, and whether it then reports only the events or
     the summary too. No host tool may take one of the `reserved_names`.
+
+    Each field from `project_instructions` to `credentials` says that the harness honours the field
+    of that name in an `Attempt`. For the two budgets, that means reporting usage after each model
+    call, and reporting every tool call. `config` says that it passes its settings' `config` on to
+    its program, and `branch` that it can go on from an attempt's `branch`.
     """
 
     loop: Literal["harness", "host"] = "harness"
@@ -47,6 +52,18 @@ class Contract(Record, frozen=True, kw_only=True):
     turns_per_child: int = 1
     reserved_names: tuple[str, ...] = ()
     unsupported: tuple[str, ...] = ()
+    project_instructions: bool = False
+    os_sandbox: bool = False
+    network: bool = False
+    writable: bool = False
+    env: bool = False
+    skills: bool = False
+    files: bool = False
+    max_tokens: bool = False
+    max_tool_calls: bool = False
+    credentials: bool = False
+    config: bool = False
+    branch: bool = False
 
 
 class Support(Record, frozen=True):
@@ -73,11 +90,15 @@ class AuthState(Record, frozen=True):
 
 
 class Report(Record, frozen=True, kw_only=True):
-    """What a harness learnt by starting its program without running a turn."""
+    """What a harness learnt by starting its program without running a turn.
+
+    `sandbox_problem` says why a turn with `os_sandbox` would be refused here, and what to do.
+    """
 
     program: str | None = None
     auth: AuthState = AuthState()
     models: tuple[str, ...] = ()
+    sandbox_problem: str | None = None
 
 
 class HostLink(Protocol):

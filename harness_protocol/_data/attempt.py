@@ -49,6 +49,17 @@ class Binding(Record, frozen=True):
     revision: str = ""
 
 
+class Branch(Record, frozen=True):
+    """The point in a native thread from which a forked or a rewound conversation goes on.
+
+    `binding` is the one that the harness gave at the end of that turn, so its `data` can mark the
+    point. The thread belongs to `session`, and may have had more turns since, or be gone.
+    """
+
+    session: str
+    binding: Binding
+
+
 class RepairPolicy(Record, frozen=True, kw_only=True):
     """What one model API demands of a replayed transcript."""
 
@@ -94,6 +105,17 @@ class Attempt(Record, frozen=True, kw_only=True):
     An attempt with a `continuation` goes on with a turn that was parked. The user's message is
     already in the thread and in the history, and `prompt` tells the model all that has happened
     since. A harness that can give its model a tool's result may send the continuation instead.
+
+    The fields from `project_instructions` on leave their defaults only if the contract's field of
+    the same name is true. Paths are absolute. A `network` of None is the runtime's own default.
+    `env` is for the agent's commands in this attempt. The prompt already names each of the `files`
+    by its path, and a harness adds their content where its model's API takes that type. The agent
+    must be able to read the `readable` folders, which hold those files and the skills. The host
+    enforces `max_tokens` and `max_tool_calls`, which are what is left of the turn's budget. With
+    `credentials`, the route's key belongs to this turn's caller, and no other login may be used.
+
+    An attempt with a `branch` has no `binding`. The harness starts a thread that ends where the
+    branch says, and leaves another session's thread as it is. If it cannot, it rebuilds one.
     """
 
     id: str
@@ -114,3 +136,15 @@ class Attempt(Record, frozen=True, kw_only=True):
     missed: tuple[Entry, ...] = ()
     traced: bool = False
     continuation: Continuation | None = None
+    project_instructions: bool = True
+    os_sandbox: bool = False
+    network: bool | None = None
+    writable: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    skills: tuple[str, ...] = ()
+    files: tuple[Media, ...] = ()
+    readable: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    max_tool_calls: int | None = None
+    credentials: bool = False
+    branch: Branch | None = None

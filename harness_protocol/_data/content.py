@@ -48,13 +48,15 @@ class ToolCall(Record, frozen=True):
     """One use of a tool. `id` is unique within the attempt.
 
     A harness sets `namespaced_name` when it asks to check a native tool that it keeps in a
-    namespace. A rule of the tool policy may then use either name.
+    namespace. A rule of the tool policy may then use either name. It sets `subagent`, as in
+    `ToolStarted`, on a call that a subagent makes.
     """
 
     id: str
     name: str
     arguments: dict[str, Any] = {}
     namespaced_name: str | UnsetType = UNSET
+    subagent: str | UnsetType = UNSET
 
 
 class ToolResult(Record, frozen=True):

@@ -14,6 +14,7 @@ ThreadState = Literal["new", "resumed", "rebuilt"]
 ErrorKind = Literal[
     "aborted",
     "auth",
+    "budget",
     "busy",
     "config",
     "context_overflow",
@@ -106,7 +107,10 @@ class AttemptSummary(Record, frozen=True, kw_only=True):
 
 
 class TurnResult(Record, frozen=True, kw_only=True):
-    """How a turn ended, what ran, and whether it is safe to send the same message again."""
+    """How a turn ended, what ran, and whether it is safe to send the same message again.
+
+    `diff` is what changed in a git workspace during the turn, as a patch. It is None elsewhere.
+    """
 
     status: Status
     text: str = ""
@@ -123,6 +127,7 @@ class TurnResult(Record, frozen=True, kw_only=True):
     replay_safe: bool = True
     attempts: tuple[AttemptSummary, ...] = ()
     error: ErrorInfo | None = None
+    diff: str | None = None
 
 
 def classify_outcome(*, text: str, reasoning: str = "", plan: str = "") -> Outcome | None:

@@ -1,5 +1,6 @@
 """What every adapter reuses to talk to a program: the child, the JSON-RPC peer and the pool."""
 
+from harness_protocol.transport._bubblewrap import sandbox_problem
 from harness_protocol.transport._child import Child, inherited_environment
 from harness_protocol.transport._connection import Connection
 from harness_protocol.transport._jsonrpc import (
@@ -57,5 +58,6 @@ __all__ = [
     "is_installed",
     "request_at_start",
     "require_version",
+    "sandbox_problem",
     "version_key",
 ]

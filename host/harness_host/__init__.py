@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from harness_host._api.inventory import HarnessInfo, ModelInfo
     from harness_host._api.session import Session, SessionStatus
     from harness_host._api.turn import Turn, TurnStatus
-    from harness_host._handlers import DEFER, ApprovalRequest, InputRequest
+    from harness_host._handlers import ALWAYS, DEFER, ApprovalRequest, InputRequest
     from harness_host._spec import Options, TurnOptions
     from harness_host.selection._selector import Selection
     from harness_host.store import SearchHit, SessionInfo, TranscriptEntry
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # Each name is imported when it is first used, so that `harness-host --help` starts quickly.
 _HOMES = {
     "harness_host._api.host": ["Host"],
-    "harness_host._handlers": ["DEFER", "ApprovalRequest", "InputRequest"],
+    "harness_host._handlers": ["ALWAYS", "DEFER", "ApprovalRequest", "InputRequest"],
     "harness_host._spec": ["Options", "TurnOptions"],
     "harness_host.selection._selector": ["Selection"],
     "harness_host._api.session": ["Session", "SessionStatus"],
@@ -41,6 +41,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "ALWAYS",
     "DEFER",
     "ApprovalRequest",
     "HarnessInfo",

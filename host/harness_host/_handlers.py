@@ -7,6 +7,7 @@ from typing import Any, Final
 from msgspec import Struct
 
 from harness_protocol import Approval, Question, Record, Tool
+from harness_protocol.hooks import TurnContext
 
 
 class Defer(Enum):
@@ -20,6 +21,19 @@ class Defer(Enum):
 
 DEFER: Final = Defer.DEFER
 """In place of a handler, or as its answer: leave the request open for `Host.answer`."""
+
+
+class Always(Enum):
+    """The type of `ALWAYS`."""
+
+    ALWAYS = "always"
+
+    def __repr__(self) -> str:
+        return "ALWAYS"
+
+
+ALWAYS: Final = Always.ALWAYS
+"""As the answer to an approval: allow this call, and the identical one for the whole session."""
 
 
 class ApprovalRequest(Approval, frozen=True, kw_only=True):
@@ -43,10 +57,11 @@ class InputRequest(Record, frozen=True, kw_only=True):
     prompt: str
 
 
-Decision = bool | Defer
+Decision = bool | Always | Defer
 Reply = str | Mapping[str, Any] | Defer
 Approve = Callable[[ApprovalRequest], Decision | Awaitable[Decision]] | Defer
 Ask = Callable[[InputRequest], Reply | Awaitable[Reply]] | Defer
+Credentials = Callable[[TurnContext], Awaitable[str | None] | str | None]
 
 
 class Handlers(Struct, frozen=True, kw_only=True):
@@ -58,4 +73,5 @@ class Handlers(Struct, frozen=True, kw_only=True):
     tools: tuple[Tool, ...] = ()
     approve: Approve | None = None
     ask: Ask | None = None
+    credentials: Credentials | None = None
     output_type: type | None = None

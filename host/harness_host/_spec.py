@@ -6,15 +6,16 @@ from the config.
 """
 
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from harness_host._handlers import Approve, Ask, Handlers
+from harness_host._features import FOLDER_LISTS, Features, check_features, resolve_features
+from harness_host._handlers import Approve, Ask, Credentials, Handlers
+from harness_host._media import load_media
 from harness_host.config import Agent, Config
 from harness_protocol import ACCESS_LEVELS, Access, Media, Record, Thinking, Tool, run_in_thread
 from harness_protocol.errors import ConfigError, InputError
@@ -28,16 +29,9 @@ TurnKind = Literal["prompt", "compact"]
 DEFAULT_TIMEOUT_SECONDS = 3600
 DEFAULT_CONTEXT_TOKENS = 128_000
 MAX_PROMPT_CHARACTERS = 4 << 20
-MAX_IMAGE_BYTES = 32 << 20  # For all of a turn's images, so that in base64 they fit in one line.
 
 _TEXTS = ("agent", "channel", "model", "runtime", "instructions", "idempotency_key")
 _CHOICES = {"access": ACCESS_LEVELS, "thinking": get_args(Thinking), "if_busy": get_args(IfBusy)}
-_IMAGE_SIGNATURES = {
-    "image/png": rb"\x89PNG",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
 
 
 class Options(TypedDict, total=False):
@@ -55,12 +49,22 @@ class Options(TypedDict, total=False):
     approve: Approve | None
     ask: Ask | None
     tools: Iterable[Tool] | None
+    project_instructions: bool | None
+    os_sandbox: bool | None
+    network: bool | None
+    writable: Sequence[str | os.PathLike[str]] | None
+    env: Mapping[str, str] | None
+    skills: Sequence[str | os.PathLike[str]] | None
+    max_tokens: int | None
+    max_tool_calls: int | None
+    credentials: Credentials | None
 
 
 class TurnOptions(Options, total=False):
     """The options of a turn. `output` is a type or a JSON Schema."""
 
     images: Sequence[Media | str | os.PathLike[str]] | None
+    files: Sequence[Media | str | os.PathLike[str]] | None
     output: type | Mapping[str, Any] | bool | None
     if_busy: IfBusy | None
     idempotency_key: str | None
@@ -81,6 +85,7 @@ class TurnSpec(Record, frozen=True, kw_only=True):
     session: str | None = None
     prompt: str = ""
     images: tuple[Media | str, ...] = ()
+    files: tuple[Media | str, ...] = ()
     agent: str | None = None
     channel: str | None = None
     model: str | None = None
@@ -94,6 +99,14 @@ class TurnSpec(Record, frozen=True, kw_only=True):
     output_schema: dict[str, Any] | None = None
     if_busy: IfBusy | None = None
     idempotency_key: str | None = None
+    project_instructions: bool | None = None
+    os_sandbox: bool | None = None
+    network: bool | None = None
+    writable: tuple[str, ...] | None = None
+    env: dict[str, str] | None = None
+    skills: tuple[str, ...] | None = None
+    max_tokens: int | None = None
+    max_tool_calls: int | None = None
 
 
 class TurnSettings(Struct, frozen=True, kw_only=True):
@@ -108,12 +121,20 @@ class TurnSettings(Struct, frozen=True, kw_only=True):
     timeout: float
     context_tokens: int
     images: tuple[Media, ...]
+    files: tuple[Media, ...]
     tools: tuple[Tool, ...]
     output: "OutputSchema | None"
+    features: Features
+    credentials: Credentials | None
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        """All that is attached to the user's message."""
+        return (*self.images, *self.files)
 
 
 def narrow(wider: Options, given: Mapping[str, Any], *, turn: bool = False) -> TurnOptions:
-    """Lay the `given` options over `wider` ones: a given value wins, and tools add up.
+    """Lay the `given` options over `wider` ones: a given value wins. Tools and `env` add up.
 
     An unknown name is a `TypeError`, as for any keyword. `turn` also allows a turn's own options.
     """
@@ -124,6 +145,9 @@ def narrow(wider: Options, given: Mapping[str, Any], *, turn: bool = False) -> T
     if given.get("tools") is not None:
         tools = by_name(wider.get("tools") or ()) | by_name(given["tools"])
         merged["tools"] = tuple(tools.values())
+    if isinstance(env := given.get("env"), Mapping):  # A copy, which the caller cannot change.
+        below = wider.get("env")
+        merged["env"] = {**(below if isinstance(below, Mapping) else {}), **env}
     return cast(TurnOptions, merged)
 
 
@@ -154,10 +178,12 @@ def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
         tools=data.pop("tools", ()),
         approve=data.pop("approve", None),
         ask=data.pop("ask", None),
+        credentials=data.pop("credentials", None),
         output_type=output,
     )
-    if isinstance(images := data.get("images"), list | tuple):
-        data["images"] = tuple(map(_plain_path, images))
+    for name in ("images", "files", *FOLDER_LISTS):
+        if isinstance(paths := data.get(name), list | tuple):
+            data[name] = tuple(map(_plain_path, paths))
     data["workspace"] = _plain_path(data.get("workspace"))
     if data.get("prompt") is None:
         data["prompt"] = ""
@@ -166,13 +192,17 @@ def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
 
 async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSettings:
     """Check a spec, before anything runs or is stored. Raises `InputError` or `ConfigError`."""
-    check_values(asdict(spec))
+    check_values(options := asdict(spec))
+    if not (handlers.credentials is None or callable(handlers.credentials)):
+        raise InputError("credentials must be a function from a TurnContext to that turn's key")
     if spec.idempotency_key is not None and spec.session is None:
         raise InputError("an idempotency_key needs a session, since a one-off turn is not stored")
     agent = config.agent(spec.agent)
-    images = await _load_images(spec.images or ())
+    access = spec.access or agent.access
+    features = resolve_features(options, agent, access)
+    images, files = await load_media(spec.images or (), spec.files or ())
     if spec.kind == "prompt":
-        check_prompt(spec.prompt, has_images=bool(images))
+        check_prompt(spec.prompt, has_media=bool(images or files))
     output = None
     wanted = handlers.output_type if spec.output_schema is None else spec.output_schema
     if wanted is not None:
@@ -187,14 +217,17 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
         spec=spec,
         agent=agent,
         workspace=_resolve_workspace(spec.workspace or agent.workspace),
-        access=spec.access or agent.access,
+        access=access,
         instructions=agent.instructions if spec.instructions is None else spec.instructions,
         thinking=spec.thinking or agent.thinking,
         timeout=DEFAULT_TIMEOUT_SECONDS if timeout is None else timeout,
         context_tokens=agent.context_tokens or DEFAULT_CONTEXT_TOKENS,
         images=images,
+        files=files,
         tools=handlers.tools,
         output=output,
+        features=features,
+        credentials=handlers.credentials,
     )
 
 
@@ -214,6 +247,7 @@ def check_values(options: Mapping[str, Any]) -> None:
     timeout = options.get("timeout", 0)
     if not (isinstance(timeout, int | float) and timeout >= 0):
         raise InputError(f"timeout is {timeout!r}; give a number of seconds, or 0 for none")
+    check_features(options)
 
 
 def check_text(text: object, what: str) -> None:
@@ -227,14 +261,14 @@ def check_text(text: object, what: str) -> None:
         ) from None
 
 
-def check_prompt(prompt: str, *, has_images: bool = False) -> None:
+def check_prompt(prompt: str, *, has_media: bool = False) -> None:
     check_text(prompt, "the prompt")
     if len(prompt) > MAX_PROMPT_CHARACTERS:
         raise InputError(
             f"the prompt is over the limit of {MAX_PROMPT_CHARACTERS:,} characters; "
             "put the text in a file of the workspace instead"
         )
-    if not prompt.strip() and not has_images:
+    if not prompt.strip() and not has_media:
         raise InputError("the prompt is empty")
 
 
@@ -252,35 +286,3 @@ def _resolve_workspace(given: object) -> str:
         return os.path.abspath(path)
     except FileNotFoundError:
         raise InputError("the working directory no longer exists; give a workspace") from None
-
-
-async def _load_images(given: Iterable[Media | str]) -> tuple[Media, ...]:
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        raise InputError("images must be a list")
-    images, room = [], MAX_IMAGE_BYTES
-    for image in given:
-        if not isinstance(image, Media):
-            image = await run_in_thread(_read_image, image, room)
-        if (room := room - len(image.data)) < 0:
-            raise InputError(f"the images are over the limit of {MAX_IMAGE_BYTES >> 20} MiB a turn")
-        images.append(image)
-    return tuple(images)
-
-
-def _read_image(given: object, room: int) -> Media:
-    if not isinstance(given, str | os.PathLike):
-        raise InputError(f"an image must be a path or Media, not {type(given).__name__}")
-    path = Path(given).expanduser()
-    try:
-        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
-            raise InputError(f"the image {path} is not a regular file")
-        with path.open("rb") as file:
-            data = file.read(room + 1)
-    except OSError as error:
-        raise InputError(f"cannot read the image {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise InputError(f"cannot read the image {given!r}: {error}") from None
-    for mime_type, signature in _IMAGE_SIGNATURES.items():
-        if re.match(signature, data):
-            return Media(data, mime_type, path.name.encode(errors="replace").decode())
-    raise InputError(f"{path} is not a PNG, JPEG, GIF or WebP image")

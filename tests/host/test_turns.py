@@ -44,6 +44,7 @@ async def test_a_turn_says_what_ran_and_stores_nothing(home):
             }
         ],
         "error": None,
+        "diff": None,
     }
     assert not (home / "state").exists()
 

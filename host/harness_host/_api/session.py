@@ -31,7 +31,7 @@ from harness_protocol.errors import InputError
 from harness_protocol.events import AnyEvent
 
 MAX_KEY_CHARACTERS = 1024
-_WORKERS_OWN = ("tools", "approve", "ask")
+_WORKERS_OWN = ("tools", "approve", "ask", "credentials")
 
 
 class SessionStatus(Selection, frozen=True, kw_only=True):
@@ -99,7 +99,8 @@ class Session:
     async def submit(self, prompt: str, **options: Unpack[TurnOptions]) -> Turn:
         """Store a turn for a worker to run, and return its handle. It outlives every process.
 
-        `tools`, `approve` and `ask` are the worker's, so giving one here raises `InputError`.
+        `tools`, `approve`, `ask` and `credentials` are the worker's, so giving one here raises
+        `InputError`.
         """
         if names := sorted({*self._code, *_code_in(options)}):
             raise InputError(

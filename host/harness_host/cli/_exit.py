@@ -19,6 +19,7 @@ _CODES = {
     "overloaded": 6,
     "timeout": 7,
     "stalled": 7,
+    "budget": 7,
     "invalid_output": 8,
     "crashed": 9,
     "protocol": 9,

@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from harness_host.config import _shape as shape
-from harness_host.config._paths import resolve_path
+from harness_host.config._paths import resolve_env, resolve_path
 from harness_host.config._places import Place, mistake, suggest
 from harness_host.config._tool_policy import GROUPS, ToolPolicy
 from harness_protocol import Access, Thinking
@@ -53,6 +53,14 @@ class Agent(Struct, frozen=True, kw_only=True, dict=True):
     local_model_lean: bool
     scopes: tuple[Scope, ...]
     park_seconds: float = DEFAULT_PARK_SECONDS
+    project_instructions: bool | None = None
+    os_sandbox: bool | None = None
+    network: bool | None = None
+    writable: tuple[str, ...] = ()
+    env: Mapping[str, str] = {}
+    skills: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    max_tool_calls: int | None = None
 
     @cached_property
     def tool_policy(self) -> ToolPolicy:
@@ -95,6 +103,9 @@ def _entries(agents: shape.Agents) -> Iterable[tuple[Place, str, shape.AgentEntr
 
 def _scope(place: Place, settings: shape.AgentSettings) -> Scope:
     _check_groups(place, settings.tools)
+    for key in ("writable", "skills"):
+        if "" in (paths := getattr(settings, key) or ()):  # It would mean the config's own folder.
+            raise mistake((*place, key, paths.index("")), "it is empty; name a folder")
     keys: dict[str, str] = {}
     for spelt in settings.models:
         if (first := keys.setdefault(model_key(spelt), spelt)) != spelt:
@@ -116,6 +127,8 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
     chains = [_chain(layer.model) for layer in layers]
     workspace = _first(layer.workspace for layer in layers)
     park_seconds = _first(layer.park_seconds for layer in layers)
+    writable = _first(layer.writable for layer in layers) or ()
+    skills = _first(layer.skills for layer in layers) or ()
     return Agent(
         id=name,
         model=_first(chain.primary for chain in chains) or DEFAULT_MODEL,
@@ -127,6 +140,14 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
         context_tokens=_first(layer.context_tokens for layer in layers),
         timeout=_first(layer.timeout_seconds for layer in layers),
         park_seconds=DEFAULT_PARK_SECONDS if park_seconds is None else park_seconds,
+        project_instructions=_first(layer.project_instructions for layer in layers),
+        os_sandbox=_first(layer.os_sandbox for layer in layers),
+        network=_first(layer.network for layer in layers),
+        writable=tuple(resolve_path(path, folder) for path in writable),
+        env=resolve_env({k: v for layer in reversed(layers) for k, v in layer.env.items()}),
+        skills=tuple(resolve_path(path, folder) for path in skills),
+        max_tokens=_first(layer.max_tokens for layer in layers),
+        max_tool_calls=_first(layer.max_tool_calls for layer in layers),
         tool_rules=tuple(rules for rules in reversed(tool_layers) if rules.allow or rules.deny),
         tool_search=_tool_search(tool_layers),
         code_mode=_code_mode(tool_layers),

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from msgspec import inspect
 
-from harness_host.config._keys import refuse_mistaken_key, refuse_restrictions
+from harness_host.config._keys import names_skills, refuse_mistaken_key, refuse_restrictions
 from harness_host.config._paths import split_command
 from harness_host.config._places import Place, mistake, suggest
 from harness_host.config._shape import RuntimePin
@@ -84,6 +84,8 @@ class Decoder:
             here = (*place, key)
             if key not in fields:
                 refuse_mistaken_key(section.cls, fields, here, value)
+                self.unused.append(here)
+            elif names_skills(section.cls, key, value, self.folder):
                 self.unused.append(here)
             elif value is not None:
                 if key == "command" and isinstance(value, str):

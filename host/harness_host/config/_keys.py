@@ -5,8 +5,10 @@ like a misspelt or misplaced key of ours, or is a restriction that this host can
 Ignoring such a key would silently drop a rule.
 """
 
+import os
 import re
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any, cast
 
 from harness_host.config import _shape as shape
@@ -89,6 +91,16 @@ def refuse_restrictions(section: type, written: dict[str, Any], place: Place) ->
                 raise mistake(here, f"this restriction cannot be enforced; remove it and {remedy}")
 
 
+def names_skills(section: type, key: str, value: Any, folder: Path) -> bool:
+    """Whether this is OpenClaw's `skills`, which lists skills by name where ours lists folders."""
+    if not (key == "skills" and issubclass(section, shape.AgentSettings) and value):
+        return False
+    return not any(
+        isinstance(entry, str) and ("/" in entry or "$" in entry or os.path.isdir(folder / entry))
+        for entry in (value if isinstance(value, list) else [value])
+    )
+
+
 def refuse_mistaken_key(section: type, ours: Collection[str], place: Place, value: Any) -> None:
     """Raise if the unknown key at `place` is a misspelt or a misplaced one of ours."""
     key = str(place[-1])
@@ -131,6 +143,8 @@ def _refuse_buried_pin(value: Any, place: Place) -> None:
 def _only_looks_like_ours(section: type, key: str, value: Any) -> bool:
     if section is shape.AgentEntry and key == "runtime":
         return isinstance(value, dict) and "type" in value  # OpenClaw's own key, not a pin.
+    if issubclass(section, shape.AgentSettings) and key == "sandbox":
+        return True  # OpenClaw's own key, which `refuse_restrictions` has judged.
     if key.replace("_", "").lower() in _APPROVAL_KEYS and value in (False, "never", []):
         return True  # It asks for no approval, so no rule is lost with it.
     # Other hosts' keys.

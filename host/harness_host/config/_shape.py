@@ -131,6 +131,14 @@ class AgentSettings(Section, frozen=True, kw_only=True):
     context_tokens: Count | None = None
     timeout_seconds: Annotated[float, Meta(ge=0)] | None = None
     park_seconds: Annotated[float, Meta(ge=0)] | None = None
+    project_instructions: bool | None = None
+    os_sandbox: bool | None = None
+    network: bool | None = None
+    writable: tuple[str, ...] | None = None
+    env: dict[str, str] = {}
+    skills: tuple[str, ...] | None = None
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    max_tool_calls: Annotated[int, Meta(ge=0)] | None = None
     tools: Tools = Tools()
     experimental: Experimental = Experimental()
     agent_runtime: RuntimePin | None = None

@@ -10,7 +10,7 @@ from harness_host.store import History, Omission, StoredBinding
 from harness_host.tools._attachments import Attachments
 from harness_host.tools._plain import plain_record
 from harness_host.turns._transcript import Transcript
-from harness_protocol import Assembled, Binding, Entry, Harness, RuntimePlan, ThreadState
+from harness_protocol import Assembled, Binding, Branch, Entry, Harness, RuntimePlan, ThreadState
 from harness_protocol.hooks import TurnContext
 from harness_protocol.plan import repair_history
 
@@ -34,6 +34,7 @@ class ThreadBinding(Struct, kw_only=True):
     warn: Callable[[str], None]
     state: ThreadState = "new"
     binding: Binding | None = None
+    branch: Branch | None = None
     _plan: RuntimePlan | None = None
     _whole: Assembled | None = None
     _handed_history: bool = False

@@ -5,6 +5,7 @@ import os
 
 from msgspec.structs import replace
 
+from harness_host._features import FEATURES
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSettings, TurnSpec
 from harness_host.store._turn_records import NewTurn
@@ -17,7 +18,8 @@ def new_id() -> str:
 def terms(spec: TurnSpec, handlers: Handlers) -> tuple[object, ...]:
     """What two turns must have in common for one to be steered into the other."""
     output = spec.output_schema, handlers.output_type
-    return spec.kind, spec.agent, spec.model, spec.runtime, spec.workspace, spec.access, output
+    place = spec.agent, spec.model, spec.runtime, spec.workspace, spec.access
+    return spec.kind, *place, output, *(getattr(spec, name) for name in FEATURES)
 
 
 def terms_of(spec: TurnSpec, handlers: Handlers) -> str:
@@ -29,7 +31,7 @@ def identified(turn: NewTurn, settings: TurnSettings) -> NewTurn:
     """The turn with the hashes of its idempotency key and its message, if it has such a key."""
     if (key := settings.spec.idempotency_key) is None:
         return turn
-    message = (settings.spec.prompt.encode(), *(image.data for image in settings.images))
+    message = (settings.spec.prompt.encode(), *(media.data for media in settings.media))
     return replace(turn, idempotency=_hash(key.encode()), digest=_hash(key.encode(), *message))
 
 

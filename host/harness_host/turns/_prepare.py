@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from harness_host._harnesses import Harnesses
 from harness_host._spec import TurnSettings, by_name
@@ -121,6 +121,9 @@ class Preparer:
             binding=thread.binding,
             missed=tuple(missed.history),
             continuation=continuation,
+            branch=thread.branch,
+            readable=settings.features.skills,
+            **asdict(settings.features),
         )
         return attempt, router
 
@@ -149,6 +152,7 @@ class Preparer:
             "put its own tools through before_tool_call; disable the plugin with that hook": (
                 unchecked and self._hooks.has("before_tool_call")
             ),
+            **{f"honour {name}; leave it out": True for name in self._lacking(harness, settings)},
             "use a context engine; disable that plugin": (
                 self._engine.is_custom and not contract.context_engine
             ),
@@ -161,6 +165,12 @@ class Preparer:
                 raise SelectionError(f"runtime {harness.id} cannot {what}, or pin another runtime")
         for name in tools:
             _check_tool_name(name, harness)
+
+    def _lacking(self, harness: Harness, settings: TurnSettings) -> list[str]:
+        own = self._config.harnesses.get(harness.id)
+        asked = [*settings.features.asked, *(["files"] if settings.files else [])]
+        asked += ["config"] if own and own.config else []
+        return [name for name in asked if not getattr(harness.contract, name)]
 
     async def _open_route(self, choice: Choice) -> Route:
         """Give the route its key, and make the harness ready for it."""

@@ -214,7 +214,7 @@ class Runner:
 
     async def _prepare_message(self, settings: TurnSettings) -> TurnSettings:
         if self.spec.kind == "prompt":
-            self._transcript.record("user", Entry("user", self.spec.prompt, settings.images))
+            self._transcript.record("user", Entry("user", self.spec.prompt, settings.media))
         if (turn := self.writer.turn) is not None:
             turn = replace(turn, terms=terms_of(self.spec, self.handlers))
             self.writer.turn = identified(turn, settings)

@@ -165,7 +165,7 @@ async def _queue_or_reject(runner: Runner, *, behind: Runner | None = None) -> N
 async def _steer_first_in_line(runner: Runner, ticket: Ticket[Runner]) -> bool:
     """Add the turn's prompt to the session's running turn. False if that cannot take it."""
     first = next((earlier.runner for earlier in ticket.ahead), None)
-    if first is None or runner.spec.images:
+    if first is None or runner.spec.images or runner.spec.files:
         return False
     if terms(runner.spec, runner.handlers) != terms(first.spec, first.handlers):
         return False

@@ -49,7 +49,7 @@ async def submit(
         alone=spec.if_busy == "reject",
     )
     turn = identified(turn, settings)
-    entries = {0: masked(Entry("user", spec.prompt, settings.images), secrets)}
+    entries = {0: masked(Entry("user", spec.prompt, settings.media), secrets)}
     options = msgspec.json.encode(_as_data(spec, settings, secrets))
     if spec.if_busy == "reject":
         await tracker.end_abandoned(spec.session)
@@ -57,7 +57,7 @@ async def submit(
 
     async def write() -> None:
         try:
-            if running and running.terms == turn.terms and not settings.images:
+            if running and running.terms == turn.terms and not settings.media:
                 await _steer_or_submit(running.id, turn, entries, options, store, tracker)
             else:
                 await store.turns.submit(turn, None, entries, options)
@@ -85,6 +85,9 @@ def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSp
         spec,
         prompt="",
         images=(),
+        files=(),
+        writable=spec.writable and tuple(map(_absolute, spec.writable)),
+        skills=spec.skills and settings.features.skills,
         workspace=spec.workspace and settings.workspace,
         instructions=spec.instructions and secrets.redact(spec.instructions),
         timeout=timeout if timeout is None else float(timeout),
@@ -92,6 +95,10 @@ def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSp
         if_busy=None,
         idempotency_key=None,
     )
+
+
+def _absolute(path: str) -> str:
+    return os.path.realpath(os.path.expanduser(path))
 
 
 async def _steer_or_submit(
