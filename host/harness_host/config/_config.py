@@ -73,10 +73,10 @@ class Config:
             self.require(*scope.place)
         return agent
 
-    def require(self, *section: str | int) -> None:
+    def require(self, *section: str | int, apart_from: Place | None = None) -> None:
         """Raise `ConfigError` if the section has an unresolved value, such as an unset `${VAR}`."""
         for place, problem in self.unresolved.items():
-            if _is_under(place, section):
+            if _is_under(place, section) and place != apart_from:
                 raise _in_file(self.path, mistake(place, problem))
 
     def require_harness(self, name: str) -> None:

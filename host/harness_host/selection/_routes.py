@@ -71,10 +71,14 @@ class Routes:
         wildcards = _agent_entries(agent, (f"{provider}/*",))
         return [*_agent_entries(agent, exact), *rows, *wildcards, (place, entry)]
 
-    def authorize(self, route: Route) -> Route:
-        """The route with its key. Raises `ConfigError` if a value is unset or cannot be sent."""
-        self._config.require("models", "providers", route.provider)
-        key = self._entry(route.provider).api_key or self._default_key(route)
+    def authorize(self, route: Route, own_key: str | None = None) -> Route:
+        """The route with its key. Raises `ConfigError` if a value is unset or cannot be sent.
+
+        A turn that has its `own_key` does not need the config's.
+        """
+        place = ("models", "providers", route.provider)
+        self._config.require(*place, apart_from=(*place, "apiKey") if own_key else None)
+        key = own_key or self._entry(route.provider).api_key or self._default_key(route)
         route = replace(route, api_key=key.strip() if key else None)
         self._check_variables(route)
         _check_sendable(route)
@@ -119,7 +123,7 @@ class Routes:
         url = os.environ.get(provider.base_url_env or "")
         if url and url == route.base_url != entry.base_url and not _URL.fullmatch(url):
             raise ConfigError(f"the variable {provider.base_url_env}: {_BAD_URL}")
-        if route.api_key and not entry.api_key and not _is_header_text(route.api_key):
+        if route.api_key and not entry.api_key and not is_header_text(route.api_key):
             raise ConfigError(f"the variable {provider.key_env}: {_BAD_HEADER}")
 
     def _default_key(self, route: Route) -> str | None:
@@ -138,11 +142,11 @@ def _check_sendable(route: Route) -> None:
         raise mistake((*place, "baseUrl"), _BAD_URL)
     texts: dict[Place, str] = {("headers", k): k + v for k, v in route.headers.items()}
     for key, text in (texts | {("apiKey",): route.api_key or ""}).items():
-        if not _is_header_text(text):
+        if not is_header_text(text):
             raise mistake((*place, *key), _BAD_HEADER)
 
 
-def _is_header_text(text: str) -> bool:
+def is_header_text(text: str) -> bool:
     return text.isascii() and text.isprintable()
 
 

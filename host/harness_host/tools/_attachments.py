@@ -26,25 +26,34 @@ class Attachments(Struct, frozen=True):
     def in_result(self, result: ToolResult) -> ToolResult:
         if not result.media:
             return result
-        text, media = self._spell(result.text, result.media, self._room)
+        text, media = self._spell(result.text, result.media, self.room)
         return ToolResult(text, media, result.is_error)
 
     def in_history(self, entries: Sequence[Entry], tokens: int) -> list[Entry]:
-        """The same for earlier results. The newest get what the entries leave of `tokens`."""
+        """The same for earlier results, and for the text files of earlier user messages.
+
+        The newest get what the entries leave of `tokens`.
+        """
         spelt = list(entries)
-        places = [n for n, entry in enumerate(entries) if entry.call and entry.media]
+        places = [n for n, entry in enumerate(entries) if entry.media]
         if not places:
             return spelt
         spare = tokens - estimate_tokens(entries)
         for n in reversed(places):
-            entry, room = entries[n], min(self._room, max(spare, 0) * _CHARACTERS_PER_TOKEN)
-            text, media = self._spell(entry.text, entry.media, room)
+            entry, room = entries[n], min(self.room, max(spare, 0) * _CHARACTERS_PER_TOKEN)
+            if entry.call:
+                text, media = self._spell(entry.text, entry.media, room)
+            else:
+                files = [each for each in entry.media if text_of(each) is not None]
+                text = self._spell(entry.text, files, room)[0]
+                media = tuple(each for each in entry.media if each not in files)
             spelt[n] = replace(entry, text=text, media=media)
             spare -= estimate_tokens([spelt[n]]) - estimate_tokens([entry])
         return spelt
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
+        """How many bytes of attached text one result, or one user's message, may show."""
         return self.context_tokens // 4 * _CHARACTERS_PER_TOKEN
 
     def _spell(self, text: str, media: Sequence[Media], room: int) -> tuple[str, tuple[Media, ...]]:

@@ -1,6 +1,6 @@
 """The one way through which a tool runs, on every runtime.
 
-policy → `before_tool_call` → approval → the tool → middleware → `after_tool_call` → transcript
+budget → policy → `before_tool_call` → approval → tool → middleware → `after_tool_call` → transcript
 """
 
 from collections.abc import Awaitable, Callable, Mapping
@@ -56,15 +56,17 @@ class Pipeline(Struct, kw_only=True):
     """Runs the host tool calls of one attempt, and decides whether its native calls may run.
 
     A call is recorded as not run for as long as it waits for a hook or a person. `approve` is told
-    whether the call is a host tool's. `commit` waits until what is recorded is on disk. `acted`
-    says that a tool which is not replay-safe may have run, and `for_child` that results go to a
-    child process. `aliases` gives a tool's own name for one that its provider made us change.
+    whether the call is a host tool's, and `count` whether it is a native one. `commit` waits until
+    what is recorded is on disk. `acted` says that a tool which is not replay-safe may have run, and
+    `for_child` that results go to a child process. `aliases` gives a tool's own name for one that
+    its provider made us change.
     """
 
     turn: TurnContext
     policy: ToolPolicy
     hooks: Hooks
     approve: Callable[[Approval, bool], Awaitable[bool]]
+    count: Callable[[ToolCall, bool], Awaitable[bool]]
     record: CallRecord
     commit: Callable[[], Awaitable[None]]
     span_of: Callable[[str], Span]
@@ -89,9 +91,12 @@ class Pipeline(Struct, kw_only=True):
         """Run a host tool. Whatever goes wrong is a failed result for the model."""
         name = plain_text(call.name)
         name = self.aliases.get(name, name)
-        call = ToolCall(self.record.claim(call.id, name), name, call.arguments)
-        self.record.hold(call.id)
-        self.record.emit(events.ToolStarted(call.id, call.name, call.arguments, native=False))
+        id, subagent = self.record.claim(call.id, name), call.subagent
+        call = ToolCall(id, name, call.arguments, subagent=subagent)
+        self.record.hold(id)
+        self.record.emit(
+            events.ToolStarted(id, name, call.arguments, native=False, subagent=subagent or None)
+        )
         return await self._carry_out(call, None)
 
     async def resume(self, call: ToolCall, *, approved: bool) -> ToolResult:
@@ -125,6 +130,7 @@ class Pipeline(Struct, kw_only=True):
         if item_id not in self._checked and item_id not in self._approved:
             self.record.hold(item_id)
         try:
+            await self._check_budget(replace(call, id=item_id), is_native=True)
             self._check_policy(call)
             await self._clear(call, None)
             await self._release(item_id)
@@ -150,6 +156,7 @@ class Pipeline(Struct, kw_only=True):
 
     async def _admit(self, call: ToolCall, approved: bool | None) -> tuple[Tool, ToolCall]:
         """`approved` is None for a call that nobody has been asked about yet."""
+        await self._check_budget(call, is_native=False)
         if approved is False:
             raise _Refused(_DENIED)
         self._check_policy(call)
@@ -175,6 +182,10 @@ class Pipeline(Struct, kw_only=True):
             if isinstance(error, StorageError):
                 raise _Refused("the call could not be stored first", "failed") from None
             raise
+
+    async def _check_budget(self, call: ToolCall, *, is_native: bool) -> None:
+        if not await self.count(call, is_native):
+            raise _Refused("the turn has used up its budget of tool calls")
 
     def _check_policy(self, call: ToolCall) -> None:
         if refusal := self.policy.refusal(call.name, call.namespaced_name or None):

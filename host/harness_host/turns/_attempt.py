@@ -1,6 +1,7 @@
 """One try of a turn on one model and one runtime, and the harness's calls back to the host."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
 from contextvars import copy_context
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -17,6 +18,8 @@ from harness_host.tools._pipeline import Pipeline
 from harness_host.tools._plain import plain_record
 from harness_host.turns._approvals import Approvals
 from harness_host.turns._binding import ThreadBinding
+from harness_host.turns._budget import Budget
+from harness_host.turns._changes import Changes
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._observer import Observer
 from harness_host.turns._prepare import Preparer
@@ -32,6 +35,7 @@ from harness_protocol import (
     Binding,
     Entry,
     Question,
+    Secrets,
     ToolCall,
     ToolResult,
     Verdict,
@@ -79,6 +83,9 @@ class AttemptRunner:
         thread: ThreadBinding,
         preparer: Preparer,
         approvals: Approvals,
+        budget: Budget,
+        changes: Changes,
+        secrets: Secrets,
         hooks: Hooks,
         hook_queue: HookQueue,
         events: EventLog,
@@ -91,6 +98,7 @@ class AttemptRunner:
         self.harness = choice.harness
         self._settings, self._preparer, self._approvals = settings, preparer, approvals
         self._hooks, self._hook_queue, self._events = hooks, hook_queue, events
+        self._budget, self._changes, self._secrets = budget, changes, secrets
         self._has_prompt = settings.spec.kind == "prompt"
         self.underway = anyio.Event()
         self.began = self.closed = False
@@ -98,7 +106,7 @@ class AttemptRunner:
         self._trace, self._writer = trace, writer
         if trace is not None:
             trace.use_route(choice.route, self.harness.id)
-        observer = Observer(context, trace, hook_queue)
+        observer = Observer(context, trace, hook_queue, budget)
         self.projection = Projection(
             events, lambda key, entry: transcript.record(f"{id} {key}", entry), observer.observe
         )
@@ -108,9 +116,10 @@ class AttemptRunner:
             turn=context,
             policy=settings.agent.tool_policy,
             hooks=hooks,
-            approve=approvals.approve,
+            approve=self._approve,
+            count=budget.admit,
             record=self.projection,
-            commit=writer.before_acting,
+            commit=self._before_acting,
             span_of=observer.span_of,
         )
         self._catch_up = None
@@ -157,9 +166,10 @@ class AttemptRunner:
     async def run(self) -> None:
         """Prepare the attempt, give it to the harness, and set `result`. Cancelling interrupts."""
         with self._waits.as_current():
-            await self._run()
+            async with AsyncExitStack() as cleanup:
+                await self._run(cleanup)
 
-    async def _run(self) -> None:
+    async def _run(self, cleanup: AsyncExitStack) -> None:
         attempt, self._router = await self._preparer.prepare(
             self.id,
             self.choice,
@@ -167,6 +177,9 @@ class AttemptRunner:
             self._settings,
             thread=self.thread,
             pipeline=self._pipeline,
+            budget=self._budget,
+            secrets=self._secrets,
+            cleanup=cleanup,
             catch_up=self._catch_up,
         )
         if self._trace is not None:
@@ -185,10 +198,21 @@ class AttemptRunner:
             names = tuple(tool.name for tool in attempt.tools)
             sent = PromptEvent(self.context, attempt.prompt, attempt.instructions, names)
             await self._hooks.observe("llm_input", sent)
+            if attempt.access != "read-only" and self.harness.contract.native_tools:
+                await self._changes.watch()
         await anyio.lowlevel.checkpoint_if_cancelled()
         if self._writer.is_submitted and self.harness.contract.native_tools:
             attempt = await self._guard_native_tools(attempt)
         self.result = await self._call_harness(attempt, self._link)
+
+    async def _approve(self, approval: Approval, is_host_tool: bool) -> bool:
+        if approved := await self._approvals.approve(approval, is_host_tool):
+            await self._changes.watch()
+        return approved
+
+    async def _before_acting(self) -> None:
+        await self._changes.watch()
+        await self._writer.before_acting()
 
     async def _guard_native_tools(self, attempt: Attempt) -> Attempt:
         """See to it that the store knows, before any of the runtime's own tools can act.

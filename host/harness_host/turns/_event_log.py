@@ -22,6 +22,7 @@ from harness_protocol.events import (
     Notice,
     ReasoningDelta,
     ToolFinished,
+    ToolOutput,
     ToolStarted,
     TurnEnded,
     TurnStarted,
@@ -72,6 +73,7 @@ class EventLog:
         self._unwritten: list[AnyEvent] = []
         self._characters = 0
         self._tails: dict[_Item, str] = {}
+        self._subagents: dict[str, str] = {}  # By the id of a tool call.
         self._changed: anyio.Event | None = None
 
     @property
@@ -197,9 +199,17 @@ class EventLog:
                 text, self._tails[kind, item_id] = text[:whole], text[whole:]
             if text:
                 self._characters += max(len(text), _EVENT_CHARACTERS)
-                self._unwritten.append(kind(item_id, text))
+                self._add_delta(kind, item_id, text)
+
+    def _add_delta(self, kind: type[Delta], item_id: str, text: str) -> None:
+        subagent = self._subagents.get(item_id) if kind is ToolOutput else None
+        self._unwritten.append(
+            ToolOutput(item_id, text, subagent) if subagent else kind(item_id, text)
+        )
 
     def _add(self, event: AnyEvent) -> None:
+        if isinstance(event, ToolStarted) and event.subagent:
+            self._subagents[event.item_id] = event.subagent
         if self._tails and isinstance(
             event, Message | MessageDiscarded | ToolStarted | ToolFinished
         ):
@@ -216,7 +226,7 @@ class EventLog:
 
     def _release(self, is_over: Callable[[_Item], bool]) -> None:
         for kind, item_id in list(filter(is_over, self._tails)):
-            self._unwritten.append(kind(item_id, self._tails.pop((kind, item_id))))
+            self._add_delta(kind, item_id, self._tails.pop((kind, item_id)))
 
 
 def _as_json(result: TurnResult) -> object:

@@ -1,11 +1,12 @@
-"""Reporting an attempt's model calls, tool calls and compactions to the trace and the hooks."""
+"""Reporting what an attempt does to the trace, the hooks and the budget."""
 
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from harness_host.plugins._hooks import HookQueue
 from harness_host.telemetry._tracing import UNTRACED, Span
+from harness_host.turns._budget import Budget
 from harness_protocol import ToolCall, ToolResult, events
 from harness_protocol.hooks import CompactionEvent, ToolResultEvent, TurnContext
 
@@ -21,6 +22,7 @@ class Observer(Struct):
     context: TurnContext
     turn_trace: "TurnTrace | None"
     hook_queue: HookQueue
+    budget: Budget
     _running: dict[str, events.ToolStarted] = {}
     _spans: "dict[str, trace.Span]" = {}
 
@@ -28,6 +30,7 @@ class Observer(Struct):
         return Span(self._spans[item_id]) if item_id in self._spans else UNTRACED
 
     def observe(self, event: events.HarnessEvent) -> None:
+        self.budget.observe(event)
         match event:
             case events.ToolStarted():
                 self._running[event.item_id] = event
@@ -51,7 +54,8 @@ class Observer(Struct):
         if self.turn_trace is not None:
             self.turn_trace.end_tool(self._spans.pop(end.item_id), started, end)
         if started.native:  # For a host tool, the pipeline has already run the hook.
-            call = ToolCall(started.item_id, started.name, started.arguments)
+            subagent = started.subagent or UNSET
+            call = ToolCall(started.item_id, started.name, started.arguments, subagent=subagent)
             result = ToolResult(end.output, end.media, is_error=end.status != "completed")
             self.hook_queue.add(
                 "after_tool_call", ToolResultEvent(self.context, call, True, result)

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -18,6 +19,8 @@ from harness_host.selection._selector import Choice, Selector
 from harness_host.tools._attachments import Attachments
 from harness_host.tools._pipeline import Pipeline
 from harness_host.turns._binding import ThreadBinding
+from harness_host.turns._budget import Budget
+from harness_host.turns._credentials import fetch_key
 from harness_host.turns._schemas import plan_attempt, usable_names, with_plain_roots
 from harness_protocol import Attempt, Continuation, Harness, Route, Secrets, Tool, plain_text
 from harness_protocol.errors import ConfigError, SelectionError
@@ -31,6 +34,20 @@ CatchUp = Callable[[], Awaitable[tuple[str, Continuation]]]
 """Acts on the answers of a parked turn. Returns the news as one message, and in parts."""
 
 _TOOL_NAME = re.compile(r"(?!mcp__)[A-Za-z0-9_-]{1,64}")
+
+_OPTIONS = {
+    "project_instructions": "leave out a workspace's instructions; drop project_instructions",
+    "os_sandbox": "run its commands in a sandbox; leave os_sandbox out",
+    "network": "control its commands' network; leave network out",
+    "writable": "let its agent write in more folders; leave writable out",
+    "env": "set variables for one turn; leave env out",
+    "skills": "load skills for one turn; leave skills out",
+    "files": "take files; leave them out",
+    "max_tokens": "report its tokens while a turn runs; leave max_tokens out",
+    "max_tool_calls": "report each of its tool calls; leave max_tool_calls out",
+    "credentials": "use a turn's own key; have credentials return None for it",
+    "config": "take native settings; remove config from its entry in harnesses",
+}
 
 log = logging.getLogger("harness_host")
 
@@ -63,15 +80,21 @@ class Preparer:
         *,
         thread: ThreadBinding,
         pipeline: Pipeline,
+        budget: Budget,
+        secrets: Secrets,
+        cleanup: AsyncExitStack,
         catch_up: CatchUp | None = None,
     ) -> tuple[Attempt, "ToolRouter | None"]:
         """Build the attempt, and give `pipeline` the tools that the attempt may call.
 
         If the agent hides its tools behind a search, the `ToolRouter` that does so is returned too.
-        Raises a `HostError` if the attempt cannot run on the chosen runtime.
+        Raises a `HostError` if the attempt cannot run on the chosen runtime. `secrets` are the
+        turn's, and `cleanup` is closed when the attempt ends.
         """
         harness, policy = choice.harness, settings.agent.tool_policy
-        route = await self._open_route(choice)
+        own_key = await fetch_key(settings.credentials, context) if settings.credentials else None
+        secrets.add(own_key, of_tenant=True)
+        route = await self._open_route(choice, own_key)
         tools = await self.tools(settings.tools)
         allowed = await usable_names(
             [tool for name, tool in tools.items() if not policy.refusal(name)]
@@ -98,6 +121,12 @@ class Preparer:
             images = tuple(m for e in continuation.results for m in e.media if m.is_image)
         missed = await thread.prepare(plan)
         hooked = self._hooks.has("before_tool_call") or self._hooks.has("after_tool_call")
+        is_gated = bool(policy.layers) or hooked or budget.calls_left is not None
+        features = replace(
+            settings.features,
+            max_tokens=budget.tokens_left,
+            max_tool_calls=budget.calls_left if harness.contract.max_tool_calls else None,
+        )
         attempt = Attempt(
             id=id,
             prompt=prompt,
@@ -116,16 +145,17 @@ class Preparer:
             thinking=settings.thinking,
             output_schema=output.schema if output else None,
             tools=specs,
-            check_tools=(bool(policy.layers) or hooked) and harness.contract.native_tool_hooks,
+            check_tools=is_gated and harness.contract.native_tool_hooks,
             denied_tools=policy.denied_native,
             binding=thread.binding,
             missed=tuple(missed.history),
             continuation=continuation,
             branch=thread.branch,
-            readable=settings.features.skills,
-            **asdict(settings.features),
+            readable=features.skills,
+            credentials=own_key is not None,
+            **asdict(features),
         )
-        return attempt, router
+        return await _with_files(attempt, settings, thread, pipeline.attachments, cleanup), router
 
     async def tools(self, given: tuple[Tool, ...] = ()) -> dict[str, Tool]:
         """The caller's tools, together with those of plugins and MCP servers, by name."""
@@ -152,7 +182,7 @@ class Preparer:
             "put its own tools through before_tool_call; disable the plugin with that hook": (
                 unchecked and self._hooks.has("before_tool_call")
             ),
-            **{f"honour {name}; leave it out": True for name in self._lacking(harness, settings)},
+            **dict.fromkeys(self._lacking(harness, settings), True),
             "use a context engine; disable that plugin": (
                 self._engine.is_custom and not contract.context_engine
             ),
@@ -162,24 +192,29 @@ class Preparer:
         }
         for what, is_needed in cannot.items():
             if is_needed:
-                raise SelectionError(f"runtime {harness.id} cannot {what}, or pin another runtime")
+                raise _cannot(harness, what)
         for name in tools:
             _check_tool_name(name, harness)
 
     def _lacking(self, harness: Harness, settings: TurnSettings) -> list[str]:
-        own = self._config.harnesses.get(harness.id)
+        """What the harness cannot do of the options that were given, each with its remedy."""
+        own, contract = self._config.harnesses.get(harness.id), harness.contract
         asked = [*settings.features.asked, *(["files"] if settings.files else [])]
         asked += ["config"] if own and own.config else []
-        return [name for name in asked if not getattr(harness.contract, name)]
+        if "max_tool_calls" in asked and (contract.native_tool_hooks or not contract.native_tools):
+            asked.remove("max_tool_calls")  # Every call passes the host, which can count by itself.
+        return [_OPTIONS[name] for name in asked if not getattr(contract, name)]
 
-    async def _open_route(self, choice: Choice) -> Route:
+    async def _open_route(self, choice: Choice, own_key: str | None) -> Route:
         """Give the route its key, and make the harness ready for it."""
-        route = self._selector.authorize(choice.route)
+        route = self._selector.authorize(choice.route, own_key)
         self._secrets.add(route.api_key)
         self._secrets.add_named(route.headers)
         self._config.require_harness(choice.harness.id)
         await self._harnesses.open(choice.harness)
         await choice.harness.negotiate()
+        if own_key is not None and not choice.harness.contract.credentials:
+            raise _cannot(choice.harness, _OPTIONS["credentials"])
         return route
 
     async def _build_prompt(
@@ -224,6 +259,46 @@ async def _tool_router(
     return ToolRouter(
         tools, agent, pipeline.call, reserved, pipeline.call_whole, pipeline.for_model
     )
+
+
+async def _with_files(
+    attempt: Attempt,
+    settings: TurnSettings,
+    thread: ThreadBinding,
+    attachments: Attachments,
+    cleanup: AsyncExitStack,
+) -> Attempt:
+    """The attempt with the files of its message, and those of the conversation so far."""
+    if not (thread.harness.contract.files and settings.spec.kind == "prompt"):
+        return attempt
+    new, earlier = (
+        settings.files,
+        (
+            await thread.transcript.earlier_files()
+            if hasattr(thread.transcript, "earlier_files")
+            else ()
+        ),
+    )
+    if not (new or earlier):
+        return attempt
+    from harness_host.turns._attached import open_attached
+
+    if continuation := attempt.continuation:  # The model has had the turn's message already.
+        new, earlier = (), tuple(dict.fromkeys((*new, *earlier)))
+    attached = await cleanup.enter_async_context(open_attached(new, earlier, attachments))
+    if continuation:
+        continuation = replace(continuation, prompt=_paragraphs(continuation.prompt, attached.note))
+    return replace(
+        attempt,
+        prompt=_paragraphs(attempt.prompt, attached.note),
+        continuation=continuation,
+        files=attached.unread,
+        readable=(*attempt.readable, attached.folder),
+    )
+
+
+def _cannot(harness: Harness, what: str) -> SelectionError:
+    return SelectionError(f"runtime {harness.id} cannot {what}, or pin another runtime")
 
 
 def _check_tool_name(name: str, harness: Harness) -> None:

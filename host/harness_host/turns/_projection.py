@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import astuple, replace
 
 from harness_host.tools._plain import plain_record
@@ -35,7 +36,8 @@ class Projection:
 
     Values are made storable, repeats are dropped, every tool call that starts also finishes, once,
     and nothing passes after `close`. `record` adds a transcript entry, or replaces the one with the
-    same key. `observe` is given model calls, and the starts and ends of tool calls and compactions.
+    same key. `observe` is given model calls, usage, and the starts and ends of tool calls and
+    compactions.
     """
 
     def __init__(
@@ -171,15 +173,19 @@ class Projection:
             self._events.put(started)
 
     def _tool_output(self, output: events.ToolOutput) -> None:
-        if output.item_id in self._running:
+        if started := self._running.get(output.item_id):
             self._ran.add(output.item_id)  # Whatever the harness asked, the call runs.
             self.release(output.item_id)
+            if output.subagent != started.subagent:
+                output = replace(output, subagent=started.subagent)
             self._events.put_delta(output)
 
     def _tool_finished(self, finished: events.ToolFinished) -> None:
-        self._tool_started(events.ToolStarted(finished.item_id, finished.name or "unknown"))
-        if started := self._running.pop(finished.item_id, None):
-            finished = replace(self._explained(finished), name=started.name)
+        id, name = finished.item_id, finished.name or "unknown"
+        self._tool_started(events.ToolStarted(id, name, subagent=finished.subagent))
+        if started := self._running.pop(id, None):
+            finished = self._explained(finished)
+            finished = replace(finished, name=started.name, subagent=started.subagent)
             self.native_calls -= started.native and finished.status == "denied"
             self.media += finished.media
             self._record_tool(started, finished)
@@ -198,7 +204,8 @@ class Projection:
             self._record_tool(started, self._explained(events.ToolFinished(item_id, "unknown")))
 
     def _record_tool(self, started: events.ToolStarted, end: events.ToolFinished) -> None:
-        call = ToolCall(started.item_id, started.name, started.arguments)
+        subagent = started.subagent or UNSET
+        call = ToolCall(started.item_id, started.name, started.arguments, subagent=subagent)
         data = self._provider_data.get(call.id)
         entry = Entry(
             "tool", end.output, end.media, call=call, status=end.status, provider_data=data
@@ -215,6 +222,7 @@ class Projection:
     def _usage(self, usage: events.Usage) -> None:
         if (counts := TokenUsage(*astuple(usage))) != self.usage:
             self.usage = counts
+            self._observe(usage)
             self._events.put(usage)
 
 

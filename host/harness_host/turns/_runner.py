@@ -23,6 +23,8 @@ from harness_host.telemetry._tracing import start_trace
 from harness_host.turns._approvals import Approvals
 from harness_host.turns._attempt import AttemptRunner
 from harness_host.turns._binding import ThreadBinding
+from harness_host.turns._budget import Budget
+from harness_host.turns._changes import Changes
 from harness_host.turns._control import Clock, Stopper
 from harness_host.turns._eraser import Eraser
 from harness_host.turns._event_log import EventLog
@@ -33,6 +35,7 @@ from harness_host.turns._prepare import Preparer
 from harness_host.turns._requests import Requests
 from harness_host.turns._stream import Stream
 from harness_host.turns._transcript import Transcript
+from harness_host.turns._usage import total_usage
 from harness_host.turns._writer import TurnWriter
 from harness_protocol import Entry, ErrorInfo, Secrets, Tasks, TokenUsage, TurnResult, events
 from harness_protocol.deadlines import STORE_LOCK_SECONDS
@@ -98,6 +101,7 @@ class Runner:
         self._states = [State.NEW]
         self._state_changed = anyio.Event()
         self._fallback: Fallback | None = None
+        self._changes = Changes(preparer._harnesses._state_dir, self.events.warn)
         self._store_late: Callable[[], Awaitable[None]] | None = None
 
     @property
@@ -187,6 +191,7 @@ class Runner:
         with self.stopper.stoppable("the host"):
             try:
                 settings = await resolve(self._config, spec, self.handlers)
+                self._secrets.add_named(settings.features.env, of_tenant=True)
                 settings = await self._prepare_message(settings)
                 if settings.timeout:
                     self._tasks.spawn(self._clock.run, settings.timeout, self.stopper.stop)
@@ -201,6 +206,8 @@ class Runner:
         if self.stopper.stopped:
             return TurnResult(status="interrupted")
         self._advance(State.STARTING)
+        if spec.kind == "prompt":
+            self._changes.follow(settings.workspace)
         self._fallback = Fallback(
             select=partial(self._select, settings),
             new_attempt=partial(self._new_attempt, settings),
@@ -289,6 +296,13 @@ class Runner:
             engine=self._engine,
             warn=self.events.warn,
         )
+        budget = Budget(
+            settings.features,
+            choice.harness,
+            self.stopper.stop,
+            used=total_usage(self._usage()),
+            entries=self._transcript.entries,
+        )
         return AttemptRunner(
             id,
             choice,
@@ -297,6 +311,9 @@ class Runner:
             thread=thread,
             preparer=self._preparer,
             approvals=self._approvals,
+            budget=budget,
+            changes=self._changes,
+            secrets=self._secrets,
             hooks=self._hooks,
             hook_queue=self._hook_queue,
             events=self.events,
@@ -325,6 +342,8 @@ class Runner:
             result = self._failed(result, self.stopper.failure)
         result = _redacted(result, self._secrets)
         try:
+            if (diff := await self._diff()) is not None:
+                result = replace(result, diff=diff)
             result = await self._store_end(result)
         finally:
             self._clock.stop()  # Only now, since the time limit also ends the wait for a lock.
@@ -333,6 +352,9 @@ class Runner:
         if self._trace is not None and self.spec.kind == "prompt":
             self._trace.add_messages(self._transcript.entries, result)
         return result
+
+    async def _diff(self) -> str | None:
+        return await self._changes.finish(was_stopped=self.stopper.stopped)
 
     def _begin_settling(self) -> None:
         if not self.has_reached(State.SETTLING):

@@ -31,7 +31,8 @@ class Progress(Record, frozen=True, kw_only=True):
     A *run* lasts from when a worker begins the turn until it lets go. `usage` is by model, and
     covers the events up to the sequence number `seq`. `grants` is consent that has not been used.
     `must_rebuild` says that the turn's native thread is not fit to go on with. The model has yet to
-    be told of the calls from the position `untold`.
+    be told of the calls from the position `untold`. `diff` is what the runs so far have changed,
+    and is None during a run, whose changes only its worker can tell.
     """
 
     runs: int = 0
@@ -46,6 +47,7 @@ class Progress(Record, frozen=True, kw_only=True):
     grants: tuple[str, ...] = ()
     must_rebuild: bool = False
     untold: int | None = None
+    diff: str | None = None
 
 
 def must_end(turn: StoredTurn) -> bool:
@@ -105,8 +107,10 @@ class OpenItems(Struct):
             del self.approvals[id]
             yield events.ApprovalDecided(id, False, UNANSWERED)
         for id in [id for id in self.calls if id not in kept_calls]:
-            entry, name = calls.get(id, Entry("tool")), self.calls.pop(id).name
-            yield events.ToolFinished(id, entry.status or "unknown", entry.text, name=name)
+            entry, call = calls.get(id, Entry("tool")), self.calls.pop(id)
+            yield events.ToolFinished(
+                id, entry.status or "unknown", entry.text, name=call.name, subagent=call.subagent
+            )
 
 
 class SavedTurn(Struct, kw_only=True):
@@ -169,6 +173,7 @@ class SavedTurn(Struct, kw_only=True):
             runtime=stored.runtime,
             usage=total_usage(self.progress.usage),
             replay_safe=not may_have_acted,
+            diff=self.progress.diff,
         )
         if stored.is_submitted and stored.is_interrupted and not self._died_running:
             return result

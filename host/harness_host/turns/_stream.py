@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import anyio
+from msgspec.structs import replace
 
 from harness_protocol import TurnResult
 from harness_protocol.errors import HostError, StalledError
@@ -38,7 +39,7 @@ class Stream:
         self.shows_messages = True
         self.batch: Iterator[AnyEvent] = iter(())
         self._waiting: list[AnyEvent] = []
-        self._merging: dict[tuple[type[Delta], str], bytearray] = {}
+        self._merging: dict[tuple[type[Delta], str], tuple[Delta, bytearray]] = {}
         self._characters = 0
         self._arrived: anyio.Event | None = None
         self._ended = False
@@ -51,7 +52,7 @@ class Stream:
         if len(self._waiting) < MERGE_AFTER_EVENTS:
             self._waiting.append(delta)
         else:
-            merged = self._merging.setdefault((type(delta), delta.item_id), bytearray())
+            _, merged = self._merging.setdefault((type(delta), delta.item_id), (delta, bytearray()))
             merged += delta.text.encode(errors="replace")
         if self._arrived is not None:
             self._wake()
@@ -86,8 +87,8 @@ class Stream:
         return True
 
     def _end_merging(self) -> None:
-        for (kind, item_id), text in self._merging.items():
-            self._waiting.append(kind(item_id, text.decode()))
+        for first, text in self._merging.values():
+            self._waiting.append(replace(first, text=text.decode()))
         self._merging.clear()
 
     def _wake(self) -> None:

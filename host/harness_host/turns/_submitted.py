@@ -149,6 +149,7 @@ class SubmittedRunner(Runner):
             runtime=choice.harness.id,
             workspace=settings.workspace,
             access=settings.access,
+            diff=None,
         )
         await super()._begin(settings, choice)
         if is_first and is_restart:
@@ -192,8 +193,9 @@ class SubmittedRunner(Runner):
     async def _let_go(self, result: TurnResult) -> TurnResult:
         self._begin_settling()
         self._clock.stop()
+        diff = await self._diff()
         seq = self.events.written + len(self.events.unwritten(is_final=True))
-        self._note_progress(usage=self._usage(), seq=seq)
+        self._note_progress(usage=self._usage(), seq=seq, diff=diff and self._secrets.redact(diff))
         # "May have acted" is stored ahead of the prompt, which may not have gone out after all.
         acted = self._had_acted or (self._was_sent and self.writer.has_acted)
         self.writer.put(within=math.inf, bindings=self._transcript.bindings, acted=acted)
@@ -211,6 +213,15 @@ class SubmittedRunner(Runner):
         """Whether the turn may have acted before this run's prompt."""
         ran_a_tool = self._resumption is not None and self._resumption.has_run_a_tool
         return self._turn.stored.has_acted or ran_a_tool
+
+    async def _diff(self) -> str | None:
+        """The patches of all the turn's runs, in order. Others may have changed files between."""
+        own, earlier = await super()._diff(), self._turn.progress.diff
+        if not self.has_reached(State.RUNNING):
+            return earlier
+        if earlier is None and not self._turn.stored.has_acted:
+            return own
+        return None if own is None or earlier is None else earlier + own
 
     def _usage(self) -> dict[str, TokenUsage]:
         return add_usage(self._turn.progress.usage, super()._usage())

@@ -1,0 +1,78 @@
+"""Finding out what a turn has changed in a git workspace."""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+
+from harness_protocol import run_in_thread
+
+if TYPE_CHECKING:
+    from harness_host.turns._git import Snapshot
+
+GIT_SECONDS = 10.0
+GIT_SECONDS_AFTER_A_STOP = 2.0
+
+
+class Changes:
+    """Compares a workspace before a turn first acts with the same one after the turn.
+
+    A turn that never acts costs no call of git. If git fails, the turn goes on and `warn` says why.
+    """
+
+    def __init__(self, state_dir: Path, warn: Callable[[str], None]) -> None:
+        self._state_dir, self._warn = state_dir, warn
+        self._workspace, self._is_known = "", False
+        self._before: Snapshot | None = None
+        self._taking: anyio.Lock | None = None
+
+    def follow(self, workspace: str) -> None:
+        """The turn is about to run in this workspace."""
+        self._workspace = workspace
+        self._is_known = _is_in_repository(workspace) and shutil.which("git") is not None
+
+    async def watch(self) -> None:
+        """Call this before anything of the turn acts. Only the first call does any work."""
+        if not self._is_known:
+            return
+        self._taking = self._taking or anyio.Lock()
+        async with self._taking:
+            if self._is_known and self._before is None:
+                from harness_host.turns._git import GitError, Snapshot, within
+
+                try:
+                    with within(GIT_SECONDS):
+                        self._before = await Snapshot.take(self._workspace, self._state_dir)
+                except GitError as error:
+                    self._give_up(error)
+
+    async def finish(self, *, was_stopped: bool) -> str | None:
+        """The patch, which is empty if nothing changed. None if that is not known."""
+        if (before := self._before) is None:
+            return "" if self._is_known else None
+        from harness_host.turns._git import GitError, within
+
+        self._is_known, self._before = False, None
+        try:
+            with within(GIT_SECONDS_AFTER_A_STOP if was_stopped else GIT_SECONDS):
+                return await before.diff()
+        except GitError as error:
+            self._give_up(error)
+            return None
+        finally:
+            await run_in_thread(before.close)
+
+    def _give_up(self, error: Exception) -> None:
+        self._is_known = False
+        self._warn(f"the turn's diff is not known, because {error}")
+
+
+def _is_in_repository(workspace: str) -> bool:
+    folder = os.path.realpath(workspace)
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == (folder := os.path.dirname(folder)):
+            return False
+    return True
