@@ -3,6 +3,7 @@
 import click
 
 from harness_host import Host
+from harness_host.cli._changes import print_patch
 from harness_host.cli._options import config_path, examples, json_option
 from harness_host.cli._print import (
     paint,
@@ -21,7 +22,6 @@ _MARKS = {
     "warning": ("!", "yellow"),
     "error": ("✗", "red"),
 }
-_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 
 @click.command(
@@ -33,7 +33,7 @@ _DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 @click.option("--fix", is_flag=True, help="First rewrite legacy refs and ignored pins in the file.")
 @json_option
 def command(fix: bool, as_json: bool) -> None:
-    """Check the config, each agent's models, each runtime and the store.
+    """Check the config, each agent's models and options, each runtime, the sandbox and the store.
 
     Starts each runtime's program, but runs no turn. Exits 1 if a turn would fail.
     """
@@ -57,8 +57,7 @@ def _print_fix(fixed: Fix | None) -> None:
     if fixed is None:
         print_line("Nothing to fix.\n")
         return
-    for line in fixed.diff.splitlines():
-        print_line(paint(line, fg=_DIFF_COLOURS.get(line[:1])))
+    print_patch(fixed.diff)
     print_line(safe(f"\nRewrote {fixed.path}. The old file is {fixed.backup}.\n"))
     if fixed.comments_lost:
         print_warning("the file's comments are lost; copy them from the backup")

@@ -21,6 +21,17 @@ _ABILITIES = {
     "steering": "steering",
     "images": "images",
     "output_schema": "output schema",
+    "files": "files",
+    "project_instructions": "project instructions",
+    "os_sandbox": "OS sandbox",
+    "network": "network setting",
+    "writable": "writable folders",
+    "env": "env",
+    "skills": "skills",
+    "max_tokens": "token budget",
+    "max_tool_calls": "tool call budget",
+    "credentials": "credentials",
+    "config": "native config",
 }
 
 
@@ -58,6 +69,7 @@ def _state(harness: HarnessInfo) -> Iterator[tuple[str, str | None]]:
     yield "Program", harness.program
     auth = harness.auth
     yield "Auth", f"{auth.state} ({auth.detail})" if auth.detail else auth.state
+    yield "Sandbox problem", harness.sandbox_problem
     more = len(harness.models) - _MODELS_SHOWN
     rest = f", and {more} more (see --json)" if more > 0 else ""
     yield "Models", ", ".join(harness.models[:_MODELS_SHOWN]) + rest

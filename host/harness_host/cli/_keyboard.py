@@ -10,7 +10,8 @@ from typing import Any
 import anyio
 import click
 
-from harness_host import ApprovalRequest
+from harness_host import ALWAYS, ApprovalRequest
+from harness_host._handlers import Always
 from harness_host.cli._print import paint, print_line
 from harness_host.cli._request_text import (
     APPROVAL_COLOUR,
@@ -22,6 +23,15 @@ from harness_host.cli._request_text import (
 from harness_protocol import Question, parse_answers
 
 _LOCAL_MODES = 3  # The index of the local modes in the list that `tcgetattr` returns.
+_DECISIONS: dict[str, bool | Always] = {
+    "y": True,
+    "yes": True,
+    "a": ALWAYS,
+    "always": ALWAYS,
+    "n": False,
+    "no": False,
+    "": False,
+}
 
 
 class Keyboard:
@@ -45,13 +55,14 @@ class Keyboard:
             return cls(os.open("/dev/tty", os.O_RDONLY))
         return None
 
-    async def approve(self, request: ApprovalRequest) -> bool:
+    async def approve(self, request: ApprovalRequest) -> bool | Always:
         lines = "".join(f"{line}\n" for line in describe(request, fd=2))
-        prompt = bar(APPROVAL_COLOUR) + paint("Allow? [y/N] ", bold=True)
+        hint = paint("(a: always allow this same call) ", dim=True)
+        prompt = bar(APPROVAL_COLOUR) + paint("Allow? [y/N] ", bold=True) + hint
         while True:
             reply = await self._read(lines + prompt)
-            if (word := reply.strip().lower()) in ("y", "yes", "n", "no", ""):
-                return word.startswith("y")
+            if (word := reply.strip().lower()) in _DECISIONS:
+                return _DECISIONS[word]
             lines = ""
 
     async def ask(self, questions: Sequence[Question]) -> dict[str, str]:

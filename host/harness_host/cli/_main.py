@@ -28,7 +28,7 @@ _COMMANDS = {
     "status": "Show which model and runtime a turn would use.",
     "harnesses": "List the runtimes, with version, login and contract.",
     "doctor": "Check the config, the programs and the store.",
-    "sessions": "List, read, search, export, reset, delete and prune sessions.",
+    "sessions": "List, read, search, export, fork, rewind and clear sessions.",
     "usage": "Add up tokens and cost, by model.",
     "conformance": "Test a harness against the protocol.",
     "serve": "Serve the host in JSON-RPC on stdin and stdout.",

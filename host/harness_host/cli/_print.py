@@ -29,6 +29,17 @@ def one_line(text: str) -> str:
     return safe(" ".join(text.split()))
 
 
+def visible(line: str) -> str:
+    """The line with all that a terminal would obey or hide spelt out, such as zero-width spaces."""
+    if line.isprintable():
+        return line
+    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)
+
+
+def dollars(cost: float) -> str:
+    return f"${cost:,.4f}"
+
+
 def paint(text: str, **style: Any) -> str:
     """`safe` text in a `click.style`, for `print_line`. `NO_COLOR` turns styles off."""
     return safe(text) if os.environ.get("NO_COLOR") else click.style(safe(text), **style)

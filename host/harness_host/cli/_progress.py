@@ -1,17 +1,22 @@
 """The base class of a turn's progress display on stderr."""
 
-from harness_host.cli._print import print_warning
+from harness_host.cli._changes import print_changes
+from harness_host.cli._print import dollars, print_note, print_warning
 from harness_protocol import TurnResult, events
 
 
 class Progress:
-    """The progress display for when stderr is not a terminal: it prints only warnings.
+    """The progress display for when stderr is not a terminal: it prints warnings as they come.
 
-    Its subclass `Screen` draws the whole turn. One instance serves one turn after another.
+    With `sums_up`, it also prints what a turn changed and cost, which JSON output has already. Its
+    subclass `Screen` draws the whole turn. One instance serves one turn after another.
     """
 
     answered = False
     """Whether the last turn's answer has already reached stdout."""
+
+    def __init__(self, *, sums_up: bool = True) -> None:
+        self._sums_up = sums_up
 
     def show(self, event: events.Event) -> None:
         if isinstance(event, events.Notice):
@@ -36,4 +41,8 @@ class Progress:
         """Like `pause`, but leave a blank line before a prompt."""
 
     def sum_up(self, result: TurnResult, *, timed: bool) -> None:
-        """Print the turn's summary line, after its answer. `timed` adds how long it was shown."""
+        """Print the turn's summary, after its answer. `timed` adds how long it was shown."""
+        if self._sums_up:
+            print_changes(result.diff, err=True)
+            if result.usage.cost_usd is not None:
+                print_note(f"Cost: {dollars(result.usage.cost_usd)}")

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from harness_host import ApprovalRequest, InputRequest
-from harness_host.cli._print import paint
+from harness_host.cli._changes import DIFF_COLOURS
+from harness_host.cli._print import paint, visible
 from harness_protocol import Question, format_questions
 
 APPROVAL_COLOUR, QUESTION_COLOUR = "yellow", "cyan"
 _BAR = "┃ "
-_DIFF_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
 _Part = tuple[str, dict[str, Any]]  # Some lines, and their style.
 
@@ -63,23 +63,16 @@ def _approval_parts(request: ApprovalRequest) -> Iterator[_Part]:
     if arguments:
         yield json.dumps(arguments, indent=2, ensure_ascii=False), {}
     for line in request.diff.rstrip("\n").split("\n") if request.diff else ():
-        yield line, {"fg": _DIFF_COLOURS.get(line[:1])}
+        yield line, {"fg": DIFF_COLOURS.get(line[:1])}
 
 
 def _barred(parts: Iterable[_Part], colour: str, fd: int) -> Iterator[str]:
     """Each line behind a bar. If the terminal wrapped one, its end could pose as our own text."""
     width = (os.get_terminal_size(fd).columns if os.isatty(fd) else 0) - len(_BAR)
     for text, style in parts:
-        for line in map(_visible, text.split("\n")):
+        for line in map(visible, text.split("\n")):
             for piece in _fold(line, width) if width > 1 else [line]:
                 yield bar(colour) + (paint(piece, **style) if style else piece)
-
-
-def _visible(line: str) -> str:
-    """The line with all that a terminal would obey or hide spelt out, such as zero-width spaces."""
-    if line.isprintable():
-        return line
-    return "".join(c if c.isprintable() or c == "\t" else ascii(c)[1:-1] for c in line)
 
 
 def _fold(line: str, width: int) -> list[str]:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 import click
 
-from harness_host import ApprovalRequest, Host, InputRequest
+from harness_host import ALWAYS, ApprovalRequest, Host, InputRequest
+from harness_host._handlers import Always
 from harness_host.cli._keyboard import Keyboard
 from harness_host.cli._options import examples, json_option
 from harness_host.cli._print import (
@@ -23,6 +24,7 @@ from harness_host.cli._waits import warn_if_no_worker
 from harness_protocol.errors import InputError
 
 _ID = "5f0c1d2e3a4b6978-1"
+_DONE = {True: "approved", False: "denied", ALWAYS: "approved for the rest of its session"}
 
 
 @click.group(
@@ -50,12 +52,19 @@ def list_requests(session: str | None, as_json: bool) -> None:
         print_request(request)
 
 
-@command.command(epilog=examples(f"harness-host requests approve {_ID}"))
+@command.command(
+    epilog=examples(
+        f"harness-host requests approve {_ID}", f"harness-host requests approve {_ID} --always"
+    )
+)
 @click.argument("id")
+@click.option(
+    "--always", is_flag=True, help="Allow the identical call for the rest of its session."
+)
 @json_option
-def approve(id: str, as_json: bool) -> None:
-    """Allow the action that a request describes, once."""
-    query(lambda host: _decide(host, id, True, as_json))
+def approve(id: str, always: bool, as_json: bool) -> None:
+    """Allow the action that a request describes."""
+    query(lambda host: _decide(host, id, ALWAYS if always else True, as_json))
 
 
 @command.command(epilog=examples(f"harness-host requests deny {_ID}"))
@@ -114,16 +123,16 @@ def print_request(request: ApprovalRequest | InputRequest) -> None:
         print_line(line)
 
 
-async def _decide(host: Host, id: str, approved: bool, as_json: bool) -> None:
+async def _decide(host: Host, id: str, decision: bool | Always, as_json: bool) -> None:
     request = await _find(host, id)
     if not isinstance(request, ApprovalRequest):
         raise InputError(f"request {id} asks questions; use {how_to_answer(request)}")
-    if not await host.answer(id, approved):
+    if not await host.answer(id, decision):
         raise _too_late(id)
     if as_json:
-        print_json({"request": id, "approved": approved})
+        print_json({"request": id, "approved": decision})
     else:
-        done = "approved" if approved else "denied"
+        done = _DONE[decision]
         print_line(f"Request {id}, for {one_line(request.tool)}, was {done}.")
     await warn_if_no_worker(host, request.turn_id)
 

@@ -19,17 +19,22 @@ from harness_host.cli._input_files import read_limited
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._options import config_path, examples
 from harness_host.cli._print import print_data, print_json, print_note
+from harness_host.cli._python_files import load_code
 from harness_host.cli._stage import Form, Stage, choose_form
 from harness_host.cli._stdin import read_prompt, warn_of_unread_input
 from harness_host.cli._streams import divert_stdout
-from harness_host.cli._tool_files import load_tools
 from harness_host.cli._turn_options import turn_options
 from harness_host.cli._waits import warn_if_no_worker
 from harness_protocol import TurnResult
 from harness_protocol.errors import InputError
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_WORKERS_OWN = {"approve": "--approve", "tool_files": "--tools", "record": "--record"}
+_WORKERS_OWN = {
+    "approve": "--approve",
+    "tool_files": "--tools",
+    "credentials_file": "--credentials",
+    "record": "--record",
+}
 
 
 @click.command(
@@ -38,6 +43,7 @@ _WORKERS_OWN = {"approve": "--approve", "tool_files": "--tools", "record": "--re
         'harness-host run "What does this repository do?"',
         'git diff | harness-host run "Review this change" -',
         'harness-host run --session work --access workspace-write "Fix the failing test"',
+        'harness-host run --os-sandbox --max-tool-calls 20 --file sales.csv "Sum it by month"',
         'harness-host run --json --output-schema schema.json "List the open TODOs"',
         'harness-host run --detach --session acme:42 --idempotency-key hook-9 "Refund order 7"',
     ),
@@ -45,6 +51,13 @@ _WORKERS_OWN = {"approve": "--approve", "tool_files": "--tools", "record": "--re
 @click.argument("words", nargs=-1, metavar="PROMPT | - | PROMPT -")
 @turn_options
 @click.option("--image", "images", type=_FILE, multiple=True, help="Attach this image. Repeatable.")
+@click.option(
+    "--file",
+    "files",
+    type=_FILE,
+    multiple=True,
+    help="Attach this PDF, CSV or the like. Repeatable.",
+)
 @click.option("--output-schema", type=_FILE, help="The answer must match this JSON Schema.")
 @click.option("--detach", is_flag=True, help="Leave the turn to a worker, and print its id.")
 @click.option(
@@ -57,6 +70,7 @@ def command(
     session: str | None,
     approve: str,
     tool_files: tuple[str, ...],
+    credentials_file: str | None,
     record: str | None,
     output_schema: Path | None,
     detach: bool,
@@ -82,7 +96,8 @@ def command(
         return
     stage = Stage(form, approve=approve)
     with divert_stdout():
-        host = Host(config_path(), record=record, tools=load_tools(tool_files), **stage.handlers)
+        code = load_code(tool_files, credentials_file)
+        host = Host(config_path(), record=record, **code, **stage.handlers)
     prompt = read_prompt(words)
     warned = warn_of_unread_input()
     result = run_turn(host, stage, prompt, options, session=session)

@@ -10,6 +10,7 @@ import time
 from typing import TextIO
 
 import anyio
+from msgspec.structs import replace
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.segment import SegmentLines
@@ -17,6 +18,7 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from harness_host.cli import _widgets
+from harness_host.cli._changes import print_changes
 from harness_host.cli._print import safe
 from harness_host.cli._progress import Progress
 from harness_protocol import TurnResult, events
@@ -33,6 +35,7 @@ class Screen(Progress):
     """
 
     def __init__(self, stream: TextIO | None) -> None:
+        super().__init__()
         self._stream = stream
         self._console = Console(
             file=sys.stderr,
@@ -60,6 +63,7 @@ class Screen(Progress):
         self._reasoning: list[str] = []
         self._reasoning_id = ""
         self._running: dict[str, events.ToolStarted] = {}
+        self._subagents: dict[str, int] = {}
         self._output: dict[str, str] = {}
         self._streamed: dict[str, list[str]] = {}
 
@@ -81,7 +85,7 @@ class Screen(Progress):
                 self._plan, self._plan_printed = event, False
             case events.ToolStarted():
                 self._settle()
-                self._running[event.item_id] = event
+                self._running[event.item_id] = self._numbered(event)
             case events.ToolOutput():
                 output = self._output.get(event.item_id, "") + event.text
                 self._output[event.item_id] = output[-_KEPT_CHARACTERS:]
@@ -127,6 +131,9 @@ class Screen(Progress):
         self.pause()
 
     def sum_up(self, result: TurnResult, *, timed: bool) -> None:
+        if result.diff:
+            self._open("changes")
+            print_changes(result.diff, err=True)
         if result.runtime_version or result.status != "failed":
             seconds = time.monotonic() - self._began if timed else None
             self._print("summary", _widgets.summary(result, seconds))
@@ -167,10 +174,17 @@ class Screen(Progress):
 
     def _finish_tool(self, finished: events.ToolFinished) -> None:
         # Whoever attaches in the middle of a turn may have missed the start.
-        unseen = events.ToolStarted(finished.item_id, finished.name)
-        started = self._running.pop(finished.item_id, unseen)
+        unseen = events.ToolStarted(finished.item_id, finished.name, subagent=finished.subagent)
+        started = self._running.pop(finished.item_id, None) or self._numbered(unseen)
         streamed = self._output.pop(finished.item_id, "")
         self._print("tools", _widgets.finished_tool(started, finished, finished.output or streamed))
+
+    def _numbered(self, started: events.ToolStarted) -> events.ToolStarted:
+        """The event with a small number for its subagent, whose own id is long and says nothing."""
+        if started.subagent is None:
+            return started
+        number = self._subagents.setdefault(started.subagent, len(self._subagents) + 1)
+        return replace(started, subagent=str(number))
 
     def _print_plan(self) -> None:
         """Print the plan for good, before a message or at the end. Until then it is in the foot."""

@@ -20,7 +20,15 @@ from harness_host.cli._print import (
 )
 from harness_host.cli._query import query
 from harness_host.cli._times import Past
-from harness_host.cli._transcript import as_markdown, excerpt, local_time, print_transcript
+from harness_host.cli._transcript import (
+    as_markdown,
+    excerpt,
+    first_entries,
+    local_time,
+    print_transcript,
+    print_turns,
+    undone,
+)
 from harness_protocol.errors import InputError
 
 _PAGE = 50
@@ -104,6 +112,14 @@ def show(key: str, archived: bool, as_json: bool) -> None:
         print_transcript(entries)
 
 
+@command.command(epilog=examples("harness-host sessions turns work"))
+@click.argument("key")
+@json_option
+def turns(key: str, as_json: bool) -> None:
+    """List a session's turns with their ids, oldest first."""
+    (print_json if as_json else print_turns)(first_entries(_transcript(key, archived=False)))
+
+
 @command.command(
     context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]},
     epilog=examples(
@@ -154,6 +170,41 @@ def export(key: str, form: str | None, archived: bool, as_json: bool) -> None:
     else:
         for entry in entries:
             print_json(entry)
+
+
+@command.command(
+    epilog=examples(
+        "harness-host sessions fork work experiment",
+        "harness-host sessions fork work experiment --at 5f0c1d2e3a4b6978",
+    )
+)
+@click.argument("key")
+@click.argument("new_key")
+@click.option("--at", metavar="TURN", help="The last turn to copy. `sessions turns` has the ids.")
+@json_option
+def fork(key: str, new_key: str, at: str | None, as_json: bool) -> None:
+    """Copy a conversation to a new session, which goes on by itself."""
+    query(lambda host: host.session(key).fork(new_key, at=at))
+    if as_json:
+        print_json({"session": new_key})
+    else:
+        print_line(safe(f"Session {key} was forked as {new_key}."))
+
+
+@command.command(epilog=examples("harness-host sessions rewind work 5f0c1d2e3a4b6978"))
+@click.argument("key")
+@click.argument("turn")
+@json_option
+def rewind(key: str, turn: str, as_json: bool) -> None:
+    """Undo a turn and all after it, in the conversation but not in files.
+
+    `sessions turns` has the ids.
+    """
+    count = query(lambda host: host.session(key).rewind(turn))
+    if as_json:
+        print_json({"session": key, "undone": count})
+    else:
+        print_line(undone(count))
 
 
 @command.command(epilog=examples("harness-host sessions reset work"))

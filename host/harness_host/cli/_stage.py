@@ -11,6 +11,7 @@ import click
 
 from harness_host import DEFER, ApprovalRequest, Host, InputRequest, Session, Turn
 from harness_host._api.turn import OwnTurn
+from harness_host._handlers import Always
 from harness_host.cli._exit import result_of
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._keyboard import Keyboard
@@ -166,7 +167,7 @@ class Stage:
     def _choose_progress(self, narrate: bool) -> Progress:
         watched = sys.stderr.isatty() and not (self._form == "jsonl" and self._out.isatty())
         if not (watched or narrate):
-            return Progress()
+            return Progress(sums_up=self._form == "text")
         from harness_host.cli._screen import Screen  # rich is slow to import.
 
         streams = watched and self._form == "text" and self._out.isatty()
@@ -187,7 +188,7 @@ class Stage:
         self._progress.interrupting()
         await turn.interrupt()
 
-    async def _approve(self, request: ApprovalRequest) -> bool:
+    async def _approve(self, request: ApprovalRequest) -> bool | Always:
         if self._approval == "always":
             return True
         if self._keyboard is None:

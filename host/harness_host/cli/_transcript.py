@@ -7,10 +7,11 @@ from itertools import groupby
 from textwrap import indent
 
 from harness_host import TranscriptEntry
-from harness_host.cli._print import one_line, paint, print_line, safe, to_json
+from harness_host.cli._print import one_line, paint, print_line, print_table, safe, to_json
 from harness_protocol import entry_text
 
 _EXCERPT_CHARACTERS = 160
+_PROMPT_CHARACTERS = 60
 _COLOURS = {"user": "cyan", "assistant": "green"}
 
 
@@ -23,10 +24,31 @@ def print_transcript(entries: Sequence[TranscriptEntry]) -> None:
         print_line("\n" if number else "", paint(_about(turn[0]), dim=True))
         for entry in turn:
             spoken = entry.role in _COLOURS
-            print_line(paint(entry.role, bold=spoken, dim=not spoken, fg=_COLOURS.get(entry.role)))
+            speaker = entry.role + _caller(entry)
+            print_line(paint(speaker, bold=spoken, dim=not spoken, fg=_COLOURS.get(entry.role)))
             # Indented, so that no line of a message can pose as a speaker.
             if text := indent(safe(entry_text(entry).rstrip()), "  "):
                 print_line(text if spoken else paint(text, dim=True))
+
+
+def first_entries(entries: Sequence[TranscriptEntry]) -> list[TranscriptEntry]:
+    """The entry that begins each turn. Except in a compaction, it is the user's message."""
+    return [turn[0] for turn in _turns(entries)]
+
+
+def print_turns(firsts: Sequence[TranscriptEntry]) -> None:
+    """Print a table of turns, given the first entry of each."""
+    rows = [(e.turn_id, local_time(e.time), e.turn_status, _opening(e)) for e in firsts]
+    if rows:
+        print_table([("TURN", "TIME", "STATUS", "MESSAGE"), *rows])
+    else:
+        print_line("The session has no turns.", err=True)
+
+
+def undone(count: int) -> str:
+    """What to tell the user after a rewind."""
+    turns = "1 turn was" if count == 1 else f"{count} turns were"
+    return f"{turns} undone in the conversation. No file was restored."
 
 
 def as_markdown(key: str, entries: Sequence[TranscriptEntry]) -> str:
@@ -54,8 +76,26 @@ def _turns(entries: Sequence[TranscriptEntry]) -> Iterator[list[TranscriptEntry]
 def _about(entry: TranscriptEntry) -> str:
     status = None if entry.turn_status == "completed" else entry.turn_status
     archived = "archived" if entry.archived else None
-    facts = (local_time(entry.time), entry.model, entry.runtime, status, archived)
+    facts = (
+        f"turn {entry.turn_id}",
+        local_time(entry.time),
+        entry.model,
+        entry.runtime,
+        status,
+        archived,
+    )
     return " · ".join(filter(None, facts))
+
+
+def _opening(entry: TranscriptEntry) -> str:
+    if entry.role != "user":
+        return f"({entry.role})"
+    text = " ".join(entry_text(entry).split())
+    return safe(text[:_PROMPT_CHARACTERS] + ("…" if len(text) > _PROMPT_CHARACTERS else ""))
+
+
+def _caller(entry: TranscriptEntry) -> str:
+    return " [subagent]" if entry.call and entry.call.subagent else ""
 
 
 def _markdown(entry: TranscriptEntry) -> Iterator[str]:
@@ -63,7 +103,7 @@ def _markdown(entry: TranscriptEntry) -> Iterator[str]:
         yield f"### {entry.role.capitalize()}"
         yield entry.text
     else:
-        yield f"### Tool: {one_line(entry.call.name)} ({entry.status})"
+        yield f"### Tool: {one_line(entry.call.name)} ({entry.status}){_caller(entry)}"
         yield _fenced(to_json(entry.call.arguments), "json")
         yield _fenced(entry.text, "text") if entry.text else ""
     ticks = ("x" if step.status == "completed" else " " for step in entry.steps)

@@ -9,6 +9,20 @@ from harness_protocol import ACCESS_LEVELS, Thinking
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+def _or_none(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> object:
+    """A repeatable flag that is left out must leave the agent's own list in force."""
+    return given or None
+
+
+def _variables(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> object:
+    if not all("=" in pair for pair in given):  # It is not quoted, since it may be a secret.
+        raise click.BadParameter("Give NAME=VALUE.")
+    return dict(pair.split("=", 1) for pair in given) or None
+
+
+_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
+_PYTHON_FILE = click.Path(exists=True, dir_okay=False)
 _SELECTION = [
     click.option("--model", metavar="PROVIDER/MODEL", help="Use this model, and no fallback."),
     click.option("--agent", metavar="ID", help="Use this agent of the config."),
@@ -26,7 +40,7 @@ _EXECUTION = [
     click.option(
         "--cwd",
         "workspace",
-        type=click.Path(exists=True, file_okay=False, resolve_path=True),
+        type=_FOLDER,
         metavar="DIR",
         help="The workspace. Default: the agent's, else this directory.",
     ),
@@ -35,7 +49,7 @@ _EXECUTION = [
     click.option(
         "--tools",
         "tool_files",
-        type=click.Path(exists=True, dir_okay=False),
+        type=_PYTHON_FILE,
         multiple=True,
         metavar="FILE.py",
         help="Offer this file's @tool functions. Repeatable.",
@@ -50,6 +64,63 @@ _EXECUTION = [
         help="Write the runtime's wire traffic here, for replay in a test.",
     ),
 ]
+_FEATURES = [
+    click.option(
+        "--project-instructions/--no-project-instructions",
+        default=None,
+        help="Give the model the workspace's AGENTS.md or CLAUDE.md. Default: yes.",
+    ),
+    click.option(
+        "--os-sandbox/--no-os-sandbox",
+        default=None,
+        help="Run commands in an OS sandbox, where they need no approval.",
+    ),
+    click.option(
+        "--network/--no-network", default=None, help="Let sandboxed commands use the network."
+    ),
+    click.option(
+        "--writable",
+        type=_FOLDER,
+        multiple=True,
+        callback=_or_none,
+        metavar="DIR",
+        help="Let the agent write here too, at --access workspace-write. Repeatable.",
+    ),
+    click.option(
+        "--env",
+        multiple=True,
+        callback=_variables,
+        metavar="NAME=VALUE",
+        help="Set this variable for the agent's commands. Repeatable.",
+    ),
+    click.option(
+        "--skills",
+        type=_FOLDER,
+        multiple=True,
+        callback=_or_none,
+        metavar="DIR",
+        help="Offer the skills in this folder. Repeatable.",
+    ),
+    click.option(
+        "--max-tokens",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="Stop a turn that has used more tokens.",
+    ),
+    click.option(
+        "--max-tool-calls",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="Stop a turn that wants more tool calls.",
+    ),
+    click.option(
+        "--credentials",
+        "credentials_file",
+        type=_PYTHON_FILE,
+        metavar="FILE.py",
+        help="Get each turn's API key from this file's function `credentials`.",
+    ),
+]
 
 
 def selection_options(function: _Function) -> _Function:
@@ -57,12 +128,12 @@ def selection_options(function: _Function) -> _Function:
 
 
 def turn_options(function: _Function) -> _Function:
-    return _add(function, *_SELECTION, _SESSION, *_EXECUTION, _APPROVE)
+    return _add(function, *_SELECTION, _SESSION, *_EXECUTION, *_FEATURES, _APPROVE)
 
 
 def worker_options(function: _Function) -> _Function:
     """The flags of a turn, less those that a worker lacks or has in another form."""
-    return _add(function, *_SELECTION, *_EXECUTION)
+    return _add(function, *_SELECTION, *_EXECUTION, *_FEATURES)
 
 
 def _add(function: _Function, *options: Callable[[_Function], _Function]) -> _Function:

@@ -8,10 +8,11 @@ import anyio
 import click
 
 from harness_host import ApprovalRequest, Host, InputRequest, TurnResult, TurnStatus
+from harness_host.cli._changes import print_changes
 from harness_host.cli._exit import INTERRUPTED, turn_exit_code
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._options import config_path, examples, json_option
-from harness_host.cli._print import one_line, print_fields, print_json, print_line, safe
+from harness_host.cli._print import dollars, one_line, print_fields, print_json, print_line, safe
 from harness_host.cli._query import query
 from harness_host.cli._requests import print_request
 from harness_host.cli._stage import Stage, choose_form
@@ -45,6 +46,8 @@ def show(id: str, as_json: bool) -> None:
         print_json({**status.to_dict(), "requests": requests})
         return
     print_fields(_fields(status))
+    if status.result:
+        print_changes(status.result.diff, err=False)
     for request in requests:
         print_line()
         print_request(request)
@@ -127,6 +130,6 @@ def _fields(status: TurnStatus) -> Iterator[tuple[str, str]]:
     if (usage := result.usage).input_tokens is not None:
         yield "Tokens", f"{usage.input_tokens:,} in, {usage.output_tokens or 0:,} out"
     if usage.cost_usd is not None:
-        yield "Cost", f"${usage.cost_usd:,.4f}"
+        yield "Cost", dollars(usage.cost_usd)
     for media in result.media:
         yield "Attachment", f"{media.name or 'unnamed'} ({media.mime_type})"

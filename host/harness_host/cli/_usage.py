@@ -1,12 +1,20 @@
 """`harness-host usage`: the tokens and the cost of the stored turns."""
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from functools import reduce
 
 import click
 
 from harness_host.cli._options import examples, json_option
-from harness_host.cli._print import one_line, print_json, print_line, print_note, print_table
+from harness_host.cli._print import (
+    dollars,
+    one_line,
+    print_json,
+    print_line,
+    print_note,
+    print_table,
+)
 from harness_host.cli._query import query
 from harness_host.cli._times import Past
 from harness_protocol import TokenUsage
@@ -30,9 +38,10 @@ def command(prefix: str | None, since: datetime | timedelta | None, as_json: boo
     A turn counts once it has ended. One-off turns and deleted sessions do not count.
     """
     used = query(lambda host: host.usage(prefix=prefix, since=since))
-    if as_json:
-        print_json(used)
-        return
+    (print_json if as_json else print_usage)(used)
+
+
+def print_usage(used: Mapping[str, TokenUsage]) -> None:
     if not used:
         print_line("There is no usage to report.", err=True)
         return
@@ -52,5 +61,5 @@ def _row(name: str, usage: TokenUsage) -> tuple[str, ...]:
         usage.reasoning_tokens,
         usage.total_tokens,
     )
-    cost = "-" if usage.cost_usd is None else f"${usage.cost_usd:,.4f}"
+    cost = "-" if usage.cost_usd is None else dollars(usage.cost_usd)
     return name, *("-" if count is None else f"{count:,}" for count in counts), cost

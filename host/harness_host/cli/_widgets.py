@@ -8,7 +8,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from harness_host.cli._print import one_line, safe, to_json
+from harness_host.cli._print import dollars, one_line, safe, to_json
 from harness_protocol import TurnResult, events
 
 _OUTPUT_LINES = 5
@@ -74,7 +74,7 @@ def summary(result: TurnResult, seconds: float | None) -> Text:
         None if seconds is None else f"{seconds:.1f} s",
         usage.input_tokens
         and f"{usage.input_tokens:,} tokens in, {usage.output_tokens or 0:,} out",
-        usage.cost_usd and f"${usage.cost_usd:,.4f}",
+        None if usage.cost_usd is None else dollars(usage.cost_usd),
     ]
     return aside(" · ".join(str(fact) for fact in facts if fact))
 
@@ -92,7 +92,9 @@ def _title(started: events.ToolStarted) -> Text:
     if len(detail) > _LINE_CHARACTERS:
         detail = detail[:_LINE_CHARACTERS] + "…"
     name = "$" if started.name == "exec" else one_line(started.name[:_LINE_CHARACTERS])
-    return Text.assemble((name, "bold"), " " + safe(detail).replace("\n", " ↵ ") if detail else "")
+    detail = " " + safe(detail).replace("\n", " ↵ ") if detail else ""
+    caller = "" if started.subagent is None else f"[subagent {one_line(started.subagent)}] "
+    return Text.assemble((caller, "magenta"), (name, "bold"), detail)
 
 
 def _tail(output: str) -> list[RenderableType]:

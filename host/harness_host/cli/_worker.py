@@ -16,9 +16,9 @@ from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._logs import log_news
 from harness_host.cli._options import config_path, examples
 from harness_host.cli._print import one_line, print_json
+from harness_host.cli._python_files import load_code
 from harness_host.cli._request_text import how_to_answer
 from harness_host.cli._streams import divert_stdout, private_stdout
-from harness_host.cli._tool_files import load_tools
 from harness_host.cli._turn_options import worker_options
 from harness_host.plugins._registry import Handler
 from harness_host.store._interface import SessionStore
@@ -69,6 +69,7 @@ def command(
     approve: str,
     ask: str,
     tool_files: tuple[str, ...],
+    credentials_file: str | None,
     concurrency: int,
     drain: float,
     as_json: bool,
@@ -83,9 +84,9 @@ def command(
         raise click.BadParameter("Give a number of seconds from 0 up.", param_hint="'--drain'")
     news = _News(as_json)
     with divert_stdout():
+        options |= load_code(tool_files, credentials_file)
         host = Host(
             config_path(),
-            tools=load_tools(tool_files),
             approve={"defer": news.defer, "always": _allow, "never": None}[approve],
             ask=news.defer if ask == "defer" else None,
             **options,

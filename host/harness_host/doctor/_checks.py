@@ -10,6 +10,7 @@ from harness_host._api.host import Host
 from harness_host.config import Config
 from harness_host.config._places import spell
 from harness_host.doctor._finding import Finding
+from harness_host.doctor._options import check_bubblewrap
 from harness_host.doctor._repair import judge_legacy_refs
 from harness_host.doctor._runtimes import RuntimeChecks
 from harness_host.doctor._turns import check_turns
@@ -37,6 +38,7 @@ async def examine(host: Host) -> list[Finding]:
         *_check_config(config, registry),
         *_check_older_forms(config, registry),
         *await runtimes.run(),
+        await check_bubblewrap(),
         *tool_findings,
         *await _check_store(store),
     ]

@@ -14,7 +14,7 @@ class Finding(Record, frozen=True):
     the remedy.
     """
 
-    check: Literal["config", "selection", "runtime", "tools", "store", "turns"]
+    check: Literal["config", "selection", "runtime", "sandbox", "tools", "store", "turns"]
     subject: str
     status: Status
     message: str

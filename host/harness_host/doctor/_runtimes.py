@@ -1,15 +1,18 @@
 """Checks each agent's models by taking a turn's steps, up to the point of sending a prompt."""
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import anyio
+from msgspec.structs import replace
 
 from harness_host._api.inventory import HarnessInfo, Inventory
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSettings, TurnSpec, resolve
 from harness_host.config import Agent, Config
 from harness_host.doctor._finding import Finding, Status
+from harness_host.doctor._options import check_folders, check_options, check_sandbox
 from harness_host.selection._selector import Choice, Selector
 from harness_host.turns._prepare import Preparer
 from harness_protocol import Harness, Route
@@ -72,12 +75,19 @@ class RuntimeChecks:
                 self._findings.append(_selected(subject, choice))
 
     async def _settings(self, agent: Agent) -> TurnSettings | None:
-        """The agent's settings. A missing workspace is reported, but holds up no other check."""
+        """The agent's settings. A missing folder is reported, but holds up no other check."""
         subject = f"agent {agent.id}" if agent.id else "agents.defaults"
+        self._findings += check_folders(subject, agent)
+        writable = agent.writable if agent.access == "workspace-write" else ()
+        spec = TurnSpec(
+            prompt="Hello.",
+            agent=agent.id,
+            writable=tuple(filter(os.path.isdir, writable)),
+            skills=tuple(filter(os.path.isdir, agent.skills)),
+        )
         for workspace in (None, "/"):
-            spec = TurnSpec(prompt="Hello.", agent=agent.id, workspace=workspace)
             try:
-                return await resolve(self._config, spec, Handlers())
+                return await resolve(self._config, replace(spec, workspace=workspace), Handlers())
             except HostError as error:
                 self._findings.append(Finding("selection", subject, "error", error.message))
         return None
@@ -96,17 +106,21 @@ class RuntimeChecks:
                 infos[info_key] = await self._inventory.inspect(harness, route)
                 findings.append(_used_runtime(infos[info_key], route))
             if infos[info_key].error is None:
-                findings += await self._check_contract(use)
+                findings += await self._check_contract(use, infos[info_key])
 
-    async def _check_contract(self, use: _Use) -> list[Finding]:
+    async def _check_contract(self, use: _Use, info: HarnessInfo) -> list[Finding]:
         harness, policy = use.choice.harness, use.settings.agent.tool_policy
         allowed = [name for name in self._tools if not policy.refusal(name)]
+        subject, findings = f"{harness.id} for {use.subject}", list[Finding]()
         try:
             await harness.negotiate()
-            self._preparer.require_contract(harness, use.settings, allowed)
+            findings, features = check_options(subject, use.settings.features, harness)
+            findings += check_sandbox(subject, features, info)
+            settings = replace(use.settings, features=features)
+            self._preparer.require_contract(harness, settings, allowed)
         except HostError as error:
-            return [Finding("runtime", f"{harness.id} for {use.subject}", "error", error.message)]
-        return []
+            findings.append(Finding("runtime", subject, "error", error.message))
+        return findings
 
 
 def _reachable_agents(config: Config) -> list[Agent]:

@@ -1,4 +1,4 @@
-"""The client as a turn sees it: a reader of events, and a source of tools and answers."""
+"""The client as a turn sees it: a reader of events, and a source of tools, answers and keys."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -10,11 +10,12 @@ from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from harness_host import DEFER, ApprovalRequest, InputRequest, Options, TurnContext
-from harness_host._handlers import Defer
+from harness_host._handlers import Credentials, Decision, Defer
 from harness_host.server import _messages as wire
+from harness_host.server._queries import decision
 from harness_host.tools._sendable import sendable
 from harness_protocol import Approval, Record, Tool, ToolResult
-from harness_protocol.errors import HostError, ProtocolError
+from harness_protocol.errors import AuthError, HostError, ProtocolError
 from harness_protocol.events import AnyEvent, Notice, ToolFinished
 from harness_protocol.stdio.endpoint import Endpoint
 from harness_protocol.transport import Notices, RequestId
@@ -61,12 +62,19 @@ class Client:
         """The options that lead to the client. `more` tools replace those of the same names."""
         replaced = {tool.name for tool in more}
         shared = (tool for tool in hello.tools if tool.name not in replaced)
-        options: Options = {"tools": self._tools((*shared, *more))}
+        options: Options = {
+            "tools": self._tools((*shared, *more)),
+            "credentials": self.credentials(hello),
+        }
         if hello.approvals:
             options["approve"] = DEFER if hello.approvals == "defer" else self._approve
         if hello.questions:
             options["ask"] = DEFER if hello.questions == "defer" else self._ask
         return options
+
+    def credentials(self, hello: wire.InitializeParams) -> Credentials | None:
+        """The `credentials` option, if the client said that it gives each turn's key."""
+        return self._key if hello.credentials else None
 
     def _tools(self, declared: Iterable[wire.ClientTool]) -> list[Tool]:
         return [
@@ -82,11 +90,11 @@ class Client:
             for tool in declared
         ]
 
-    async def _approve(self, request: ApprovalRequest) -> bool | Defer:
+    async def _approve(self, request: ApprovalRequest) -> Decision:
         approval = msgspec.convert(request.to_dict(), Approval)
         params = wire.ApprovalParams(**self._origin(request), id=request.id, approval=approval)
         reply = await self._request("approval/request", params, wire.ApprovalResult, self._warn)
-        return DEFER if reply.approved is None else reply.approved
+        return DEFER if reply.approved is None else decision(reply.approved)
 
     async def _ask(self, request: InputRequest) -> str | Mapping[str, Any] | Defer:
         params = wire.InputParams(
@@ -106,6 +114,16 @@ class Client:
                     f"`answers.{id:.100}` (the questions are {', '.join(ids)}), which is ignored"
                 )
         return reply.answers
+
+    async def _key(self, turn: TurnContext) -> str | None:
+        params = wire.CredentialsParams(**self._origin(turn), turn=turn)
+        try:
+            reply = await self._request(
+                "credentials/request", params, wire.CredentialsResult, self._warn
+            )
+        except HostError as error:
+            raise AuthError(f"the client gave no API key for this turn: {error.message}") from None
+        return reply.api_key
 
     async def _call(self, name: str, arguments: dict[str, Any], turn: TurnContext) -> ToolResult:
         params = wire.ToolParams(**self._origin(turn), call=wire.Call(name, arguments))

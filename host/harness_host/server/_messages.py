@@ -19,6 +19,7 @@ from harness_host import (
     SessionInfo,
     SessionStatus,
     TranscriptEntry,
+    TurnContext,
     TurnStatus,
 )
 from harness_host._spec import IfBusy
@@ -39,6 +40,8 @@ from harness_protocol.stdio.messages import CancelParams, Empty, Method, SteerRe
 from harness_protocol.transport import RequestId
 
 Seconds = Annotated[float, Meta(ge=0)]
+Approved = bool | Literal["always"]
+Budget = Annotated[int, Meta(ge=0)]
 Answers = dict[str, str | list[str]] | str
 
 
@@ -54,12 +57,13 @@ class ClientTool(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 
 class InitializeParams(Record, frozen=True, kw_only=True):
-    """The client's greeting, with its tools and whether it answers approvals and questions."""
+    """The client's greeting, with its tools and which of the host's requests it answers."""
 
     protocol_versions: tuple[int, ...]
     tools: tuple[ClientTool, ...] = ()
     approvals: bool | Literal["defer"] = False
     questions: bool | Literal["defer"] = False
+    credentials: bool = False
 
 
 class InitializeResult(Record, frozen=True, kw_only=True):
@@ -87,6 +91,14 @@ class OptionParams(SelectParams, frozen=True, kw_only=True):
     instructions: str | None = None
     thinking: Thinking | None = None
     timeout: Seconds | None = None
+    project_instructions: bool | None = None
+    os_sandbox: bool | None = None
+    network: bool | None = None
+    writable: tuple[str, ...] | None = None
+    env: dict[str, str] | None = None
+    skills: tuple[str, ...] | None = None
+    max_tokens: Budget | None = None
+    max_tool_calls: Budget | None = None
 
 
 class PromptParams(OptionParams, frozen=True, kw_only=True):
@@ -94,6 +106,7 @@ class PromptParams(OptionParams, frozen=True, kw_only=True):
 
     prompt: str
     images: tuple[Media, ...] = ()
+    files: tuple[Media, ...] = ()
     output_schema: dict[str, Any] | None = None
     if_busy: IfBusy | None = None
     idempotency_key: str | None = None
@@ -198,7 +211,7 @@ class ApprovalParams(Origin, frozen=True, kw_only=True):
 class ApprovalResult(Record, frozen=True):
     """Whether the action may go ahead, or else `defer` to leave that to `request/answer`."""
 
-    approved: bool | None = None
+    approved: Approved | None = None
     defer: bool = False
 
     def __post_init__(self) -> None:
@@ -221,6 +234,19 @@ class InputResult(Record, frozen=True):
 
     def __post_init__(self) -> None:
         _require_one(answers=self.answers, defer=self.defer or None)
+
+
+class CredentialsParams(Origin, frozen=True, kw_only=True):
+    """The turn that needs an API key, with the model that it is about to call."""
+
+    turn: TurnContext
+
+
+class CredentialsResult(Record, frozen=True):
+    """The turn's API key, or null for the config's."""
+
+    # It has no default, so that a misspelt field cannot put a tenant's turn on the config's key.
+    api_key: str | None
 
 
 class RequestsParams(Record, frozen=True, forbid_unknown_fields=True):
@@ -247,7 +273,7 @@ class AnswerParams(Record, frozen=True, forbid_unknown_fields=True):
     """The answer to an open request: `approved` for an approval, or `answers` for questions."""
 
     id: str
-    approved: bool | None = None
+    approved: Approved | None = None
     answers: Answers | None = None
 
     def __post_init__(self) -> None:
@@ -313,6 +339,31 @@ class TranscriptParams(SessionParams, frozen=True):
     """A session, and whether to add what came before each reset."""
 
     archived: bool = False
+
+
+class ForkParams(SessionParams, frozen=True, forbid_unknown_fields=True):
+    """A session, the key for its copy, and the id of the last turn to copy, or null for all."""
+
+    key: str
+    at: str | None = None
+
+
+class Forked(Record, frozen=True):
+    """The key of the new session."""
+
+    session: str
+
+
+class RewindParams(SessionParams, frozen=True, forbid_unknown_fields=True):
+    """A session, and the first of its turns to undo."""
+
+    turn_id: str
+
+
+class Rewound(Record, frozen=True):
+    """How many turns were undone."""
+
+    undone: int
 
 
 class SearchParams(Record, frozen=True, forbid_unknown_fields=True):
@@ -393,6 +444,8 @@ METHODS = {
     "session/setModel": Method("client", SetModelParams, Empty),
     "session/interrupt": Method("client", SessionParams, Found),
     "session/compact": Method("client", SessionParams, TurnResult),
+    "session/fork": Method("client", ForkParams, Forked),
+    "session/rewind": Method("client", RewindParams, Rewound),
     "session/reset": Method("client", SessionParams, Found),
     "session/delete": Method("client", SessionParams, Found),
     "model/list": Method("client", Empty, Models),
@@ -402,5 +455,6 @@ METHODS = {
     "tool/call": Method("host", ToolParams, ToolResult),
     "approval/request": Method("host", ApprovalParams, ApprovalResult),
     "input/request": Method("host", InputParams, InputResult),
+    "credentials/request": Method("host", CredentialsParams, CredentialsResult),
     "request/cancel": Method("both", CancelParams),
 }

@@ -5,7 +5,8 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from harness_host import ApprovalRequest, Host, HostError, InputRequest, Session, Turn
+from harness_host import ALWAYS, ApprovalRequest, Host, HostError, InputRequest, Session, Turn
+from harness_host._handlers import Always
 from harness_host.server import _messages as wire
 from harness_protocol import Record, TurnResult
 from harness_protocol.events import AnyEvent
@@ -23,7 +24,7 @@ async def query(host: Host, method: str, params: Any) -> Record:
         case "request/list":
             return wire.Requests(list(map(_tagged, await host.requests(params.session))))
         case "request/answer":
-            value = params.answers if params.approved is None else params.approved
+            value = params.answers if params.approved is None else decision(params.approved)
             return wire.Answered(await host.answer(params.id, value))
         case "host/drain":
             await host.aclose(params.seconds)
@@ -62,6 +63,11 @@ def turn_options(params: wire.PromptParams) -> dict[str, Any]:
     del options["prompt"]
     options["output"] = options.pop("output_schema")
     return options
+
+
+def decision(approved: wire.Approved) -> bool | Always:
+    """The answer to an approval, as the library spells it."""
+    return ALWAYS if approved == "always" else approved
 
 
 async def failure_as_result(turn: Awaitable[TurnResult]) -> TurnResult:
@@ -104,6 +110,10 @@ async def _query_session(session: Session, method: str, params: Any) -> Record:
             return Empty()
         case "session/interrupt":
             return wire.Found(await session.interrupt())
+        case "session/fork":
+            return wire.Forked((await session.fork(params.key, at=params.at)).key)
+        case "session/rewind":
+            return wire.Rewound(await session.rewind(params.turn_id))
         case "session/reset":
             return wire.Found(await session.reset())
         case "session/delete":

@@ -116,9 +116,7 @@ class Server(Endpoint):
             case "turn/run":
                 return await failure_as_result(self._run(params, id))
             case "session/compact":
-                session = self._host.session(params.session)
-                client = Client(self, id, self.take_warnings())
-                return await failure_as_result(session.compact(client.tell))
+                return await failure_as_result(self._compact(params, id))
             case "turn/steer" if params.turn_id is None:
                 turn = await self._turn_of(params.request_id)
                 return SteerResult(turn is not None and await turn.steer(params.text))
@@ -164,6 +162,12 @@ class Server(Endpoint):
         finally:
             run.settled.set()
             del self._runs[id]
+
+    async def _compact(self, params: wire.SessionParams, id: RequestId) -> TurnResult:
+        assert self._hello is not None
+        client = Client(self, id, self.take_warnings())
+        session = self._host.session(params.session, credentials=client.credentials(self._hello))
+        return await session.compact(client.tell)
 
     async def _work(self, params: wire.WorkParams, id: RequestId) -> Empty:
         assert self._hello is not None
