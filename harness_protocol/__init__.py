@@ -1,5 +1,8 @@
 """The contract between harness-host and its harnesses, and the kit for writing one."""
 
+from collections.abc import Callable
+from typing import Any
+
 from harness_protocol import errors, events, hooks
 from harness_protocol._about import __version__
 from harness_protocol._contract.context import HarnessContext, HarnessSettings
@@ -72,8 +75,11 @@ from harness_protocol._kit.waits import Waits
 from harness_protocol.errors import HostError
 
 
-def serve(harness: Harness) -> None:
-    """Serve a harness on stdin and stdout in Harness Protocol 1, until end of input."""
+def serve(harness: Harness | Callable[[dict[str, Any]], Harness]) -> None:
+    """Serve a harness on stdin and stdout in Harness Protocol 1, until end of input.
+
+    To take the `config` of the host's settings, give a function that makes the harness from it.
+    """
     from harness_protocol.stdio._server import serve_harness  # A host never needs it.
 
     serve_harness(harness)

@@ -47,8 +47,9 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
     """The host's services that a harness may use, as given to `Harness.open`.
 
     `state_dir` is a directory for this harness alone, and may not exist yet. `host_state_dir` holds
-    every session of the host, so the agent's tools should be kept out of it. `stop_seconds` is how
-    long the host lets a harness take to stop an attempt.
+    every session of the host, so the agent's tools should be kept out of it. So should they out of
+    the `private_files`, such as the config, which hold keys or conversations and may not exist.
+    `stop_seconds` is how long the host lets a harness take to stop an attempt.
     """
 
     state_dir: Path
@@ -57,3 +58,4 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
     tap: Tap | None = None
     host_state_dir: Path | None = None
     stop_seconds: float = NATIVE_STOP_SECONDS
+    private_files: tuple[Path, ...] = ()

@@ -116,6 +116,7 @@ class Attempt(Record, frozen=True, kw_only=True):
 
     An attempt with a `branch` has no `binding`. The harness starts a thread that ends where the
     branch says, and leaves another session's thread as it is. If it cannot, it rebuilds one.
+    `missed` then holds the whole history, which only a rebuilt thread needs.
     """
 
     id: str

@@ -74,8 +74,7 @@ def resolve_features(options: Mapping[str, Any], agent: Agent, access: Access) -
         values[name] = tuple(dict.fromkeys(_folder(path, name) for path in values[name]))
     if options["writable"] and access == "read-only":
         raise InputError("writable folders need access workspace-write, but access is read-only")
-    # Full access has these already, and a turn that is read-only outranks its agent's folders.
-    if access != "workspace-write":
+    if access == "read-only":  # That outranks the agent's folders.
         values["writable"] = ()
     return Features(**{name: value for name, value in values.items() if value is not None})
 

@@ -1,6 +1,7 @@
 """The life of the registered harnesses: opened when first needed, and closed with the host."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import anyio
@@ -22,7 +23,9 @@ class Harnesses:
         tasks: Tasks,
         secrets: Secrets,
         recorder: Recorder | None,
+        private_files: Iterable[str | os.PathLike[str] | None] = (),
     ) -> None:
+        self._private_files = tuple(Path(os.path.realpath(path)) for path in private_files if path)
         self._registered, self._state_dir = registered, state_dir
         self._tasks, self._secrets, self._recorder = tasks, secrets, recorder
         self._opening = {id: anyio.Lock() for id in registered}
@@ -68,4 +71,5 @@ class Harnesses:
             tap=self._recorder.tap if self._recorder else None,
             host_state_dir=self._state_dir,
             stop_seconds=SLOW_STOP_SECONDS,
+            private_files=self._private_files,
         )

@@ -39,9 +39,7 @@ def spending(*totals, then=None):
         for total in totals:
             host.emit(events.Usage(input_tokens=total - 1, output_tokens=1))
             await anyio.lowlevel.checkpoint()
-        if then is not None:
-            return then.as_result(replay_safe=True)
-        host.emit(events.Message("m", "done"))
+        return then and then.as_result(replay_safe=True)
 
     return play
 

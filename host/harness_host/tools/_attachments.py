@@ -18,10 +18,12 @@ class Attachments(Struct, frozen=True):
     Each is named in the result's text, with its type and size, and with its content if that is
     text. The content of one result may fill a quarter of the context window, because a big file is
     usually meant for the user. The transcript and the events keep the result as the tool gave it.
+    `takes_files` says that the harness expects more than images in a user's message.
     """
 
     shows_images: bool = True
     context_tokens: int = 128_000
+    takes_files: bool = True
 
     def in_result(self, result: ToolResult) -> ToolResult:
         if not result.media:
@@ -44,7 +46,7 @@ class Attachments(Struct, frozen=True):
             if entry.call:
                 text, media = self._spell(entry.text, entry.media, room)
             else:
-                files = [each for each in entry.media if text_of(each) is not None]
+                files = [each for each in entry.media if self._needs_words(each)]
                 text = self._spell(entry.text, files, room)[0]
                 media = tuple(each for each in entry.media if each not in files)
             spelt[n] = replace(entry, text=text, media=media)
@@ -55,6 +57,9 @@ class Attachments(Struct, frozen=True):
     def room(self) -> int:
         """How many bytes of attached text one result, or one user's message, may show."""
         return self.context_tokens // 4 * _CHARACTERS_PER_TOKEN
+
+    def _needs_words(self, attached: Media) -> bool:
+        return text_of(attached) is not None or not (attached.is_image or self.takes_files)
 
     def _spell(self, text: str, media: Sequence[Media], room: int) -> tuple[str, tuple[Media, ...]]:
         """The text with the attachments spelt out in `room` bytes, and the media to pass on."""
