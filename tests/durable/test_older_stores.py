@@ -57,7 +57,7 @@ async def test_a_session_of_format_1_is_paged_and_takes_submitted_turns():
 
 
 async def test_a_store_of_format_2_with_no_log_gains_one(database, monkeypatch):
-    first, second = _format.MIGRATIONS
+    first, second, *_ = _format.MIGRATIONS
     with monkeypatch.context() as patch:
         patch.setattr(_format, "MIGRATIONS", [first, second[: -len(_format._DURABLE_TURNS)]])
         async with client() as host:

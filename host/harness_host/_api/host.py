@@ -35,9 +35,10 @@ if TYPE_CHECKING:
     from harness_host._api.inventory import HarnessInfo, Inventory, ModelInfo
     from harness_host._api.session import Session
     from harness_host._api.turn import Turn
-    from harness_host._handlers import ApprovalRequest, Handlers, InputRequest
+    from harness_host._handlers import Always, ApprovalRequest, Handlers, InputRequest
     from harness_host.store import SearchHit, SessionInfo
     from harness_host.store._interface import SessionStore
+    from harness_host.turns._branching import Branching
     from harness_host.turns._runner import Runner
     from harness_host.turns._scheduler import Scheduler
     from harness_host.turns._tracker import Tracker
@@ -192,7 +193,7 @@ class Host:
         check_text(session or "", "session")
         return await open_requests(session, self._open_store().inbox, self._scheduler.all_runners)
 
-    async def answer(self, id: str, value: bool | str | Mapping[str, Any]) -> bool:
+    async def answer(self, id: str, value: bool | Always | str | Mapping[str, Any]) -> bool:
         """Answer a request as its handler would. False if it was answered or withdrawn before.
 
         An unknown id, or a value that does not fit the request, raises `InputError`.
@@ -399,6 +400,11 @@ class Host:
         if tidy:
             self._eraser.resume()
         return self._store
+
+    def _open_branching(self) -> Branching:
+        from harness_host.turns._branching import Branching
+
+        return Branching(self._open_store(), self._scheduler, self._tracker, self._background)
 
     def _open_inventory(self) -> Inventory:
         from harness_host._api.inventory import Inventory

@@ -81,6 +81,7 @@ class Inventory:
             program=report.program,
             auth=report.auth,
             models=report.models,
+            sandbox_problem=report.sandbox_problem,
             contract=harness.contract,
             error=error and replace(error, message=self._secrets.redact(error.message)),
         )

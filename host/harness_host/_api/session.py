@@ -1,5 +1,6 @@
 """A conversation that the host owns."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -22,11 +23,12 @@ from harness_host._spec import (
 from harness_host.selection._selector import Selection
 from harness_host.store import TranscriptEntry
 from harness_host.store._interface import SessionStore
+from harness_host.turns._branching import Branching
 from harness_host.turns._life import State
 from harness_host.turns._runner import Runner
 from harness_host.turns._scheduler import Scheduler
 from harness_host.turns._tracker import Tracker
-from harness_protocol import TurnResult
+from harness_protocol import TokenUsage, TurnResult
 from harness_protocol.errors import InputError
 from harness_protocol.events import AnyEvent
 
@@ -53,6 +55,7 @@ class _Host(Protocol):
     _options: Options
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection: ...
+    def _open_branching(self) -> Branching: ...
     def _open_scheduler(self) -> Scheduler: ...
     def _open_store(self, *, tidy: bool = True) -> SessionStore: ...
     def _open_tracker(self) -> Tracker: ...
@@ -63,10 +66,7 @@ class Session:
     """A handle on one stored conversation. It holds no resources, so it needs no closing."""
 
     def __init__(self, host: _Host, key: str, options: Options) -> None:
-        check_text(key, "a session's key")
-        if not key.strip() or len(key) > MAX_KEY_CHARACTERS:
-            raise InputError(f"a session's key must have 1 to {MAX_KEY_CHARACTERS} characters")
-        self.key = key
+        self.key = _checked_key(key)
         self._host = host
         self._code = _code_in(options)
         # The host's model is left out here, because a model stored by `set_model` outranks it.
@@ -166,8 +166,38 @@ class Session:
         )
 
     async def transcript(self, *, archived: bool = False) -> list[TranscriptEntry]:
-        """The conversation, oldest first. `archived` adds what came before each reset."""
+        """The conversation, oldest first. `archived` adds what was undone or came before a reset.
+
+        Each entry has the `turn_id` that `fork` and `rewind` take.
+        """
         return await self._host._open_store().transcript(self.key, archived=archived)
+
+    async def usage(self) -> dict[str, TokenUsage]:
+        """What this session's own turns have used, by model, whether or not they were undone."""
+        return await self._host._open_store().session_usage(self.key)
+
+    async def fork(self, key: str, at: str | None = None) -> "Session":
+        """Copy the conversation to a new session, and return that, with this handle's options.
+
+        It has the turns up to and including the one with the id `at`, which by default is the last
+        that has ended. A key that is taken, or a turn that is not this session's or has not ended,
+        raises `InputError`.
+        """
+        fork = copy.copy(self)
+        fork.key, fork._options = _checked_key(key), self._options.copy()
+        if at is not None:
+            check_text(at, "a turn's id")
+        await self._host._open_branching().fork(self.key, key, at)
+        return fork
+
+    async def rewind(self, turn_id: str) -> int:
+        """Undo a turn and all later ones in the conversation, not in files, and return how many.
+
+        Those that have not ended are interrupted. A turn that is not in the conversation raises
+        `InputError`.
+        """
+        check_text(turn_id, "a turn's id")
+        return await self._host._open_branching().rewind(self.key, turn_id)
 
     async def reset(self) -> bool:
         """Interrupt its turns and start afresh. The old transcript stays searchable.
@@ -198,6 +228,13 @@ class Session:
             prompt=prompt,
             default_model=self._host._options.get("model"),
         )
+
+
+def _checked_key(key: str) -> str:
+    check_text(key, "a session's key")
+    if not key.strip() or len(key) > MAX_KEY_CHARACTERS:
+        raise InputError(f"a session's key must have 1 to {MAX_KEY_CHARACTERS} characters")
+    return key
 
 
 def _code_in(options: Mapping[str, object]) -> list[str]:

@@ -25,7 +25,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Keywords = TypeVar("Keywords", bound=Mapping[str, Any])
 
-_HANDLERS = ("approve", "ask")
+_HANDLERS = ("approve", "ask", "credentials")
 
 
 class _Handle(Protocol):
@@ -108,6 +108,8 @@ class Session:
     set_model = _blocking(AsyncSession.set_model)
     status = _blocking(AsyncSession.status)
     transcript = _blocking(AsyncSession.transcript)
+    usage = _blocking(AsyncSession.usage)
+    rewind = _blocking(AsyncSession.rewind)
     reset = _blocking(AsyncSession.reset)
     delete = _blocking(AsyncSession.delete)
 
@@ -120,6 +122,14 @@ class Session:
         """Have the runtime shorten its history. The transcript keeps everything."""
         portal, session = self._target()
         return portal.call(partial(session.compact, _in_thread(on_event)))
+
+    def fork(self, key: str, at: str | None = None) -> "Session":
+        """Copy the conversation, up to and including the turn `at`, to a new session."""
+        portal, session = self._target()
+        forked = portal.call(partial(session.fork, key, at))
+        handle = Session(self._host, key, self._options)
+        handle._bound = portal, forked
+        return handle
 
     def _target(self) -> tuple[Portal, AsyncSession]:
         if self._bound[0] is not (portal := self._host._target()[0]):

@@ -29,10 +29,11 @@ from harness_host.store._turn_records import (
     Mail,
     NewTurn,
     Request,
+    Rewound,
     Saved,
     StoredTurn,
 )
-from harness_protocol import Binding, TokenUsage, TurnResult
+from harness_protocol import Binding, Media, TokenUsage, TurnResult
 
 # The topics of `Hosts.listen`. The id of a turn that has changed is a topic too.
 WORK = "work"
@@ -87,7 +88,10 @@ class Turns(Protocol):
     async def submit(
         self, turn: NewTurn, claim: Claim | None, entries: Entries, spec: bytes
     ) -> None:
-        """Leave a turn to the workers. With no claim, this first does what `add` does."""
+        """Leave a turn to the workers. With no claim, this first does what `add` does.
+
+        `spec` is a JSON object. If it has an `env`, `end` erases it as it does a secret answer.
+        """
 
     async def begin(
         self,
@@ -103,7 +107,7 @@ class Turns(Protocol):
 
         The caller holds the session's lease, so any other turn that is stored as running loses its
         owner. Returns the claim, whose number may have changed, and the session as it was before.
-        Returns None if the turn has gone with its session.
+        Returns None if the turn has gone with its session, and raises `UndoneError` after a rewind.
         """
 
     async def write(self, claim: Claim, changes: Changes) -> None:
@@ -221,7 +225,7 @@ class SessionStore(Protocol):
         """Sessions, the one used last first. `after` is the `updated_at` and the key of one."""
 
     async def transcript(self, key: str, *, archived: bool) -> list[TranscriptEntry]:
-        """A session's entries, oldest first. `archived` adds those from before each reset.
+        """A session's entries, oldest first. `archived` adds those that were undone or reset.
 
         A turn that was not submitted, and whose process died, is reported as interrupted.
         """
@@ -246,11 +250,31 @@ class SessionStore(Protocol):
         Only the entries of the runtime `data_of` keep their `provider_data`.
         """
 
+    async def earlier_files(self, turn: int, most_bytes: int) -> tuple[Media, ...]:
+        """The `files_of` the history's messages before a turn, newest first, while they fit."""
+
     async def first_failure(self, turn: int, kind: str) -> int | None:
         """The first turn to fail with this kind, between the last completed turn and `turn`."""
 
     async def usage(self, *, prefix: str, since: datetime | None) -> dict[str, TokenUsage]:
         """What the turns that have ended used, by model."""
+
+    async def session_usage(self, key: str) -> dict[str, TokenUsage]:
+        """The same for one session."""
+
+    async def fork(self, key: str, new_key: str, at: str | None) -> None:
+        """Make a session of copies of the turns that have ended, up to the one with the id `at`.
+
+        It appears whole or not at all. Raises `InputError` if there is no such session or turn, if
+        that turn was undone or has not ended, or if the new key is taken.
+        """
+
+    async def rewind(self, key: str, id: str) -> Rewound:
+        """Undo a turn and the later ones, and mark those that have not ended as interrupted.
+
+        If any had begun, every binding becomes unsure, as does each that they store later. Raises
+        `InputError` if the turn is not in the session's present conversation.
+        """
 
     async def set_model(self, key: str, model: str | None) -> None:
         """Store the model for a session's later turns, or with None forget it."""
@@ -258,7 +282,8 @@ class SessionStore(Protocol):
     async def reset(self, key: str, runtimes: Iterable[str] = ()) -> dict[str, Binding] | None:
         """Start afresh. Returns the dropped bindings, or None if there is no such session.
 
-        This records an erasure for each binding, and for each of `runtimes` that has none.
+        This records an erasure for each binding, for each thread that was left behind, and for
+        each of `runtimes` that has no binding.
         """
 
     async def hide(

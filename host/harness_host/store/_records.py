@@ -3,7 +3,9 @@
 from datetime import datetime
 from typing import Literal
 
-from harness_protocol import Binding, Entry, ErrorInfo, Record
+from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, Record
+
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 class SessionInfo(Record, frozen=True):
@@ -19,7 +21,7 @@ class SessionInfo(Record, frozen=True):
 
 
 class TranscriptEntry(Entry, frozen=True, kw_only=True):
-    """An entry with the facts of its turn. An `archived` one is from before a reset."""
+    """An entry with the facts of its turn. An `archived` one was undone, or precedes a reset."""
 
     turn_id: str
     time: datetime
@@ -46,12 +48,14 @@ class StoredBinding(Record, frozen=True):
 
     It is `unsure` from when history is handed to the thread until the model answers there. An
     unsure thread is not resumed: if the handover failed, part of the conversation would be
-    forgotten in silence.
+    forgotten in silence. A rewind makes every thread unsure. `can_branch` is the contract's
+    `branch`.
     """
 
     binding: Binding
     covered: int
     unsure: bool = False
+    can_branch: bool = False
 
 
 class Omission(Record, frozen=True):
@@ -72,6 +76,9 @@ class SessionState(Record, frozen=True):
 
     `has_erasures` says that an earlier conversation under its key is not erased yet. Only
     `Turns.begin` sets it. `has_submitted` says that it has a submitted turn that has not ended.
+    `has_files` says that a message of the conversation has `files_of`. `allowed` are the hashes of
+    the actions that need no more approval. From a fork or a rewind until a turn begins, `branches`
+    has the point from which the runtime of the last kept turn can go on.
     """
 
     channel: str | None = None
@@ -83,6 +90,9 @@ class SessionState(Record, frozen=True):
     omissions: tuple[Omission, ...] = ()
     has_erasures: bool = False
     has_submitted: bool = False
+    has_files: bool = False
+    allowed: frozenset[str] = frozenset()
+    branches: dict[str, Branch] = {}
 
 
 class Erasure(Record, frozen=True):
@@ -111,3 +121,8 @@ class History(Record, frozen=True):
     entries: tuple[Entry, ...] = ()
     cut: bool = False
     omitted: frozenset[Omission] = frozenset()
+
+
+def files_of(entry: Entry) -> list[Media]:
+    """What a user has attached to a message, apart from the images that models take."""
+    return [m for m in entry.media if entry.role == "user" and m.mime_type not in _IMAGE_TYPES]

@@ -11,7 +11,7 @@ from harness_protocol.errors import StorageError
 from harness_protocol.events import AnyEvent
 
 TurnState = Literal["queued", "running", "waiting", "ended"]
-Answer = bool | Answers
+Answer = bool | Literal["always"] | Answers
 Entries = Mapping[int, Entry]
 """Some of a turn's entries, by their position in the turn."""
 Bindings = Mapping[str, StoredBinding]
@@ -58,8 +58,8 @@ class Request(Record, frozen=True, kw_only=True):
 
     The model had seen the turn's entries before `position`. `can_run` says that the approval holds
     a call of a host tool with its true arguments, so that any worker can run it. `grants` are the
-    consent that a yes gives if the call has to be made again. A request `is_deferred` once no
-    handler is going to answer it.
+    consent that a yes gives if the call has to be made again, and `action` is the hash that the
+    answer `always` allows. A request `is_deferred` once no handler is going to answer it.
     """
 
     id: str
@@ -70,6 +70,7 @@ class Request(Record, frozen=True, kw_only=True):
     position: int = 0
     can_run: bool = False
     grants: tuple[str, ...] = ()
+    action: str | None = None
     is_deferred: bool = False
     answer: Answer | None = None
 
@@ -80,7 +81,7 @@ class Changes(Struct, kw_only=True):
     `events` follow the one with the sequence number `after`. `acted` records whether the turn may
     have acted. `progress` replaces what the next worker needs to know. `opened` are new requests,
     and `deferred` and `withdrawn` are the ids of earlier ones. `steers` says of each `Steer`, by
-    its id, whether the turn took it.
+    its id, whether the turn took it. `allowed` adds to those of the `SessionState`.
     """
 
     entries: Entries = {}
@@ -93,6 +94,7 @@ class Changes(Struct, kw_only=True):
     deferred: Sequence[str] = ()
     withdrawn: Sequence[str] = ()
     steers: Mapping[int, bool] = {}
+    allowed: Sequence[str] = ()
 
 
 class Ending(Struct, kw_only=True):
@@ -175,12 +177,23 @@ class Mail(Struct):
     requests: dict[str, bool]
 
 
+class Rewound(Record, frozen=True):
+    """How many turns a rewind has undone, and the ids of those among them that have yet to end."""
+
+    count: int
+    unended: tuple[str, ...]
+
+
 class DuplicateTurnError(Exception):
     """The session already has the turn `id` with that idempotency key, and the same message."""
 
     def __init__(self, id: str) -> None:
         super().__init__(id)
         self.id = id
+
+
+class UndoneError(Exception):
+    """A rewind has undone the turn, so it may not begin."""
 
 
 class ClaimLostError(StorageError):

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
-from harness_host._handlers import ApprovalRequest, InputRequest
+from harness_host._handlers import ALWAYS, ApprovalRequest, InputRequest
 from harness_host._spec import check_text
 from harness_host.store._interface import Inbox
 from harness_host.store._turn_records import Answer, Request
@@ -50,8 +50,10 @@ def _checked(request: Request, value: object) -> Answer:
     """The value as an answer. No error quotes it, since it may be a secret."""
     kind = type(value).__name__
     if request.approval is not None:
+        if value is ALWAYS:
+            return "always"
         if not isinstance(value, bool):
-            raise InputError(f"request {request.id} takes True or False, not a {kind}")
+            raise InputError(f"request {request.id} takes True or False, or ALWAYS, not a {kind}")
         return value
     if not isinstance(value, str | Mapping):
         raise InputError(

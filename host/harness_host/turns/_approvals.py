@@ -6,13 +6,13 @@ from functools import partial
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from harness_host._handlers import DEFER, ApprovalRequest, Defer, Handlers, InputRequest
+from harness_host._handlers import ALWAYS, DEFER, ApprovalRequest, Defer, Handlers, InputRequest
 from harness_host.plugins._hooks import call_user_code
 from harness_host.store._turn_records import Answer, Request
 from harness_host.tools._plain import plain_record
 from harness_host.turns._control import Stopper
 from harness_host.turns._event_log import EventLog
-from harness_host.turns._grants import Grants
+from harness_host.turns._grants import Grants, action_of, may_store_hash
 from harness_host.turns._requests import Requests
 from harness_host.turns._transcript import Transcript
 from harness_protocol import Answers, Approval, Question, Secrets, format_questions, parse_answers
@@ -28,7 +28,7 @@ class Approvals(Struct, kw_only=True):
     A handler that is missing, or that fails, counts as a refusal. `mask` is given the answers to
     secret questions. `count` is how many requests the turn has made. Only a turn that can be parked
     has `grants`. `calls_began` has, for each host call that the harness awaits, how many entries
-    the turn had at its start.
+    the turn had at its start. `ALWAYS` is tied to the `place`: the workspace and the access.
     """
 
     turn_id: str
@@ -43,6 +43,8 @@ class Approvals(Struct, kw_only=True):
     grants: Grants | None = None
     count: int = 0
     calls_began: dict[str, int] = {}
+    place: tuple[str, ...] = ()
+    _allowed: set[str] = set()
     _reasons: dict[str, str] = {}
 
     async def approve(self, approval: Approval, is_host_call: bool = False) -> bool:
@@ -55,6 +57,12 @@ class Approvals(Struct, kw_only=True):
         if approved := approved or await self._approve(approval, is_host_call, grants):
             self.grants.note_given(approval)
         return approved
+
+    async def allow(self, action: str, *, stores: bool = True) -> None:
+        """Act on the answer `ALWAYS`. Unless it `stores` the action, that lasts for this turn."""
+        self._allowed.add(action)
+        if stores:
+            await self.requests.allow(action)
 
     async def ask(self, questions: Sequence[Question]) -> Answers:
         if not questions:
@@ -90,9 +98,11 @@ class Approvals(Struct, kw_only=True):
                 return reply
             if not request.approval:
                 return parse_answers(request.questions, reply or {})
+            if reply is ALWAYS:
+                return "always"
             if isinstance(reply, bool):  # The string "no" would count as true.
                 return reply
-            raise TypeError("approve must return True or False, or else DEFER")
+            raise TypeError("approve must return True or False, or else ALWAYS or DEFER")
         except Exception as error:
             if request.approval:
                 self._reasons[request.id] = f"the approve handler failed: {error!r}"
@@ -105,6 +115,9 @@ class Approvals(Struct, kw_only=True):
     async def _approve(
         self, approval: Approval, is_host_call: bool, grants: tuple[str, ...]
     ) -> bool:
+        action = action_of(approval, is_host_call, self.place)
+        if action in self._allowed or action in self.transcript.session.allowed:
+            return True
         id = self._next_id()
         event = ApprovalRequested(id=id, **asdict(approval))
         if self.handlers.approve is None:
@@ -118,6 +131,7 @@ class Approvals(Struct, kw_only=True):
             approval=approval,
             can_run=is_host_call and not has_secret,
             grants=grants,
+            action=action if may_store_hash(approval, self.secrets) else None,
         )
         answer = None
         try:
@@ -127,8 +141,10 @@ class Approvals(Struct, kw_only=True):
         finally:
             reason = self._reasons.pop(id, UNANSWERED if answer is None else None)
             if answer is not None or not self.stopper.is_parking:
-                self.events.put(ApprovalDecided(id, answer is True, None if answer else reason))
-        return answer is True
+                self.events.put(ApprovalDecided(id, is_yes(answer), None if answer else reason))
+        if answer == "always":
+            await self.allow(action, stores=request.action is not None)
+        return is_yes(answer)
 
     def _request(self, id: str, handler: object) -> Request:
         return Request(
@@ -145,6 +161,10 @@ class Approvals(Struct, kw_only=True):
     def _next_id(self) -> str:
         self.count += 1
         return f"{self.turn_id}-{self.count}"
+
+
+def is_yes(answer: Answer | None) -> bool:
+    return answer is True or answer == "always"
 
 
 def public_form(request: Request) -> ApprovalRequest | InputRequest:

@@ -23,7 +23,8 @@ class ThreadBinding(Struct, kw_only=True):
 
     A thread misses the turns that ran on another runtime, and can be lost altogether. This works
     out which history the harness must be given, and records how far its thread has got. A harness
-    that keeps no thread is given the whole history whenever it asks.
+    that keeps no thread is given the whole history whenever it asks. After a fork or a rewind
+    there is no binding to resume, but a harness may go on from the `branch`.
     """
 
     attempt_id: str
@@ -55,6 +56,8 @@ class ThreadBinding(Struct, kw_only=True):
         stored = self.transcript.binding(self.harness.id)
         if stored is not None and not stored.unsure:
             self.binding = stored.binding
+        elif self.harness.contract.branch:
+            self.branch = self.transcript.take_branch(self.harness.id)
         if not self.is_native:
             self.state = "resumed" if self.transcript.session.turns else "new"
             extra = (await self._assemble_whole()).instructions if self.engine.is_custom else ""
@@ -114,7 +117,9 @@ class ThreadBinding(Struct, kw_only=True):
 
     def _advance(self, binding: Binding, *, unsure: bool) -> None:
         binding = replace(binding, revision=self.attempt_id)
-        stored = StoredBinding(binding, self.transcript.number, unsure)
+        stored = StoredBinding(
+            binding, self.transcript.number, unsure, self.harness.contract.branch
+        )
         self.transcript.set_binding(self.harness.id, stored)
 
     async def _assemble_whole(self) -> Assembled:

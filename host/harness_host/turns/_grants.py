@@ -1,4 +1,4 @@
-"""Consent for calls that a parked turn could not make, and that its model must make again."""
+"""Consent that outlasts its request: for a call that must be made again, or for a whole session."""
 
 import hashlib
 from collections.abc import Awaitable, Callable, Iterable
@@ -43,12 +43,32 @@ class Grants:
         return (*earlier, *self._storable(approval))
 
     def _storable(self, approval: Approval) -> list[str]:
-        """A secret answer can be as short as a PIN, which its hash would give away."""
-        keys_only = Secrets(self._secrets)
-        has_answer = _hash(masked(approval, self._secrets)) != _hash(masked(approval, keys_only))
-        return [] if has_answer else [_hash(approval)]
+        return [_hash(approval)] if may_store_hash(approval, self._secrets) else []
+
+
+def may_store_hash(approval: Approval, secrets: Secrets) -> bool:
+    """A secret answer can be as short as a PIN, which its hash would give away."""
+    return masked(approval, secrets) == masked(approval, Secrets(secrets))
+
+
+def action_of(approval: Approval, is_host_call: bool, place: tuple[str, ...]) -> str:
+    """The hash that two calls share if they are identical, and so if `ALWAYS` allows both.
+
+    `place` is the workspace and the access, since the same command means another thing elsewhere.
+    """
+    arguments, reason = dict(approval.arguments), approval.reason
+    if approval.command is not None:
+        arguments.pop("description", None)  # The model's own words for the command.
+    # Otherwise the reason may be all that tells one action from another, as for an MCP server's.
+    if is_host_call or approval.command or approval.diff:
+        reason = None
+    action = replace(approval, arguments=arguments, reason=reason, item_id=None)
+    return _digest((action, is_host_call, place))
 
 
 def _hash(approval: Approval) -> str:
-    action = replace(approval, reason=None, item_id=None)
-    return hashlib.sha256(msgspec.json.encode(action, order="sorted")).hexdigest()
+    return _digest(replace(approval, reason=None, item_id=None))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

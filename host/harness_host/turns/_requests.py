@@ -1,6 +1,7 @@
 """The wait for a person's answer, which may come from a handler or from any process."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 
 import anyio
 import anyio.lowlevel
@@ -12,6 +13,7 @@ from harness_host.turns._event_log import EventLog
 from harness_host.turns._masking import masked
 from harness_host.turns._writer import TurnWriter
 from harness_protocol import Secrets, Waits
+from harness_protocol.errors import StorageError
 from harness_protocol.events import AnyEvent, ToolStarted
 
 Handler = Callable[[], Awaitable[Answer | Defer]]
@@ -100,6 +102,14 @@ class Requests:
             return wait.answer
         finally:
             del self.open[request.id]
+
+    async def allow(self, action: str) -> None:
+        """Approve an action for the rest of the session, and in the requests that wait for it."""
+        for wait in self.open.values():
+            if wait.request.action == action:
+                wait.end(True)
+        with suppress(StorageError):  # It stays among the changes, and the turn's end reports that.
+            await self._writer.flush(allowed=[action])
 
     def park(self) -> None:
         """Stop the turn so that it can go on later, with its requests left open."""

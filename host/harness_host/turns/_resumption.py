@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from harness_host.store._turn_records import Request
 from harness_host.tools._pipeline import Pipeline
-from harness_host.turns._approvals import Approvals
+from harness_host.turns._approvals import Approvals, is_yes
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._grants import Grants
 from harness_host.turns._observer import Observer
@@ -77,7 +77,9 @@ class Resumption(Struct, kw_only=True):
         for request in requests:
             if request.id in self.turn.open_items.approvals:
                 del self.turn.open_items.approvals[request.id]
-                self.events.put(events.ApprovalDecided(request.id, request.answer is True))
+                self.events.put(events.ApprovalDecided(request.id, is_yes(request.answer)))
+            if request.answer == "always" and request.action is not None:
+                await self.approvals.allow(request.action)
         results = {}
         for request in (each for each in requests if each.id in host_calls):
             at, result = await self._finish_call(
@@ -128,7 +130,7 @@ class Resumption(Struct, kw_only=True):
         projection.reopen(self.turn.open_items.calls.pop(id))
         try:
             result = await replace(pipeline, record=projection, commit=commit).resume(
-                ToolCall(id, approval.tool, approval.arguments), approved=request.answer is True
+                ToolCall(id, approval.tool, approval.arguments), approved=is_yes(request.answer)
             )
         finally:
             projection.close()
@@ -160,7 +162,7 @@ class Resumption(Struct, kw_only=True):
                 self.transcript.put(at, replace(entry, text=_NOT_RUN))
             else:
                 state = "was stopped, and may have run in part"
-        if request.answer is not True:
+        if not is_yes(request.answer):
             return f"This call was not approved, and {state}: {call}"
         self.grants.unused += request.grants
         return (

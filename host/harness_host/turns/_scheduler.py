@@ -122,8 +122,9 @@ class Scheduler:
         if (claim := runner.writer.stray_claim) is not None:
             self._tracker.disown(claim)
         # Whoever cleared the session could erase nothing during the turn, and a reader of the
-        # database may have kept a secret answer from being erased.
-        if runner.writer.was_cleared or runner.holds_secret:
+        # database may have kept a secret answer, or a stored `env`, from being erased.
+        stored_env = runner.writer.is_submitted and runner.spec.env
+        if runner.writer.was_cleared or runner.holds_secret or stored_env:
             self._eraser.sweep_soon()
 
     async def _admit(self, runner: Runner, ticket: Ticket[Runner] | None, held: ExitStack) -> bool:

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from harness_host._media import MAX_MEDIA_BYTES
 from harness_host.selection._selector import Selection
 from harness_host.store import History, Omission, SessionState, StoredBinding
 from harness_host.store._interface import SessionStore
 from harness_host.turns._masking import masked
 from harness_host.turns._writer import TurnWriter
-from harness_protocol import Entry, Secrets
+from harness_protocol import Branch, Entry, Media, Secrets
 
 
 class Transcript:
@@ -77,12 +78,25 @@ class Transcript:
             own=self._own,
         )
 
+    async def earlier_files(self) -> tuple[Media, ...]:
+        """The files of the conversation's earlier messages, newest first, as far as they fit."""
+        if not (self._writer.is_open and self.session.has_files):
+            return ()
+        return await self._store.earlier_files(self.number, MAX_MEDIA_BYTES)
+
     async def first_failure(self, kind: str) -> int | None:
         """The number of the first turn that failed with this kind since the last completed one."""
         return await self._store.first_failure(self.number, kind) if self._writer.is_open else None
 
     def binding(self, runtime: str) -> StoredBinding | None:
         return self.bindings.get(runtime, self.session.bindings.get(runtime))
+
+    def take_branch(self, runtime: str) -> Branch | None:
+        """Where the runtime can branch after a fork or a rewind. Only one attempt is told."""
+        branches = dict(self.session.branches)
+        if (branch := branches.pop(runtime, None)) is not None:
+            self.session = replace(self.session, branches=branches)
+        return branch
 
     def set_binding(self, runtime: str, binding: StoredBinding) -> None:
         """Change a binding. It reaches the store with the next `store_bindings`, or at the end."""

@@ -20,6 +20,7 @@ from harness_host.store._turn_records import (
     ClaimLostError,
     Ending,
     NewTurn,
+    UndoneError,
 )
 from harness_host.turns._control import Stopper
 from harness_host.turns._event_log import EventLog
@@ -161,7 +162,12 @@ class TurnWriter:
             self.open(begun[0])
             return begun[1]
 
-        return await self._insist(begin)
+        try:
+            return await self._insist(begin)
+        except UndoneError:  # The rewind has interrupted the turn, which had yet to hear of that.
+            self._stopper.stop()
+            await anyio.lowlevel.checkpoint()
+            raise
 
     async def take_answers(self, ids: Sequence[str]) -> dict[str, Answer]:
         """Close requests, and return the answers that reached the store first."""
@@ -294,4 +300,5 @@ def _joined(first: Changes, second: Changes) -> Changes:
         deferred=(*first.deferred, *second.deferred),
         withdrawn=(*first.withdrawn, *second.withdrawn),
         steers={**first.steers, **second.steers},
+        allowed=(*first.allowed, *second.allowed),
     )

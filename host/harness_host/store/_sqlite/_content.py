@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import astuple, replace
 
+from harness_host.store._records import files_of
 from harness_host.store._sqlite._slots import data_in, padded
 from harness_host.store._turn_records import Entries
 from harness_host.store._words import index_words
@@ -47,6 +48,7 @@ class Packed(NamedTuple):
     content: int | None = None
     parts: Sequence[str | bytes] = ()
     size: int = 0  # The bytes of its pieces.
+    has_files: bool = False
 
     def pieces(self) -> Iterator[tuple[int, bytes]]:
         for number, part in enumerate(self.parts):
@@ -157,11 +159,13 @@ def _pack(entry: Entry) -> Packed:
     body = msgspec.json.encode(bare if is_large else entry)
     _decode(body)  # A body that cannot be read would spoil its whole session.
     tokens = padded(spaced(index_words(entry)))
+    has_files = bool(files_of(entry))
     if not is_large:
-        return Packed(padded(body), tokens)
+        return Packed(padded(body), tokens, has_files=has_files)
     parts: list[str | bytes] = [body, plain_text(entry.text), *(each.data for each in entry.media)]
     packed = Packed(None, tokens, int.from_bytes(os.urandom(8), signed=True), parts)
-    return packed._replace(size=sum(len(padded(piece)) for _, piece in packed.pieces()))
+    size = sum(len(padded(piece)) for _, piece in packed.pieces())
+    return packed._replace(size=size, has_files=has_files)
 
 
 def _size(entry: Entry) -> int:

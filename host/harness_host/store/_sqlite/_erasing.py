@@ -11,6 +11,7 @@ from sqlite3 import Connection
 import msgspec
 
 from harness_host.store._records import Erasure, Leftovers
+from harness_host.store._sqlite import _bindings
 from harness_host.store._sqlite._reading import session_state
 from harness_host.store._sqlite._states import IsAlive
 from harness_protocol import Binding
@@ -32,9 +33,10 @@ _ROWS_OF_SESSION = {
 
 def reset(db: Connection, key: str, runtimes: Iterable[str]) -> dict[str, Binding] | None:
     dropped = _drop_bindings(db, key, runtimes)
+    db.execute("DELETE FROM allowed WHERE session = (SELECT id FROM sessions WHERE key = ?)", [key])
     changed = db.execute(
         """UPDATE sessions SET epoch = epoch + 1, model = NULL, runtime = NULL, turns = 0,
-           last_turn = 0, omissions = NULL, updated_at = ? WHERE key = ?""",
+           last_turn = 0, omissions = NULL, branch_turn = NULL, updated_at = ? WHERE key = ?""",
         [datetime.now(UTC).timestamp(), key],
     )
     return dropped if changed.rowcount else None
@@ -60,6 +62,9 @@ def hide(
 
 def wipe_some(db: Connection, session: int) -> bool:
     """Remove a bounded part of a deleted session. False once nothing is left."""
+    # A fork that was given up may be wiped too. If its builder is alive after all, this stops it.
+    db.execute("UPDATE sessions SET builder = NULL WHERE id = ? AND builder NOT NULL", [session])
+    db.execute("DELETE FROM allowed WHERE session = ?", [session])
     room = _STEP_BYTES
     for table, query in _ROWS_OF_SESSION.items():
         ids: list[int] = []
@@ -115,9 +120,9 @@ def clear_erasures(db: Connection, done: Iterable[Erasure]) -> None:
     )
 
 
-def leftovers(db: Connection) -> Leftovers:
-    deleted = db.execute("SELECT id FROM sessions WHERE key IS NULL")
-    return Leftovers(erasures(db, None), tuple(id for (id,) in deleted))
+def leftovers(db: Connection, is_alive: IsAlive) -> Leftovers:
+    rows = db.execute("SELECT id, builder FROM sessions WHERE key IS NULL").fetchall()
+    return Leftovers(erasures(db, None), tuple(id for id, builder in rows if not is_alive(builder)))
 
 
 def _is_idle(db: Connection, key: str, since: datetime, is_alive: IsAlive) -> bool:
@@ -132,6 +137,8 @@ def _is_idle(db: Connection, key: str, since: datetime, is_alive: IsAlive) -> bo
 
 def _drop_bindings(db: Connection, key: str, runtimes: Iterable[str]) -> dict[str, Binding]:
     bound = {runtime: each.binding for runtime, each in session_state(db, key).bindings.items()}
+    for runtime, left in _bindings.take_left(db, key):
+        add_erasure(db, key, runtime, left)
     for runtime in {*runtimes, *bound}:
         add_erasure(db, key, runtime, bound.get(runtime))
     db.execute(

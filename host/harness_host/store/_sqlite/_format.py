@@ -313,6 +313,38 @@ MIGRATIONS: list[Step] = [
         ) WITHOUT ROWID""",
         *_DURABLE_TURNS,
     ),
+    (
+        # The host that is filling a fork. The fork gets its key only when it is whole.
+        "ALTER TABLE sessions ADD COLUMN builder TEXT",
+        # After a fork or a rewind, and until the next turn begins: the last turn that was kept.
+        "ALTER TABLE sessions ADD COLUMN branch_turn INTEGER",
+        "ALTER TABLE sessions ADD COLUMN rewinds INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE turns ADD COLUMN undone INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE turns ADD COLUMN has_files INTEGER NOT NULL DEFAULT 0",
+        # 1 for a fork's copy of a turn, which has the same id as the original, and no log.
+        "ALTER TABLE states ADD COLUMN copied INTEGER NOT NULL DEFAULT 0",
+        "CREATE INDEX with_files ON turns (session, epoch) WHERE has_files AND NOT undone",
+        # The binding with which a turn completed, if its harness can branch from there.
+        """CREATE TABLE turn_bindings (
+            turn INTEGER PRIMARY KEY REFERENCES turns ON DELETE CASCADE,
+            owner INTEGER NOT NULL,  -- the session that has the thread, which may be gone
+            binding TEXT NOT NULL
+        )""",
+        # Threads that a session no longer uses. They are erased when it is reset or deleted.
+        """CREATE TABLE left_threads (
+            session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+            runtime TEXT NOT NULL,
+            thread TEXT NOT NULL,
+            binding TEXT NOT NULL,
+            PRIMARY KEY (session, runtime, thread)
+        ) WITHOUT ROWID""",
+        # The hashes of the actions that a person has allowed for the rest of a session.
+        """CREATE TABLE allowed (
+            session INTEGER NOT NULL REFERENCES sessions ON DELETE CASCADE,
+            action TEXT NOT NULL,
+            PRIMARY KEY (session, action)
+        ) WITHOUT ROWID""",
+    ),
 ]
 
 

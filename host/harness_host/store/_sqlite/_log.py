@@ -28,7 +28,7 @@ _LEAST_COST = 1 << 12  # The bytes that dropping a row counts for, at least.
 _DELTAS = (events.TextDelta, events.ReasoningDelta, events.ToolOutput)
 _TURN = """SELECT place, state = 'ended', last_seq
            FROM states CROSS JOIN sessions ON sessions.id = session AND key IS NOT NULL
-           WHERE states.id = ? ORDER BY place DESC"""
+           WHERE states.id = ? ORDER BY copied, place DESC"""
 
 _decode = msgspec.json.Decoder(list[AnyEvent]).decode
 
@@ -170,7 +170,7 @@ def _storable(event: AnyEvent) -> AnyEvent:
 
 
 def _from_transcript(db: Connection, place: int) -> list[AnyEvent]:
-    """The start, the answer and the end of a turn that was stored with no log, as in format 1."""
+    """The start, the answer and the end of a turn with no log: a copy, or one of format 1."""
     id, key, number, stored = db.execute(
         """SELECT turns.id, key, number, result FROM states CROSS JOIN turns ON number = turn
            CROSS JOIN sessions ON sessions.id = turns.session WHERE place = ?""",

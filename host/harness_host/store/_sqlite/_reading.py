@@ -24,11 +24,12 @@ from harness_host.store._records import (
     SessionState,
     StoredBinding,
     TranscriptEntry,
+    files_of,
 )
 from harness_host.store._sqlite._content import Loader
 from harness_host.store._sqlite._slots import data_in
 from harness_host.store._words import buckets
-from harness_protocol import Entry, ErrorInfo, TokenUsage, entry_text
+from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, TokenUsage, entry_text
 
 _PAGE_SIZE = 2 << 20  # Of entries that are decoded.
 _SCAN_SIZE = 16 << 20  # Of entries that are searched.
@@ -48,17 +49,41 @@ def session_state(db: Connection, key: str) -> SessionState:
     row = db.execute(
         """SELECT id, channel, chosen_model, runtime, turns, last_turn, omissions, EXISTS (
                SELECT 1 FROM states WHERE session = sessions.id AND state != 'ended' AND submitted
-           ) FROM sessions WHERE key = ?""",
+           ), EXISTS (
+               SELECT 1 FROM turns INDEXED BY with_files
+               WHERE session = sessions.id AND epoch = sessions.epoch AND has_files AND NOT undone
+           ), (SELECT group_concat(action, ' ') FROM allowed WHERE session = sessions.id),
+           branch_turn FROM sessions WHERE key = ?""",
         [key],
     ).fetchone()
     if row is None:
         return SessionState()
-    id, channel, chosen_model, runtime, turns, last_turn, omitted, has_submitted = row
+    id, channel, chosen_model, runtime, turns, last_turn, omitted, *rest = row
+    has_submitted, has_files, allowed, branch_turn = rest
     rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [id])
     bindings = {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
     omissions = msgspec.json.decode(omitted, type=tuple[Omission, ...]) if omitted else ()
     stored = (channel, chosen_model, runtime, turns, last_turn, bindings, omissions)
-    return SessionState(*stored, has_submitted=bool(has_submitted))
+    return SessionState(
+        *stored,
+        has_submitted=bool(has_submitted),
+        has_files=bool(has_files),
+        allowed=frozenset((allowed or "").split()),
+        branches=_branches(db, branch_turn) if branch_turn else {},
+    )
+
+
+def _branches(db: Connection, turn: int) -> dict[str, Branch]:
+    """A deleted session has no thread left, and its key may have passed to another."""
+    rows = db.execute(
+        """SELECT turns.runtime, key, binding FROM turn_bindings JOIN turns ON number = turn
+           JOIN sessions ON sessions.id = owner WHERE turn = ? AND key IS NOT NULL""",
+        [turn],
+    )
+    return {
+        runtime: Branch(key, msgspec.json.decode(binding, type=Binding))
+        for runtime, key, binding in rows
+    }
 
 
 def sessions(
@@ -97,7 +122,7 @@ def history(
                SELECT session, turns.epoch FROM turns JOIN sessions ON sessions.id = session
                WHERE number = :turn AND key IS NOT NULL
            ) AND number > :after AND number <= :turn AND (number < :turn OR position < :own)
-             AND heard
+             AND heard AND NOT undone
            ORDER BY number DESC, position DESC""",
         {"turn": turn, "own": own, "after": after},
     )
@@ -130,13 +155,44 @@ def first_failure(db: Connection, turn: int, kind: str) -> int | None:
     rows = db.execute(
         """SELECT number, status, json_extract(result, '$.error.kind') FROM turns
            WHERE (session, epoch) = (SELECT session, epoch FROM turns WHERE number = :turn)
-             AND number < :turn AND heard
+             AND number < :turn AND heard AND NOT undone
            ORDER BY number DESC""",
         {"turn": turn},
     )
     with closing(rows):
         unanswered = takewhile(lambda row: row[1] != "completed", rows)
         return min((number for number, _, failure in unanswered if failure == kind), default=None)
+
+
+class FilePages:
+    """Gathers the `files` of the messages before a turn, newest first, while they fit in `room`."""
+
+    def __init__(self, turn: int, room: int) -> None:
+        self._turn, self._room = turn, room
+        self.files: list[Media] = []
+        self._before = turn  # The number of the last turn that was read.
+
+    def read_next(self, db: Connection) -> bool:
+        """Read one page. False if it was the last."""
+        rows = db.execute(
+            f"""SELECT number, session, {_BODY}, content
+                FROM turns INDEXED BY with_files CROSS JOIN entries ON turn = number
+                WHERE (session, epoch) = (SELECT session, epoch FROM turns WHERE number = ?)
+                  AND number < ? AND has_files AND NOT undone AND heard AND position = 0
+                ORDER BY number DESC""",
+            [self._turn, self._before],
+        )
+        loader = Loader(db, most_text=0)
+        with closing(rows):
+            for self._before, *stored in rows:
+                for file in files_of(loader.load(*stored)):
+                    self._room -= len(file.data)
+                    if self._room < 0:
+                        return False
+                    self.files.append(file)
+                if loader.size > _PAGE_SIZE:
+                    return True
+        return False
 
 
 class TranscriptPages:
@@ -155,15 +211,15 @@ class TranscriptPages:
     ) -> None:
         self._key, self._is_busy, self._alive, self._archived = key, is_busy, alive, archived
         self.entries: list[TranscriptEntry] = []
-        self._conversation = (0, 0)  # The session's id and epoch.
+        self._conversation = (0, 0, 0)  # The session's id, its epoch and its count of rewinds.
         self._after = (0, 0, 0)  # The epoch, turn and position of the last entry.
 
     def read_next(self, db: Connection) -> bool:
         """Read one page. False if it was the last."""
         # We look before and after the snapshot, since a turn may have ended or begun in between.
         busy, alive = self._is_busy(self._key), self._alive()
-        found = db.execute("SELECT id, epoch FROM sessions WHERE key = ?", [self._key])
-        session, epoch = found.fetchone() or (0, 0)
+        found = db.execute("SELECT id, epoch, rewinds FROM sessions WHERE key = ?", [self._key])
+        session, epoch, _ = conversation = found.fetchone() or (0, 0, 0)
         unended = db.execute(
             """SELECT turn, submitted, owner, state FROM states
                WHERE session = ? AND state != 'ended'""",
@@ -175,20 +231,21 @@ class TranscriptPages:
             for turn, is_submitted, owner, state in unended
             if is_submitted or (owner in alive and (busy or state != "running"))
         }
-        if (session, epoch) != self._conversation:  # After a reset or a delete, we start again.
-            self._conversation, self.entries = (session, epoch), []
+        if conversation != self._conversation:  # After a reset, rewind or delete, we start again.
+            self._conversation, self.entries = conversation, []
             self._after = (0 if self._archived else epoch, 0, 0)
         rows = db.execute(
             f"""SELECT epoch, number, position, {_BODY}, content, turns.id, time, model, runtime,
-                      status, json_extract(result, '$.error')
+                      status, json_extract(result, '$.error'), undone
                FROM turns JOIN entries ON turn = number
                WHERE session = ?1 AND (epoch, number) >= (?2, ?3)
-                 AND (epoch, number, position) > (?2, ?3, ?4)
+                 AND (epoch, number, position) > (?2, ?3, ?4) AND (?5 OR NOT undone)
                ORDER BY epoch, number, position""",
-            [session, *self._after],
+            [session, *self._after, self._archived],
         )
         loader = Loader(db)
-        for its_epoch, turn, position, body, content, id, at, model, runtime, status, error in rows:
+        for its_epoch, turn, position, body, content, *facts in rows:
+            id, at, model, runtime, status, error, is_undone = facts
             entry = TranscriptEntry(
                 **asdict(replace(loader.load(session, body, content), provider_data=None)),
                 turn_id=id,
@@ -197,7 +254,7 @@ class TranscriptPages:
                 runtime=runtime,
                 turn_status="interrupted" if status == "running" and turn not in living else status,
                 turn_error=error and msgspec.json.decode(error, type=ErrorInfo),
-                archived=its_epoch < epoch,
+                archived=its_epoch < epoch or bool(is_undone),
             )
             self.entries.append(entry)
             self._after = (its_epoch, turn, position)
@@ -256,14 +313,41 @@ class UsagePages:
             self._values | {"after": self._after},
         ).fetchall()
         for self._after, usage in rows:
-            for model, used in _decode_usage(usage or "{}").items():
-                self.by_model[model] = self.by_model.get(model, TokenUsage()).plus(used)
+            _add_usage(self.by_model, usage)
         return len(rows) == _USAGE_ROWS
+
+
+class SessionUsagePages:
+    """Adds up what the turns of one session have used, in `by_model`."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self.by_model: dict[str, TokenUsage] = {}
+        self._after = (0, 0)  # The epoch and number of the last turn that was looked at.
+
+    def read_next(self, db: Connection) -> bool:
+        """Read one page. False if it was the last."""
+        rows = db.execute(
+            f"""SELECT epoch, number, usage FROM turns CROSS JOIN states ON turn = number
+                WHERE turns.session = (SELECT id FROM sessions WHERE key = ?)
+                  AND (epoch, number) > (?, ?) ORDER BY epoch, number LIMIT {_USAGE_ROWS}""",
+            [self._key, *self._after],
+        ).fetchall()
+        for epoch, number, usage in rows:
+            self._after = epoch, number
+            _add_usage(self.by_model, usage)
+        return len(rows) == _USAGE_ROWS
+
+
+def _add_usage(by_model: dict[str, TokenUsage], stored: str | None) -> None:
+    for model, used in _decode_usage(stored or "{}").items():
+        by_model[model] = by_model.get(model, TokenUsage()).plus(used)
 
 
 def _hit(db: Connection, id: int, loader: Loader) -> SearchHit:
     session, body, content, key, turn_id, at, old = db.execute(
-        f"""SELECT session, {_BODY}, content, key, turns.id, time, turns.epoch < sessions.epoch
+        f"""SELECT session, {_BODY}, content, key, turns.id, time,
+                   turns.epoch < sessions.epoch OR undone
             FROM entries JOIN turns ON number = turn JOIN sessions ON sessions.id = session
             WHERE entries.id = ?""",
         [id],

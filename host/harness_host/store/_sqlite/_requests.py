@@ -45,7 +45,7 @@ def change(db: Connection, place: int, changes: Changes) -> None:
 def take_answers(
     db: Connection, place: int, ids: Sequence[str]
 ) -> tuple[dict[str, Answer], int | None]:
-    """Close requests. Returns their answers and, if any was secret, a `_leftover`."""
+    """Close requests. Returns their answers and, if any was secret, a `leftover`."""
     answers, had_secret = {}, False
     for id in ids:
         for answer, is_secret in db.execute(
@@ -55,17 +55,17 @@ def take_answers(
         ).fetchall():
             answers[id], had_secret = _decode_answer(answer), had_secret or bool(is_secret)
         db.execute(f"{_CLOSE} WHERE id = ? AND place = ?", [id, place])
-    return answers, _leftover(db) if had_secret else None
+    return answers, leftover(db) if had_secret else None
 
 
-def close_all(db: Connection, place: int) -> int | None:
-    """Close a turn's requests and steers. Returns a `_leftover` if an answer was secret."""
+def close_all(db: Connection, place: int) -> bool:
+    """Close a turn's requests and steers. Returns whether an answer was secret."""
     secret = "SELECT 1 FROM requests WHERE place = ? AND secret AND answer IS NOT NULL"
     had_secret = db.execute(secret, [place]).fetchone() is not None
     db.execute(f"{_CLOSE} WHERE place = ?", [place])
     refuse_steers(db, place)
     db.execute("UPDATE steers SET body = NULL WHERE place = ?", [place])
-    return _leftover(db) if had_secret else None
+    return had_secret
 
 
 def waits_for_a_person(db: Connection, place: int) -> bool:
@@ -112,7 +112,7 @@ def refuse_steers(db: Connection, place: int) -> None:
     )
 
 
-def _leftover(db: Connection) -> int | None:
+def leftover(db: Connection) -> int | None:
     """Record that the write-ahead log must be emptied, as an empty session that is deleted.
 
     If that fails now, or we are killed first, it is tried again as for any delete.

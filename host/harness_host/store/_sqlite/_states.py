@@ -39,13 +39,14 @@ _OF_SESSION = "states.session = (SELECT id FROM sessions WHERE key = ?)"
 class Held(NamedTuple):
     """The row of a turn whose claim is good. `is_current` says that no reset came since.
 
-    `has_mail` says that it has had a request or a steer.
+    `is_undone` says that a rewind did. `has_mail` says that it has had a request or a steer.
     """
 
     place: int
     session: int
     state: str
     is_current: bool
+    is_undone: bool
     last_seq: int
     is_staged: bool
     has_mail: bool
@@ -54,8 +55,9 @@ class Held(NamedTuple):
 def held(db: Connection, claim: Claim) -> Held | None:
     """Check a claim's fencing token. None if the turn's session has been deleted."""
     row = db.execute(
-        f"""SELECT fence, place, states.session, state, turns.epoch = sessions.epoch, last_seq,
-                   staged, ({_REQUESTS}) OR EXISTS (SELECT 1 FROM steers WHERE place = states.place)
+        f"""SELECT fence, place, states.session, state, turns.epoch = sessions.epoch, undone,
+                   last_seq, staged,
+                   ({_REQUESTS}) OR EXISTS (SELECT 1 FROM steers WHERE place = states.place)
             FROM {_LIVE} WHERE states.id = ? AND key = ? ORDER BY turn = ? DESC""",
         [claim.id, claim.session, claim.number],
     ).fetchone()
@@ -133,7 +135,9 @@ def require_alone(db: Connection, key: str) -> None:
 
 def find(db: Connection, ids: Collection[str], is_alive: IsAlive) -> dict[str, StoredTurn]:
     where = "states.id IN (SELECT value FROM json_each(?))"
-    turns = _select(db, where, [msgspec.json.encode(list(ids)).decode()], is_alive)
+    values = [msgspec.json.encode(list(ids)).decode()]
+    # A fork's copy of a turn stands in for the original only once that has been deleted.
+    turns = _select(db, where, values, is_alive, order="copied DESC, place")
     return {turn.id: turn for turn in turns}
 
 
@@ -156,7 +160,7 @@ def ready(db: Connection, limit: int, skip: Collection[str], is_alive: IsAlive) 
 
 
 def _select(
-    db: Connection, where: str, values: Sequence[object], is_alive: IsAlive
+    db: Connection, where: str, values: Sequence[object], is_alive: IsAlive, order: str = "place"
 ) -> Generator[StoredTurn, None, None]:
     is_alive = cache(is_alive)
     rows = db.execute(
@@ -164,7 +168,7 @@ def _select(
                    last_seq, ({_REQUESTS} AND requests.state = 'open'),
                    ({_REQUESTS} AND requests.state = 'answered'), turns.model, turns.runtime,
                    terms, reason
-            FROM {_LIVE} WHERE {where} ORDER BY place""",
+            FROM {_LIVE} WHERE {where} ORDER BY {order}""",
         values,
     )
     with closing(rows):

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from pathlib import Path
 
+from harness_host.store._interface import MAIL, WORK
 from harness_host.store._records import (
     Erasure,
     History,
@@ -16,7 +17,7 @@ from harness_host.store._records import (
     SessionState,
     TranscriptEntry,
 )
-from harness_host.store._sqlite import _erasing, _reading, _writing
+from harness_host.store._sqlite import _copying, _erasing, _reading, _rewinding, _writing
 from harness_host.store._sqlite._content import spaced
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
@@ -24,8 +25,10 @@ from harness_host.store._sqlite._inbox import SqliteInbox
 from harness_host.store._sqlite._lease import Leases
 from harness_host.store._sqlite._steps import Steps
 from harness_host.store._sqlite._turns import SqliteTurns
+from harness_host.store._turn_records import Rewound
 from harness_host.store._words import match_query
-from harness_protocol import Binding, TokenUsage
+from harness_protocol import Binding, Media, TokenUsage
+from harness_protocol.errors import HostError, StorageError
 
 
 class SqliteStore:
@@ -97,6 +100,12 @@ class SqliteStore:
             return await self._main.read(_reading.history, *query, True)
         return await self._browsing.read(_reading.history, *query, False)
 
+    async def earlier_files(self, turn: int, most_bytes: int) -> tuple[Media, ...]:
+        pages = _reading.FilePages(turn, most_bytes)
+        while await self._browsing.read(pages.read_next):
+            pass
+        return tuple(pages.files)
+
     async def first_failure(self, turn: int, kind: str) -> int | None:
         return await self._browsing.read(_reading.first_failure, turn, kind)
 
@@ -105,6 +114,27 @@ class SqliteStore:
         while await self._browsing.read(pages.read_next):
             pass
         return pages.by_model
+
+    async def session_usage(self, key: str) -> dict[str, TokenUsage]:
+        pages = _reading.SessionUsagePages(key)
+        while await self._browsing.read(pages.read_next):
+            pass
+        return pages.by_model
+
+    async def fork(self, key: str, new_key: str, at: str | None) -> None:
+        source = await self._browsing.read(_copying.source_of, key, new_key, at)
+        fork = await self._main.write(_copying.start, self.hosts.join())
+        try:
+            await _copying.Copier(source, fork).run(new_key, self.path, self._browsing, self._steps)
+        except HostError:
+            with suppress(StorageError):  # It is then among the leftovers once we have closed.
+                await self.wipe(fork)
+            raise
+
+    async def rewind(self, key: str, id: str) -> Rewound:
+        rewound = await self._main.write(_rewinding.rewind, key, id)
+        self.hosts.notify(MAIL, WORK)
+        return rewound
 
     async def set_model(self, key: str, model: str | None) -> None:
         await self._main.write(_writing.set_model, key, model)
@@ -135,7 +165,7 @@ class SqliteStore:
         await self._main.write(_erasing.clear_erasures, done)
 
     async def leftovers(self) -> Leftovers:
-        return await self._main.read(_erasing.leftovers)
+        return await self._main.read(_erasing.leftovers, self.hosts.is_alive)
 
     async def aclose(self) -> None:
         try:

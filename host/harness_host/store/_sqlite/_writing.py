@@ -11,13 +11,13 @@ import msgspec
 from msgspec.structs import replace
 
 from harness_host.store._records import SessionState
-from harness_host.store._sqlite import _log, _requests
+from harness_host.store._sqlite import _bindings, _log, _requests
 from harness_host.store._sqlite._content import Packed
 from harness_host.store._sqlite._erasing import add_erasure, has_erasures
 from harness_host.store._sqlite._reading import session_state
-from harness_host.store._sqlite._slots import fill_slots, padded, put, rows_of
+from harness_host.store._sqlite._slots import data_in, fill_slots, padded, put, rows_of
 from harness_host.store._sqlite._states import Held, check_duplicate, held, require_alone
-from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn
+from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn, UndoneError
 
 Rows = Mapping[int, Packed]
 """Some of a turn's entries, by their position in the turn."""
@@ -29,6 +29,10 @@ class Commit(NamedTuple):
     changes: Changes
     entries: Rows
     events: Sequence[_log.Row] | None
+
+
+class _Spec(msgspec.Struct):
+    env: dict[str, str] | None = None
 
 
 def set_model(db: Connection, key: str, model: str | None) -> None:
@@ -82,6 +86,8 @@ def begin(
     claim = claim or add(db, turn, owner, {})
     if (found := held(db, claim)) is None:
         return None
+    if found.is_undone:
+        raise UndoneError
     is_new = claim.number != before.last_turn
     if claim.number < before.last_turn or not found.is_current:
         # Numbers must follow the conversation's order. If a later turn got the session first, or
@@ -92,7 +98,8 @@ def begin(
         [model, runtime, claim.number],
     )
     db.execute(
-        "UPDATE sessions SET channel = ?, turns = turns + ?, last_turn = ? WHERE key = ?",
+        """UPDATE sessions SET channel = ?, turns = turns + ?, last_turn = ?, branch_turn = NULL
+           WHERE key = ?""",
         [channel, is_new, claim.number, key],
     )
     db.execute(
@@ -124,17 +131,19 @@ def release(db: Connection, claim: Claim, commit: Commit, reason: str | None) ->
 
 
 def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[bool, int | None]:
-    """Returns whether the turn is in the current conversation, and what `close_all` does."""
+    """Returns whether the turn is in the current conversation, and a `leftover` if it has one."""
     _apply(db, claim, found := held(db, claim), commit)
     if found is None:
         return False, None
-    result = replace(ending.result, text="", media=(), output=None)  # The log holds these.
+    # The log holds these, in slots, from which they can be erased.
+    result = replace(ending.result, text="", media=(), output=None, diff=None)
+    had_env = _has_env(db, found.place)
     # A submit that was cut short never gave its caller a turn, so the caller may try the key again.
     keeps_key = found.state != "new" or result.steered
     db.execute(
         """UPDATE states SET state = 'ended', owner = NULL, spec = NULL, progress = NULL,
-           reason = NULL, ended_at = ?, usage = ?, idempotency = iif(?, idempotency, NULL)
-           WHERE place = ?""",
+           reason = NULL, terms = '', ended_at = ?, usage = ?,
+           idempotency = iif(?, idempotency, NULL) WHERE place = ?""",
         [time.time(), _json(ending.usage), keeps_key, found.place],
     )
     db.execute(
@@ -142,7 +151,9 @@ def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[b
            result = ? WHERE number = ?""",
         [result.status, result.model, result.runtime, ending.heard, _json(result), claim.number],
     )
-    if ending.omissions and found.is_current:
+    if result.status == "completed" and (last := commit.changes.bindings.get(result.runtime or "")):
+        _bindings.keep_for_branching(db, found.session, claim.number, last)
+    if ending.omissions and found.is_current and not found.is_undone:
         omissions = _json(ending.omissions)
         db.execute("UPDATE sessions SET omissions = ? WHERE id = ?", [omissions, found.session])
     if ending.heard:
@@ -151,7 +162,19 @@ def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[b
                WHERE id = ? AND last_turn = ?""",
             [result.model, result.runtime, _now(), found.session, claim.number],
         )
-    return found.is_current, _requests.close_all(db, found.place) if found.has_mail else None
+    had_secret = found.has_mail and _requests.close_all(db, found.place)
+    return found.is_current, _requests.leftover(db) if had_secret or had_env else None
+
+
+def _has_env(db: Connection, place: int) -> bool:
+    """Whether the turn's spec has variables, whose values may be secret."""
+    (spec,) = db.execute(
+        f"SELECT {data_in('spec')} FROM states WHERE place = ?", [place]
+    ).fetchone()
+    try:
+        return bool(spec and msgspec.json.decode(spec, type=_Spec).env)
+    except msgspec.DecodeError:  # A turn whose spec we cannot read must still be able to end.
+        return True
 
 
 def stage(
@@ -205,14 +228,16 @@ def _apply(
     changes = commit.changes
     for runtime, stored in changes.bindings.items():
         if found and found.is_current:
-            row = [found.session, runtime, _json(stored)]
-            db.execute("REPLACE INTO bindings VALUES (?, ?, ?)", row)
+            stored = replace(stored, unsure=True) if found.is_undone else stored
+            _bindings.put(db, found.session, runtime, stored)
         else:  # Whoever reset the session may not have known of this thread.
             add_erasure(db, claim.session, runtime, stored.binding)
     if found is None:
         return
     _insert_entries(db, claim.number, commit.entries)
     _requests.change(db, found.place, changes)
+    for action in changes.allowed if found.is_current else ():
+        db.execute("INSERT OR IGNORE INTO allowed VALUES (?, ?)", [found.session, action])
     values: dict[str, object] = {}
     if changes.events:
         values |= {"last_seq": changes.after + len(changes.events), "staged": 0}
@@ -245,6 +270,11 @@ def _renumber(db: Connection, claim: Claim) -> Claim:
     old, new = claim.number, _add_row(db, claim.session, claim.id)
     db.execute("UPDATE entries SET turn = ?, time = ? WHERE turn = ?", [new, time.time(), old])
     db.execute("UPDATE states SET turn = ? WHERE turn = ?", [new, old])
+    db.execute(
+        """UPDATE turns SET has_files = (SELECT has_files FROM turns WHERE number = ?)
+           WHERE number = ?""",
+        [old, new],
+    )
     db.execute("DELETE FROM turns WHERE number = ?", [old])
     return replace(claim, number=new)
 
@@ -278,6 +308,8 @@ def _insert_entries(db: Connection, turn: int, rows: Rows) -> None:
             = (excluded.words, excluded.body, excluded.content, excluded.size)""",
         fields,
     )
+    if any(row.has_files for row in rows.values()):
+        db.execute("UPDATE turns SET has_files = 1 WHERE number = ?", [turn])
 
 
 def _json(value: object) -> str:
