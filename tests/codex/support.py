@@ -1,10 +1,12 @@
 import base64
 import signal
+import socket
 from contextlib import contextmanager
 
 import anyio
 import pytest
 
+from harness_host.testing import say, shell
 from harness_protocol import Manifest, Plugin, events
 from processes import descendants, send_to_all
 
@@ -98,3 +100,22 @@ async def until(condition):
 def conversation(request, *words):
     """Those messages of a model request that are among `words`, in order."""
     return [text for _, text in request.messages if text in words]
+
+
+@contextmanager
+def listening():
+    """Serves on loopback, and gives a command that prints `connected` if it can reach that."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        yield f"(: </dev/tcp/127.0.0.1/{server.getsockname()[1]}) 2>/dev/null && echo connected"
+
+
+async def output_of(runner, model, command, **options):
+    """What the model is shown of a command that it runs in a turn of its own."""
+    model.script(shell(f"({command}) 2>/dev/null; true"), say("done"))
+    assert (await runner.run("go", **options)).text == "done"
+    return model.requests[-1].tool_results[-1]
+
+
+def files_with(text, folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
+    return [path for path in files if text.encode() in path.read_bytes()]

@@ -13,6 +13,7 @@ RESPONSES = {
     "initialize": "v1/InitializeResponse",
     "account/read": "v2/GetAccountResponse",
     "account/login/start": "v2/LoginAccountResponse",
+    "command/exec": "v2/CommandExecResponse",
     "hooks/list": "v2/HooksListResponse",
     "model/list": "v2/ModelListResponse",
     "thread/start": "v2/ThreadStartResponse",
@@ -64,6 +65,7 @@ def converse(client):
     client.request("account/login/start", type="apiKey", apiKey="made-up")
     client.request("account/read")
     client.request("model/list")
+    client.request("command/exec", command=["true"])
     client.request("hooks/list")
     thread = client.thread(dynamicTools=[TOOL])
     note = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "a"}]}

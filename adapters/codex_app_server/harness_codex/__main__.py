@@ -11,4 +11,4 @@ class _Served(CodexHarness):
 
 
 if __name__ == "__main__":
-    serve(_Served(HarnessSettings(command=tuple(sys.argv[1:]))))
+    serve(lambda config: _Served(HarnessSettings(command=tuple(sys.argv[1:]), config=config)))

@@ -87,7 +87,7 @@ class CodexAttempt:
         )
         self.translator.must_go_on = lambda: bool(late.waits or late.is_due)
         self.permissions = Permissions(
-            attempt, host, self.translator, late, hooked=connection.guard.hooked
+            attempt, thread.id, host, self.translator, late, hooked=connection.guard.hooked
         )
         self._retries = Retries(self.translator, connection.tasks, self._update)
         self._host_tools = HostTools(

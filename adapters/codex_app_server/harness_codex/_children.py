@@ -43,12 +43,14 @@ class Children:
         guard: Guard,
         workspace: str | None = None,
         is_stale: Callable[[CodexConnection, Configuration], bool] = lambda *_: False,
+        *,
+        is_tenant: bool = False,
     ) -> AsyncIterator[tuple[CodexConnection, Configuration]]:
         """Borrow a child of the first account that has a credential, or else of the last one.
 
         A child of which `is_stale` says so is replaced.
         """
-        *preferred, last = accounts_for(route, self._settings)
+        *preferred, last = accounts_for(route, self._settings, is_tenant=is_tenant)
         needs = Needs()
         while True:
             account = next((a for a in preferred if not self._is_logged_out(a)), last)

@@ -39,6 +39,7 @@ from harness_protocol.transport import (
 
 T = TypeVar("T")
 
+_TRIAL = ("/bin/sh", "-c", ":")
 _OVERLOADED = -32001
 _OVERLOAD_PAUSES = (0.05, 0.2, 1.0)
 
@@ -90,7 +91,8 @@ class CodexConnection(Connection):
         self.setup = Setup(self, launch)
         self.version: str | None = None
         self.is_modern = self.hooks_fail_closed = False
-        self.lacks_login = False
+        self.lacks_login = self._has_sandbox = False
+        self._trying_sandbox = anyio.Lock(fast_acquire=True)
         self.needs = launch.needs
         self.hook_trust: _wire.Json = {}
         """The settings that make a thread trust our hooks."""
@@ -189,6 +191,24 @@ class CodexConnection(Connection):
         """
         with suppress(HostError):
             self.post("turn/interrupt", {"threadId": thread_id, "turnId": turn_id})
+
+    async def sandbox_problem(self) -> str | None:
+        """Why Codex cannot start its sandbox on this machine, and what to do. None if it can."""
+        async with self._trying_sandbox:
+            if not self._has_sandbox:
+                params = {"command": _TRIAL, "cwd": "/", "sandboxPolicy": {"type": "readOnly"}}
+                try:
+                    trial = await self.call("command/exec", params, _wire.CommandEnd)
+                except RpcError as error:
+                    trial = _wire.CommandEnd(1, error.message)
+                if trial.exit_code:
+                    said = " ".join(trial.stderr.split()) or f"exit code {trial.exit_code}"
+                    return (
+                        f"Codex cannot start its sandbox ({said[:500]}); "
+                        "on Linux, install bubblewrap and allow user namespaces"
+                    )
+                self._has_sandbox = True
+        return None
 
     async def read_thread(self, thread_id: str) -> _wire.ThreadState:
         params = {"threadId": thread_id}

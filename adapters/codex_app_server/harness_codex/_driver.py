@@ -16,10 +16,12 @@ from harness_codex._home import list_thread
 from harness_codex._permissions import Guard
 from harness_codex._program import how_to_log_in
 from harness_codex._rollout import count_ends, read_last_turn
-from harness_codex._sandbox import Sandbox
+from harness_codex._sandbox import Sandbox, is_sealed
 from harness_codex._settings import settings_error
 from harness_codex._setup import Configuration
+from harness_codex._skills import list_skills, with_skills
 from harness_codex._thinking import UNIVERSAL, nearest_level
+from harness_codex._thread_plan import ThreadPlan, plan_thread
 from harness_codex._threads import Thread
 from harness_protocol import (
     Attempt,
@@ -35,7 +37,7 @@ from harness_protocol import (
     Route,
     Waits,
 )
-from harness_protocol.errors import AuthError
+from harness_protocol.errors import AuthError, SelectionError
 
 LOCK_PATIENCE_SECONDS = 4.0
 
@@ -70,20 +72,29 @@ class Driver:
 
     async def run(self, attempt: Attempt, host: HostLink, *, compact: bool) -> AttemptResult:
         running = self._running[attempt.id] = _Running()
-        is_stale = partial(_has_stale_thread, attempt)
-        lease = self._children.lease(attempt.route, Guard.of(attempt), attempt.workspace, is_stale)
         connection = None
         try:
+            _require_shell(attempt)
+            with Waits.current().before_prompt():
+                skills = await list_skills(attempt.skills)
+            attempt = replace(attempt, instructions=with_skills(attempt.instructions, skills))
+            lease = self._children.lease(
+                attempt.route,
+                Guard.of(attempt),
+                attempt.workspace,
+                partial(_has_stale_thread, attempt),
+                is_tenant=attempt.credentials,
+            )
             async with lease as (connection, found):
-                if connection.lacks_login:
-                    raise AuthError(f"Codex is not logged in; {how_to_log_in(self._settings)}")
-                result = await self._run_on(connection, found, attempt, host, running, compact)
+                await self._require_fit(connection, attempt)
+                run_on = partial(self._run_on, connection, found, host, running, skills, compact)
+                result = await run_on(attempt)
                 ran, binding = running.attempt, attempt.binding
                 if ran and binding and ran.translator.failed_to_change_model:
                     # A binding with no data fits no attempt, so the thread is rebuilt.
                     anew = replace(attempt, binding=replace(binding, data={}))
                     running.attempt = None
-                    result = await self._run_on(connection, found, anew, host, running, compact)
+                    result = await run_on(anew)
         except HostError as error:  # Nothing has run: a turn that began returns a result.
             result = error.as_result(replay_safe=True)
         finally:
@@ -108,7 +119,17 @@ class Driver:
             if connection.lacks_login:
                 auth = AuthState("missing", how_to_log_in(self._settings))
             models = tuple(m.model for m in await connection.setup.models() if not m.hidden)
-        return Report(program=connection.command[0], auth=auth, models=models)
+            problem = await connection.sandbox_problem()
+        program = connection.command[0]
+        return Report(program=program, auth=auth, models=models, sandbox_problem=problem)
+
+    async def _require_fit(self, connection: CodexConnection, attempt: Attempt) -> None:
+        if connection.lacks_login:
+            raise AuthError(f"Codex is not logged in; {how_to_log_in(self._settings)}")
+        if is_sealed(attempt):
+            with Waits.current().before_prompt():
+                if problem := await connection.sandbox_problem():
+                    raise SelectionError(problem)
 
     def _release(self, thread_id: str) -> None:
         for connection in self._pool.children():
@@ -129,28 +150,29 @@ class Driver:
         self,
         connection: CodexConnection,
         found: Configuration,
-        attempt: Attempt,
         host: HostLink,
         running: _Running,
+        skills: Sequence[str],
         compact: bool,
+        attempt: Attempt,
     ) -> AttemptResult:
-        sandbox = _sandbox(attempt, connection, found)
+        plan = plan_thread(attempt, connection, found)
+        sandbox = plan.sandbox
         guarded = connection.guard.turn_params(
-            sandbox.access, modern=connection.is_modern, fails_closed=connection.hooks_fail_closed
+            is_confined=sandbox.is_confined,
+            modern=connection.is_modern,
+            fails_closed=connection.hooks_fail_closed,
         )
-        data, waits = _params.fingerprint(attempt), Waits.current()
-        config = found.config | connection.hook_trust
-        loading = _params.thread_params(attempt, sandbox, found.own, config)
-        setup = _setup_of(attempt, found, sandbox)
-        if connection.is_modern:  # After a compaction, a thread has those that it was loaded with.
-            setup = setup, attempt.instructions
+        data, waits = _params.fingerprint(attempt, skills), Waits.current()
         with waits.before_prompt():
             attempt = await _with_nearest_level(attempt, connection)
-            resumed = await self._resume(connection, attempt, data, loading, setup, compact)
+            resumed = await self._resume(connection, attempt, data, plan, compact)
             thread = resumed or await connection.threads.start(
-                loading | _params.start_params(attempt, connection.is_modern)
+                plan.params | _params.start_params(attempt, connection.is_modern)
             )
-        thread.setup = setup
+        thread.setup = plan.setup
+        if compact and resumed and attempt.binding:
+            data["skills"] = sorted({*data["skills"], *attempt.binding.data.get("skills", ())})
         _announce(connection, found, sandbox, is_new=not resumed)
         try:
             with waits.before_prompt():
@@ -195,17 +217,14 @@ class Driver:
         connection: CodexConnection,
         attempt: Attempt,
         data: _wire.Json,
-        params: _wire.Json,
-        setup: object,
+        plan: ThreadPlan,
         compact: bool,
     ) -> Thread | None:
         """The bound thread, unless it is gone, lacks a turn or cannot serve this attempt."""
         if (binding := attempt.binding) is None:
             return None
-        fits = binding.data.get("provider") == data["provider"]
-        # A compaction calls no tool, so the thread will do with whatever tools it has.
-        fits &= compact or binding.data.get("tools") == data["tools"]
-        if fits and (thread := connection.threads.take(binding, setup)):
+        fits = _params.fits(binding.data, data, modern=connection.is_modern, compact=compact)
+        if fits and (thread := connection.threads.take(binding, plan.setup)):
             return thread
         if not fits:
             self._release(binding.thread)
@@ -217,25 +236,24 @@ class Driver:
         # In our private home the holder can only be another host, which is about to let go.
         is_private = connection.account.source == "route"
         patience = connection.request_timeout if is_private else LOCK_PATIENCE_SECONDS
-        thread = await connection.threads.resume(binding, params, patience=patience)
+        thread = await connection.threads.resume(binding, plan.params, patience=patience)
         return thread and await _unless_incomplete(connection, thread, binding)
 
 
-def _sandbox(attempt: Attempt, connection: CodexConnection, found: Configuration) -> Sandbox:
-    modern, hooked = connection.is_modern, connection.guard.hooked
-    return Sandbox(attempt.access, attempt.workspace, found.own, modern=modern, hooked=hooked)
-
-
-def _setup_of(attempt: Attempt, found: Configuration, sandbox: Sandbox) -> object:
-    """What a loaded thread must have been loaded with. A profile is bound to its workspace."""
-    return found.own.config, sandbox.config, sandbox.config and attempt.workspace
+def _require_shell(attempt: Attempt) -> None:
+    if "exec" in attempt.denied_tools and (attempt.skills or attempt.files):
+        what = "skills" if attempt.skills else "files that are not text"
+        raise SelectionError(
+            f"Codex reads {what} with shell commands, and the tool policy denies exec; "
+            "allow it, or leave them out"
+        )
 
 
 def _has_stale_thread(attempt: Attempt, connection: CodexConnection, found: Configuration) -> bool:
     """Whether the child has a copy of the thread that will not do, and is too old to drop it."""
     if connection.is_modern or attempt.binding is None:
         return False
-    setup = _setup_of(attempt, found, _sandbox(attempt, connection, found))
+    setup = plan_thread(attempt, connection, found).setup
     return connection.threads.is_stale(attempt.binding, _rights(attempt), setup)
 
 
@@ -260,8 +278,8 @@ def _announce(
         Waits.current().warn(notice)
 
 
-def _rights(attempt: Attempt) -> tuple[str, str]:
-    return attempt.access, attempt.workspace
+def _rights(attempt: Attempt) -> object:
+    return attempt.access, attempt.workspace, attempt.network, attempt.writable
 
 
 def _must_unload(connection: CodexConnection, thread: Thread, ran: CodexAttempt | None) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from msgspec import Raw
+from msgspec import UNSET, Raw
 
 from harness_codex._connection import CodexConnection
 from harness_codex._late import LateNews
@@ -46,10 +46,12 @@ class HostTools:
         if not isinstance(request.arguments, dict | None):
             return ToolResult("Error: the arguments must be a JSON object.", is_error=True)
         name = self._names.get(request.tool, request.tool)
-        call = ToolCall(request.call_id, name, request.arguments or {})
+        is_ours = request.thread_id in ("", self._thread_id)
+        subagent = UNSET if is_ours else request.thread_id
+        call = ToolCall(request.call_id, name, request.arguments or {}, subagent=subagent)
         if not is_from_script(call.id):
             return await self._run(call)
-        is_ours = request.thread_id == self._thread_id  # A subagent does not hold the turn up.
+        # A subagent does not hold the turn up.
         with self._late.waiting() if is_ours else nullcontext():
             result = await self._run(call)
             if is_ours and self._translator.is_paused:

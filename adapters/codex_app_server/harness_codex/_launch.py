@@ -13,6 +13,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from harness_codex import _variables
+from harness_codex._given_config import GivenConfig
 from harness_codex._home import make_home
 from harness_codex._program import Program, find_program, package_files, packaged_version
 from harness_codex._retries import LOG_FILTER
@@ -53,6 +54,8 @@ _NO_SIDE_TRAFFIC: Json = {
     "features.apps": False,
     "features.plugins": False,
 }
+NO_SNAPSHOT: Json = {"features.shell_snapshot": False}
+"""A snapshot of the shell would write its environment to disk."""
 _HOME_FILES = ("config.toml", ".env", "hooks.json", "rules/default.rules")
 _SYSTEM_FILES = ("config.toml", "managed_config.toml", "requirements.toml")
 
@@ -82,6 +85,7 @@ class Launch:
         settings: HarnessSettings,
     ) -> None:
         self.program, self.account, self._settings = program, account, settings
+        self.given = GivenConfig(settings.config)
         self._process_config = _process_config(account)
         self.home = users_home(settings)
         self.is_private = account.has_private_home(settings)
@@ -93,7 +97,7 @@ class Launch:
             _require_public(url)
 
         # What the files already show spares most children a second start.
-        own = Settings(read_config(self.home))
+        own = self.given.over(Settings(read_config(self.home)))
         if self.is_private:  # Someone may have put a file of their own there.
             flags = own.provider != PROVIDER
         else:
@@ -140,10 +144,11 @@ class Launch:
         chosen = own.table("shell_environment_policy.set")
         config |= {f"shell_environment_policy.set.{n}": "" for n in hidden if n not in chosen}
         if hidden or self.account.source == "route":
-            config["features.shell_snapshot"] = False  # It writes the environment to disk.
+            config |= NO_SNAPSHOT
+        self.given.require_agreement(config, "the host makes that setting itself")
         if "RUST_LOG" not in self._settings.env:
             config |= _unset_in_shell("RUST_LOG", own)
-        return config
+        return self.given.config | config
 
     def _environment(self) -> dict[str, str]:
         env = {name: os.environ[name] for name in self._passed if os.environ.get(name)}
@@ -183,7 +188,7 @@ class Launch:
             provider["name"] = "OpenAI"
             provider["base_url"] = own.get("openai_base_url") or account.default_url or OFFICIAL_URL
             taken = {name.lower() for name in given}
-            stock = _variables.ORGANIZATION_HEADERS.items()
+            stock = () if account.is_tenant else _variables.ORGANIZATION_HEADERS.items()
             given |= {name: value for name, value in stock if name.lower() not in taken}
         if account.source == "login" and not own.get("openai_base_url"):
             del provider["base_url"]  # It depends on the kind of login.

@@ -3,11 +3,12 @@
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from msgspec import Raw
+from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from harness_codex import _wire
 from harness_codex._late import LateNews
+from harness_codex._sandbox import is_sealed
 from harness_codex._tools import (
     as_arguments,
     hooked_call,
@@ -19,12 +20,12 @@ from harness_codex._tools import (
 from harness_codex._translator import Translator
 from harness_codex._wire import Json
 from harness_protocol import (
-    Access,
     Approval,
     Attempt,
     HostLink,
     Question,
     ToolCall,
+    ToolStatus,
     Verdict,
 )
 from harness_protocol.errors import SelectionError
@@ -67,12 +68,12 @@ class Guard(NamedTuple):
             config["features.view_image"] = False
         return config
 
-    def turn_params(self, access: Access, *, modern: bool, fails_closed: bool) -> Json:
+    def turn_params(self, *, is_confined: bool, modern: bool, fails_closed: bool) -> Json:
         """The policy's params for `turn/start`. Raises `SelectionError` if Codex cannot keep it."""
         params: Json = {}
-        if self.hooked and access == "full" and not fails_closed:
-            # This release runs a call whose hook cannot start, and with full access no sandbox
-            # limits that call. So Codex must ask us first. With less access we do not do this,
+        if self.hooked and not is_confined and not fails_closed:
+            # This release runs a call whose hook cannot start, and here no sandbox
+            # limits that call. So Codex must ask us first. In a sandbox we do not do this,
             # because a command that was approved may leave the sandbox.
             params["approvalPolicy"] = "untrusted"
         if "read" in self.denied and not modern:
@@ -93,6 +94,7 @@ class Permissions:
     def __init__(
         self,
         attempt: Attempt,
+        thread_id: str,
         host: HostLink,
         translator: Translator,
         late: LateNews,
@@ -100,10 +102,11 @@ class Permissions:
         hooked: bool,
     ) -> None:
         self._attempt, self._host, self._translator = attempt, host, translator
-        self._late, self._hooked = late, hooked
+        self._thread_id, self._late, self._hooked = thread_id, late, hooked
+        self._is_sealed = is_sealed(attempt)
         # With full access, we make Codex ask only so that the policy sees every call. No person
         # needs to be asked as well.
-        self._policy_decides = hooked and attempt.access == "full"
+        self._policy_decides = (hooked or self._is_sealed) and attempt.access == "full"
         self.turn_ids: set[str | None] = set()
         """The Codex turns of the attempt's own thread, as opposed to those of its subagents."""
         self.changes: dict[str, list[_wire.Change]] = {}
@@ -123,8 +126,9 @@ class Permissions:
             return Verdict(True)
         call = hooked_call(hook)
         if hook.hook_event_name == "PostToolUse":
-            # Codex leaves out the item of a command that its sandbox stopped.
-            self._report(call, ToolFinished(call.id, "failed", str(hook.tool_response or "")))
+            # Codex has no item for some tools, nor for a command that its sandbox stopped.
+            status: ToolStatus = "failed" if call.name == "exec" else "completed"
+            self._report(call, ToolFinished(call.id, status, str(hook.tool_response or "")))
             return Verdict(True)
         if self._translator.is_completed:
             return _OVER  # Reporting a call now would turn the answer into commentary.
@@ -156,25 +160,33 @@ class Permissions:
         self._translator.report_unlisted(_started(call), finished)
 
     async def _decide(self, request: _wire.ApprovalRequest, approval: Approval) -> Json:
-        if not self._is_own_script(request.item_id, request.turn_id):
-            accepted = await self._is_accepted(request.item_id, approval)
+        if self._is_sealed and (approval.tool != "exec" or request.asks_for_more):
+            accepted = False
+        elif not self._is_own_script(request.item_id, request.turn_id):
+            accepted = await self._is_accepted(request, approval)
         else:
             with self._late.waiting():
-                accepted = await self._is_accepted(request.item_id, approval)
-                if not self._policy_decides:
+                accepted = await self._is_accepted(request, approval)
+                if not (self._policy_decides or self._is_sealed):
                     self._late.follow(ToolCall(request.item_id, approval.tool, approval.arguments))
         return {"decision": "accept" if accepted else "decline"}
 
-    async def _is_accepted(self, item_id: str, approval: Approval) -> bool:
+    async def _is_accepted(self, request: _wire.ApprovalRequest, approval: Approval) -> bool:
         """Nobody can approve what the policy denies, even if no hook has run for the call."""
+        item_id = request.item_id
         if "network" not in approval.arguments:  # A command asks for that while it runs.
             approval = replace(approval, item_id=item_id)
         allowed = not self._hooked or item_id in self._translator.cleared
         if not allowed:
             patch = {"diff": approval.diff} if approval.diff else {}
-            call = ToolCall(item_id, approval.tool, approval.arguments | patch)
+            subagent = None if request.thread_id == self._thread_id else request.thread_id
+            arguments = approval.arguments | patch
+            call = ToolCall(item_id, approval.tool, arguments, subagent=subagent or UNSET)
             allowed = (await self._check(call)).allowed
-        return allowed and (self._policy_decides or await self._host.approve(approval))
+        # In a sealed turn Codex asks only about a command that looks dangerous, such as `rm -f`,
+        # and runs it in the sandbox all the same.
+        needs_nobody = self._policy_decides or self._is_sealed
+        return allowed and (needs_nobody or await self._host.approve(approval))
 
     async def _approve_command(self, request: _wire.ApprovalRequest) -> Json:
         command = script_of(request.command) if request.command else None
@@ -201,10 +213,8 @@ class Permissions:
     async def _grant(self, request: _wire.ApprovalRequest) -> Json:
         wanted = _given(**(request.permissions or {}))
         approval = Approval(tool="request_permissions", arguments=wanted, reason=request.reason)
-        return {
-            "permissions": wanted if await self._host.approve(approval) else {},
-            "scope": "turn",
-        }
+        is_granted = not self._is_sealed and await self._host.approve(approval)
+        return {"permissions": wanted if is_granted else {}, "scope": "turn"}
 
     async def _ask(self, request: _wire.InputRequest) -> Json:
         questions = [
@@ -241,7 +251,7 @@ class Permissions:
 
 def _started(call: ToolCall) -> ToolStarted:
     title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
-    return ToolStarted(call.id, call.name, call.arguments, title)
+    return ToolStarted(call.id, call.name, call.arguments, title, subagent=call.subagent or None)
 
 
 def _given(**values: object) -> Json:

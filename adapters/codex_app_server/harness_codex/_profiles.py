@@ -5,16 +5,18 @@ profile, and take from the copy only the rights that the level does not have.
 """
 
 import os
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from harness_codex._settings import table
 from harness_codex._wire import Json
-from harness_protocol.errors import ConfigError
+from harness_protocol.errors import ConfigError, SelectionError
 
 _WORKSPACE = (":workspace_roots", ":project_roots", ":cwd")
+_PATTERN = re.compile(r"[*?\[\]]")
 
 
 class Profile:
@@ -51,14 +53,15 @@ class Profile:
 
     @property
     def writes_workspace(self) -> bool:
-        """Whether the rule that is nearest to the workspace lets it be written."""
-        rules: dict[Path, object] = {}
+        return self.mode_of(self._workspace) == "write"
+
+    def mode_of(self, folder: Path) -> object:
+        """What the rule that is nearest to a folder allows. None if no rule covers it."""
+        rules: dict[Path, object] = {Path("/"): "read"} if "extends" in self.whole else {}
         if self.whole.get("extends") == ":workspace":
             rules[self._workspace] = "write"
-        rules |= {
-            path: mode for path, mode in self._rules() if self._workspace.is_relative_to(path)
-        }
-        return bool(rules) and rules[max(rules, key=lambda path: len(path.parts))] == "write"
+        rules |= self._rules()
+        return next((rules[path] for path in (folder, *folder.parents) if path in rules), None)
 
     @property
     def writes_beyond(self) -> list[Path]:
@@ -89,6 +92,24 @@ class Profile:
         # Any other special name becomes a path that is neither in the workspace nor above it.
         base = special.get(key) or os.path.expanduser(key)
         return Path(os.path.realpath(os.path.join("/", base.removesuffix("/**"), inner)))
+
+
+def rules_for(paths: Iterable[str | Path], mode: str) -> Json:
+    """The same rule for each path. Codex has no way to quote one that looks like a pattern."""
+    rules = dict.fromkeys(map(str, paths), mode)
+    for path in filter(_PATTERN.search, rules):
+        raise SelectionError(
+            f"Codex's sandbox would take {path} for a pattern; rename it without *, ?, [ and ]"
+        )
+    return rules
+
+
+def amended(profile: Json, rules: Json, network: bool | None = None) -> Json:
+    """A profile with further rules for files, and with its network set unless that is None."""
+    more: Json = {"filesystem": rules}
+    if network is not None:
+        more["network"] = {"enabled": network}
+    return _merged(profile, more)
 
 
 def _as_table(rule: object) -> Json:

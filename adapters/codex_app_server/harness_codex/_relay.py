@@ -36,6 +36,8 @@ if verdict != b"allow":
     sys.exit(2)
 """
 _TIMEOUT_SECONDS = 365 * 24 * 3600
+# Codex has no item for a call of these, or not always.
+_WITHOUT_ITEMS = "^(Bash|.+list_agents|clock(sleep|curr_time))$"
 _MAX_INPUT_BYTES = 64 << 20
 # `cat` drains the hook's input. Codex counts unread input as a failure that lets the call run.
 _FAIL_CLOSED = '"$@" || { cat >/dev/null; echo " (not allowed by the host)" >&2; exit 2; }'
@@ -61,7 +63,9 @@ class Relay:
             "hooks.PreToolUse": [
                 {"hooks": [hook | {"command": self._before, "onFailure": "block"}]}
             ],
-            "hooks.PostToolUse": [{"matcher": "Bash", "hooks": [hook | {"command": self._after}]}],
+            "hooks.PostToolUse": [
+                {"matcher": _WITHOUT_ITEMS, "hooks": [hook | {"command": self._after}]}
+            ],
         }
 
     def trust(self, listed: HookList) -> Json:

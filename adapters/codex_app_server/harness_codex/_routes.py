@@ -18,7 +18,8 @@ class Account(NamedTuple):
     """The credential and the URL that a child runs on.
 
     `source` is where the credential comes from. A `base_url` of None is OpenAI's own, for
-    which `default_url` may stand in. `credential` names the credential to a person.
+    which `default_url` may stand in. `credential` names the credential to a person. With
+    `is_tenant` the key came with a turn, so the host's OpenAI organization has no part in it.
     """
 
     source: Literal["route", "login", "environment"]
@@ -27,6 +28,7 @@ class Account(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
     default_url: str | None = None
     credential: str = "the provider's config"
+    is_tenant: bool = False
 
     def __repr__(self) -> str:
         return f"Account({self.source!r})"
@@ -62,13 +64,15 @@ def why_not(route: Route, *, pinned: bool) -> str | None:
     return None
 
 
-def accounts_for(route: Route, settings: HarnessSettings) -> list[Account]:
+def accounts_for(route: Route, settings: HarnessSettings, *, is_tenant: bool) -> list[Account]:
     """The accounts to try, in order. Only a running Codex knows whether its login is valid."""
     headers = tuple(route.headers.items())
     if not is_official(route):
         return [Account("route", route.base_url, route.api_key, headers)]
     # As in OpenAI's SDKs, this variable says where an API key is to go.
     url = None if route.base_url else variable("OPENAI_BASE_URL", settings)
+    if is_tenant:
+        return [Account("route", None, route.api_key, headers, url, "the turn's key", True)]
     if route.api_key:
         return [Account("route", None, route.api_key, headers, url)]
     login = Account("login", headers=headers, credential="the Codex login")

@@ -1,13 +1,17 @@
 """A turn's sandbox and approval policy: the stricter of its `access` and Codex's own settings."""
 
 import json
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from harness_codex._profiles import Profile
+from harness_codex._profiles import Profile, amended, rules_for
 from harness_codex._settings import Settings, table
+from harness_codex._turn_env import SCRIPT
+from harness_codex._user_files import SYSTEM_FOLDER, content
 from harness_codex._wire import Json
-from harness_protocol import ACCESS_LEVELS, Access
-from harness_protocol.errors import ConfigError
+from harness_protocol import ACCESS_LEVELS, Access, Attempt
+from harness_protocol.errors import ConfigError, SelectionError
 
 _BUILT_IN: dict[str, dict[str, Access]] = {
     "sandbox_mode": {
@@ -22,10 +26,22 @@ _BUILT_IN: dict[str, dict[str, Access]] = {
     },
 }
 _READING, _WRITING = "harness-host-read-only", "harness-host-workspace-write"
+_FULL = "harness-host-full"
+# Unlike `never`, this still brings us what MCP servers ask.
+_NO_WAY_OUT = {"granular": {"sandbox_approval": False, "rules": False, "mcp_elicitations": True}}
+_NOT_SEALED = "so it cannot honour os_sandbox or network=False"
+
+
+def is_sealed(attempt: Attempt) -> bool:
+    """Whether no command may leave the sandbox. One that did would have a network."""
+    return attempt.os_sandbox or attempt.network is False
 
 
 class Sandbox:
-    """The params that confine one turn. Raises `ConfigError` if the settings allow it none.
+    """The params that confine one turn.
+
+    Raises `ConfigError` if the settings allow it none, and `SelectionError` if Codex cannot give it
+    the sandbox that it asks for. `hidden` are the paths that a sealed turn must not read.
 
     `access` is the level that is left to the turn. `thread` and `config` are for loading the
     thread, and `turn` is for starting the turn. `limits` tells where the turn gets less than it
@@ -36,10 +52,11 @@ class Sandbox:
     """
 
     def __init__(
-        self, asked: Access, workspace: str, own: Settings, *, modern: bool, hooked: bool
+        self, attempt: Attempt, own: Settings, hidden: Sequence[Path], *, modern: bool, hooked: bool
     ) -> None:
-        self._own, self._workspace = own, workspace
-        self.access = asked
+        self._attempt, self._own, self._modern = attempt, own, modern
+        self._workspace, self._hidden = attempt.workspace, rules_for(hidden, "none")
+        self.access = attempt.access
         self.thread: Json = {}
         self.config: Json = {}
         self.turn: Json = {}
@@ -49,13 +66,32 @@ class Sandbox:
         name = own.get("default_permissions")
         if (managed := own.requirements.allowed_permission_profiles) is not None:
             self._obey_managed_profiles(managed)
+        if attempt.writable and self.access == "read-only":
+            raise SelectionError(f"Codex cannot honour writable: {self.limits[-1]}")
         if managed is None and name and "default_permissions" not in levels:
-            self._use_profile(str(name), modern=modern)
+            self._use_profile(str(name))
+        elif is_sealed(attempt):
+            self._seal()
         else:
             self.thread["sandbox"] = "read-only"
             self.turn["sandboxPolicy"] = self._policy()
-        is_unconfined = set(levels.values()) == {"full"} and "sandbox" in self.thread
-        self.approval_policy = self._approval_policy(is_unconfined=is_unconfined, hooked=hooked)
+        self.is_confined = self.access != "full" or is_sealed(attempt)
+        if is_sealed(attempt):
+            self.approval_policy = self._sealed_approval_policy()
+        else:
+            is_off = set(levels.values()) == {"full"} and "sandbox" in self.thread
+            self.approval_policy = self._approval_policy(is_unconfined=is_off, hooked=hooked)
+
+    def require_no_rules(self, home: Path) -> None:
+        """An older Codex runs a command outside the sandbox if one of its rules allows it."""
+        layers = (layer for layer in self._own.layers if not layer.disabled_reason)
+        projects = [Path(folder) for layer in layers if (folder := layer.name.dot_codex_folder)]
+        for folder in (home, SYSTEM_FOLDER, *projects):
+            for file in (file for file in folder.glob("rules/*.rules") if content(file)):
+                raise SelectionError(
+                    f"this Codex lets the rules in {file} take a command out of its sandbox, "
+                    f"{_NOT_SEALED}; upgrade it, or remove that file"
+                )
 
     def _obey_levels(self) -> dict[str, Access]:
         """Apply the settings that name one of Codex's built-in levels, and return those."""
@@ -72,6 +108,11 @@ class Sandbox:
         return levels
 
     def _obey_managed_profiles(self, allowed: dict[str, bool]) -> None:
+        if is_sealed(self._attempt):
+            raise SelectionError(
+                "Codex's managed allowed_permission_profiles rules out the host's profile, "
+                f"{_NOT_SEALED}; leave those out"
+            )
         # Codex keeps the managed profile's denials in any sandbox. But some releases let a turn ask
         # for a wider one than the list allows.
         name = ":danger-full-access" if self.access == "full" else ":workspace"
@@ -82,8 +123,9 @@ class Sandbox:
             )
 
     def _policy(self) -> Json:
+        network = self._attempt.network
         if self.access == "read-only":
-            return {"type": "readOnly"}
+            return {"type": "readOnly"} | ({"networkAccess": True} if network else {})
         if self.access == "full":
             if self._own.written("web_search") in ("cached", "indexed"):
                 # This too runs commands unconfined. The usual policy would make searches live.
@@ -93,17 +135,65 @@ class Sandbox:
         if self._own.get("default_permissions"):  # Codex then ignores what this table allows.
             chosen = {key: value for key, value in chosen.items() if key.startswith("exclude_")}
         fields = {
-            "networkAccess": chosen.get("network_access"),
-            "writableRoots": chosen.get("writable_roots"),
+            "networkAccess": chosen.get("network_access") if network is None else network,
+            "writableRoots": [*(chosen.get("writable_roots") or ()), *self._attempt.writable],
             "excludeSlashTmp": chosen.get("exclude_slash_tmp"),
             "excludeTmpdirEnvVar": chosen.get("exclude_tmpdir_env_var"),
         }
         return {"type": "workspaceWrite"} | {key: value for key, value in fields.items() if value}
 
-    def _use_profile(self, name: str, *, modern: bool) -> None:
+    def _seal(self) -> None:
+        """Hide paths by a profile of our own. A turn's sandbox keeps what its thread's hides."""
+        reading = {"filesystem": {":root": "read"} | self._hidden}
+        self.config = {f"permissions.{_READING}": reading, "default_permissions": _READING}
+        if self.access != "full":
+            self.turn["sandboxPolicy"] = self._policy()
+        elif not self._attempt.os_sandbox:
+            raise SelectionError(
+                "with full access Codex runs commands in no sandbox, so it cannot take the network "
+                "away; add os_sandbox, or ask for less access"
+            )
+        elif not self._modern:
+            raise SelectionError(
+                "this Codex has no sandbox for full access, so it cannot honour os_sandbox; "
+                "upgrade it, or ask for workspace-write"
+            )
+        else:
+            network = self._attempt.network is not False
+            self.config[f"permissions.{_FULL}"] = amended(reading, {":root": "write"}, network)
+            self.turn["permissions"] = _FULL
+
+    def _use_profile(self, name: str) -> None:
+        attempt, modern = self._attempt, self._modern
         profile = Profile(name, self._own.table("permissions"), self._workspace)
+        chosen = {"read-only": _READING, "workspace-write": _WRITING, "full": _FULL}[self.access]
+        self._report_profile(name, profile)
+        if attempt.network and not modern:
+            raise SelectionError(
+                f"this Codex cannot open the network under the permission profile {name!r}; "
+                "upgrade it, or leave network out"
+            )
+        rules = self._rules_for_folders(name, profile) | self._hidden
+        writing = rules | rules_for(attempt.writable, "write")
+        profiles = {
+            _READING: amended(profile.read_only, rules, attempt.network),
+            _WRITING: amended(profile.workspace_write, writing, attempt.network),
+            _FULL: amended(profile.whole, rules, attempt.network),
+        }
+        if chosen == _FULL and not (rules or attempt.network is not None):
+            chosen = name
+        self.config = {f"permissions.{key}": profiles[key] for key in (_READING, _WRITING)}
+        if chosen == _FULL:
+            self.config[f"permissions.{_FULL}"] = profiles[_FULL]
+        self.config["default_permissions"] = _READING if modern else chosen
+        if modern:
+            self.turn["permissions"] = chosen
+        elif not self._has_trust_level():
+            # Here a turn cannot name a profile. Codex leaves a trust level alone once there is one.
+            self.config["projects"] = {self._workspace: {"trust_level": "untrusted"}}
+
+    def _report_profile(self, name: str, profile: Profile) -> None:
         setting = f'default_permissions = "{name}"'
-        chosen = {"read-only": _READING, "workspace-write": _WRITING, "full": name}[self.access]
         if self.access == "full":
             self._limit(
                 "default_permissions", "runs in that profile's sandbox, not with full access"
@@ -118,16 +208,29 @@ class Sandbox:
                 self._limit("default_permissions", "cannot write to all of its workspace")
             if profile.writes_beyond:
                 self._override(f"what {setting} allows outside the workspace")
-        self.config = {
-            f"permissions.{_READING}": profile.read_only,
-            f"permissions.{_WRITING}": profile.workspace_write,
-            "default_permissions": _READING if modern else chosen,
-        }
-        if modern:
-            self.turn["permissions"] = chosen
-        elif not self._has_trust_level():
-            # Here a turn cannot name a profile. Codex leaves a trust level alone once there is one.
-            self.config["projects"] = {self._workspace: {"trust_level": "untrusted"}}
+
+    def _rules_for_folders(self, name: str, profile: Profile) -> Json:
+        """Let the turn read what it needs and the profile omits, but never what that hides."""
+        attempt = self._attempt
+        needed = (*attempt.readable, *attempt.writable, *([SCRIPT] if attempt.env else []))
+        modes = {path: profile.mode_of(Path(os.path.realpath(path))) for path in needed}
+        for path, mode in modes.items():
+            if mode not in (None, "read", "write"):
+                raise SelectionError(
+                    f"Codex's permission profile {name!r} hides {path}, which this turn needs; "
+                    f"change that in {self._own.file_of('default_permissions') or 'its settings'}"
+                )
+        return rules_for((path for path, mode in modes.items() if mode is None), "read")
+
+    def _sealed_approval_policy(self) -> object:
+        theirs = self._own.get("approval_policy") or "on-request"
+        if theirs not in ("never", "on-request", "on-failure"):
+            raise SelectionError(
+                f"under Codex's approval_policy = {json.dumps(theirs)} an approval can lift the "
+                f"sandbox, {_NOT_SEALED}; "
+                f"change that in {self._own.file_of('approval_policy') or 'its settings'}"
+            )
+        return theirs if theirs == "never" else _NO_WAY_OUT
 
     def _has_trust_level(self) -> bool:
         """Whether the user has decided on the workspace, or on the repository that it is in."""

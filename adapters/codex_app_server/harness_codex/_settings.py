@@ -16,6 +16,8 @@ _UNLOADABLE = re.compile(
     r"CODEX_HOME))): (.*)",
     re.DOTALL,
 )
+MASK = "[redacted]"
+_SECRET = re.compile(r"shell_environment_policy\.set\b|mcp_servers\b")
 _FAILED_SERVER = re.compile(r"required MCP servers failed.*")
 _FORBIDDEN = re.compile(r"(?:invalid value for .* allowed set|managed requirements do not).*")
 
@@ -101,7 +103,12 @@ def _look_up(value: Any, key: str) -> Any:
 
 
 def without_settings(line: bytes) -> bytes:
-    """A line of Codex's as it may be recorded. The user's settings can hold any kind of secret."""
+    """A line as it may be recorded. Settings can hold any kind of secret, as a turn's `env` can."""
+    if b'"config":' in line:
+        with suppress(ValueError):
+            if "config" in (params := table(message := json.decode(line), "params")):
+                config = {k: MASK if _SECRET.match(k) else v for k, v in params["config"].items()}
+                return json.encode(message | {"params": params | {"config": config}})
     if b'"origins":' in line:
         with suppress(ValueError):
             if "origins" in table(message := json.decode(line), "result"):

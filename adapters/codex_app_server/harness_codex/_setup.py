@@ -123,6 +123,9 @@ class Setup:
     def _combine(self, own: Settings) -> Configuration:
         connection, launch = self._connection, self._launch
         account, settings = launch.account, connection.settings
+        lacks_provider = account.has_own_provider and bool(own.layers) and own.provider != PROVIDER
+        own = launch.given.over(own)
+        launch.given.require_agreement(self.for_policy, "the tool policy needs another value")
         for key in _variables.keys_in(own, account, settings):
             connection.context.secrets.add(key)
         _conflicts.require_policy(own, self.for_policy)
@@ -132,7 +135,6 @@ class Setup:
             _conflicts.require_login_method(own, "apiKey", account.credential)
         # Before this release, Codex refuses a thread whose provider is not the process's, or lets
         # that provider have the login.
-        lacks_provider = account.has_own_provider and bool(own.layers) and own.provider != PROVIDER
         flags = lacks_provider and is_before(connection.version, NO_FLAGS_VERSION)
         needs = launch.needs.joined(Needs(flags, _variables.named_in(own, account)))
         config = launch.thread_config(own) | self.for_policy

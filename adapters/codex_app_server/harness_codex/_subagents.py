@@ -7,6 +7,7 @@ from typing import Protocol
 import anyio
 import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness_codex import _wire
 from harness_codex._rollout import read_commands
@@ -63,7 +64,7 @@ class Subagents:
         elif method == "hook/completed":
             self._translator.feed(method, params)
         else:
-            self._translator.feed_tool(method, params)
+            self._translator.feed_tool(method, params, thread_id)
 
     def interrupt(self) -> None:
         if self._running:
@@ -92,7 +93,8 @@ class Subagents:
                 await anyio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         await connection.kill_commands(thread_id)
-        self._translator.report_unannounced(await read_commands(path, set(self._turns)))
+        commands = await read_commands(path, set(self._turns))
+        self._translator.report_unannounced([replace(c, subagent=thread_id) for c in commands])
 
 
 class Strays:

@@ -45,10 +45,12 @@ _SCRIPT_NAMES = (
 def hooked_call(hook: HookInput) -> ToolCall:
     """The native call that a hook is about, under the name that its events have."""
     hooked, arguments = hook.tool_name, as_arguments(hook.tool_input)
-    found = _IN_NAMESPACE.fullmatch(hooked)
+    found, subagent = _IN_NAMESPACE.fullmatch(hooked), hook.agent_id or msgspec.UNSET
     if name := found[1] if found else _RENAMED_IN_NAMESPACE.get(hooked):
-        return ToolCall(hook.tool_use_id, name, arguments, namespaced_name=hooked)
-    return ToolCall(hook.tool_use_id, _OUR_NAMES.get(hooked, hooked), arguments)
+        return ToolCall(
+            hook.tool_use_id, name, arguments, namespaced_name=hooked, subagent=subagent
+        )
+    return ToolCall(hook.tool_use_id, _OUR_NAMES.get(hooked, hooked), arguments, subagent=subagent)
 
 
 def is_host_tool(hooked: str, tools: Sequence[ToolSpec]) -> bool:
@@ -160,7 +162,7 @@ def is_tool(item: Item) -> bool:
 
 
 def tool_started(item: Item) -> ToolStarted:
-    return _TOOL_ITEMS[item.type](item)
+    return msgspec.structs.replace(_TOOL_ITEMS[item.type](item), subagent=item.subagent)
 
 
 def tool_finished(item: Item) -> ToolFinished:

@@ -148,13 +148,16 @@ class Translator:
             self.acted = True  # It may have been about a tool.
             self._pass_on(method, params)
 
-    def feed_tool(self, method: str, params: Raw) -> None:
+    def feed_tool(self, method: str, params: Raw, subagent: str | None = None) -> None:
         """Like `feed`, but take only what concerns a tool call, and do so even after the result."""
         if method in _ABOUT_TOOLS:
             decode, handle = _HANDLERS[method]
             with suppress(msgspec.ValidationError):
                 report = decode(params)
-                if isinstance(report, _wire.Delta) or is_tool(report.item):
+                if isinstance(report, _wire.Delta):
+                    handle(self, report)
+                elif is_tool(report.item):
+                    report.item.subagent = subagent
                     handle(self, report)
 
     def feed_late(self, method: str, params: Raw) -> None:

@@ -139,7 +139,10 @@ class HookEnd(Wire):
 
 
 class HookInput(msgspec.Struct):
-    """What Codex writes to a hook's stdin. `session_id` is the thread's id."""
+    """What Codex writes to a hook's stdin. `session_id` is the thread's id.
+
+    For a subagent's call that is the topmost thread, and `agent_id` is the subagent's own.
+    """
 
     hook_event_name: str
     session_id: str
@@ -148,6 +151,12 @@ class HookInput(msgspec.Struct):
     tool_use_id: str
     tool_input: Any = None
     tool_response: Any = None
+    agent_id: str | None = None
+
+
+class CommandEnd(Wire):
+    exit_code: int
+    stderr: str = ""
 
 
 class ThreadState(Wire):
@@ -216,6 +225,8 @@ class Item(Wire):
     revised_prompt: str | None = None
     kind: Any = None
     agent_path: str = ""
+    subagent: str | None = field(default=None, name="harness-host/subagent")
+    """The thread of the subagent that the item belongs to. We set it, and Codex does not."""
 
 
 class ItemReport(Wire):
@@ -303,6 +314,7 @@ class ApprovalRequest(Wire):
     """For a command, a file change or further permissions."""
 
     item_id: str
+    thread_id: str | None = None
     turn_id: str | None = None
     reason: str | None = None
     command: str | None = None
@@ -311,6 +323,11 @@ class ApprovalRequest(Wire):
     permissions: Json | None = None
     additional_permissions: Json | None = None
     network_approval_context: Json | None = None
+
+    @property
+    def asks_for_more(self) -> bool:
+        """Whether it names files or a network that the sandbox does not have."""
+        return bool(self.additional_permissions or self.network_approval_context)
 
 
 class AskedQuestion(Wire):

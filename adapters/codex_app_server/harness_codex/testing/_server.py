@@ -26,6 +26,7 @@ _MODEL = {
     ],
 }
 _LOGIN = {"type": "chatgpt", "email": "user@example.com", "planType": "plus"}
+_RAN = {"exitCode": 0, "stdout": "", "stderr": ""}  # The host only tries the sandbox with it.
 _IGNORED = {"initialize": "no-handshake", "thread/start": "no-thread"}
 
 
@@ -49,6 +50,7 @@ class Server:
             "account/login/start": self._log_in,
             # With no answer, the host would apply the settings of whoever runs the test.
             "config/read": lambda request: wire.reply(request, {"config": {}, "origins": {}}),
+            "command/exec": lambda request: wire.reply(request, _RAN),
             "model/list": lambda request: wire.reply(request, {"data": [_MODEL]}),
             "thread/start": self._start,
             "thread/resume": self._resume,

@@ -100,6 +100,10 @@ class Thread:
             self.options["sandbox"] = _SANDBOXES[sandbox]
         if policy := params.get("sandboxPolicy"):
             self.options["sandbox"] = policy["type"]
+        if profile := params.get("permissions"):
+            self.options["sandbox"] = _SANDBOXES.get(
+                profile.removeprefix("harness-host-"), "workspaceWrite"
+            )
         if mode := params.get("collaborationMode"):
             self.options["modeInstructions"] = mode["settings"].get("developer_instructions")
 

@@ -45,6 +45,14 @@ def _completing_if_interrupted(turn: Turn, item: Json, status: str) -> Iterator[
         raise
 
 
+def _is_sealed(policy: object) -> bool:
+    """Whether Codex refuses to leave its sandbox under this approval policy, and asks nobody."""
+    match policy:
+        case "never" | {"granular": {"sandbox_approval": False}}:
+            return True
+    return False
+
+
 def _is_approved(turn: Turn, item: Json, **params: Any) -> bool:
     method = f"item/{item['type']}/requestApproval"
     params |= {"itemId": item["id"], **turn.stamp("startedAtMs")}
@@ -61,7 +69,7 @@ def _is_approved(turn: Turn, item: Json, **params: Any) -> bool:
 def _shell(turn: Turn, step: Shell) -> None:
     policy = turn.thread.options["approvalPolicy"]
     call = _hook_call(turn, "Bash", {"command": step.command})
-    if not run_hooks(turn.thread, "PreToolUse", call) or (step.approval and policy == "never"):
+    if not run_hooks(turn.thread, "PreToolUse", call) or (step.approval and _is_sealed(policy)):
         return  # Codex reports such a refusal only to the model, so the host sees nothing.
     item = start_command(turn, step.command, id=call["tool_use_id"])
     shown = {key: item[key] for key in ("command", "cwd", "commandActions")}
@@ -78,7 +86,7 @@ def _patch(turn: Turn, step: Patch) -> None:
     options = turn.thread.options
     asks = options["sandbox"] == "readOnly" or options["approvalPolicy"] == "untrusted"
     call = _hook_call(turn, "apply_patch", {"command": step.as_codex_patch()})
-    may_not_ask = asks and options["approvalPolicy"] == "never"
+    may_not_ask = asks and _is_sealed(options["approvalPolicy"])
     if not run_hooks(turn.thread, "PreToolUse", call) or may_not_ask:
         return
     path = os.path.join(options["cwd"], step.path)

@@ -1,0 +1,50 @@
+"""What an attempt needs its thread to be loaded with, on one child."""
+
+from typing import NamedTuple
+
+from harness_codex import _params
+from harness_codex._connection import CodexConnection
+from harness_codex._hidden import hidden_paths
+from harness_codex._launch import NO_SNAPSHOT
+from harness_codex._sandbox import Sandbox, is_sealed
+from harness_codex._setup import Configuration
+from harness_codex._turn_env import env_config
+from harness_codex._wire import Json
+from harness_protocol import Attempt
+
+_PROJECT_DOC_LIMIT = "project_doc_max_bytes"
+
+
+class ThreadPlan(NamedTuple):
+    """`params` load the thread. A loaded one will do only if it has an equal `setup`."""
+
+    sandbox: Sandbox
+    params: Json
+    setup: object
+
+
+def plan_thread(attempt: Attempt, connection: CodexConnection, found: Configuration) -> ThreadPlan:
+    """Raises `SelectionError` or `ConfigError` if this child cannot run the attempt."""
+    own, modern, given = found.own, connection.is_modern, connection.launch.given
+    hidden = []
+    if is_sealed(attempt):
+        hidden = hidden_paths(attempt, connection.context, connection.settings)
+    sandbox = Sandbox(attempt, own, hidden, modern=modern, hooked=connection.guard.hooked)
+    if hidden and not modern:
+        sandbox.require_no_rules(connection.launch.home)
+    of_turn = env_config(attempt.env, own, is_confined=sandbox.is_confined)
+    if attempt.env:
+        given.require_agreement(NO_SNAPSHOT, "it would write the turn's env to disk")
+        of_turn |= NO_SNAPSHOT
+    if not attempt.project_instructions:
+        of_turn[_PROJECT_DOC_LIMIT] = 0
+    elif given.config.get(_PROJECT_DOC_LIMIT) == 0:
+        given.require_agreement({_PROJECT_DOC_LIMIT: None}, "use the option project_instructions")
+    config = found.config | connection.hook_trust | of_turn
+    # A profile is bound to its workspace.
+    setup: object = own.config, of_turn, sandbox.config, sandbox.config and attempt.workspace
+    if modern:
+        # After a compaction, a thread has the instructions that it was loaded with. And only a load
+        # makes Codex read the project's again.
+        setup = setup, attempt.instructions, _params.project_digest(attempt)
+    return ThreadPlan(sandbox, _params.thread_params(attempt, sandbox, own, config), setup)
