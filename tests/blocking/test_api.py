@@ -70,6 +70,19 @@ def test_sessions_and_turns_work_with_no_await():
         assert host.prune(older_than=0) == 1
 
 
+def test_a_fork_is_a_blocking_session_with_its_sources_options():
+    ran, answers = [], [harness_host.ALWAYS, True]
+    with blocking_host(refunding, tools=[refund_tool(ran)]) as host:
+        session = host.session("s", approve=lambda request: answers.pop(0))
+        first, second = session.start("7"), session.start("7")
+        second.wait()
+        fork = session.fork("f", at=first.id)
+        assert isinstance(fork, blocking.Session)
+        assert "is refunded" in fork.run("7").text
+        assert (session.rewind(first.id), session.transcript()) == (2, [])
+        assert (fork.status().turns, ran, answers) == (2, [7, 7, 7], [])
+
+
 def test_a_submitted_turn_is_deferred_answered_and_finished():
     ran = []
     with blocking_host(refunding) as host:

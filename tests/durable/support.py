@@ -6,11 +6,12 @@ import sys
 from contextlib import asynccontextmanager, closing, contextmanager
 
 import anyio
+from msgspec.structs import replace
 
 import programs
 from harness_host import events, tool
-from harness_protocol import Approval, Question, ToolCall
-from puppet import Puppet, host_of
+from harness_protocol import Approval, AttemptResult, Binding, Question, ToolCall
+from puppet import ABLE, Puppet, echo, host_of
 
 PIN = Question(id="pin", question="Your PIN?", is_secret=True)
 PUSH = Approval(tool="exec", arguments={"command": "git push"}, command="git push")
@@ -103,3 +104,43 @@ def process(code, *arguments):
             yield child
         finally:
             child.kill()
+
+
+class Threads(Puppet):
+    """Keeps real threads. `heard` has the texts that its model was given in each attempt."""
+
+    def __init__(self, play=echo, **contract):
+        super().__init__(play, contract=replace(ABLE, **contract))
+        self.threads, self.heard = {}, []
+
+    async def run(self, attempt, host):
+        self.attempts.append(attempt)
+        name = attempt.binding.thread if attempt.binding else attempt.id
+        thread = self.threads.setdefault(name, [])
+        earlier = attempt.missed
+        if self.contract.history == "host":
+            earlier = await host.history()
+        else:
+            await host.bind(Binding(name))
+        thread += [*(entry.text for entry in earlier if entry.role != "assistant"), attempt.prompt]
+        self.heard.append(list(thread))
+        host.emit(events.Usage(input_tokens=10))
+        result = await self.play(attempt, host) or AttemptResult(replay_safe=True)
+        is_native = self.contract.history == "harness"
+        return replace(result, binding=Binding(name, {"at": attempt.prompt}) if is_native else None)
+
+    async def reset(self, session, binding):
+        self.threads.pop(binding and binding.thread, None)
+
+
+async def talk(session, *prompts, **options):
+    """Run a turn for each prompt, and return their ids."""
+    ids = []
+    for prompt in prompts:
+        await (turn := await session.start(prompt, **options)).wait()
+        ids.append(turn.id)
+    return ids
+
+
+async def said_in(session, **options):
+    return [entry.text for entry in await session.transcript(**options) if entry.role == "user"]

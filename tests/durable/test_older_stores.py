@@ -1,4 +1,4 @@
-"""Turns that were stored before there was an event log."""
+"""Stores that earlier releases wrote."""
 
 import sqlite3
 from contextlib import closing
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from durable.support import client, kinds, log_of, worker
+from durable.support import Threads, client, kinds, log_of, on_disk, refund_tool, said_in, worker
+from harness_host import ALWAYS
 from harness_host.store._sqlite import _format
 from puppet import echo
 
@@ -15,6 +16,8 @@ pytestmark = pytest.mark.anyio
 # Written by the release of format 1: a turn that completed, one that failed, and then a kill of the
 # process with one turn running and another in line.
 KILLED = Path(__file__).with_name("format-1-killed.db")
+# Written by the release of format 2: a turn, a reset, two more turns, and one that is parked.
+PARKED = Path(__file__).with_name("format-2-parked.db")
 
 
 @pytest.fixture(autouse=True)
@@ -66,3 +69,41 @@ async def test_a_store_of_format_2_with_no_log_gains_one(database, monkeypatch):
         assert db.execute("SELECT 1 FROM sqlite_master WHERE name = 'states'").fetchall() == []
     async with worker(echo) as host:
         assert (await (await host.session("acme:42").submit("hi")).wait()).thread == "resumed"
+
+
+async def test_a_session_of_format_1_is_forked_and_rewound():
+    async with worker(model := Threads(branch=True)) as host:
+        before = await (session := host.session("acme:42")).transcript()
+        ids = [entry.turn_id for entry in before if entry.role == "user"]
+        assert await (await session.fork("whole")).transcript() == before
+        assert await session.rewind(ids[1]) == 3
+        assert (await session.run("again")).thread == "rebuilt"
+        assert await said_in(session) == ["draw", "again"]
+    assert model.attempts[0].branch is None
+
+
+async def test_a_store_of_format_2_opens_whole_and_its_parked_turn_goes_on(database, home):
+    database.write_bytes(PARKED.read_bytes())
+    ran = []
+    async with worker(tools=[refund_tool(ran)]) as host:
+        session, picture = host.session("acme:42"), b"picture"
+        assert await said_in(session, archived=True) == [
+            "before the reset",
+            "one",
+            "two",
+            "Refund 7",
+        ]
+        one, _, two, *_ = entries = await session.transcript()
+        assert [media.data for media in one.media] == [picture]
+        assert (await host.usage())["puppet/m1"].input_tokens == 30
+        again = await session.start("one", images=one.media, idempotency_key="k")
+        assert (again.id, again.result.text) == (one.turn_id, "one")
+        assert await (fork := await session.fork("f")).transcript() == entries[:4]
+        (request,) = await host.requests()
+        await host.answer(request.id, ALWAYS)
+        result = await (await host.turn(request.turn_id)).wait()
+        assert (ran, result.thread) == ([7], "resumed")
+        assert await session.rewind(two.turn_id) == 2
+        await session.delete()
+        assert await said_in(fork) == ["one", "two"]
+        assert b"before the reset" not in on_disk(home)

@@ -302,6 +302,7 @@ class Host:
             tasks=tasks,
             secrets=secrets,
             recorder=self._recorder,
+            private_files=(config.path, config.research_capture, self._record),
         )
         self._mcp = None
         if config.mcp.servers:

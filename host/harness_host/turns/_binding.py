@@ -175,6 +175,8 @@ class ThreadBinding(Struct, kw_only=True):
         self._handed_history |= self.is_native and bool(entries)
         # A thread is rebuilt from text, so it gets no image of an earlier tool call.
         shows_images = self.harness.contract.images and not self.is_native
-        attachments = Attachments(shows_images, self._plan.context_tokens)
+        attachments = Attachments(
+            shows_images, self._plan.context_tokens, takes_files=self.harness.contract.files
+        )
         history = attachments.in_history(assembled.history, self._tokens)
         return replace(assembled, history=repair_history(history, self._plan.repair))
