@@ -127,7 +127,7 @@ async def test_a_file_can_be_read_under_a_profile_that_omits_it(
     )
 
     def reply(request):
-        path = next(word for word in request.prompt.split() if "/a.pdf" in word).strip('"`,.()')
+        path = next(word for word in request.prompt.split() if "-a.pdf" in word)
         return [shell(f"cat {path} {skills}/*/* {home}/a.pdf; echo $WORD"), say("done")]
 
     model.script(default=reply)

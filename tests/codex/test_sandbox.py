@@ -1,16 +1,20 @@
 """`os_sandbox`, `network` and `writable`, by what a command can then do."""
 
+import json
+
 import pytest
 
 from codex.own_home import LOGIN, own_home  # noqa: F401
 from codex.support import (
     ON_EACH_RELEASE,
     ON_ONE_RELEASE,
+    ON_SCRIPT_MODELS,
     answering,
     is_subagent,
     listening,
     output_of,
 )
+from harness_host import Host
 from harness_host.testing import call, patch, say, shell
 from harness_protocol.errors import SelectionError
 
@@ -120,6 +124,26 @@ async def test_a_subagent_is_in_its_parents_sandbox(open_host, model, private, c
 
 
 @ON_EACH_RELEASE
+async def test_files_with_keys_are_hidden(model, codex_command, workspace, home, release):
+    (config := workspace / "config.json").write_text(
+        json.dumps(model.config("codex", codex_command))
+    )
+    (home / ".codex").mkdir()
+    (home / ".codex" / "auth.json").write_text(LOGIN)
+    probe = f"cat {config} ~/.codex/auth.json ~/.claude.json; echo ran"
+    async with Host(config, workspace=workspace, access="workspace-write", os_sandbox=True) as host:
+        shown = await output_of(host, model, probe)
+        (home / ".claude.json").write_text(LOGIN)
+        if release == "0.125.0":
+            with pytest.raises(SelectionError, match="only one file"):
+                await host.run("go")
+        else:
+            shown += await output_of(host, model, probe)
+    assert shown.endswith("ran\n")
+    assert not any(text in shown for text in (LOGIN, "apiKey"))
+
+
+@ON_SCRIPT_MODELS
 async def test_folders_in_the_state_directory_stay_usable(open_host, model, private):
     for name in ("work", "skills/greet"):
         (private.parent / name).mkdir(parents=True)
@@ -193,7 +217,8 @@ async def test_what_no_sandbox_can_give_is_refused(own, model, home):
     async with own.host() as host:
         with pytest.raises(SelectionError, match="add os_sandbox"):
             await host.run("go", access="full", network=False)
-        own.configure('approval_policy = "untrusted"')
+        rules = "sandbox_approval = true, rules = true, mcp_elicitations = true"
+        own.configure(f"approval_policy.granular = {{ {rules} }}")
         with pytest.raises(SelectionError, match="approval_policy"):
             await host.run("go", os_sandbox=True)
         own.configure('sandbox_mode = "read-only"')

@@ -39,7 +39,8 @@ from harness_protocol.transport import (
 
 T = TypeVar("T")
 
-_TRIAL = ("/bin/sh", "-c", ":")
+# Codex passes over a `bwrap` that is under the command's folder, so that must hold no programs.
+_TRIAL = {"command": ["/bin/sh", "-c", ":"], "cwd": "/etc", "sandboxPolicy": {"type": "readOnly"}}
 _OVERLOADED = -32001
 _OVERLOAD_PAUSES = (0.05, 0.2, 1.0)
 
@@ -196,9 +197,8 @@ class CodexConnection(Connection):
         """Why Codex cannot start its sandbox on this machine, and what to do. None if it can."""
         async with self._trying_sandbox:
             if not self._has_sandbox:
-                params = {"command": _TRIAL, "cwd": "/", "sandboxPolicy": {"type": "readOnly"}}
                 try:
-                    trial = await self.call("command/exec", params, _wire.CommandEnd)
+                    trial = await self.call("command/exec", _TRIAL, _wire.CommandEnd)
                 except RpcError as error:
                     trial = _wire.CommandEnd(1, error.message)
                 if trial.exit_code:

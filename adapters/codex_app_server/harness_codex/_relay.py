@@ -37,7 +37,7 @@ if verdict != b"allow":
 """
 _TIMEOUT_SECONDS = 365 * 24 * 3600
 # Codex has no item for a call of these, or not always.
-_WITHOUT_ITEMS = "^(Bash|.+list_agents|clock(sleep|curr_time))$"
+_WITHOUT_ITEMS = "^(Bash|.+list_agents|clockcurr_time)$"
 _MAX_INPUT_BYTES = 64 << 20
 # `cat` drains the hook's input. Codex counts unread input as a failure that lets the call run.
 _FAIL_CLOSED = '"$@" || { cat >/dev/null; echo " (not allowed by the host)" >&2; exit 2; }'

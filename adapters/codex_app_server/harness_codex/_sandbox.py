@@ -8,7 +8,6 @@ from pathlib import Path
 from harness_codex._profiles import Profile, amended, rules_for
 from harness_codex._settings import Settings, table
 from harness_codex._turn_env import SCRIPT
-from harness_codex._user_files import SYSTEM_FOLDER, content
 from harness_codex._wire import Json
 from harness_protocol import ACCESS_LEVELS, Access, Attempt
 from harness_protocol.errors import ConfigError, SelectionError
@@ -29,7 +28,7 @@ _READING, _WRITING = "harness-host-read-only", "harness-host-workspace-write"
 _FULL = "harness-host-full"
 # Unlike `never`, this still brings us what MCP servers ask.
 _NO_WAY_OUT = {"granular": {"sandbox_approval": False, "rules": False, "mcp_elicitations": True}}
-_NOT_SEALED = "so it cannot honour os_sandbox or network=False"
+NOT_SEALED = "so it cannot honour os_sandbox or network=False"
 
 
 def is_sealed(attempt: Attempt) -> bool:
@@ -82,17 +81,6 @@ class Sandbox:
             is_off = set(levels.values()) == {"full"} and "sandbox" in self.thread
             self.approval_policy = self._approval_policy(is_unconfined=is_off, hooked=hooked)
 
-    def require_no_rules(self, home: Path) -> None:
-        """An older Codex runs a command outside the sandbox if one of its rules allows it."""
-        layers = (layer for layer in self._own.layers if not layer.disabled_reason)
-        projects = [Path(folder) for layer in layers if (folder := layer.name.dot_codex_folder)]
-        for folder in (home, SYSTEM_FOLDER, *projects):
-            for file in (file for file in folder.glob("rules/*.rules") if content(file)):
-                raise SelectionError(
-                    f"this Codex lets the rules in {file} take a command out of its sandbox, "
-                    f"{_NOT_SEALED}; upgrade it, or remove that file"
-                )
-
     def _obey_levels(self) -> dict[str, Access]:
         """Apply the settings that name one of Codex's built-in levels, and return those."""
         levels = {}
@@ -111,7 +99,7 @@ class Sandbox:
         if is_sealed(self._attempt):
             raise SelectionError(
                 "Codex's managed allowed_permission_profiles rules out the host's profile, "
-                f"{_NOT_SEALED}; leave those out"
+                f"{NOT_SEALED}; leave those out"
             )
         # Codex keeps the managed profile's denials in any sandbox. But some releases let a turn ask
         # for a wider one than the list allows.
@@ -178,9 +166,9 @@ class Sandbox:
         profiles = {
             _READING: amended(profile.read_only, rules, attempt.network),
             _WRITING: amended(profile.workspace_write, writing, attempt.network),
-            _FULL: amended(profile.whole, rules, attempt.network),
+            _FULL: amended(profile.whole, writing, attempt.network),
         }
-        if chosen == _FULL and not (rules or attempt.network is not None):
+        if chosen == _FULL and not (writing or attempt.network is not None):
             chosen = name
         self.config = {f"permissions.{key}": profiles[key] for key in (_READING, _WRITING)}
         if chosen == _FULL:
@@ -227,7 +215,7 @@ class Sandbox:
         if theirs not in ("never", "on-request", "on-failure"):
             raise SelectionError(
                 f"under Codex's approval_policy = {json.dumps(theirs)} an approval can lift the "
-                f"sandbox, {_NOT_SEALED}; "
+                f"sandbox, {NOT_SEALED}; "
                 f"change that in {self._own.file_of('approval_policy') or 'its settings'}"
             )
         return theirs if theirs == "never" else _NO_WAY_OUT

@@ -1,16 +1,21 @@
 """What an attempt needs its thread to be loaded with, on one child."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from harness_codex import _params
 from harness_codex._connection import CodexConnection
 from harness_codex._hidden import hidden_paths
 from harness_codex._launch import NO_SNAPSHOT
-from harness_codex._sandbox import Sandbox, is_sealed
+from harness_codex._sandbox import NOT_SEALED, Sandbox, is_sealed
+from harness_codex._settings import Settings
 from harness_codex._setup import Configuration
 from harness_codex._turn_env import env_config
+from harness_codex._user_files import SYSTEM_FOLDER, content
 from harness_codex._wire import Json
 from harness_protocol import Attempt
+from harness_protocol.errors import SelectionError
 
 _PROJECT_DOC_LIMIT = "project_doc_max_bytes"
 
@@ -28,10 +33,10 @@ def plan_thread(attempt: Attempt, connection: CodexConnection, found: Configurat
     own, modern, given = found.own, connection.is_modern, connection.launch.given
     hidden = []
     if is_sealed(attempt):
-        hidden = hidden_paths(attempt, connection.context, connection.settings)
+        hidden = hidden_paths(attempt, connection.context, connection.settings, modern=modern)
     sandbox = Sandbox(attempt, own, hidden, modern=modern, hooked=connection.guard.hooked)
     if hidden and not modern:
-        sandbox.require_no_rules(connection.launch.home)
+        _require_old_seal(hidden, own, connection.launch.home)
     of_turn = env_config(attempt.env, own, is_confined=sandbox.is_confined)
     if attempt.env:
         given.require_agreement(NO_SNAPSHOT, "it would write the turn's env to disk")
@@ -48,3 +53,21 @@ def plan_thread(attempt: Attempt, connection: CodexConnection, found: Configurat
         # makes Codex read the project's again.
         setup = setup, attempt.instructions, _params.project_digest(attempt)
     return ThreadPlan(sandbox, _params.thread_params(attempt, sandbox, own, config), setup)
+
+
+def _require_old_seal(hidden: Sequence[Path], own: Settings, home: Path) -> None:
+    """Raise `SelectionError` where an older Codex's sandbox would fail, or let a command out."""
+    if len(files := [str(path) for path in hidden if path.is_file()]) > 1:
+        raise SelectionError(
+            f"this Codex can hide only one file from its sandbox, and not {', '.join(files)}, "
+            f"{NOT_SEALED}; upgrade it"
+        )
+    layers = (layer for layer in own.layers if not layer.disabled_reason)
+    projects = [Path(folder) for layer in layers if (folder := layer.name.dot_codex_folder)]
+    for folder in (home, SYSTEM_FOLDER, *projects):
+        for file in folder.glob("rules/*.rules"):
+            if content(file):
+                raise SelectionError(
+                    f"this Codex lets the rules in {file} take a command out of its sandbox, "
+                    f"{NOT_SEALED}; upgrade it, or remove that file"
+                )

@@ -372,6 +372,8 @@ class Translator:
             self._harmless_calls += 1
             if item.type == "sleep":
                 self._sleeps.add(item.id)
+                if item.id in self.cleared:
+                    self._emit(self.cleared[item.id])
         elif item.type == "subAgentActivity":
             self.acted = True
         elif item.type not in ("reasoning", "plan", *_wire.ECHOES):
@@ -396,6 +398,8 @@ class Translator:
         elif item.type == "reasoning" and item.id not in self._reasoned:
             parts = item.summary or msgspec.json.decode(item.content, type=list[str])
             self._reason(_wire.Delta(item.id, "\n\n".join(parts)))
+        elif item.type == "sleep" and item.id in self.cleared:
+            self._emit(events.ToolFinished(item.id))
         elif item.type == "plan":
             self._publish(events.PlanUpdated(text=item.text))
         elif item.type == "contextCompaction":
