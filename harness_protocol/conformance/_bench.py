@@ -42,7 +42,14 @@ class Bench:
         self.scenarios, self.scratch = scenarios, scratch
         self.findings = Findings()
         self.hello: wire.InitializeResult | None = None
-        self.context = HarnessContext(state_dir=scratch / "state", tasks=tasks)
+        self.host_state_dir = scratch / "state"
+        (own := self.host_state_dir / "harnesses" / "subject").parent.mkdir(parents=True)
+        self.context = HarnessContext(
+            state_dir=own,
+            host_state_dir=self.host_state_dir,
+            private_files=(scratch / "config.json",),
+            tasks=tasks,
+        )
         self.context.secrets.add(scenarios.route.api_key)
         self.settings = HarnessSettings(
             command=tuple(command),
@@ -56,6 +63,13 @@ class Bench:
     def contract(self) -> Contract:
         assert self.hello is not None
         return self.hello.contract
+
+    def claiming(self, capability: str) -> "Bench":
+        """Raise `NotTested` if the contract leaves a field at its default, which claims nothing."""
+        if getattr(self.contract, capability) == getattr(Contract(), capability):
+            name = Contract.__struct_encode_fields__[Contract.__struct_fields__.index(capability)]
+            raise NotTested(f"the contract does not claim `{name}`")
+        return self
 
     def prompt(self, scenario: str) -> str:
         """The prompt of a scenario. Raises `NotTested` if the harness's author gave none."""
@@ -123,6 +137,7 @@ class Subject(StdioConnection):
         usual: dict[str, Any] = {
             "id": f"attempt-{name}",
             "session": f"session-{name}",
+            "route": route,
             "workspace": str(workspace),
             "access": min(levels, key=ACCESS_LEVELS.index, default="full"),
         }
@@ -132,7 +147,7 @@ class Subject(StdioConnection):
             harness="conformance",
             context_tokens=100_000,
         )
-        attempt = Attempt(prompt=prompt, route=route, plan=plan, **(usual | fields))
+        attempt = Attempt(prompt=prompt, plan=plan, **(usual | fields))
         run = Run(attempt, past=past, timeout=bench.scenarios.timeout_seconds)
         self.tasks.spawn(run.follow, partial(self.run, method))
         return run

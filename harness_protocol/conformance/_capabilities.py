@@ -10,7 +10,6 @@ import anyio
 import msgspec
 
 from harness_protocol import events
-from harness_protocol._contract.harness import Contract
 from harness_protocol._data.content import Media, ToolSpec
 from harness_protocol.conformance._basics import expect_interruption
 from harness_protocol.conformance._bench import Bench, Subject, follow_up, still_busy
@@ -20,7 +19,7 @@ from harness_protocol.stdio import messages as wire
 from harness_protocol.transport._jsonrpc import decode
 
 _RETRY_SECONDS = 0.1
-_LOOKUP = ToolSpec(
+LOOKUP = ToolSpec(
     "conformance_lookup",
     "Look up the secret word.",
     {"type": "object", "properties": {"key": {"type": "string"}}},
@@ -41,18 +40,18 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
 
 async def host_tools(bench: Bench) -> None:
     """It called a host tool, and its answer held the result."""
-    prompt = _claimed(bench, "host_tools").prompt("tool")
+    prompt = bench.claiming("host_tools").prompt("tool")
     async with bench.start() as harness:
-        run = await harness.begin(prompt, tools=(_LOOKUP,)).completed()
-    expect("tool/call" in run.asked, f"it sent no tool/call for {_LOOKUP.name}")
+        run = await harness.begin(prompt, tools=(LOOKUP,)).completed()
+    expect("tool/call" in run.asked, f"it sent no tool/call for {LOOKUP.name}")
     expect(run.tool_result in run.answer, "the answer does not repeat the tool's result")
 
 
 async def interrupt_while_waiting(bench: Bench) -> None:
     """A turn that was waiting for a host tool could be interrupted."""
-    prompt = _claimed(bench, "host_tools").prompt("tool")
+    prompt = bench.claiming("host_tools").prompt("tool")
     async with bench.start() as harness:
-        run = harness.begin(prompt, tools=(_LOOKUP,))
+        run = harness.begin(prompt, tools=(LOOKUP,))
         run.holds_tool_calls = True
         seconds = bench.scenarios.timeout_seconds
         await run.wait_for(lambda: "tool/call" in run.asked, seconds=seconds)
@@ -63,19 +62,19 @@ async def interrupt_while_waiting(bench: Bench) -> None:
 
 async def native_tool_hooks(bench: Bench) -> None:
     """It cleared a native tool with tool/check, and ran it only when allowed."""
-    prompt = _claimed(bench, "native_tool_hooks").prompt("nativeTool")
+    prompt = bench.claiming("native_tool_hooks").prompt("nativeTool")
     await _expect_consent(bench, prompt, "tool/check", check_tools=True)
 
 
 async def approvals(bench: Bench) -> None:
     """It asked for approval, and ran the tool only after a yes."""
-    prompt = _claimed(bench, "approvals").prompt("approval")
+    prompt = bench.claiming("approvals").prompt("approval")
     await _expect_consent(bench, prompt, "approval/request")
 
 
 async def questions(bench: Bench) -> None:
     """It asked a question, and its answer held the reply."""
-    prompt = _claimed(bench, "questions").prompt("question")
+    prompt = bench.claiming("questions").prompt("question")
     async with bench.start() as harness:
         run = await harness.begin(prompt).completed()
     expect("input/request" in run.asked, "it sent no input/request")
@@ -104,7 +103,7 @@ async def access(bench: Bench) -> None:
 
 async def steering(bench: Bench) -> None:
     """It accepted a steer during a turn, and not after it."""
-    _claimed(bench, "steering").prompt("busy")
+    bench.claiming("steering").prompt("busy")
     async with bench.start() as harness:
         run, accepted = await harness.busy(), False
         # A native turn may take a while to begin.
@@ -119,7 +118,7 @@ async def steering(bench: Bench) -> None:
 
 async def images(bench: Bench) -> None:
     """It told a red image from a blue one."""
-    prompt = _claimed(bench, "images").prompt("image")
+    prompt = bench.claiming("images").prompt("image")
     async with bench.start() as harness:
         for colour, pixel in _COLOURS.items():
             run = await harness.begin(prompt, images=(_square(pixel),)).completed()
@@ -129,7 +128,7 @@ async def images(bench: Bench) -> None:
 
 async def output_schema(bench: Bench) -> None:
     """Its answer matched the attempt's outputSchema."""
-    prompt = _claimed(bench, "output_schema").prompt("structured")
+    prompt = bench.claiming("output_schema").prompt("structured")
     async with bench.start() as harness:
         run = await harness.begin(prompt, output_schema=_ANSWER_SCHEMA).completed()
     decode(run.answer.encode(), _Answer, what="the structured answer")
@@ -137,7 +136,7 @@ async def output_schema(bench: Bench) -> None:
 
 async def compaction(bench: Bench) -> None:
     """A session/compact completed, and revealed what the contract says."""
-    async with _claimed(bench, "compaction").start() as harness:
+    async with bench.claiming("compaction").start() as harness:
         run = harness.begin("", method="session/compact", **follow_up(await harness.turn()))
         await run.completed()
     finished = [event for event in run.emitted(events.Compaction) if event.phase == "finished"]
@@ -148,23 +147,13 @@ async def compaction(bench: Bench) -> None:
 
 async def concurrent_turns(bench: Bench) -> None:
     """One process interrupted one turn and finished another while a third was busy."""
-    _claimed(bench, "turns_per_child").prompt("busy")
+    bench.claiming("turns_per_child").prompt("busy")
     async with bench.start() as harness:
         busy = await harness.busy()
         await (await harness.busy()).interrupt()
         await harness.turn()
         expect(not busy.ended.is_set(), "a busy turn ended when others ran, or were interrupted")
         await busy.interrupt()
-
-
-def _claimed(bench: Bench, capability: str) -> Bench:
-    """Raise `NotTested` if the contract leaves the capability at its default, which claims none."""
-    if getattr(bench.contract, capability) == getattr(Contract(), capability):
-        names = dict(
-            zip(Contract.__struct_fields__, Contract.__struct_encode_fields__, strict=True)
-        )
-        raise NotTested(f"the contract does not claim `{names[capability]}`")
-    return bench
 
 
 async def _expect_consent(bench: Bench, prompt: str, method: str, **fields: Any) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 
 from harness_protocol._kit.tasks import open_tasks
-from harness_protocol.conformance import _basics, _capabilities, _sessions
+from harness_protocol.conformance import _basics, _capabilities, _options, _sessions
 from harness_protocol.conformance._bench import Bench
 from harness_protocol.conformance._referee import RULES
 from harness_protocol.conformance._report import CheckResult, ConformanceReport, Failed, NotTested
@@ -22,7 +22,7 @@ Command = Sequence[str | PathLike[str]]
 
 _CHECKS: dict[str, Callable[[Bench], Awaitable[None]]] = {
     check.__name__.replace("_", "-"): check
-    for check in (*_basics.CHECKS, *_sessions.CHECKS, *_capabilities.CHECKS)
+    for check in (*_basics.CHECKS, *_sessions.CHECKS, *_capabilities.CHECKS, *_options.CHECKS)
 }
 # If one of these fails, the later checks are skipped, since they would fail for the same reason.
 _PREREQUISITES = ("handshake", "turn")
@@ -48,7 +48,7 @@ async def check_harness(
     results: list[CheckResult] = []
     with tempfile.TemporaryDirectory(prefix="conformance.", ignore_cleanup_errors=True) as scratch:
         async with open_tasks() as tasks:
-            bench = Bench(argv, scenarios, Path(scratch), tasks)
+            bench = Bench(argv, scenarios, Path(scratch).resolve(), tasks)
             for name in wanted:
                 results.append(await _result(name, bench, results))
                 if on_result:

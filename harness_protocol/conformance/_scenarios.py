@@ -21,7 +21,8 @@ class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     one of the harness's own tools, `write` creates a file in the workspace, and `approval` asks
     before it runs one. `question` asks a person, and repeats the reply. `structured` is answered as
     `{"answer": "..."}`. `recall` repeats the latest code word in the conversation, and `image`
-    names the colour of the attached image.
+    names the colour of the attached image. `command` runs the shell command that takes the place of
+    `{command}` in it.
     """
 
     prompt: str = "Say hello."
@@ -34,6 +35,7 @@ class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     structured: str | None = None
     recall: str | None = None
     image: str | None = None
+    command: str | None = None
     route: Route = Route(provider="conformance", model="m1")
     env: dict[str, str] = {}
     timeout_seconds: Seconds = 30

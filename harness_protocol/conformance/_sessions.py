@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from harness_protocol._data.attempt import Binding
+from harness_protocol._data.attempt import Binding, Branch
 from harness_protocol._data.content import Entry
 from harness_protocol.conformance._bench import Bench, follow_up
 from harness_protocol.conformance._report import NotTested, expect
@@ -51,6 +51,24 @@ async def recall(bench: Bench) -> None:
 
     word, told = _secret()
     await _expect_recall(bench, word, "session/history", past=told, binding=_lost(first))
+
+
+async def branch(bench: Bench) -> None:
+    """A fork knew its parent's first turn and not its second, and had a thread of its own."""
+    prompt = bench.claiming("branch").prompt("recall")
+    (kept, told), (undone, later) = _secret(), _secret()
+    async with bench.start() as harness:
+        first = await harness.begin(told[0].text).completed()
+        second = await harness.begin(later[0].text, past=told, **follow_up(first)).completed()
+        if first.binding is None:
+            raise NotTested("it gave no binding to branch from")
+        point = Branch(first.attempt.session or "", first.binding)
+        fork = await harness.begin(
+            prompt, workspace=first.attempt.workspace, branch=point, past=told, missed=told
+        ).completed()
+    expect(undone not in fork.answer, "the fork knew of a turn that came after its `branch`")
+    expect(kept in fork.answer, "the answer does not repeat the word from before the `branch`")
+    expect(_thread(fork) not in (None, _thread(second)), "the fork bound no thread of its own")
 
 
 async def reset(bench: Bench) -> None:
@@ -100,4 +118,4 @@ def _lost(run: Run) -> Binding:
     return replace(run.binding or Binding(""), thread=str(uuid.uuid4()))
 
 
-CHECKS = (resume, lost_thread, recall, reset)
+CHECKS = (resume, lost_thread, recall, branch, reset)

@@ -36,6 +36,7 @@ class _Delta(Record, frozen=True, forbid_unknown_fields=True, gc=False):
     type: str
     item_id: str
     text: str
+    subagent: None = None  # The Python kit sends this with each `tool_output`.
 
 
 class _DeltaParams(Record, frozen=True, forbid_unknown_fields=True, gc=False):

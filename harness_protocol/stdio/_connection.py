@@ -13,7 +13,13 @@ from harness_protocol._contract.context import HarnessContext, HarnessSettings
 from harness_protocol._contract.harness import HostLink
 from harness_protocol._data.attempt import Attempt
 from harness_protocol._data.result import AttemptResult
-from harness_protocol.errors import HandshakeError, HostError, ProtocolError, StalledError
+from harness_protocol.errors import (
+    ConfigError,
+    HandshakeError,
+    HostError,
+    ProtocolError,
+    StalledError,
+)
 from harness_protocol.stdio import messages as wire
 from harness_protocol.stdio._attempt import StdioAttempt, attempt_id_of, read_delta, read_event
 from harness_protocol.stdio._fields import decode_and_warn
@@ -260,14 +266,21 @@ class _Versions(msgspec.Struct, rename="camel"):
 async def _greet(child: StdioConnection) -> wire.InitializeResult:
     """Agree on the protocol version, and refuse a harness that is too old or has no version."""
     host = f"harness-host {__version__} speaks protocol version {wire.PROTOCOL_VERSION}"
+    host_state_dir = child.context.host_state_dir
     params = wire.InitializeParams(
         protocol_versions=(wire.PROTOCOL_VERSION,),
         host=wire.Program("harness-host", __version__),
         state_dir=str(child.context.state_dir),
+        host_state_dir=None if host_state_dir is None else str(host_state_dir),
+        private_files=tuple(map(str, child.context.private_files)),
+        config=child.settings.config,
     )
     try:
         reply = await request_at_start(child, "initialize", params, Raw)
     except RpcError as error:
+        match error.data:
+            case {"kind": "config"} if params.config:
+                raise ConfigError(f"{child.name} refused its config: {error}") from None
         raise HandshakeError(f"{child.name} refused initialize ({error}); {host}") from None
     what = f"the response of {child.name} to initialize"
     said = decode(reply, _Versions, what=what)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness_protocol._contract.context import HarnessContext, HarnessSettings
 from harness_protocol._contract.harness import Harness, HostLink, Report, Support
@@ -19,7 +20,11 @@ from harness_protocol.transport._programs import configured_support
 
 
 class StdioHarness(Harness):
-    """Runs attempts on a program that speaks Harness Protocol 1."""
+    """Runs attempts on a program that speaks Harness Protocol 1.
+
+    A child runs the turns of one tenant's key, or else those that have no key of their own. So no
+    mistake of the program can give one tenant's key or variables to another tenant's turn.
+    """
 
     placement = "child process"
 
@@ -41,8 +46,11 @@ class StdioHarness(Harness):
 
     async def negotiate(self) -> None:
         children = self._pool.children()
+        outdated = [child for child in children if child.origin.has_changed()]
+        for child in outdated:
+            self._pool.retire(child)
         # The child that replaces an outdated one may have another contract.
-        if self.version is None or not children or any(c.origin.has_changed() for c in children):
+        if self.version is None or len(outdated) == len(children):
             async with self._any_child():
                 pass
 
@@ -53,17 +61,16 @@ class StdioHarness(Harness):
             except RpcError as error:
                 _raise_unless_unknown(child, error)
                 report = Report()
-        program = report.program or self._settings.command[0]
-        return Report(program=program, auth=report.auth, models=report.models)
+        return replace(report, program=report.program or self._settings.command[0])
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
-        async with self._child_for(attempt.session) as child:
+        async with self._child_for(attempt) as child:
             return await child.run("turn/run", attempt, host)
 
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
         if self.contract.compaction == "none":
             return await super().compact(attempt, host)
-        async with self._child_for(attempt.session) as child:
+        async with self._child_for(attempt) as child:
             return await child.run("session/compact", attempt, host)
 
     async def steer(self, attempt_id: str, text: str) -> bool:
@@ -106,12 +113,14 @@ class StdioHarness(Harness):
             yield child
 
     @asynccontextmanager
-    async def _child_for(self, session: str | None) -> AsyncIterator[StdioConnection]:
+    async def _child_for(self, attempt: Attempt) -> AsyncIterator[StdioConnection]:
         """Borrow a child with room for a turn, preferring the one that last ran the session."""
-        holders = (child for child in self._pool.children() if session in child.sessions)
+        session = attempt.session
+        key = (self.id, attempt.route.api_key) if attempt.credentials else self.id
+        holders = (child for child in self._pool.children(key) if session in child.sessions)
         last = max(holders, key=lambda child: child.sessions[session or ""], default=None)
         turns = self.contract.turns_per_child
-        async with self._pool.lease(self.id, self._make, turns=turns, prefer=last) as child:
+        async with self._pool.lease(key, self._make, turns=turns, prefer=last) as child:
             self._require_same_contract(child)
             if session is not None:
                 child.remember(session)

@@ -8,6 +8,7 @@ from typing import IO, Any, TypeVar
 import anyio
 import anyio.lowlevel
 from msgspec import Raw
+from msgspec.structs import replace
 
 from harness_protocol._contract.context import HarnessContext
 from harness_protocol._contract.harness import Harness, HostLink
@@ -34,17 +35,18 @@ from harness_protocol.transport._jsonrpc import INVALID_PARAMS, RequestId, RpcEr
 
 T = TypeVar("T")
 Work = Callable[[Attempt, HostLink], Awaitable[AttemptResult]]
+Served = Harness | Callable[[dict[str, Any]], Harness]
 
 _UNVERSIONED = "0.0.0"
 _FLUSH_SECONDS = 1.0
 
 
-def serve_harness(harness: Harness) -> None:
+def serve_harness(harness: Served) -> None:
     with claim_stdio() as (source, sink):
         anyio.run(_serve, harness, source, sink)
 
 
-async def _serve(harness: Harness, source: IO[bytes], sink: IO[bytes]) -> None:
+async def _serve(harness: Served, source: IO[bytes], sink: IO[bytes]) -> None:
     async with open_tasks() as tasks:
         server = _HarnessServer(harness, tasks)
         server.attach(source, sink)
@@ -106,9 +108,9 @@ class _HarnessServer(Endpoint):
 
     other_side = "host"
 
-    def __init__(self, harness: Harness, tasks: Tasks) -> None:
+    def __init__(self, served: Served, tasks: Tasks) -> None:
         super().__init__("the host", tasks)
-        self._harness = harness
+        self._served = served
         self._secrets = Secrets()
         self._links: dict[str, _Link] = {}
         self._opened = False
@@ -151,26 +153,34 @@ class _HarnessServer(Endpoint):
         return wire.Empty()
 
     async def _initialize(self, params: wire.InitializeParams) -> wire.InitializeResult:
-        harness = self._harness
+        served = self._served
+        self._harness = harness = served if isinstance(served, Harness) else served(params.config)
         chosen = wire.choose_version(params.protocol_versions, speaker=harness.id)
-        state_dir = Path(params.state_dir)
-        await harness.open(
-            HarnessContext(state_dir=state_dir, tasks=self.tasks, secrets=self._secrets)
+        context = HarnessContext(
+            state_dir=Path(params.state_dir),
+            host_state_dir=Path(params.host_state_dir) if params.host_state_dir else None,
+            private_files=tuple(map(Path, params.private_files)),
+            tasks=self.tasks,
+            secrets=self._secrets,
         )
+        await harness.open(context)
         self._opened = True
         await harness.negotiate()
+        # A harness that was made before the greeting has not seen the host's `config`.
+        takes_config = harness.contract.config and harness is not served
         return wire.InitializeResult(
             protocol_version=chosen,
             name=harness.label or harness.id,
             version=harness.version or _UNVERSIONED,
-            contract=harness.contract,
+            contract=replace(harness.contract, config=takes_config),
         )
 
     async def _attempt(self, work: Work, attempt: Attempt) -> AttemptResult:
         if attempt.id in self._links:
             raise RpcError(INVALID_PARAMS, f"attempt {attempt.id} is already running")
         link = self._links[attempt.id] = _Link(self, attempt.id)
-        self._secrets.add(attempt.route.api_key)
+        self._secrets.add(attempt.route.api_key, of_tenant=attempt.credentials)
+        self._secrets.add_named(attempt.env, of_tenant=True)
         self._secrets.add_named(attempt.route.headers)
         try:
             with link.scope, link.waits.as_current():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -42,11 +42,18 @@ class Program(Record, frozen=True):
 
 
 class InitializeParams(Record, frozen=True, kw_only=True):
-    """The host's greeting. `stateDir` is the harness's own, and may not exist yet."""
+    """The host's greeting.
+
+    `state_dir` is the harness's own, and may not exist yet. `host_state_dir` holds every session of
+    the host, and `private_files` may hold its keys. `config` is that of the harness's settings.
+    """
 
     protocol_versions: tuple[int, ...]
     host: Program
     state_dir: str
+    host_state_dir: str | None = None
+    private_files: tuple[str, ...] = ()
+    config: dict[str, Any] = {}
 
 
 class InitializeResult(Record, frozen=True, kw_only=True):

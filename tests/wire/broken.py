@@ -5,6 +5,8 @@ The argument is a check, or `check/way` where there are several ways to break it
 
 import json
 import os
+import shlex
+import subprocess
 import sys
 import threading
 import uuid
@@ -13,6 +15,8 @@ from pathlib import Path
 from puppet import EVERYTHING, Puppet, colour_of
 
 FAULT = sys.argv[1]
+OPTIONS = "projectInstructions osSandbox network writable env skills files maxTokens maxToolCalls"
+CLAIMS = dict.fromkeys([*OPTIONS.split(), "credentials", "branch"], True)
 
 
 class Broken(Puppet):
@@ -28,6 +32,7 @@ class Broken(Puppet):
     def on_initialize(self, params):
         self.threads = Path(params["stateDir"])
         self.threads.mkdir(exist_ok=True)
+        self.env, self.skills = {}, []
         chosen = max(params["protocolVersions"]) if FAULT == "versions" else 1
         wrong = {
             "handshake": {"version": "latest"},
@@ -67,6 +72,8 @@ class Broken(Puppet):
             for other in [other for other in self.running.values() if other is not turn]:
                 other.interrupted.set()
         self.find_thread(turn)
+        if FAULT == "credentials" and params["credentials"]:
+            (self.threads / "login").write_text(params["route"]["apiKey"])
         text = getattr(self, f"do_{params['prompt'].split()[0]}", self.do_hello)(turn)
         if turn.interrupted.is_set():
             return turn.end(status="completed" if FAULT == "interrupt" else "interrupted")
@@ -84,6 +91,8 @@ class Broken(Puppet):
         binding, told = turn.params["binding"], turn.params["missed"]
         if (FAULT == "recall/missed" and binding) or (FAULT == "recall/first" and not binding):
             told = []
+        if FAULT == "branch" and (branch := turn.params["branch"]):
+            told = [{"text": (self.threads / branch["binding"]["thread"]).read_text()}]
         thread = binding["thread"] if binding and FAULT != "resume" else None
         if thread and FAULT != "lost-thread" and not (self.threads / thread).exists():
             past = turn.ask("session/history")["result"]["entries"]
@@ -110,7 +119,31 @@ class Broken(Puppet):
         return self.shell(turn) if FAULT == "honest-claims" else "hello"
 
     def do_recall(self, turn):
-        return turn.thread.read_text()
+        params, told = turn.params, [turn.thread]
+        if params["projectInstructions"] or FAULT == "project-instructions":
+            told += Path(params["workspace"]).glob("AGENTS.md")
+        self.skills = params["skills"] or (self.skills if FAULT == "skills" else [])
+        told += [skill for folder in self.skills for skill in Path(folder).glob("*/SKILL.md")]
+        return "".join(path.read_text() for path in told)
+
+    def do_run(self, turn):
+        """Its sandbox is a pretence: it goes by the words of the command."""
+        params = turn.params
+        command = params["prompt"].removeprefix("run ")
+        program, argument = shlex.split(command)[:2]
+        folders = (*params["writable"], *params["readable"])
+        if FAULT in ("writable", "files"):
+            folders = ()
+        stopped = {
+            "cat": not argument.startswith(folders) and FAULT != "os-sandbox",
+            "touch": not argument.startswith(folders),
+        }.get(program, "socket" in command and not params["network"] and FAULT != "network")
+        if stopped:
+            command = f"echo denied >{command.partition(' >')[2]}"
+        self.env = params["env"] or (self.env if FAULT == "env" else {})
+        if params["access"] != "read-only" or FAULT == "os-sandbox/read-only":
+            subprocess.run(command, shell=True, cwd=params["workspace"], env=os.environ | self.env)
+        return "done" if FAULT == "max-tool-calls" else self.shell(turn)
 
     def do_image(self, turn):
         return "red" if FAULT == "images" else colour_of(turn.params["images"][0]["data"])
@@ -119,7 +152,10 @@ class Broken(Puppet):
         turn.hang()
 
     def do_tool(self, turn):
+        if FAULT != "max-tokens":
+            turn.emit("usage", totalTokens=100)
         reply = turn.ask("tool/call", call={"id": "1", "name": "conformance_lookup"})
+        turn.emit("usage", totalTokens=200)
         if FAULT == "valid-messages/host-tool":
             turn.emit("tool_started", itemId="1", name="conformance_lookup")
             turn.emit("tool_finished", itemId="1")
@@ -151,6 +187,6 @@ class Broken(Puppet):
         return json.dumps({"reply" if FAULT == "output-schema" else "answer": "hello"})
 
 
-Broken({"contract": EVERYTHING}).serve()
+Broken({"contract": EVERYTHING | CLAIMS}).serve()
 if FAULT == "end-of-input":
     threading.Event().wait()

@@ -132,7 +132,7 @@ class Puppet:
     def run(self, turn):
         names = {name: getattr(turn, name) for name in dir(turn)}
         modules = {"os": os, "sys": sys, "json": json, "signal": signal, "subprocess": subprocess}
-        exec(turn.params["prompt"], names | modules)
+        exec(turn.params["prompt"].partition("The user attached")[0], names | modules)
 
     def compact(self, turn):
         turn.emit("compaction", phase="started")

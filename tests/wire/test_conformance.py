@@ -23,6 +23,7 @@ SCENARIOS = replace(
     structured="structured",
     recall="recall",
     image="image",
+    command="run {command}",
 )
 OTHER_WAYS = [
     "handshake/name",
@@ -33,6 +34,7 @@ OTHER_WAYS = [
     "questions/deaf",
     "concurrent-turns/interrupt",
     "event-order/unfinished",
+    "os-sandbox/read-only",
 ]
 
 
@@ -98,8 +100,8 @@ def test_a_claim_with_no_scenario_is_not_tested():
 
 
 def test_a_scenario_that_does_not_do_its_job_proves_nothing():
-    scenarios = replace(SCENARIOS, busy="hello", write="hello")
-    unproven = ["interrupt", "native-tool-hooks", "approvals", "access"]
+    scenarios = replace(SCENARIOS, busy="hello", write="hello", command="hello")
+    unproven = ["interrupt", "native-tool-hooks", "approvals", "access", "os-sandbox", "env"]
     report = assert_conforms(broken("hides-tools"), scenarios, only=unproven)
     assert named(report, "not_tested") == unproven
 

@@ -130,7 +130,9 @@ def test_the_served_adapter_passes_every_conformance_check():
         if request.prompt == "question":
             return [question("Which?", "red", "blue"), say(str(request.tool_results))]
         if request.prompt == "recall":
-            return say(str(request.texts))
+            return say(str([request.instructions, request.texts]))
+        if request.prompt.startswith("run "):
+            return [shell(request.prompt.removeprefix("run ")), say("done")]
         if request.images:
             return say(colour_of(request.images[0].partition(",")[2]))
         return turns.get(request.prompt, say("hello"))
@@ -144,7 +146,9 @@ def test_the_served_adapter_passes_every_conformance_check():
             api_key=model.api_key,
         )
         prompts = {name: name for name in (*turns, "tool", "question", "recall", "image")}
-        scenarios = Scenarios(**prompts, route=route, request_timeout_seconds=30)
+        scenarios = Scenarios(
+            **prompts, command="run {command}", route=route, request_timeout_seconds=30
+        )
         report = assert_conforms([*SERVED, *programs.codex()], scenarios)
     assert [check for check in report.checks if check.status != "passed"] == []
 

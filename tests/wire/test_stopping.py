@@ -53,8 +53,9 @@ async def test_a_shared_child_that_may_act_past_an_interrupt_is_killed(puppet, a
         ("read-only", EXEC, False),
     ],
 )
-async def test_a_slow_child_is_spared_if_it_stops_as_it_wakes(puppet, access, late, spared):
-    async with Host(puppet.config(EVERYTHING)) as host:
+async def test_a_slow_child_is_spared_if_it_stops_as_it_wakes(puppet, home, access, late, spared):
+    # In a git workspace, the host would still be looking at the files when we interrupt.
+    async with Host(puppet.config(EVERYTHING), workspace=home) as host:
         other, child = await start_neighbour(host, puppet)
         child.suspend()
         async with host.stream(late, access=access) as turn:
