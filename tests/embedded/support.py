@@ -35,6 +35,10 @@ def only(kind, seen):
     return [event for event in seen if isinstance(event, kind)]
 
 
+def statuses(finished):
+    return [event.status for event in finished]
+
+
 async def wait_gone(process):
     with anyio.fail_after(5):
         while is_running(process):
@@ -107,7 +111,7 @@ def canned(*replies, api="openai-completions", model="m1", retries=0, **provider
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-            bodies.append({**body, "path": self.path})
+            bodies.append({**body, "path": self.path, "cookie": self.headers["cookie"]})
             reply = waiting.pop(0)
             status, content, *extra = reply if isinstance(reply, tuple) else (200, reply)
             is_stream = status == 200 and isinstance(content, list)

@@ -1,34 +1,16 @@
 import errno
 import os
-from pathlib import Path
 
 import psutil
 import pytest
 
-from embedded.support import PNG, configured, only, run_once, wait_gone
+from embedded.support import PNG, configured, statuses, wait_gone
 from harness_host import Host, events
 from harness_host.testing import ScriptedModel, call, patch, say, shell, together
 from harness_protocol import Manifest, Plugin
 from harness_protocol.hooks import ToolDecision
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def use(workspace):
-    """Runs the steps, and gives how each call ended and the model's last request."""
-
-    async def use(*steps, access="workspace-write", rules=(), **options):
-        with ScriptedModel(*steps, say("ok")) as model:
-            config = configured(model, tools=dict(rules))
-            seen, _ = await run_once(config, workspace=workspace, access=access, **options)
-        return only(events.ToolFinished, seen), model.requests[-1]
-
-    return use
-
-
-def statuses(finished):
-    return [event.status for event in finished]
 
 
 async def test_write_edit_and_read_keep_their_order(use, workspace):
@@ -108,12 +90,11 @@ async def test_a_write_keeps_the_mode_and_inner_links_but_spares_a_hard_link(use
 
 
 async def test_a_full_disk_leaves_the_file_as_it_was(use, workspace, monkeypatch):
-    def run_out(path, data):
-        path.write_text("")
+    def run_out(descriptor, mode):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     (workspace / "f").write_text("old")
-    monkeypatch.setattr(Path, "write_bytes", run_out)
+    monkeypatch.setattr(os, "fchmod", run_out)
     [finished], _ = await use(call("edit", path="f", old_text="old", new_text="new"))
     assert "No space left" in finished.output
     assert [(path.name, path.read_text()) for path in workspace.iterdir()] == [("f", "old")]

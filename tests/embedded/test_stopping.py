@@ -1,7 +1,7 @@
 """What a stopped turn records, and that nothing of it starts afterwards."""
 
+import os
 import threading
-from pathlib import Path
 
 import anyio
 import pytest
@@ -33,13 +33,14 @@ async def test_a_command_that_awaits_approval_is_denied_and_its_usage_kept(api, 
 
 
 async def test_a_stopped_turn_finishes_its_write_and_starts_no_other_call(workspace, monkeypatch):
-    disk, write_bytes = Gate(), Path.write_bytes
+    disk, rename = Gate(), os.replace
 
-    def on_a_slow_disk(path, data):
-        disk.hold(threading.Event())
-        return write_bytes(path, data)
+    def on_a_slow_disk(draft, name, **folders):
+        if name == "early":
+            disk.hold(threading.Event())
+        return rename(draft, name, **folders)
 
-    monkeypatch.setattr(Path, "write_bytes", on_a_slow_disk)
+    monkeypatch.setattr(os, "replace", on_a_slow_disk)
     calls = call("write", path="early", content="x"), call("exec", command="touch late")
     with ScriptedModel(together(*calls)) as model:
         host = Host(configured(model), workspace=workspace, access="full")

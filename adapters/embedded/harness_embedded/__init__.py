@@ -9,7 +9,9 @@ __all__ = ["plugin"]
 
 
 def _register(api: PluginApi) -> None:
-    api.register_harness(EmbeddedHarness(read_settings(api.config)))
+    entry = api.harnesses.get(EmbeddedHarness.id)
+    settings, has_config = read_settings(api.config), bool(entry and entry.config)
+    api.register_harness(EmbeddedHarness(settings, has_native_config=has_config))
     for provider in PROVIDERS.values():
         api.register_provider(provider)
 

@@ -3,9 +3,6 @@
 import re
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from pathlib import Path
-
-import msgspec
 
 from harness_embedded._apis import Reader, Request
 from harness_embedded._compaction import summarize
@@ -14,16 +11,20 @@ from harness_embedded._conversation import (
     Assistant,
     Message,
     User,
+    documents,
     reasoning_tokens,
     replies,
     tokens,
 )
 from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import Refusal
+from harness_embedded._folders import Folders
 from harness_embedded._history import from_history, provider_data
+from harness_embedded._instructions import instructions, read_instructions
 from harness_embedded._model import Model
 from harness_embedded._pool import ConnectionPool
 from harness_embedded._settings import Settings
+from harness_embedded._shell import open_shell
 from harness_embedded._tools import Toolbox
 from harness_embedded._trimming import Trimmer, drop_signatures, drop_thoughts
 from harness_protocol import (
@@ -31,9 +32,12 @@ from harness_protocol import (
     AttemptResult,
     Continuation,
     Entry,
+    HarnessContext,
     HostLink,
+    ToolSpec,
     estimate_tokens,
     events,
+    run_in_thread,
 )
 from harness_protocol.errors import ContextOverflowError, HostError, ModelError
 from harness_protocol.provider_errors import refused_part
@@ -59,15 +63,19 @@ class EmbeddedAttempt:
         host: HostLink,
         pool: ConnectionPool,
         settings: Settings,
-        host_state_dir: Path | None,
+        context: HarnessContext,
     ) -> None:
         self._attempt, self._host, self._pool, self._settings = attempt, host, pool, settings
-        self._tools = Toolbox(attempt, host, host_state_dir)
+        self._context = context
+        self._tools: Toolbox | None = None
+        self._from_files = ""
         self._past: Sequence[Entry] = ()
         self._earlier: list[Message] = []
         self._starts_afresh = self._has_reply = False
         self._sends_thoughts = True
-        self._turn: list[Message] = [User(attempt.prompt, attempt.images)]
+        self._turn: list[Message] = [
+            User(attempt.prompt, attempt.images + documents(attempt.files))
+        ]
         self._steers: list[User] = []
 
     async def run(self) -> AttemptResult:
@@ -83,11 +91,10 @@ class EmbeddedAttempt:
     async def _settle(self, work: Callable[[], Awaitable[object]]) -> AttemptResult:
         route = self._attempt.route
         try:
-            async with self._pool.lease(route.provider, Endpoint.of(route)) as connection:
-                self._model = Model(
-                    route, self._host, connection, self._settings, traced=self._attempt.traced
-                )
-                self._binds_thoughts = connection.endpoint.api.binds_thoughts(route.model)
+            endpoint = Endpoint.of(route, is_tenants=self._attempt.credentials)
+            async with self._pool.lease(route.provider, endpoint) as connection:
+                self._model = Model(self._attempt, self._host, connection, endpoint, self._settings)
+                self._binds_thoughts = endpoint.api.binds_thoughts(route.model)
                 self._trimmer = Trimmer(
                     self._turn, self._model.warn, binds_thoughts=self._binds_thoughts
                 )
@@ -96,8 +103,26 @@ class EmbeddedAttempt:
                     self._take_up(self._attempt.continuation)
                 await work()
         except HostError as error:
-            return error.as_result(replay_safe=not self._tools.has_acted)
-        return AttemptResult(replay_safe=not self._tools.has_acted, model=self._model.answered_by)
+            return error.as_result(replay_safe=self._is_replay_safe)
+        return AttemptResult(replay_safe=self._is_replay_safe, model=self._model.answered_by)
+
+    @property
+    def _is_replay_safe(self) -> bool:
+        return self._tools is None or not self._tools.has_acted
+
+    async def _equip(self) -> Toolbox:
+        """Read the instructions on disk, and make the tools. Raises `SelectionError`."""
+        attempt, warnings = self._attempt, list[str]()
+
+        def read() -> tuple[Folders, str]:
+            folders = Folders(attempt, self._context)
+            return folders, read_instructions(attempt, folders, warnings.append)
+
+        folders, self._from_files = await run_in_thread(read, abandon_on_cancel=True)
+        shell = await open_shell(attempt, folders)
+        for warning in warnings:
+            self._model.warn(warning)
+        return Toolbox(attempt, self._host, folders, shell)
 
     def _take_up(self, continuation: Continuation) -> None:
         """Go on from a parked turn's own messages, which end with its calls and their results."""
@@ -111,16 +136,18 @@ class EmbeddedAttempt:
             self._turn.append(User(_GO_ON))  # A model would take a plan for the start of its reply.
 
     async def _converse(self) -> None:
+        tools = self._tools = await self._equip()
         for _ in range(self._settings.max_steps):
-            reader = await self._ask()
+            reader = await self._ask(tools.specs)
             self._has_reply = True
+            self._trimmer.tell_of_documents()
             reply, is_paused = reader.reply, reader.stop == "paused"
             self._give_unique_ids(reply)
             if not self._sends_thoughts:
                 drop_thoughts([reply])
             self._report(reader)
             if reply.calls:
-                await self._tools.run(reply.calls)
+                await tools.run(reply.calls)
             elif not (self._steers or is_paused):
                 return
             if reply.calls or reply.text.strip() or is_paused:
@@ -130,7 +157,7 @@ class EmbeddedAttempt:
             "or raise plugins.entries.embedded.config.maxSteps"
         )
 
-    async def _ask(self) -> Reader:
+    async def _ask(self, tools: Sequence[ToolSpec]) -> Reader:
         # Earlier reasoning is worth least. It all goes at once, so the prompt cache breaks seldom.
         earlier = reasoning_tokens(self._earlier)
         if earlier and self._excess() + earlier + reasoning_tokens(self._turn) > 0:
@@ -142,7 +169,7 @@ class EmbeddedAttempt:
             self._trimmer.cut_newest(self._attempt.plan.context_tokens // 2)
         while True:
             try:
-                return await self._model.ask(self._request())
+                return await self._model.ask(self._request(tools))
             except Refusal as refusal:
                 if not self._leave_out(refusal.said):
                     raise
@@ -155,6 +182,7 @@ class EmbeddedAttempt:
                     or self._trimmer.clear_old(half)
                     or self._trimmer.cut_newest(half)
                     or self._trimmer.drop_images("the request was too big", newest_only=False)
+                    or self._drop_documents("the request was too big")
                 ):
                     raise
 
@@ -177,7 +205,13 @@ class EmbeddedAttempt:
         if self._trimmer.drop_images(said, newest_only=blamed != "media"):
             return True
         # The host cannot take reasoning out, so here it would fail every later turn.
-        return not self._has_reply and blamed is None and self._drop_earlier_reasoning()
+        if not self._has_reply and blamed is None and self._drop_earlier_reasoning():
+            return True
+        # Servers that take no PDF refuse one in many ways, and few of them name it.
+        return (blamed == "media" or not self._has_reply) and self._drop_documents(said)
+
+    def _drop_documents(self, reason: str) -> bool:
+        return self._trimmer.drop_documents([*self._earlier, *self._turn], reason)
 
     def _drop_earlier_reasoning(self) -> bool:
         had_any = drop_thoughts(self._earlier) | drop_signatures(self._earlier)
@@ -198,14 +232,14 @@ class EmbeddedAttempt:
                     call.id = uuid.uuid4().hex[:9]
                 taken.add(call.id)
 
-    def _request(self) -> Request:
+    def _request(self, tools: Sequence[ToolSpec]) -> Request:
         self._turn += self._steers
         self._steers.clear()
         return Request(
             route=self._attempt.route,
-            instructions=_instructions(self._attempt),
+            instructions=instructions(self._attempt, self._from_files),
             messages=[*self._earlier, *self._turn],
-            tools=self._tools.specs,
+            tools=tools,
             thinking=self._attempt.thinking,
             output_schema=self._attempt.output_schema,
         )
@@ -218,7 +252,7 @@ class EmbeddedAttempt:
             self._attempt.route,
             with_thoughts=not self._binds_thoughts,
             starts_afresh=self._starts_afresh,
-            refused_images=self._trimmer.refused_images,
+            refused_media=self._trimmer.refused_media,
         ):
             self._host.emit(event)
         goes_on = bool(reply.calls) or reader.stop == "paused"
@@ -233,6 +267,8 @@ class EmbeddedAttempt:
 
     def _excess(self) -> int:
         used = estimate_tokens(self._past) + tokens(self._turn)
+        if self._from_files:
+            used += tokens([User(self._from_files)])
         return used - int(self._attempt.plan.context_tokens * _USABLE_SHARE)
 
     async def _compact(self) -> bool:
@@ -244,14 +280,3 @@ class EmbeddedAttempt:
         self._set_past([Entry("compaction", summary)])
         self._host.emit(events.Compaction("finished", summary))
         return True
-
-
-def _instructions(attempt: Attempt) -> str:
-    parts = [
-        attempt.instructions or "You are a helpful assistant.",
-        f"The workspace is {attempt.workspace}, and your access to it is {attempt.access}.",
-    ]
-    if attempt.output_schema is not None:
-        schema = msgspec.json.encode(attempt.output_schema).decode()
-        parts.append(f"Your final answer must be only JSON that matches this schema: {schema}")
-    return "\n\n".join(parts)

@@ -8,13 +8,14 @@ import importlib
 import re
 import ssl
 import time
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import anyio
 import httpx2
 
 from harness_embedded._apis import Reader
-from harness_embedded._endpoint import Endpoint
+from harness_embedded._endpoint import Endpoint, Server
 from harness_embedded._failures import http_failure, should_retry
 from harness_protocol import keep_from_forks
 from harness_protocol.errors import (
@@ -36,39 +37,45 @@ _NEUTRAL_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version",
 
 
 class EmbeddedConnection:
-    """A vendor SDK's client for one endpoint. Making one blocks, since it imports the SDK."""
+    """A vendor SDK's client for one server. Making one blocks, since it imports the SDK."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
-        self.endpoint = endpoint
-        network = endpoint.network.client_options(may_redirect=False)
-        self._sdk = importlib.import_module(endpoint.api.sdk)
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        network = server.network.client_options(may_redirect=False)
+        cookies = CookieJar(DefaultCookiePolicy(allowed_domains=() if server.for_tenants else None))
+        self._sdk = importlib.import_module(server.api.sdk)
         # An SDK would put the path after a query, such as Azure's `?api-version=`.
-        base_url, mark, query = endpoint.base_url.partition("?")
-        self._path = f"{endpoint.api.path}{mark}{query}"
+        base_url, mark, query = server.base_url.partition("?")
+        self._path = f"{server.api.path}{mark}{query}"
         try:
-            self._client = getattr(self._sdk, _CLASSES[endpoint.api.sdk])(
+            self._client = getattr(self._sdk, _CLASSES[server.api.sdk])(
                 api_key="unused",  # Given no key, an SDK would look for the user's own.
-                base_url=endpoint.api.root(base_url),
+                base_url=server.api.root(base_url),
                 max_retries=0,
                 http_client=self._sdk.DefaultAsyncHttpxClient(
-                    follow_redirects=False, event_hooks={"request": [_trace]}, **network
+                    follow_redirects=False,
+                    cookies=cookies,
+                    event_hooks={"request": [_trace]},
+                    **network,
                 ),
             )
         except httpx2.InvalidURL:
-            raise ConfigError(f"the base URL at {endpoint.host} is not valid; correct it") from None
+            raise ConfigError(f"the base URL at {server.host} is not valid; correct it") from None
         # The SDK adds headers from the environment, whoever serves the URL. The endpoint has those
         # that are meant for it.
         added = (name.title() for name in ("Authorization", *self._client.default_headers))
         unwanted = (name for name in added if not name.lower().startswith(_NEUTRAL_HEADERS))
-        self._headers = dict.fromkeys(unwanted, self._sdk.Omit()) | endpoint.headers
+        self._omitted = dict.fromkeys(unwanted, self._sdk.Omit())
 
     async def aclose(self) -> None:
         await self._client.close()
 
-    async def stream(self, body: bytes, reader: Reader, stall_seconds: float) -> None:
+    async def stream(
+        self, endpoint: Endpoint, body: bytes, reader: Reader, stall_seconds: float
+    ) -> None:
         """Feed the reply's events to `reader`. Raises a `HostError` that names the cause."""
         try:
-            response = await self._post(body, stall_seconds)
+            response = await self._post(endpoint, body, stall_seconds)
             try:
                 reader.answered_by = response.headers.get("openai-model")
                 reader.should_retry = should_retry(response.status_code, response.headers)
@@ -78,40 +85,43 @@ class EmbeddedConnection:
                     await response.aclose()
         except self._sdk.APIStatusError as error:
             reader.should_retry = should_retry(error.response.status_code, error.response.headers)
-            raise self._status_failure(error.response) from None
+            raise self._status_failure(endpoint, error.response) from None
         except (self._sdk.APIConnectionError, httpx2.RequestError, OSError) as error:
             cause = error.__cause__ if isinstance(error, self._sdk.APIConnectionError) else error
             raise self._transport_failure(cause or error, stall_seconds) from None
 
-    async def _post(self, body: bytes, stall_seconds: float) -> httpx2.Response:
+    async def _post(self, endpoint: Endpoint, body: bytes, stall_seconds: float) -> httpx2.Response:
         response: httpx2.Response = await self._client.post(
             self._path,
             cast_to=httpx2.Response,
             content=body,
             stream=True,
             options={
-                "headers": self._headers,
+                "headers": self._omitted | endpoint.headers,
                 "timeout": httpx2.Timeout(stall_seconds, connect=_CONNECT_SECONDS),
             },
         )
         return response
 
-    def _status_failure(self, response: httpx2.Response) -> HostError:
-        if response.status_code == 407 and self.endpoint.network.proxy:
+    def _status_failure(self, endpoint: Endpoint, response: httpx2.Response) -> HostError:
+        if response.status_code == 407 and self.server.network.proxy:
             return self._proxy_refusal("HTTP 407")
         failure = http_failure(response.status_code, response.content, response.headers)
-        if isinstance(failure, AuthError) and self.endpoint.key is None:
-            return AuthError(f"{failure.message} (none is set for {self.endpoint.host})")
+        if isinstance(failure, AuthError) and endpoint.key is None:
+            return AuthError(f"{failure.message} (none is set for {self.server.host})")
+        if isinstance(failure, AuthError) and self.server.for_tenants:
+            said = failure.message.rpartition("; ")[0]
+            return AuthError(f"{said}; check the key that credentials gave")
         return failure
 
     def _proxy_refusal(self, said: object) -> ConfigError:
         return ConfigError(
-            f"the proxy in {self.endpoint.network.proxy_variable} refused to connect to "
-            f"{self.endpoint.host} ({said}); check its login, or exempt the host in NO_PROXY"
+            f"the proxy in {self.server.network.proxy_variable} refused to connect to "
+            f"{self.server.host} ({said}); check its login, or exempt the host in NO_PROXY"
         )
 
     def _transport_failure(self, cause: BaseException, stall_seconds: float) -> HostError:
-        host, network = self.endpoint.host, self.endpoint.network
+        host, network = self.server.host, self.server.network
         if isinstance(cause, httpx2.ReadTimeout):
             return StalledError(
                 f"{host} sent nothing for {stall_seconds:g} s; if the model is only slow, "

@@ -17,6 +17,7 @@ from harness_protocol import (
 )
 
 _VISIBLE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_PDF = "application/pdf"
 
 
 @dataclass
@@ -121,6 +122,17 @@ def visible(content: User | ToolResult) -> tuple[str, list[Media]]:
     notes = (f"(attached: {m.name or m.mime_type})" for m in content.media if m not in images)
     text = "\n".join(filter(None, (content.text, *(n for n in notes if n not in content.text))))
     return text if text.strip() else "(an image)" if images else "(empty)", images
+
+
+def documents(media: Sequence[Media]) -> tuple[Media, ...]:
+    """Those of a user's attachments whose content every API takes, besides images."""
+    return tuple(each for each in media if each.mime_type == _PDF and each.data)
+
+
+def file_name(document: Media) -> str:
+    """OpenAI judges a file by its name's ending."""
+    name = document.name or "document"
+    return name if name.endswith(".pdf") else f"{name}.pdf"
 
 
 def tokens(messages: Sequence[Message]) -> int:

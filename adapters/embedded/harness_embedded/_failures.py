@@ -1,6 +1,7 @@
 """A provider's error, as one of ours, and what its headers say of a retry."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
@@ -25,6 +26,8 @@ _REMEDIES: dict[type[ModelError], str] = {
     ContextOverflowError: "lower contextTokens to the model's window, or send less",
     ModelError: "check the model's id and the provider's baseUrl, api and params",
 }
+# Local servers answer a part that they do not know, such as a file, with the status 500 or 501.
+_UNKNOWN_PART = re.compile(r"(?i)(unsupported|unknown|invalid) (content|part)\S* ?(part )?type")
 
 
 class Refusal(ModelError):
@@ -47,9 +50,11 @@ def provider_failure(body: object, status: int | None = None) -> ModelError:
     """Read an error's body. Inside a stream there is no `status`, unless the body repeats it."""
     error = ProviderError.read(body, status)
     what = f"HTTP {error.status}" if error.status else "an error"
-    message = f"the provider sent {what}: {error}; {_REMEDIES[error.kind]}"
-    if error.kind is not ModelError:
-        return error.kind(message)
+    is_lasting = error.kind is OverloadedError and _UNKNOWN_PART.search(error.message)
+    kind = ModelError if is_lasting else error.kind
+    message = f"the provider sent {what}: {error}; {_REMEDIES[kind]}"
+    if kind is not ModelError:
+        return kind(message)
     refusal = Refusal(message)
     refusal.said = str(error)
     return refusal

@@ -18,7 +18,7 @@ from harness_protocol import (
     Support,
     __version__,
 )
-from harness_protocol.errors import HostError
+from harness_protocol.errors import HostError, SelectionError
 
 if TYPE_CHECKING:
     from harness_embedded._attempt import EmbeddedAttempt
@@ -43,11 +43,21 @@ class EmbeddedHarness(Harness):
         output_schema=True,
         compaction="summary",
         reserved_names=("read", "write", "edit", "exec", "update_plan"),
-        unsupported=("an OS sandbox for exec", "web search"),
+        unsupported=("web search",),
+        project_instructions=True,
+        os_sandbox=True,
+        network=True,
+        writable=True,
+        env=True,
+        skills=True,
+        files=True,
+        max_tokens=True,
+        max_tool_calls=True,
+        credentials=True,
     )
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, *, has_native_config: bool = False) -> None:
+        self._settings, self._has_native_config = settings, has_native_config
         self._running: dict[str, EmbeddedAttempt] = {}
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
@@ -55,20 +65,24 @@ class EmbeddedHarness(Harness):
 
     async def open(self, context: HarnessContext) -> None:
         self._pool = ConnectionPool(context.secrets)
-        self._host_state_dir = context.host_state_dir
+        self._context = context
 
     async def aclose(self) -> None:
         await self._pool.aclose()
 
-    async def inspect(self, route: Route | None) -> Report:
-        from harness_embedded._endpoint import Endpoint
+    async def negotiate(self) -> None:
+        if self._has_native_config:
+            raise SelectionError(
+                "runtime embedded has no program to pass harnesses.embedded.config to; put a "
+                "request's fields in models.providers.<id>.params, and the loop's limits in "
+                "plugins.entries.embedded.config"
+            )
 
-        if route is None:
-            return Report(auth=AuthState("unknown", "each provider has its own key"))
-        try:
-            return Report(auth=AuthState("ready", Endpoint.of(route).key_source))
-        except HostError as error:
-            return Report(auth=AuthState("missing", error.message))
+    async def inspect(self, route: Route | None) -> Report:
+        from harness_embedded._shell import sandbox_problem_here
+
+        await self.negotiate()
+        return Report(auth=_auth(route), sandbox_problem=await sandbox_problem_here())
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
         running = self._running[attempt.id] = self._new_attempt(attempt, host)
@@ -88,4 +102,15 @@ class EmbeddedHarness(Harness):
     def _new_attempt(self, attempt: Attempt, host: HostLink) -> "EmbeddedAttempt":
         from harness_embedded._attempt import EmbeddedAttempt
 
-        return EmbeddedAttempt(attempt, host, self._pool, self._settings, self._host_state_dir)
+        return EmbeddedAttempt(attempt, host, self._pool, self._settings, self._context)
+
+
+def _auth(route: Route | None) -> AuthState:
+    from harness_embedded._endpoint import Endpoint
+
+    if route is None:
+        return AuthState("unknown", "each provider has its own key")
+    try:
+        return AuthState("ready", Endpoint.of(route).key_source)
+    except HostError as error:
+        return AuthState("missing", error.message)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from harness_embedded._conversation import Assistant, Call, Message, Text, Thought, User
-from harness_embedded._trimming import checksum, without_images
+from harness_embedded._trimming import checksum, without_documents, without_images
 from harness_protocol import Entry, Route, ToolResult, entry_text, events
 
 
@@ -20,7 +20,8 @@ class _Kept(msgspec.Struct, omit_defaults=True, rename="camel"):
     """The `provider_data` of one text or call, which was the part `at` of the reply `reply`.
 
     `thoughts` came just before it. `starts_afresh` says that the thoughts of the earlier turns had
-    been dropped, and `refused_images` identifies the images that had. Later turns do the same.
+    been dropped, and `refused_media` identifies the images and PDFs that had. Later turns do the
+    same.
     """
 
     api: str | None = None
@@ -32,7 +33,7 @@ class _Kept(msgspec.Struct, omit_defaults=True, rename="camel"):
     call_id: str = ""
     extra: dict[str, Any] = {}
     starts_afresh: bool = False
-    refused_images: list[int] = []
+    refused_media: list[int] = msgspec.field(default_factory=list, name="refusedImages")
 
 
 def provider_data(
@@ -41,7 +42,7 @@ def provider_data(
     *,
     with_thoughts: bool,
     starts_afresh: bool,
-    refused_images: list[int],
+    refused_media: list[int],
 ) -> Iterator[events.ProviderData]:
     """The events that store what the reply's entries would lack. A plain reply needs none."""
     reply_id, thoughts = uuid.uuid4().hex[:12], []
@@ -51,13 +52,13 @@ def provider_data(
             thoughts.append(part.data)
         elif isinstance(part, Call) or (isinstance(part, Text) and part.text.strip()):
             kept = found[part.id] = _Kept(route.api, route.ref, reply_id, at, thoughts)
-            kept.starts_afresh, kept.refused_images, thoughts = starts_afresh, refused_images, []
+            kept.starts_afresh, kept.refused_media, thoughts = starts_afresh, refused_media, []
             if isinstance(part, Call):
                 kept.call_id, kept.extra = part.id, part.extra
             else:
                 kept.phase = part.phase
     has_news = any(kept.thoughts or kept.phase or kept.extra for kept in found.values())
-    if has_news or starts_afresh or refused_images:
+    if has_news or starts_afresh or refused_media:
         for item_id, kept in found.items():
             yield events.ProviderData(item_id, msgspec.to_builtins(kept))
 
@@ -67,11 +68,12 @@ def from_history(entries: Sequence[Entry], route: Route) -> list[Message]:
     messages: list[Message] = []
     call_ids = {entry.call.id for entry in entries if entry.call}
     ordered = list(_in_order(entries, route))
-    refused_images = {each for _, kept in ordered for each in kept.refused_images}
+    refused_media = {each for _, kept in ordered for each in kept.refused_media}
     last_reply = ""
     for entry, kept in ordered:
         if entry.role == "user":
-            messages.append(User(entry.text, entry.media))
+            user = User(entry.text, entry.media)
+            messages.append(without_documents(user, refused_media) if refused_media else user)
         elif entry.role == "compaction":
             messages.append(User(f"A summary of the conversation so far:\n\n{entry.text}"))
         else:
@@ -87,7 +89,7 @@ def from_history(entries: Sequence[Entry], route: Route) -> list[Message]:
                 call_ids.add(id)
                 arguments = msgspec.json.encode(entry.call.arguments).decode()
                 result = ToolResult(entry.text, entry.media, entry.status != "completed")
-                if refused_images and checksum(result) in refused_images:
+                if refused_media and checksum(result) in refused_media:
                     result = without_images(result)
                 reply.parts.append(Call(id, entry.call.name, arguments, kept.extra, result))
         last_reply = kept.reply

@@ -10,11 +10,12 @@ from msgspec.structs import astuple
 
 from harness_embedded._adjustments import Adjustments
 from harness_embedded._apis import Reader, Request
-from harness_embedded._conversation import User
+from harness_embedded._conversation import User, reasoning_tokens, tokens
+from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import Refusal
 from harness_embedded._model_calls import reported
 from harness_embedded._settings import Settings
-from harness_protocol import HostLink, Route, TokenUsage, events, plain_json, run_in_thread
+from harness_protocol import Attempt, HostLink, TokenUsage, events, plain_json, run_in_thread
 from harness_protocol.errors import HostError, InvalidOutputError, ModelError, OverloadedError
 
 if TYPE_CHECKING:
@@ -33,16 +34,17 @@ class Model:
 
     def __init__(
         self,
-        route: Route,
+        attempt: Attempt,
         host: HostLink,
         connection: "EmbeddedConnection",
+        endpoint: Endpoint,
         settings: Settings,
-        *,
-        traced: bool,
     ) -> None:
-        self._route, self._host, self._settings, self._traced = route, host, settings, traced
-        self._connection, self._endpoint = connection, connection.endpoint
-        self._adjustments = Adjustments(self._endpoint.api, route, self.warn)
+        self._route, self._host, self._settings = attempt.route, host, settings
+        self._traced, self._has_budget = attempt.traced, attempt.max_tokens is not None
+        self._connection, self._endpoint = connection, endpoint
+        self._adjustments = Adjustments(endpoint.api, attempt.route, self.warn)
+        self._has_estimated = False
         self._usage = TokenUsage()
         self.answered_by: str | None = None
 
@@ -81,9 +83,13 @@ class Model:
         else:
             body = self._encode(request)
         try:
-            await self._connection.stream(body, reader, self._settings.stall_seconds)
+            await self._connection.stream(
+                self._endpoint, body, reader, self._settings.stall_seconds
+            )
         finally:
-            self._count(reader.usage)
+            is_unreported = reader.reply.parts and not reader.usage.total_tokens
+            needs_estimate = self._has_budget and is_unreported
+            self._count(self._estimate(request, reader) if needs_estimate else reader.usage)
         self._note_reroute(reader.answered_by)
         if reader.stop == "refused":
             why = f" ({reader.stop_detail})" if reader.stop_detail else ""
@@ -92,7 +98,9 @@ class Model:
             )
         reader.finish()
         if reader.stop is None:
-            raise OverloadedError(f"the reply from {self._endpoint.host} broke off; try again")
+            raise OverloadedError(
+                f"the reply from {self._endpoint.server.host} broke off; try again"
+            )
         if reader.stop == "off schema":
             reader.discard()
             reader.should_retry = reader.should_retry is not False
@@ -107,6 +115,16 @@ class Model:
             return msgspec.json.encode(body)
         except UnicodeEncodeError:  # A file's name, for one, can hold a lone surrogate.
             return msgspec.json.encode(plain_json(body))
+
+    def _estimate(self, request: Request, reader: Reader) -> TokenUsage:
+        """Without this, a budget would never stop a turn on a server that reports no usage."""
+        if not self._has_estimated:
+            self._has_estimated = True
+            self.warn("the provider reported no usage, so max_tokens is held to an estimate")
+        tools = msgspec.json.encode(request.tools).decode()
+        sent = tokens([User(request.instructions), User(tools), *request.messages])
+        written = tokens([reader.reply]) + reasoning_tokens([reader.reply])
+        return TokenUsage(sent, written, total_tokens=sent + written)
 
     def _count(self, usage: TokenUsage) -> None:
         if usage != TokenUsage():

@@ -9,7 +9,15 @@ from msgspec import Struct
 
 from harness_embedded._apis._api import Api, Request, effort
 from harness_embedded._apis._reader import Emit, Json, Reader, Stop, as_json_text, token_usage
-from harness_embedded._conversation import Call, Message, Thought, User, visible
+from harness_embedded._conversation import (
+    Call,
+    Message,
+    Thought,
+    User,
+    documents,
+    file_name,
+    visible,
+)
 from harness_embedded._failures import provider_failure
 from harness_protocol import ToolSpec
 from harness_protocol.errors import OverloadedError
@@ -258,6 +266,10 @@ def _items(message: Message) -> Iterator[Json]:
     if isinstance(message, User):
         text, images = visible(message)
         parts = [{"type": "image_url", "image_url": {"url": image.data_url}} for image in images]
+        parts += (
+            {"type": "file", "file": {"filename": file_name(each), "file_data": each.data_url}}
+            for each in documents(message.media)
+        )
         yield {
             "role": "user",
             "content": [{"type": "text", "text": text}, *parts] if parts else text,

@@ -12,9 +12,18 @@ from msgspec import Struct
 from harness_embedded._apis._api import Api, Request
 from harness_embedded._apis._models import NEW_CLAUDE
 from harness_embedded._apis._reader import Emit, Json, Reader, Stop, as_json_text, token_usage
-from harness_embedded._conversation import Call, Message, Opaque, Text, Thought, User, visible
+from harness_embedded._conversation import (
+    Call,
+    Message,
+    Opaque,
+    Text,
+    Thought,
+    User,
+    documents,
+    visible,
+)
 from harness_embedded._failures import provider_failure
-from harness_protocol import Route, Thinking, ToolResult
+from harness_protocol import Media, Route, Thinking, ToolResult
 from harness_protocol.plan import output_format
 
 _MAX_TOKENS = 32_000
@@ -236,7 +245,8 @@ def _thinking(request: Request) -> Json:
 
 def _items(message: Message, request: Request) -> Iterator[Json]:
     if isinstance(message, User):
-        yield {"role": "user", "content": _blocks(message)}
+        files = ({"type": "document", "source": _source(d)} for d in documents(message.media))
+        yield {"role": "user", "content": [*files, *_blocks(message)]}
         return
     blocks: list[Json] = []
     for part in message.parts:
@@ -262,5 +272,9 @@ def _result(call: Call) -> Json:
 
 def _blocks(content: User | ToolResult) -> list[Json]:
     text, images = visible(content)
-    sources = ({"type": "base64", "media_type": i.mime_type, "data": i.base64} for i in images)
-    return [{"type": "text", "text": text}, *({"type": "image", "source": s} for s in sources)]
+    shown = ({"type": "image", "source": _source(image)} for image in images)
+    return [{"type": "text", "text": text}, *shown]
+
+
+def _source(media: Media) -> Json:
+    return {"type": "base64", "media_type": media.mime_type, "data": media.base64}

@@ -9,7 +9,17 @@ from msgspec import Struct
 
 from harness_embedded._apis._api import Api, Request, effort
 from harness_embedded._apis._reader import Emit, Json, Reader, as_json_text, token_usage
-from harness_embedded._conversation import Call, Message, Opaque, Text, Thought, User, visible
+from harness_embedded._conversation import (
+    Call,
+    Message,
+    Opaque,
+    Text,
+    Thought,
+    User,
+    documents,
+    file_name,
+    visible,
+)
 from harness_embedded._failures import provider_failure
 from harness_protocol import ToolResult
 from harness_protocol.plan import output_format
@@ -180,7 +190,11 @@ class Responses(Api):
 
 def _items(message: Message) -> Iterator[Json]:
     if isinstance(message, User):
-        yield {"type": "message", "role": "user", "content": _parts(message)}
+        files = (
+            {"type": "input_file", "filename": file_name(each), "file_data": each.data_url}
+            for each in documents(message.media)
+        )
+        yield {"type": "message", "role": "user", "content": [*files, *_parts(message)]}
         return
     for part in message.parts:
         if isinstance(part, Call):

@@ -1,10 +1,8 @@
 """`exec`: a shell command, with bounded time and output, that leaves no process behind."""
 
 import codecs
-import os
-import shutil
 from collections.abc import Callable
-from typing import IO, Annotated
+from typing import Annotated
 
 import anyio
 
@@ -16,7 +14,6 @@ from harness_embedded._tools._native import (
     described,
 )
 from harness_protocol import Approval
-from harness_protocol.transport import Child
 
 MAX_STREAMED_CHARS = 1 << 20
 _HALF = MAX_OUTPUT_CHARS // 2
@@ -35,7 +32,7 @@ class Exec(NativeTool):
         return self.command
 
     def approval(self, context: CallContext) -> Approval | None:
-        if context.access == "full":
+        if context.folders.access == "full" or context.shell.is_sandboxed:
             return None
         return Approval(
             tool=self.name,
@@ -45,21 +42,15 @@ class Exec(NativeTool):
         )
 
     async def run(self, context: CallContext) -> NativeResult:
-        shell = shutil.which("bash") or "/bin/sh"
-        # One pipe for both streams keeps them in order.
-        child = Child([shell, "-c", f"exec 2>&1; {self.command}"], env={}, cwd=context.workspace)
-        child.stdin.close()
         output = _Output(context.on_output)
-        with child.stdout, anyio.move_on_after(self.timeout) as clock:
-            async with anyio.create_task_group() as group:
-                group.start_soon(output.read, child.stdout)
-                await child.watch()
-        text = f"{output}{child.stderr_tail}"
-        if clock.cancelled_caught:
-            return NativeResult(f"{text}\n[killed after {self.timeout:g} s]".lstrip(), failed=True)
-        if child.status:
-            text = f"{text}\n[exit code {child.status}]".lstrip()
-        return NativeResult(text, exit_code=child.status, failed=bool(child.status))
+        with anyio.move_on_after(self.timeout):
+            status = await context.shell.run(self.command, output.add)
+            text = output.finish()
+            if status:
+                text = f"{text}\n[exit code {status}]".lstrip()
+            return NativeResult(text, exit_code=status, failed=bool(status))
+        text = f"{output.finish()}\n[killed after {self.timeout:g} s]"
+        return NativeResult(text.lstrip(), failed=True)
 
 
 class _Output:
@@ -69,21 +60,17 @@ class _Output:
         self._on_output = on_output
         self._head = self._tail = ""
         self._length = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
-    def __str__(self) -> str:
+    def add(self, data: bytes) -> None:
+        self._keep(self._decoder.decode(data))
+
+    def finish(self) -> str:
+        self._keep(self._decoder.decode(b"", final=True))
         missing = self._length - len(self._head) - len(self._tail)
         return self._head + (f"\n[{missing} characters left out]\n" if missing else "") + self._tail
 
-    async def read(self, pipe: IO[bytes]) -> None:
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        while True:
-            await anyio.wait_readable(pipe)
-            data = os.read(pipe.fileno(), 1 << 16)
-            self._add(decoder.decode(data, final=not data))
-            if not data:
-                return
-
-    def _add(self, text: str) -> None:
+    def _keep(self, text: str) -> None:
         if text and self._length < MAX_STREAMED_CHARS:
             self._on_output(text)
         self._length += len(text)

@@ -1,22 +1,19 @@
-"""`read`, `write` and `edit`, which never leave the workspace, or touch the host's state."""
+"""`read`, `write` and `edit`, which go only where the attempt's `Folders` let them."""
 
+import io
 import os
 import re
-import shutil
-import uuid
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+from harness_embedded._disk import as_text, list_folder, read_start, replace_file
 from harness_embedded._tools._native import (
     MAX_OUTPUT_CHARS,
     CallContext,
     NativeResult,
     NativeTool,
-    Refused,
     described,
 )
-from harness_embedded._tools._state import is_host_state
 from harness_protocol import Media, run_in_thread
 
 MAX_FILE_BYTES = 32 << 20
@@ -29,33 +26,18 @@ _IMAGE = re.compile(
 
 
 class _FileTool(NativeTool):
-    path: Annotated[str, described("Relative to the workspace.")]
+    path: Annotated[str, described("Absolute, or relative to the workspace.")]
 
     @property
     def title(self) -> str:
         return self.path
 
     async def run(self, context: CallContext) -> NativeResult:
-        # A stopped turn waits for the thread, so that no file changes after the turn has ended.
-        return await run_in_thread(lambda: self._apply(self._resolve(context)))
+        def work() -> NativeResult:
+            return self._apply(context.folders.resolve(self.path, to_write=self.needs_write_access))
 
-    def _resolve(self, context: CallContext) -> Path:
-        root = Path(os.path.realpath(context.workspace))
-        path = Path(os.path.realpath(root / self.path))
-        if not path.is_relative_to(root):
-            raise Refused(f"{self.path} is outside the workspace.")
-        # At a loop, `realpath` gives up, and leaves the links after it unresolved.
-        if any(part.is_symlink() for part in (path, *path.parents)):
-            raise ValueError(f"{self.path} has a symbolic link that cannot be resolved.")
-        if context.host_state_dir and is_host_state(path, context.host_state_dir, root):
-            raise Refused(f"{self.path} is part of the host's state, which tools may not use.")
-        # Git runs what its hooks and config name, which would be a way to run code unasked.
-        in_git = ".git" in (part.lower() for part in path.relative_to(root).parts)
-        if in_git and self.needs_write_access and context.access != "full":
-            raise Refused("Changing .git needs full access.")
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            raise ValueError(f"{self.path} is not a regular file.")
-        return path
+        # A stopped turn waits for the thread, so that no file changes after the turn has ended.
+        return await run_in_thread(work)
 
     def _apply(self, path: Path) -> NativeResult:
         raise NotImplementedError
@@ -63,27 +45,12 @@ class _FileTool(NativeTool):
     def _bytes(self, path: Path) -> bytes:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise ValueError(f"{self.path} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
-        return path.read_bytes()
+        return read_start(path, MAX_FILE_BYTES)
 
     def _replace(self, path: Path, data: bytes) -> None:
-        """Write a temporary file, and rename it over `path`.
-
-        So a full disk leaves the old content intact, and a hard link to the file, which may be
-        outside the workspace, is not written through.
-        """
-        if (exists := path.exists()) and not (path.is_file() and os.access(path, os.W_OK)):
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise ValueError(f"{self.path} is not a writable file.")
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.touch(0o600 if exists else 0o666)
-            draft.write_bytes(data)
-            if exists:
-                shutil.copymode(path, draft)
-                with suppress(PermissionError):
-                    os.chown(draft, path.stat().st_uid, path.stat().st_gid)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(path, data)
 
 
 class Read(_FileTool):
@@ -96,15 +63,15 @@ class Read(_FileTool):
 
     def _apply(self, path: Path) -> NativeResult:
         if path.is_dir():
-            return self._page(sorted(f"{p.name}{'/' * p.is_dir()}\n" for p in path.iterdir()))
+            return self._page(sorted(f"{name}\n" for name in list_folder(path)))
         data = self._bytes(path)
         if image := _IMAGE.match(data):
             if len(data) > MAX_IMAGE_BYTES:
                 raise ValueError(f"{self.path} is over the limit of {MAX_IMAGE_BYTES >> 20} MiB.")
             return NativeResult(self.path, (Media(data, f"image/{image.lastgroup}", path.name),))
-        if b"\0" in data:
+        if (text := as_text(data)) is None:
             raise ValueError(f"{self.path} is not a text file.")
-        return self._page([line.decode(errors="replace") for line in data.splitlines(True)])
+        return self._page(list(io.StringIO(text, newline="")))
 
     def _page(self, lines: list[str]) -> NativeResult:
         if self.offset > max(len(lines), 1):
@@ -131,7 +98,6 @@ class Write(_FileTool):
 
     def _apply(self, path: Path) -> NativeResult:
         data = self.content.encode()
-        path.parent.mkdir(parents=True, exist_ok=True)
         self._replace(path, data)
         return NativeResult(f"Wrote {len(data)} bytes to {self.path}.")
 

@@ -6,27 +6,23 @@ A tool is a struct whose fields are its arguments, and whose docstring the model
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar
 
 import msgspec
 
-from harness_protocol import Access, Approval, Media
+from harness_embedded._folders import Folders
+from harness_embedded._shell import Shell
+from harness_protocol import Approval, Media
 
 MAX_OUTPUT_CHARS = 40_000
-
-
-class Refused(Exception):
-    """The call is not allowed. The message tells the model why."""
 
 
 @dataclass(frozen=True)
 class CallContext:
     """Where a call runs, and where its output goes as it comes."""
 
-    workspace: str
-    access: Access
-    host_state_dir: Path | None
+    folders: Folders
+    shell: Shell
     on_output: Callable[[str], None]
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 import anyio
@@ -11,9 +10,11 @@ import msgspec
 from msgspec.structs import replace
 
 from harness_embedded._conversation import Call
+from harness_embedded._folders import Folders, Refused
+from harness_embedded._shell import Shell
 from harness_embedded._tools._exec import Exec
 from harness_embedded._tools._files import Edit, Read, Write
-from harness_embedded._tools._native import CallContext, NativeResult, NativeTool, Refused
+from harness_embedded._tools._native import CallContext, NativeResult, NativeTool
 from harness_protocol import (
     Attempt,
     HostLink,
@@ -24,7 +25,7 @@ from harness_protocol import (
     ToolStatus,
     events,
 )
-from harness_protocol.errors import CrashedError
+from harness_protocol.errors import CrashedError, SelectionError
 from harness_protocol.plan import normalize_schema
 
 _NATIVE: dict[str, type[NativeTool]] = {tool.name: tool for tool in (Read, Write, Edit, Exec)}
@@ -52,12 +53,20 @@ class Toolbox:
     `has_acted` says that a native tool may have run, so the attempt is not safe to replay.
     """
 
-    def __init__(self, attempt: Attempt, host: HostLink, host_state_dir: Path | None) -> None:
-        self._attempt, self._host, self._host_state_dir = attempt, host, host_state_dir
+    def __init__(self, attempt: Attempt, host: HostLink, folders: Folders, shell: Shell) -> None:
+        self._attempt, self._host, self._folders, self._shell = attempt, host, folders, shell
         self.has_acted = False
+        if attempt.skills and self._objection(Read) and self._objection(Exec):
+            raise SelectionError(
+                "runtime embedded loads skills with the tool read, which the tool policy denies; "
+                "allow it, or leave skills out"
+            )
         offered = [tool for tool in _NATIVE.values() if self._objection(tool) is None]
         dialect = attempt.plan.schema_dialect
-        self.specs = [*(_spec(t, dialect) for t in (*offered, _UpdatePlan)), *attempt.tools]
+        own = (
+            _spec(t, dialect, shell.limits if t is Exec else "") for t in (*offered, _UpdatePlan)
+        )
+        self.specs = [*own, *attempt.tools]
 
     async def run(self, calls: Sequence[Call]) -> None:
         """Run the calls of one reply, and give each its result.
@@ -99,9 +108,8 @@ class Toolbox:
     async def _run_native(self, call: ToolCall, tool: NativeTool) -> ToolResult:
         self._host.emit(events.ToolStarted(call.id, call.name, call.arguments, tool.title))
         context = CallContext(
-            self._attempt.workspace,
-            self._attempt.access,
-            self._host_state_dir,
+            self._folders,
+            self._shell,
             lambda text: self._host.emit(events.ToolOutput(call.id, text)),
         )
         try:
@@ -142,11 +150,11 @@ class Toolbox:
 
 
 @cache
-def _spec(tool: Any, dialect: Any) -> ToolSpec:
+def _spec(tool: Any, dialect: Any, note: str) -> ToolSpec:
     _, definitions = msgspec.json.schema_components([tool])
     schema = definitions.pop(tool.__name__)
     del schema["title"]
-    description = schema.pop("description")
+    description = f"{schema.pop('description')} {note}".strip()
     if definitions:
         schema["$defs"] = definitions
     return ToolSpec(tool.name, description, normalize_schema(schema, dialect)[0])
