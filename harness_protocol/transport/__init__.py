@@ -22,6 +22,7 @@ from harness_protocol.transport._lines import LinePipe
 from harness_protocol.transport._notices import ChildWarnings, Notices
 from harness_protocol.transport._origin import Origin
 from harness_protocol.transport._pool import Pool
+from harness_protocol.transport._private import key_files, state_roots
 from harness_protocol.transport._programs import (
     configured_support,
     is_installed,
@@ -56,8 +57,10 @@ __all__ = [
     "decode",
     "inherited_environment",
     "is_installed",
+    "key_files",
     "request_at_start",
     "require_version",
     "sandbox_problem",
+    "state_roots",
     "version_key",
 ]

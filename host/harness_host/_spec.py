@@ -142,6 +142,8 @@ def narrow(wider: Options, given: Mapping[str, Any], *, turn: bool = False) -> T
     if unknown := given.keys() - known:
         raise TypeError(f"unknown option {min(unknown)}; there are {', '.join(sorted(known))}")
     merged = {**wider, **{name: value for name, value in given.items() if value is not None}}
+    if given.get("access") == "read-only" and given.get("writable") is None:
+        merged.pop("writable", None)  # The narrower choice outranks the wider one's folders.
     if given.get("tools") is not None:
         tools = by_name(wider.get("tools") or ()) | by_name(given["tools"])
         merged["tools"] = tuple(tools.values())

@@ -1,8 +1,7 @@
 """Building the `Attempt` that a harness is given: its route, prompt, tools and history."""
 
 import logging
-import re
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
@@ -21,9 +20,9 @@ from harness_host.tools._pipeline import Pipeline
 from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._budget import Budget
 from harness_host.turns._credentials import fetch_key
+from harness_host.turns._requirements import Requirements, require_credentials
 from harness_host.turns._schemas import plan_attempt, usable_names, with_plain_roots
 from harness_protocol import Attempt, Continuation, Harness, Route, Secrets, Tool, plain_text
-from harness_protocol.errors import ConfigError, SelectionError
 from harness_protocol.hooks import PromptEvent, TurnContext
 
 if TYPE_CHECKING:
@@ -32,22 +31,6 @@ if TYPE_CHECKING:
 
 CatchUp = Callable[[], Awaitable[tuple[str, Continuation]]]
 """Acts on the answers of a parked turn. Returns the news as one message, and in parts."""
-
-_TOOL_NAME = re.compile(r"(?!mcp__)[A-Za-z0-9_-]{1,64}")
-
-_OPTIONS = {
-    "project_instructions": "leave out a workspace's instructions; drop project_instructions",
-    "os_sandbox": "run its commands in a sandbox; leave os_sandbox out",
-    "network": "control its commands' network; leave network out",
-    "writable": "let its agent write in more folders; leave writable out",
-    "env": "set variables for one turn; leave env out",
-    "skills": "load skills for one turn; leave skills out",
-    "files": "take files; leave them out",
-    "max_tokens": "report its tokens while a turn runs; leave max_tokens out",
-    "max_tool_calls": "report each of its tool calls; leave max_tool_calls out",
-    "credentials": "use a turn's own key; have credentials return None for it",
-    "config": "take native settings; remove config from its entry in harnesses",
-}
 
 log = logging.getLogger("harness_host")
 
@@ -70,6 +53,7 @@ class Preparer:
         self._config, self._selector, self._harnesses = config, selector, harnesses
         self._hooks, self._engine, self._secrets = hooks, engine, secrets
         self._plugin_tools, self._mcp = plugin_tools, mcp
+        self.require_contract = Requirements(config, hooks, engine).check
 
     async def prepare(
         self,
@@ -155,55 +139,19 @@ class Preparer:
             credentials=own_key is not None,
             **asdict(features),
         )
-        return await _with_files(attempt, settings, thread, pipeline.attachments, cleanup), router
+        if harness.contract.files and settings.spec.kind == "prompt":
+            earlier = await thread.transcript.earlier_files()
+            if settings.files or earlier:
+                from harness_host.turns._attached import with_files
+
+                attaching = with_files(attempt, settings.files, earlier, pipeline.attachments.room)
+                attempt = await cleanup.enter_async_context(attaching)
+        return attempt, router
 
     async def tools(self, given: tuple[Tool, ...] = ()) -> dict[str, Tool]:
         """The caller's tools, together with those of plugins and MCP servers, by name."""
         remote = await self._mcp.tools() if self._mcp else ()
         return by_name((*given, *self._plugin_tools.values(), *remote))
-
-    def require_contract(
-        self, harness: Harness, settings: TurnSettings, tools: Collection[str]
-    ) -> None:
-        """Refuse a turn that needs something the harness cannot do. It is never run without it."""
-        contract, access = harness.contract, settings.access
-        unchecked = contract.native_tools and not contract.native_tool_hooks
-        cannot = {
-            f"enforce access {access}, only {', '.join(contract.access)}; ask for that": (
-                access not in contract.access
-            ),
-            "take images; leave them out": settings.images and not contract.images,
-            f"use host tools ({', '.join(tools)}); leave them out": (
-                tools and not contract.host_tools
-            ),
-            "hold its own tools to tools.allow and tools.deny; lift those rules": (
-                unchecked and settings.agent.tool_policy.restricts_native
-            ),
-            "put its own tools through before_tool_call; disable the plugin with that hook": (
-                unchecked and self._hooks.has("before_tool_call")
-            ),
-            **dict.fromkeys(self._lacking(harness, settings), True),
-            "use a context engine; disable that plugin": (
-                self._engine.is_custom and not contract.context_engine
-            ),
-            "compact; reset the session": (
-                settings.spec.kind == "compact" and contract.compaction == "none"
-            ),
-        }
-        for what, is_needed in cannot.items():
-            if is_needed:
-                raise _cannot(harness, what)
-        for name in tools:
-            _check_tool_name(name, harness)
-
-    def _lacking(self, harness: Harness, settings: TurnSettings) -> list[str]:
-        """What the harness cannot do of the options that were given, each with its remedy."""
-        own, contract = self._config.harnesses.get(harness.id), harness.contract
-        asked = [*settings.features.asked, *(["files"] if settings.files else [])]
-        asked += ["config"] if own and own.config else []
-        if "max_tool_calls" in asked and (contract.native_tool_hooks or not contract.native_tools):
-            asked.remove("max_tool_calls")  # Every call passes the host, which can count by itself.
-        return [_OPTIONS[name] for name in asked if not getattr(contract, name)]
 
     async def _open_route(self, choice: Choice, own_key: str | None) -> Route:
         """Give the route its key, and make the harness ready for it."""
@@ -213,8 +161,8 @@ class Preparer:
         self._config.require_harness(choice.harness.id)
         await self._harnesses.open(choice.harness)
         await choice.harness.negotiate()
-        if own_key is not None and not choice.harness.contract.credentials:
-            raise _cannot(choice.harness, _OPTIONS["credentials"])
+        if own_key is not None:
+            require_credentials(choice.harness)
         return route
 
     async def _build_prompt(
@@ -259,58 +207,6 @@ async def _tool_router(
     return ToolRouter(
         tools, agent, pipeline.call, reserved, pipeline.call_whole, pipeline.for_model
     )
-
-
-async def _with_files(
-    attempt: Attempt,
-    settings: TurnSettings,
-    thread: ThreadBinding,
-    attachments: Attachments,
-    cleanup: AsyncExitStack,
-) -> Attempt:
-    """The attempt with the files of its message, and those of the conversation so far."""
-    if not (thread.harness.contract.files and settings.spec.kind == "prompt"):
-        return attempt
-    new, earlier = (
-        settings.files,
-        (
-            await thread.transcript.earlier_files()
-            if hasattr(thread.transcript, "earlier_files")
-            else ()
-        ),
-    )
-    if not (new or earlier):
-        return attempt
-    from harness_host.turns._attached import open_attached
-
-    if continuation := attempt.continuation:  # The model has had the turn's message already.
-        new, earlier = (), tuple(dict.fromkeys((*new, *earlier)))
-    attached = await cleanup.enter_async_context(open_attached(new, earlier, attachments))
-    if continuation:
-        continuation = replace(continuation, prompt=_paragraphs(continuation.prompt, attached.note))
-    return replace(
-        attempt,
-        prompt=_paragraphs(attempt.prompt, attached.note),
-        continuation=continuation,
-        files=attached.unread,
-        readable=(*attempt.readable, attached.folder),
-    )
-
-
-def _cannot(harness: Harness, what: str) -> SelectionError:
-    return SelectionError(f"runtime {harness.id} cannot {what}, or pin another runtime")
-
-
-def _check_tool_name(name: str, harness: Harness) -> None:
-    if not _TOOL_NAME.fullmatch(name):
-        raise ConfigError(
-            f"a tool cannot be called {name!r}; use up to 64 letters, digits, _ and -, "
-            "and do not begin with mcp__"
-        )
-    if name in harness.contract.reserved_names:
-        raise ConfigError(
-            f"a native tool of runtime {harness.id} would shadow the tool {name}; rename it"
-        )
 
 
 def _paragraphs(*texts: str) -> str:

@@ -278,6 +278,8 @@ class Runner:
 
     def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
         id = f"{self._attempt_prefix}.{number}"
+        self._approvals.place = (settings.workspace, settings.access)
+        self._approvals.place = (settings.workspace, settings.access)
         context = TurnContext(
             turn_id=self.id,
             session=self.spec.session,
