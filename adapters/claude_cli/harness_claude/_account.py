@@ -1,5 +1,6 @@
 """Choosing the account of a route: the one in the config, or one that the user has set up."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -12,12 +13,17 @@ from harness_claude._user import UserSetup
 from harness_claude._variables import BASE_URL, HEADERS, KEY, OAUTH_TOKEN, TOKEN
 from harness_claude._wire import Json, SignIn
 from harness_protocol import Route
+from harness_protocol.errors import AuthError, SelectionError
 
 HELPERS = ("apiKeyHelper", "awsAuthRefresh", "awsCredentialExport", "gcpAuthRefresh")
 """The settings that are commands, which the CLI runs to get or renew a credential."""
 
-_ACCOUNT_SETTINGS = (*HELPERS, "forceLoginMethod", "forceLoginOrgUUID", "modelOverrides")
+ACCOUNT_SETTINGS = (*HELPERS, "forceLoginMethod", "forceLoginOrgUUID", "modelOverrides")
 _SERVERS = (BASE_URL, "ANTHROPIC_UNIX_SOCKET")
+_IS_A_LOGIN = re.compile(
+    rf"{KEY}|{TOKEN}|ANTHROPIC_(PROFILE|IDENTITY_TOKEN.*)|CLAUDE_CODE_(OAUTH_.*|USE_GATEWAY)"
+).fullmatch
+_CARRIES_A_KEY = re.compile(r"\s*(x-api-key|authorization)\s*:", re.IGNORECASE).match
 # The CLI sends nothing without a key, even to a server that wants none.
 _NO_KEY = "none"
 
@@ -75,6 +81,27 @@ def choose_account(route: Route, harness_env: Mapping[str, str], user: UserSetup
     return _users_account(route, harness_env, user)
 
 
+def without_logins(harness_env: Mapping[str, str]) -> dict[str, str]:
+    """The harness's `env` for a turn with its own key, which nothing may replace or accompany."""
+    if clouds := variables.chosen_clouds(harness_env):
+        raise SelectionError(
+            f"{clouds[0]} in the harness's env makes the Claude CLI use that cloud's account, and"
+            " not the key from credentials; remove one of the two"
+        )
+    env = {n: v for n, v in harness_env.items() if not _IS_A_LOGIN(n)}
+    if HEADERS in env:
+        env[HEADERS] = "\n".join(h for h in env[HEADERS].splitlines() if not _CARRIES_A_KEY(h))
+    return env
+
+
+def tenants_account(route: Route, harness_env: Mapping[str, str], user: UserSetup) -> Account:
+    """The account for a turn with its own key. `harness_env` must be `without_logins`."""
+    if not route.api_key:
+        raise AuthError("credentials gave an empty key; return a key, or None for the config's")
+    account = _configured_account(route, harness_env, user)
+    return replace(account, key_source="the key from credentials", notice=None)
+
+
 def _configured_account(route: Route, harness_env: Mapping[str, str], user: UserSetup) -> Account:
     """The account that the config gives. Of the user's credentials it gets at most their key."""
     if key := harness_env.get(KEY):
@@ -102,7 +129,7 @@ def _users_account(route: Route, harness_env: Mapping[str, str], user: UserSetup
     env = _of_account(seen) | variables.of_clouds(seen)
     if headers:
         env[HEADERS] = f"{env.get(HEADERS, '')}\n{headers}".strip()
-    settings = {key: user.settings[key] for key in _ACCOUNT_SETTINGS if key in user.settings}
+    settings = {key: user.settings[key] for key in ACCOUNT_SETTINGS if key in user.settings}
     keyed = Account(
         env={name: value for name, value in env.items() if not variables.is_of_login(name)},
         settings=settings,

@@ -36,7 +36,10 @@ def notices_at_start(connection: ClaudeConnection) -> list[str | None]:
             for rule in launch.settings.get("permissions", {}).get(kind, ())
             if rule not in accepted.get(kind, ())
         )
-    if "sandbox" in launch.settings and not connection.greeting.sandbox_enabled:
+    if (
+        launch.settings.get("sandbox", {}).get("enabled")
+        and not connection.greeting.sandbox_enabled
+    ):
         notices.append(
             f"commands run without the sandbox that {launch.settings_file} asks for, because the"
             " Claude CLI cannot start it; on Linux, install bubblewrap and socat"

@@ -1,7 +1,8 @@
 """One attempt as a turn of the CLI: started, watched and steered."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 
 import anyio
 from msgspec import Raw
@@ -9,12 +10,18 @@ from msgspec import Raw
 from harness_claude import _wire as wire
 from harness_claude._connection import ClaudeConnection
 from harness_claude._hidden import HiddenState
+from harness_claude._litter import tidying
 from harness_claude._model_calls import ModelCalls
 from harness_claude._permissions import Permissions
 from harness_claude._receipt import Receipt
 from harness_claude._translator import Translator
 from harness_protocol import Attempt, AttemptResult, Entry, HostLink, Media, prompt_with_history
 from harness_protocol.transport import Notices
+
+_PDF = "application/pdf"
+# The Messages API takes 32 MB in a request, and base64 adds a third. A PDF past this is only named.
+_MOST_PDF_BYTES = 20 << 20
+_STOP_SECONDS = 2
 
 
 class ClaudeAttempt:
@@ -48,10 +55,17 @@ class ClaudeAttempt:
 
         If the wait ends with a prompt still unanswered, this stops the turn and closes the child.
         """
-        hidden = HiddenState(connection.context, self.attempt.workspace, connection.folder.path)
+        launch, folder = connection.launch, connection.folder
+        hidden = HiddenState(connection.context, launch, folder.path)
         self.permissions = Permissions(
-            self.attempt, self.host, self.translator, hidden, connection.launch
+            self.attempt, self.host, self.translator, hidden, launch, folder
         )
+        self.translator.usage.baseline = connection.spent
+        visited = self.permissions.visited
+        async with tidying(launch.workspace, visited) if launch.sandbox else nullcontext():
+            return await self._run(connection, missed)
+
+    async def _run(self, connection: ClaudeConnection, missed: Sequence[Entry]) -> AttemptResult:
         self._connection = connection
         connection.listener, connection.revision = self, self.attempt.id
         try:
@@ -59,7 +73,8 @@ class ClaudeAttempt:
             if self._compacts:
                 self._compact(prompt_with_history("", missed))
             else:
-                self._prompt(prompt_with_history(self.attempt.prompt, missed), self.attempt.images)
+                media = (*self.attempt.images, *_documents(self.attempt.files))
+                self._prompt(prompt_with_history(self.attempt.prompt, missed), media)
                 self._first_prompt = tuple(self.translator.prompts)
             self.begun.set()
             await connection.wait_alive(self.done, lambda: self._probe(connection))
@@ -71,7 +86,7 @@ class ClaudeAttempt:
                     self.translator.stopping = connection.failure is None
                     await connection.stop(self.done)
             finally:
-                connection.listener = None
+                connection.listener, connection.spent = None, self.translator.usage.baseline
                 self.translator.close()
                 if self._model_calls is not None:
                     self._model_calls.close(self.translator)
@@ -96,10 +111,26 @@ class ClaudeAttempt:
         if self.translator.result is not None:
             self.done.set()
 
-    def _prompt(self, text: str, images: Sequence[Media] = ()) -> None:
+    async def meter(self) -> None:
+        """Before a model call, report the tokens of the earlier ones that were not streamed to us.
+
+        If that uses up the budget, hold the call back while the host stops the turn.
+        """
+        usage, limit = self.translator.usage, self.attempt.max_tokens
+        if not (self.translator.has_subagents or limit is not None):
+            return
+        if self._connection is not None and (baseline := usage.baseline) is not None:
+            totals = await self._connection.totals()
+            if totals and not self.done.is_set() and usage.meter(totals, baseline):
+                self.host.emit(usage.reading())
+        if limit is not None and (usage.reading().total_tokens or 0) > limit:
+            with anyio.move_on_after(_STOP_SECONDS):
+                await self.done.wait()
+
+    def _prompt(self, text: str, media: Sequence[Media] = ()) -> None:
         """Send a user message, in which the CLI expands no `/command` and no `@file`."""
-        content = [*map(_image, images), *([{"type": "text", "text": text}] if text else [])]
-        self._send_user(content if images else text, client_composed=True)
+        content = [*map(_block, media), *([{"type": "text", "text": text}] if text else [])]
+        self._send_user(content if media else text, client_composed=True)
 
     def _compact(self, missed: str) -> None:
         """Add what the thread missed, without asking the model. Then have it all summarised."""
@@ -127,6 +158,15 @@ class ClaudeAttempt:
             self.done.set()
 
 
-def _image(media: Media) -> wire.Json:
+def _documents(files: Sequence[Media]) -> Iterator[Media]:
+    """The files whose content goes into the prompt, which already names every file's path."""
+    room = _MOST_PDF_BYTES
+    for file in files:
+        if file.mime_type == _PDF and len(file.data) <= room:
+            room -= len(file.data)
+            yield file
+
+
+def _block(media: Media) -> wire.Json:
     source = {"type": "base64", "media_type": media.mime_type, "data": media.base64}
-    return {"type": "image", "source": source}
+    return {"type": "document" if media.mime_type == _PDF else "image", "source": source}

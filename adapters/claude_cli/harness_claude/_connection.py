@@ -6,13 +6,18 @@ from typing import Protocol
 
 import anyio
 import msgspec
-from msgspec import Raw
+from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from harness_claude import _wire as wire
-from harness_claude._folder import ThreadFolder
+from harness_claude._config import PLACE
+from harness_claude._folder import ThreadFolder, as_storage_error
 from harness_claude._launch import OWN_SETTINGS, Launch
 from harness_claude._permissions import Permissions
+from harness_claude._sandbox import cannot_start, check_applied
+from harness_claude._shell import carriers, shell_setup
+from harness_claude._skills import write_plugin
+from harness_claude._usage import total_of
 from harness_claude._user import bad_settings
 from harness_claude._variables import HEADERS, PIPED, chosen_clouds
 from harness_protocol import (
@@ -20,6 +25,7 @@ from harness_protocol import (
     HarnessSettings,
     HostError,
     HostLink,
+    TokenUsage,
     ToolCall,
     ToolResult,
     run_in_thread,
@@ -50,6 +56,7 @@ _LONGEST_INTERRUPT_SECONDS = NATIVE_STOP_SECONDS - 1
 # A hook may wait for a person. The host's own timeout bounds the turn.
 _HOOK = {"hookCallbackIds": ["gate"], "onFailure": "block", "timeout": 14 * 24 * 3600}
 _AFTER_GLOB = {"matcher": "Glob", "hookCallbackIds": ["glob"], "onFailure": "block"}
+_BEFORE_MODEL = {"hookCallbackIds": ["meter"]}
 # The CLI writes a larger result to a file, and shows the model only the path. It accepts no higher
 # limit than this.
 _TOOL_META = {"anthropic/maxResultSizeChars": 500_000}
@@ -70,6 +77,8 @@ class Listener(Protocol):
 
     def feed(self, kind: str, frame: Raw) -> None: ...
 
+    async def meter(self) -> None: ...
+
 
 class ClaudeConnection(Connection):
     """A running CLI. It holds one thread, and runs one attempt at a time.
@@ -77,7 +86,7 @@ class ClaudeConnection(Connection):
     `revision` is the id of the last attempt that it ran. `thread_is_lost` says that it failed to
     start because it could not resume its thread. `on_gone` is called once it has exited.
     `applied` is what it has made of its flags and settings, and `settings_error` says why it runs
-    without the user's.
+    without the user's. `spent` is the thread's usage as of its last result, if we know it.
     """
 
     dialect = wire.ControlDialect()
@@ -94,15 +103,17 @@ class ClaudeConnection(Connection):
         settings: HarnessSettings,
     ) -> None:
         env = launch.env | (folder.env if launch.account.users_home is None else {})
-        env["CLAUDE_ENV_FILE"] = str(folder.shell_setup)
+        env |= {"CLAUDE_ENV_FILE": str(folder.shell_setup)} | carriers(launch.shell_env)
         # For a cloud's gateway, the CLI takes a key only from its environment.
         secrets = [] if chosen_clouds(env) else list(filter(env.get, PIPED))
         piped = {PIPED[name]: env.pop(name) for name in secrets}
         # The user's settings can hold secrets, so they are kept off the command line.
-        given = folder.settings if launch.settings else msgspec.json.encode(OWN_SETTINGS).decode()
+        self._given = launch.all_settings(folder)
+        is_plain = self._given == OWN_SETTINGS
+        given = msgspec.json.encode(OWN_SETTINGS).decode() if is_plain else folder.settings
         super().__init__(
             "claude-cli",
-            [*command, *launch.arguments, f"--settings={given}", *thread_flags],
+            [*command, *launch.arguments(folder), f"--settings={given}", *thread_flags],
             context=context,
             settings=replace(settings, env=env),
             piped=piped,
@@ -115,6 +126,7 @@ class ClaudeConnection(Connection):
         self.greeting, self.applied = wire.Greeting(), wire.Settings()
         self.settings_error: ConfigError | None = None
         self.revision = ""
+        self.spent: TokenUsage | None = None
         self.thread_is_lost = False
         self.listener: Listener | None = None
         self.warnings = ChildWarnings(
@@ -131,9 +143,11 @@ class ClaudeConnection(Connection):
         self.check()  # It may have been closed while it waited for its start.
         launch, folder = self.launch, self.folder
         try:
-            folder.make(launch.env, launch.hidden)
-            if launch.settings:
-                folder.write_settings(launch.settings | OWN_SETTINGS)
+            folder.make(shell_setup(launch, folder.servers))
+            if self._given != OWN_SETTINGS:
+                folder.write_settings(self._given)
+            with as_storage_error(f"write {folder.plugin}"):
+                write_plugin(folder.plugin, launch.skills)
         except HostError as error:
             self.fail(error)
             raise
@@ -150,7 +164,13 @@ class ClaudeConnection(Connection):
 
     async def handshake(self) -> None:
         params = {
-            "hooks": {"PreToolUse": [_HOOK], "PostToolUse": [_AFTER_GLOB]},
+            "hooks": {
+                "PreToolUse": [_HOOK],
+                "PostToolUse": [_AFTER_GLOB],
+                "PostToolBatch": [_BEFORE_MODEL],
+            },
+            "appendSubagentSystemPrompt": self.launch.subagent_instructions,
+            "forwardSubagentText": True,  # Else we miss the calls of a subagent's own subagents.
             "appendSystemPrompt": self.launch.instructions,
             "systemPromptSnapshot": False,  # Else a resumed thread keeps its old instructions.
         }
@@ -165,14 +185,32 @@ class ClaudeConnection(Connection):
         self.applied = await request_at_start(self, "get_settings", {}, wire.Settings)
         for error in self.applied.errors:
             if error.file.endswith(self.folder.settings.name):
-                await self._on_bad_settings(f"{error.path}: {error.message}")
+                await self._on_bad_settings(error)
+        if self.launch.sandbox is not None:
+            if not greeting.sandbox_enabled:
+                raise cannot_start(
+                    "it says that its sandbox is off; upgrade it with `claude update`"
+                )
+            check_applied(self._given["sandbox"], self.applied.effective.get("sandbox", {}))
 
-    async def _on_bad_settings(self, why: str) -> None:
+    async def _on_bad_settings(self, error: wire.SettingsError) -> None:
         """The CLI has dropped the whole file that we gave it, with our own settings in it."""
-        self.settings_error = bad_settings(self.launch.settings_file, why)
-        if self.launch.needs_settings:
+        launch = self.launch
+        if error.path.partition(".")[0] in launch.config:
+            raise ConfigError(f"the Claude CLI refuses {PLACE}.{error.path}: {error.message}")
+        self.settings_error = bad_settings(launch.settings_file, f"{error.path}: {error.message}")
+        if launch.needs_settings or launch.sandbox is not None or launch.config:
             raise self.settings_error
-        await request_at_start(self, "apply_flag_settings", {"settings": OWN_SETTINGS}, object)
+        own = launch.own_settings(self.folder)
+        await request_at_start(self, "apply_flag_settings", {"settings": own}, object)
+
+    async def totals(self) -> TokenUsage | None:
+        """All that the thread has used so far. None if this release of the CLI cannot tell."""
+        with suppress(RpcError):
+            params = {"skip_behaviors": True}
+            spending = await self.request("get_usage", params, wire.Spending)
+            return total_of(spending.session.model_usage.values())
+        return None
 
     async def stop(self, ended: anyio.Event) -> None:
         """Interrupt the turn, so that the thread records it; then end the whole process tree.
@@ -201,11 +239,15 @@ class ClaudeConnection(Connection):
     def _on_refusal(self, result: wire.Result) -> None:
         """The CLI will not start: it cannot provide a sandbox, or cannot resume its thread."""
         said = "; ".join(result.errors)
-        if "sandbox" in (result.startup_failure_reason or ""):
-            self.fail(bad_settings(self.launch.settings_file, said))
-        else:
+        if "sandbox" not in (result.startup_failure_reason or ""):
             self.thread_is_lost = True
             self.fail(HandshakeError(f"{self.name} did not start: {said}"))
+        elif self.launch.sandbox is not None:
+            self.fail(cannot_start(said))
+        elif "sandbox" in self.launch.config:
+            self.fail(ConfigError(f"the Claude CLI refuses {PLACE}.sandbox: {said}"))
+        else:
+            self.fail(bad_settings(self.launch.settings_file, said))
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         match method:
@@ -216,6 +258,9 @@ class ClaudeConnection(Connection):
                 callback = decode(params, wire.HookCallback, what=method)
                 if callback.callback_id == "glob":
                     return self._running().permissions.after_glob(callback.input)
+                if callback.callback_id == "meter":
+                    await self._running().meter()
+                    return {}
                 return await self._running().permissions.before_tool(callback.input)
             case "can_use_tool":
                 request = decode(params, wire.ToolRequest, what=method)
@@ -237,7 +282,9 @@ class ClaudeConnection(Connection):
         return self.listener
 
     async def _call_tool(self, call: ToolCall) -> ToolResult:
-        return await self._running().host.call_tool(call)
+        running = self._running()
+        subagent = running.permissions.subagent_of(call.id) or UNSET
+        return await running.host.call_tool(replace(call, subagent=subagent))
 
 
 class VersionQuery(Connection):

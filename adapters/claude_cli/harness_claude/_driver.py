@@ -2,26 +2,37 @@
 
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
-from harness_claude._account import Account, choose_account, is_configured
+from harness_claude._account import (
+    Account,
+    choose_account,
+    is_configured,
+    tenants_account,
+    without_logins,
+)
 from harness_claude._applied import check_model, notice_of_thinking, notices_at_start
 from harness_claude._attempt import ClaudeAttempt
+from harness_claude._branch import copy_thread
 from harness_claude._connection import ClaudeConnection, VersionQuery, check_version
 from harness_claude._failures import explain, how_to_log_in, refused_variable
 from harness_claude._folder import ThreadFolder, erase_session
+from harness_claude._instructions import ProjectInstructions
 from harness_claude._launch import Launch, launch_for
+from harness_claude._options import launch_with_options
 from harness_claude._program import find_command, how_to_install
 from harness_claude._receipt import (
-    HAS_RECEIPT,
     Receipt,
+    binding_of,
+    has_receipt,
     lacks_messages,
     read_receipt,
     write_receipt,
 )
 from harness_claude._restrictions import Restrictions
+from harness_claude._sandbox import cannot_start, find_problem
 from harness_claude._user import read_user_setup
 from harness_claude._variables import chosen_clouds
 from harness_claude._wire import Greeting
@@ -30,12 +41,14 @@ from harness_protocol import (
     AttemptResult,
     AuthState,
     Binding,
+    Branch,
     Entry,
     HarnessContext,
     HarnessSettings,
     HostLink,
     Report,
     Route,
+    TokenUsage,
     run_in_thread,
 )
 from harness_protocol.errors import AuthError, ConfigError, HandshakeError, SelectionError
@@ -87,6 +100,7 @@ class Driver:
             program=program,
             auth=missing if greeting.account.is_missing else auth,
             models=tuple(dict.fromkeys(m.resolved_model or m.value for m in greeting.models)),
+            sandbox_problem=await find_problem(launch.env),
         )
 
     async def run(
@@ -94,11 +108,10 @@ class Driver:
     ) -> AttemptResult:
         running = self._running[attempt.id] = ClaudeAttempt(attempt, host, compacts=compact)
         try:
-            launch, restrictions = await self._launch(attempt.route)
-            restrictions.check(attempt.access)
-            for message in restrictions.notices(attempt.access):
-                host.emit(Notice(message))
-            launch = launch.for_attempt(attempt)
+            launch = await self._launch_for(attempt, host)
+            if attempt.branch is not None:
+                with suppress(_ThreadLostError):  # The attempt has the whole history too.
+                    return await self._branch(running, launch, attempt.branch)
             if attempt.binding is None:
                 return await self._run_new(running, launch, attempt.missed)
             try:
@@ -116,7 +129,7 @@ class Driver:
     async def reset(self, session: str, binding: Binding | None) -> None:
         for connection in self._children_of(session):
             await self._close(connection)
-        shared = binding.thread if binding and binding.data != HAS_RECEIPT else None
+        shared = binding.thread if binding and not has_receipt(binding) else None
         await run_in_thread(erase_session, self._context.state_dir, session, shared)
 
     async def _resume(
@@ -128,20 +141,41 @@ class Driver:
             is_current = (connection.launch, connection.revision, connection.failure) == current
             if not is_current or connection.origin.has_changed():
                 await self._close(connection)
-        if binding.data != HAS_RECEIPT:
+        if not has_receipt(binding):
             await run_in_thread(folder.take_from_shared_home)
         if (receipt := read_receipt(folder.receipt, binding)) is None:
             raise _ThreadLostError("its last turn may not have been saved")
+        return await self._run_saved(running, launch, folder, receipt, running.attempt.missed)
+
+    async def _branch(
+        self, running: ClaudeAttempt, launch: Launch, branch: Branch
+    ) -> AttemptResult:
+        old = self._folder(branch.session, branch.binding.thread)
+        new, tip = self._folder(running.attempt.session), branch.binding.data.get("point")
+        for connection in self._children_of(new.session):
+            await self._close(connection)
+        if not (tip and await run_in_thread(copy_thread, old, tip, new, launch.account.users_home)):
+            raise _ThreadLostError("it cannot be copied")
+        return await self._run_saved(running, launch, new, Receipt(messages=(tip,), tip=tip), ())
+
+    async def _run_saved(
+        self,
+        running: ClaudeAttempt,
+        launch: Launch,
+        folder: ThreadFolder,
+        receipt: Receipt,
+        missed: Sequence[Entry],
+    ) -> AttemptResult:
         flags = [f"--resume={folder.thread}"]
         if receipt.tip:
             flags.append(f"--resume-session-at={receipt.tip}")
         async with self._lease(folder, launch, flags) as connection:
             home = launch.account.users_home or folder.home
-            if not connection.revision and await run_in_thread(
-                lacks_messages, home, folder.thread, receipt
-            ):
-                raise _ThreadLostError("it lacks part of the conversation")
-            return await self._drive(connection, running, running.attempt.missed, receipt)
+            if not connection.revision:
+                if await run_in_thread(lacks_messages, home, folder.thread, receipt):
+                    raise _ThreadLostError("it lacks part of the conversation")
+                connection.spent = await connection.totals()
+            return await self._drive(connection, running, missed, receipt)
 
     async def _run_new(
         self, running: ClaudeAttempt, launch: Launch, history: Sequence[Entry]
@@ -153,6 +187,7 @@ class Driver:
         async with self._lease(folder, launch, flags) as connection:
             if session is None:
                 self._pool.retire(connection)
+            connection.spent = TokenUsage()
             return await self._drive(connection, running, history, Receipt())
 
     async def _drive(
@@ -173,7 +208,7 @@ class Driver:
         notices = [] if connection.revision else notices_at_start(connection)
         for message in filter(None, (*notices, notice_of_thinking(connection, attempt))):
             running.host.emit(Notice(message))
-        await running.host.bind(Binding(folder.thread, HAS_RECEIPT))
+        await running.host.bind(binding_of(folder.thread))
         connection.check()
         try:
             result = await running.run(connection, missed)
@@ -184,7 +219,7 @@ class Driver:
             if folder.session is not None and running.begun.is_set():
                 write_receipt(folder.receipt, running.receipt(earlier))
         if result.error is None:
-            return result
+            return replace(result, binding=binding_of(folder.thread, running.translator.tip))
         if result.error.kind == "auth":  # A new child looks for the credential anew.
             self._pool.retire(connection)
         account, notice = (
@@ -245,9 +280,27 @@ class Driver:
         async with self._lease(self._folder(None), launch, [_UNSAVED]) as connection:
             return connection.greeting
 
-    async def _launch(self, route: Route) -> tuple[Launch, Restrictions]:
+    async def _launch_for(self, attempt: Attempt, host: HostLink) -> Launch:
+        launch, restrictions = await self._launch(attempt.route, has_own_key=attempt.credentials)
+        restrictions.check(attempt.access)
+        if attempt.os_sandbox and (problem := await find_problem(launch.env)):
+            raise cannot_start(problem)
+        launch, notices = await run_in_thread(self._add_options, launch, attempt)
+        for message in (*restrictions.notices(attempt.access), *notices):
+            host.emit(Notice(message))
+        return launch
+
+    def _add_options(self, launch: Launch, attempt: Attempt) -> tuple[Launch, list[str]]:
+        """The launch for the attempt, with notices of instructions left out. This blocks."""
+        project = ProjectInstructions(attempt.workspace) if attempt.project_instructions else None
+        text, notices = (project.text, project.notices) if project else ("", [])
+        return launch_with_options(launch, attempt, text, self._context), notices
+
+    async def _launch(
+        self, route: Route, *, has_own_key: bool = False
+    ) -> tuple[Launch, Restrictions]:
         """How a child would start now. The user may have changed anything since the last turn."""
-        launches, restrictions = await run_in_thread(self._prepare, route)
+        launches, restrictions = await run_in_thread(self._prepare, route, has_own_key)
         launch, *fallback = launches
         if fallback:
             if self._probed is None or self._probed[0] != launch.account:
@@ -256,20 +309,24 @@ class Driver:
                 return fallback[0], restrictions
         return launch, restrictions
 
-    def _prepare(self, route: Route) -> tuple[list[Launch], Restrictions]:
+    def _prepare(self, route: Route, has_own_key: bool) -> tuple[list[Launch], Restrictions]:
         """The launch on the route's account, and one on its fallback if it has one. This blocks."""
-        env = self._settings.env
+        env, config = self._settings.env, self._settings.config
+        if has_own_key:
+            env = without_logins(env)
         user = read_user_setup(env)
-        needs_settings = not (route.base_url and is_configured(route, env, user))
+        needs_settings = not (route.base_url and (has_own_key or is_configured(route, env, user)))
         try:
             restrictions = Restrictions(user := user.with_settings())
         except ConfigError as error:
             if needs_settings:
                 raise
             restrictions = Restrictions(user := replace(user, settings={}, env={}), error)
-        account = choose_account(route, env, user)
+        account = (tenants_account if has_own_key else choose_account)(route, env, user)
         launches = [
-            replace(launch_for(each, user, restrictions, env), needs_settings=needs_settings)
+            replace(
+                launch_for(each, user, restrictions, env, config), needs_settings=needs_settings
+            )
             for each in filter(None, (account, account.fallback))
         ]
         return launches, restrictions

@@ -6,10 +6,9 @@ them. We point its home, its temporary files and its logs into one folder, and r
 
 import hashlib
 import os
-import shlex
 import shutil
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import msgspec
 from harness_claude._wire import Json
 from harness_protocol.errors import StorageError
 
-_CACHE_VARIABLE = "XDG_CACHE_HOME"
+CACHE_VARIABLE = "XDG_CACHE_HOME"
 
 
 class ThreadFolder:
@@ -31,6 +30,8 @@ class ThreadFolder:
         self.home = self.path / "home"
         self.receipt = self.path / "receipt.json"
         self.shell_setup = self.path / "shell.sh"
+        self.plugin = self.path / "skills"
+        self.servers = self.path / "network" / "servers"
         self._home_mark = self.home / ".made-by-host"  # The CLI makes a deleted home anew.
         # Beside the folder, because the agent may read what is in it.
         self.settings = self.path.with_suffix(".json")
@@ -41,39 +42,36 @@ class ThreadFolder:
         return {
             "CLAUDE_CONFIG_DIR": str(self.home),
             "CLAUDE_CODE_TMPDIR": str(self.path / "tmp"),
-            _CACHE_VARIABLE: str(self.path / "cache"),  # It logs the errors of host tools there.
+            CACHE_VARIABLE: str(self.path / "cache"),  # It logs the errors of host tools there.
         }
 
-    def make(self, shell_env: dict[str, str], hidden: Collection[str] = ()) -> None:
-        """Create the folder, with the script that the CLI runs before each command.
-
-        Commands must still see `shell_env`, and must not see the variables in `hidden`.
-        """
-        cache = shell_env.get(_CACHE_VARIABLE, os.environ.get(_CACHE_VARIABLE))
-        setup = f"unset {_CACHE_VARIABLE}\n"
-        if cache is not None:
-            setup = f"export {_CACHE_VARIABLE}={shlex.quote(cache)}\n"
-        setup += "".join(f"unset {name}\n" for name in sorted(hidden) if name.isidentifier())
-        if own_setup := shell_env.get("CLAUDE_ENV_FILE"):
-            setup += f". {shlex.quote(own_setup)}\n"
-        with _as_storage_error(f"create {self.path}"):
+    def make(self, shell_setup: str = "") -> None:
+        """Create the folder, with the script that the CLI runs before each command."""
+        with as_storage_error(f"create {self.path}"):
             for folder in (*reversed(self.home.parents[:6]), self.home):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
-            self.shell_setup.write_bytes(os.fsencode(setup))
+            self.shell_setup.write_bytes(os.fsencode(shell_setup))
             self._home_mark.touch()
+
+    def write_servers(self, lines: str) -> None:
+        """Replace the list of servers, which a command may be reading."""
+        with as_storage_error(f"write {self.servers}"):
+            self.servers.parent.mkdir(exist_ok=True)
+            (draft := self.servers.with_suffix(f".{uuid.uuid4().hex}")).write_text(lines)
+            draft.replace(self.servers)
 
     def is_intact(self) -> bool:
         return self.shell_setup.exists() and self._home_mark.exists()
 
     def write_settings(self, settings: Json) -> None:
-        with _as_storage_error(f"write {self.settings}"):
+        with as_storage_error(f"write {self.settings}"):
             self.settings.write_bytes(msgspec.json.encode(settings))
 
     def take_from_shared_home(self) -> None:
         """Move the thread here, if an earlier release left it in the home that all threads had."""
-        with _as_storage_error(f"move a thread to {self.path}"):
+        with as_storage_error(f"move a thread to {self.path}"):
             for path in _in_shared_home(self._state_dir, self.thread):
-                self.make({})
+                self.make()
                 project = self.home / "projects" / path.parent.name
                 project.mkdir(parents=True, exist_ok=True)
                 path.rename(project / path.name)
@@ -93,7 +91,7 @@ class ThreadFolder:
 def erase_session(state_dir: Path, session: str, shared_thread: str | None) -> None:
     """Remove every thread of a session, and one that is still in the shared home. This blocks."""
     folder = _threads_of(state_dir, session)
-    with _as_storage_error(f"erase {folder}"):
+    with as_storage_error(f"erase {folder}"):
         for path in (folder, *(_in_shared_home(state_dir, shared_thread) if shared_thread else ())):
             # Another process may be removing the same files, so go on until none is left.
             while _exists(path):
@@ -120,7 +118,7 @@ def _in_shared_home(state_dir: Path, thread: str) -> list[Path]:
 
 
 @contextmanager
-def _as_storage_error(action: str) -> Iterator[None]:
+def as_storage_error(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

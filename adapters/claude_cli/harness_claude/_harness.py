@@ -33,7 +33,19 @@ class ClaudeHarness(Harness):
         steering=True,
         images=True,
         compaction="summary",
-        unsupported=("request params", "subagents", "background commands", "skills"),
+        unsupported=("request params", "background commands"),
+        project_instructions=True,
+        os_sandbox=True,
+        network=True,
+        writable=True,
+        env=True,
+        skills=True,
+        files=True,
+        max_tokens=True,
+        max_tool_calls=True,
+        credentials=True,
+        config=True,
+        branch=True,
     )
 
     def __init__(self, settings: HarnessSettings) -> None:

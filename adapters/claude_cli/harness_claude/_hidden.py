@@ -9,6 +9,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from harness_claude._launch import Launch
 from harness_claude._tools import our_name, subject
 from harness_claude._wire import Json, ToolRequest
 from harness_protocol import HarnessContext
@@ -21,9 +22,9 @@ _SPECIAL_IN_GLOB = re.compile(r"[\s\ufeff,*?\[\]{}\\]+")
 class HiddenState:
     """Judges the paths of one attempt's calls. `own` is its thread's folder, which it may read."""
 
-    def __init__(self, context: HarnessContext, workspace: str, own: Path) -> None:
+    def __init__(self, context: HarnessContext, launch: Launch, own: Path) -> None:
         self._state, self._harnesses = context.host_state_dir, context.state_dir.parent
-        self._workspace, self._own = workspace, own
+        self._launch, self._workspace, self._own = launch, launch.workspace, own
 
     def forbids(self, request: ToolRequest) -> bool:
         """Whether the call names a file, or a folder to search, that is hidden."""
@@ -69,8 +70,13 @@ class HiddenState:
             return False
         if _way_down(self._harnesses, path) is not None:
             return not (reading and _way_down(self._own, path) is not None)
-        workspace_is_inside = bool(_way_down(self._state, self._workspace))
-        return not (workspace_is_inside and _way_down(self._workspace, path) is not None)
+        given = (
+            self._workspace,
+            *self._launch.writable,
+            *(self._launch.readable if reading else ()),
+        )
+        inside = (folder for folder in given if _way_down(self._state, folder))
+        return all(_way_down(folder, path) is None for folder in inside)
 
 
 def _way_down(folder: str | Path, path: str | Path) -> tuple[str, ...] | None:

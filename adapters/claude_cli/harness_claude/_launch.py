@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from harness_claude import _skills
 from harness_claude import _variables as variables
 from harness_claude._account import HELPERS, Account
-from harness_claude._restrictions import Restrictions
-from harness_claude._thinking import thinking_flags
-from harness_claude._tools import offered_tools
+from harness_claude._config import check_config, merged
+from harness_claude._folder import ThreadFolder
+from harness_claude._restrictions import Restrictions, path_in_rule
+from harness_claude._sandbox import Sandbox
 from harness_claude._user import UserSetup, paths_in, scripts_of
 from harness_claude._wire import Json
-from harness_protocol import Attempt, ToolSpec
-from harness_protocol.mcp_tools import SERVER_NAME
+from harness_protocol import ToolSpec
 from harness_protocol.transport import inherited_environment
 
 _FLAGS = (
@@ -31,7 +31,6 @@ _FLAGS = (
     "--strict-mcp-config",
 )
 OWN_SETTINGS = {"crossSessionInbound": "refuse"}
-_HOST_SERVER = f'{{"mcpServers":{{"{SERVER_NAME}":{{"type":"sdk","name":"{SERVER_NAME}"}}}}}}'
 _ENV = {
     "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
     "CLAUDE_CODE_DISABLE_AUTO_MEMORY": "1",  # It would carry one session's facts into another.
@@ -41,12 +40,13 @@ _ENV = {
     "CLAUDE_CODE_EAGER_FLUSH": "1",  # The thread is on disk before its turn is reported over.
     "CLAUDE_CODE_ENABLE_TASKS": "0",  # Brings back TodoWrite, which gives the whole plan.
     "CLAUDE_CODE_MAX_RETRIES": "2",
+    "CLAUDE_CODE_ENABLE_APPEND_SUBAGENT_PROMPT": "1",
+    "CLAUDE_CODE_SUBAGENT_MODEL_FORCE": "1",  # The model cannot choose another for a subagent.
     # Which of its tools the model sees, and how much of them, is the host's decision.
     "ENABLE_TOOL_SEARCH": "false",
     "CLAUDE_CODE_MAX_MCP_DESCRIPTION_LENGTH": "1000000",
     "MAX_MCP_OUTPUT_TOKENS": "1000000",
 }
-_BUDGET = "MAX_THINKING_TOKENS"
 _MANAGED_SETTINGS = (
     "/etc/claude-code/managed-settings.json",
     "/Library/Application Support/ClaudeCode/managed-settings.json",
@@ -61,8 +61,9 @@ _CLOUD_LOGINS = (
 class Launch(Struct, frozen=True, kw_only=True):
     """Everything that is fixed when a child starts. A turn that differs needs a new child.
 
-    `settings` are those that we pass on from the user's `settings_file`. `hidden` names the
-    variables of `env` that commands must not get. `files` are those that the child reads only once.
+    `settings` are those that we pass on from the user's `settings_file` and from the `config`.
+    `hidden` names the variables of `env` that commands must not get, and `shell_env` holds those
+    that only commands get. `files` are those that the child reads only once.
     `scripts` are the paths in the user's hooks and helpers, which run without approval.
     `needs_settings` is false if the route can do without settings that turn out to be unusable.
     `instructions` and `tools` are sent on stdin, since any local user can read a command line.
@@ -72,6 +73,7 @@ class Launch(Struct, frozen=True, kw_only=True):
     env: dict[str, str]
     hidden: frozenset[str]
     settings: Json
+    config: Json
     settings_file: Path
     files: tuple[str, ...]
     scripts: tuple[str, ...]
@@ -79,44 +81,53 @@ class Launch(Struct, frozen=True, kw_only=True):
     workspace: str = os.sep
     flags: tuple[str, ...] = ()
     instructions: str = ""
+    subagent_instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
+    skills: tuple[_skills.Skill, ...] = ()
+    readable: tuple[str, ...] = ()
+    writable: tuple[str, ...] = ()
+    shell_env: dict[str, str] = {}
+    sandbox: Sandbox | None = None
 
     def __repr__(self) -> str:
         return f"Launch({self.flags!r})"  # The other fields can hold secrets.
 
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        return (*_FLAGS, *self.flags)
+    def arguments(self, folder: ThreadFolder) -> tuple[str, ...]:
+        return (*_FLAGS, *self.flags, *([f"--plugin-dir={folder.plugin}"] if self.skills else []))
 
     @property
     def restricts_tools(self) -> bool:
         return bool(self.settings.keys() & {"permissions", "sandbox", "hooks"})
 
-    def for_attempt(self, attempt: Attempt) -> "Launch":
-        flags = (
-            f"--model={attempt.route.model}",
-            f"--tools={','.join(offered_tools(attempt.denied_tools))}",
-            "--thinking-display=summarized",
-            *thinking_flags(attempt.thinking),
-            *([f"--mcp-config={_HOST_SERVER}"] if attempt.tools else []),
-        )
-        # This one would overrule the turn's level.
-        env = {n: v for n, v in self.env.items() if not (attempt.thinking and n == _BUDGET)}
-        return replace(
-            self,
-            env=env,
-            workspace=attempt.workspace,
-            flags=flags,
-            instructions=attempt.instructions,
-            tools=attempt.tools,
-        )
+    def own_settings(self, folder: ThreadFolder) -> Json:
+        """The settings that the host makes for a child with that folder."""
+        settings: Json = OWN_SETTINGS | (_skills.SETTINGS if self.skills else {})
+        plugin = [str(folder.plugin)] if self.skills else []
+        # Unlike `--add-dir`, a rule neither makes a folder writable nor loads anything from it.
+        if rules := [f"Read(/{path_in_rule(path)}/**)" for path in (*self.readable, *plugin)]:
+            settings["permissions"] = {"allow": rules}
+        if self.sandbox is not None:
+            snapshots = (self.account.users_home or folder.home) / "shell-snapshots"
+            settings["sandbox"] = self.sandbox.settings([snapshots, folder.servers.parent, *plugin])
+        elif self.writable and "sandbox" in self.settings:
+            settings["sandbox"] = {"filesystem": {"allowWrite": list(self.writable)}}
+        return settings
+
+    def all_settings(self, folder: ThreadFolder) -> Json:
+        theirs = {k: v for k, v in self.settings.items() if not (self.sandbox and k == "sandbox")}
+        return merged(theirs, self.own_settings(folder))
 
 
 def launch_for(
-    account: Account, user: UserSetup, restrictions: Restrictions, harness_env: Mapping[str, str]
+    account: Account,
+    user: UserSetup,
+    restrictions: Restrictions,
+    harness_env: Mapping[str, str],
+    config: Json,
 ) -> Launch:
     """The launch of a child that has no turn to run yet. This blocks."""
-    settings = account.settings | restrictions.settings
+    check_config(config, _ENV)
+    settings = merged(account.settings | restrictions.settings, config)
     helpers = [str(settings[key]) for key in (*HELPERS, "proxyAuthHelper") if key in settings]
     commands = [*helpers, *restrictions.commands]
     exported = user.needed_by(commands)
@@ -130,7 +141,7 @@ def launch_for(
     }
     # In the environment, this would also change where we look for the CLI.
     if (path := from_file.pop("PATH", None)) and "PATH" not in harness_env:
-        settings["env"] = {"PATH": path}
+        settings["env"] = {"PATH": path} | settings.get("env", {})
     inherited = inherited_environment()
     env = inherited | exported | from_file | _ENV | dict(harness_env) | account.env
     if account.users_home and (user.exported | dict(harness_env)).get(variables.CONFIG_DIR):
@@ -146,6 +157,7 @@ def launch_for(
         env=env,
         hidden=frozenset(hidden & env.keys()),
         settings=settings,
+        config=config,
         settings_file=user.file,
         files=tuple(files),
         scripts=tuple(path for command in commands for path in paths_in(command)),

@@ -9,7 +9,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from harness_claude._failures import classify
-from harness_claude._translator import Translator, token_usage
+from harness_claude._translator import Translator
+from harness_claude._usage import token_usage
 from harness_claude._wire import Tokens
 from harness_protocol import ErrorInfo, events
 

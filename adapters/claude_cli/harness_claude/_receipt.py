@@ -12,9 +12,6 @@ from msgspec import Struct
 
 from harness_protocol import Binding
 
-HAS_RECEIPT = {"receipt": True}
-"""A binding's data. A binding of an earlier release has a `tip` instead, or nothing."""
-
 
 class Receipt(Struct, frozen=True, kw_only=True):
     """What the attempt with the id `revision` added to a thread.
@@ -29,14 +26,24 @@ class Receipt(Struct, frozen=True, kw_only=True):
     whole: bool = True
 
 
-class _Row(Struct, rename="camel", gc=False):
+class Row(Struct, rename="camel", gc=False):
     """A line of a thread's file. Those that are messages have an id, and name the one before."""
 
     uuid: str | None = None
     parent_uuid: str | None = None
 
 
-_decode_row = msgspec.json.Decoder(_Row).decode
+_decode_row = msgspec.json.Decoder(Row).decode
+
+
+def binding_of(thread: str, tip: str | None = None) -> Binding:
+    """`tip` is the last message of a turn that has ended, from which a branch can go on."""
+    return Binding(thread, {"receipt": True, **({"point": tip} if tip else {})})
+
+
+def has_receipt(binding: Binding) -> bool:
+    """A binding of an earlier release has a `tip` instead, or nothing."""
+    return "receipt" in binding.data
 
 
 def write_receipt(path: Path, receipt: Receipt) -> None:
@@ -46,7 +53,7 @@ def write_receipt(path: Path, receipt: Receipt) -> None:
 
 def read_receipt(path: Path, binding: Binding) -> Receipt | None:
     """The receipt of the binding's last attempt. None if it left none, as when its host died."""
-    if binding.data != HAS_RECEIPT:
+    if not has_receipt(binding):
         tip = binding.data.get("tip")
         return Receipt(messages=(tip,) if tip else (), tip=tip)
     try:
@@ -78,14 +85,14 @@ def lacks_messages(home: Path, thread: str, receipt: Receipt) -> bool:
 
 def _read_parents(file: Path) -> dict[str, str | None]:
     with file.open("rb") as lines:
-        rows = (_read_row(line) for line in lines if line.strip())
+        rows = (read_row(line) for line in lines if line.strip())
         return {row.uuid: row.parent_uuid for row in rows if row.uuid}
 
 
-def _read_row(line: bytes) -> _Row:
+def read_row(line: bytes) -> Row:
     try:
         return _decode_row(line)
     except msgspec.DecodeError:
         import json  # Unlike msgspec, it takes the lone surrogates that JavaScript writes.
 
-        return msgspec.convert(json.loads(line), _Row)
+        return msgspec.convert(json.loads(line), Row)

@@ -48,8 +48,13 @@ class _Filesystem(Struct, rename="camel"):
     deny_read: list[str] = []
 
 
+class _Network(Struct, rename="camel"):
+    allowed_domains: list[str] = []
+
+
 class _Sandbox(Struct):
     enabled: bool = False
+    network: _Network = msgspec.field(default_factory=_Network)
     filesystem: _Filesystem = msgspec.field(default_factory=_Filesystem)
     credentials: _Credentials = msgspec.field(default_factory=_Credentials)
 
@@ -124,7 +129,7 @@ class Restrictions:
         given = self._user.settings.get("permissions", {})
         kept = {key: value for key, value in given.items() if key not in _GRANTS and value}
         # In a rule, `/path` starts at the folder of its settings file, and `//path` at the root.
-        home = re.sub(r"[][*?\\()]", r"\\\g<0>", str(self._user.home))
+        home = path_in_rule(self._user.home)
         for key in kept.keys() & {"deny", "ask"}:
             kept[key] = [
                 f"{start[1]}(/{home}/{rule[start.end() :]}"
@@ -161,6 +166,11 @@ class Restrictions:
                     else:
                         self._hooks_left_out.append(f"{event} ({hook.type})")
         return {"PreToolUse": matchers} if matchers else {}
+
+
+def path_in_rule(path: str | Path) -> str:
+    """The path as a pattern of a permission rule that matches nothing else."""
+    return re.sub(r"[][*?\\()]", r"\\\g<0>", str(path))
 
 
 def _from_home(home: Path, path: str) -> str:

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Literal
 
 from harness_claude._wire import Json, ToolRequest
-from harness_protocol import Access, Approval
+from harness_protocol import Approval, Attempt
 from harness_protocol.mcp_tools import SERVER_NAME
 
 PLAN_TOOL = "TodoWrite"
 QUESTION_TOOL = "AskUserQuestion"
+SUBAGENT_TOOL = "Agent"
+SKILL_TOOL = "Skill"
 _HOST_PREFIX = f"mcp__{SERVER_NAME}__"
 _LARGEST_DIFFED_FILE = 1 << 20
 
-# Each tool's name among `NATIVE_TOOLS`, and the argument that says what it acts on.
+# Each tool's name in the tool policy, and the argument that says what it acts on.
 _NATIVE = {
     "Bash": ("exec", "command"),
     "Edit": ("apply_patch", "file_path"),
@@ -26,11 +28,14 @@ _NATIVE = {
     "Grep": ("read", "pattern"),
     "WebSearch": ("web_search", "query"),
     "WebFetch": ("web_search", "url"),
+    SUBAGENT_TOOL: ("spawn_agent", "description"),
+    SKILL_TOOL: ("skill", "skill"),
 }
 
 
-def offered_tools(denied: Collection[str]) -> list[str]:
-    return [PLAN_TOOL, QUESTION_TOOL, *(tool for tool in _NATIVE if our_name(tool) not in denied)]
+def offered_tools(denied: Collection[str], *, has_skills: bool) -> list[str]:
+    native = (tool for tool in _NATIVE if has_skills or tool != SKILL_TOOL)
+    return [PLAN_TOOL, QUESTION_TOOL, *(tool for tool in native if our_name(tool) not in denied)]
 
 
 def is_native(tool: str) -> bool:
@@ -39,6 +44,7 @@ def is_native(tool: str) -> bool:
 
 
 def our_name(tool: str) -> str:
+    tool = SUBAGENT_TOOL if tool == "Task" else tool  # The CLI still takes the tool's old name.
     return _NATIVE[tool][0] if tool in _NATIVE else tool
 
 
@@ -47,28 +53,28 @@ def subject(tool: str, arguments: Json) -> str:
     return str(arguments.get(_NATIVE[tool][1], "")) if tool in _NATIVE else ""
 
 
-def permission(
-    tool: str, arguments: Json, access: Access, workspace: str
-) -> Literal["allow", "ask"] | None:
+def permission(tool: str, arguments: Json, attempt: Attempt) -> Literal["allow", "ask"] | None:
     """Whether a native call needs consent. None leaves it to the CLI.
 
     The CLI lets a call through only if it does no more than read inside the workspace. Even after
     `allow` it asks about files that can run code, such as git's hooks.
     """
     name = our_name(tool)
-    if access == "full":
+    if attempt.access == "full" or (name == "exec" and attempt.os_sandbox):
+        return "allow"
+    if tool in (SUBAGENT_TOOL, SKILL_TOOL):  # Whatever they lead to is a call of its own.
         return "allow"
     if name in ("exec", "read"):
         return None
-    if name == "apply_patch" and access == "workspace-write":
-        return "allow" if _is_inside(subject(tool, arguments), workspace) else "ask"
+    if name == "apply_patch" and attempt.access == "workspace-write":
+        path, folders = subject(tool, arguments), (attempt.workspace, *attempt.writable)
+        return "allow" if any(_is_inside(path, folder) for folder in folders) else "ask"
     return "ask"
 
 
-def _is_inside(path: str, workspace: str) -> bool:
-    return os.path.isabs(path) and Path(os.path.realpath(path)).is_relative_to(
-        os.path.realpath(workspace)
-    )
+def _is_inside(path: str, folder: str) -> bool:
+    real = Path(os.path.realpath(path))
+    return os.path.isabs(path) and real.is_relative_to(os.path.realpath(folder))
 
 
 def describe(request: ToolRequest) -> Approval:

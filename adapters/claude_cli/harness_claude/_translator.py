@@ -10,9 +10,9 @@ from msgspec import Raw
 
 from harness_claude import _wire as wire
 from harness_claude._failures import classify
-from harness_claude._tools import PLAN_TOOL, is_native, our_name, subject
-from harness_claude._wire import Result, Tokens
-from harness_protocol import AttemptResult, HostError, PlanStep, TokenUsage, ToolStatus, events
+from harness_claude._tools import PLAN_TOOL, SUBAGENT_TOOL, is_native, our_name, subject
+from harness_claude._usage import UsageCounter
+from harness_protocol import AttemptResult, HostError, PlanStep, ToolStatus, events
 from harness_protocol.transport import decode
 
 # For all the retries of one request, so that a limit is reported within 10 s.
@@ -21,6 +21,7 @@ LONGEST_RETRY_WAIT_SECONDS = 8
 _QUIET_FRAMES = frozenset(
     {"command_lifecycle", "keep_alive", "tool_progress"}
     | {"system/init", "system/session_state_changed", "system/thinking_tokens"}
+    | {f"system/task_{step}" for step in ("started", "progress", "updated", "notification")}
 )
 _KNOWN_BLOCKS = frozenset({"text", "thinking", "redacted_thinking", "tool_use"})
 _EXIT_CODE = re.compile(r"Exit code (\d{1,3})\b")
@@ -56,10 +57,10 @@ class Translator:
         """The ids of the user messages that are sent and not yet answered."""
         self.tip: str | None = None
         self.messages: list[str] = []
-        self.stopping = False
+        self.stopping = self.has_subagents = False
         self._emit, self._model, self._denied_names = emit, model, denied
         self._rerouted: str | None = None
-        self._usage_counter = _UsageCounter()
+        self.usage = UsageCounter()
         self._seen: set[str] = set()
         self._last_event = ""
         self._message_id = ""
@@ -88,8 +89,21 @@ class Translator:
             return
         shape, handle = _HANDLERS[kind]
         decoded = decode(frame, shape, what=f"the frame {kind!r}")
-        if decoded.parent_tool_use_id is None and not self._is_repeat(decoded):
-            handle(self, decoded)
+        if not self._is_repeat(decoded):
+            (Translator._on_subagent if decoded.parent_tool_use_id else handle)(self, decoded)
+
+    def start_tool(self, id: str, tool: str, input: object, subagent: str | None = None) -> None:
+        """Report a native call, unless it is known already."""
+        if id in self._open_tools or id in self._finished or self.result is not None:
+            return
+        name, arguments = our_name(tool), input if isinstance(input, dict) else {}
+        self._open_tools[id] = name
+        if name in self._denied_names:
+            self.decided(id, allowed=False)
+        self.has_subagents |= name == our_name(SUBAGENT_TOOL)
+        self._emit(
+            events.ToolStarted(id, name, arguments, subject(tool, arguments), True, subagent)
+        )
 
     def decided(self, tool_use_id: str, *, allowed: bool) -> None:
         """Note our answer about a native call."""
@@ -149,10 +163,10 @@ class Translator:
             self._finish_compaction()
             self._discard_open_text()
             self._message_id, self._streamed_thought, self.tip = event.message.id, False, None
-            self._usage_counter.count(self._message_id, event.message.usage or wire.Tokens())
+            self.usage.count(self._message_id, event.message.usage or wire.Tokens())
         elif event.type == "message_delta" and event.usage:
-            self._usage_counter.count(self._message_id, event.usage)
-            self._emit(self._usage_counter.reading())
+            self.usage.count(self._message_id, event.usage)
+            self._emit(self.usage.reading())
 
     def _discard_open_text(self) -> None:
         if self._open_text is not None:
@@ -204,24 +218,28 @@ class Translator:
                 todos = msgspec.convert(block.input, wire.Todos).todos
                 self._emit(events.PlanUpdated(tuple(PlanStep(t.content, t.status) for t in todos)))
         elif block.type == "tool_use" and is_native(block.name):
-            self._start_tool(block)
+            self.start_tool(block.id, block.name, block.input)
         elif block.type not in _KNOWN_BLOCKS:
             self._emit(events.Native(f"assistant/{block.type}", msgspec.to_builtins(block)))
 
-    def _start_tool(self, block: wire.Block) -> None:
-        if block.id in self._open_tools or block.id in self._finished:
-            return
-        name, arguments = our_name(block.name), block.input if isinstance(block.input, dict) else {}
-        self._open_tools[block.id] = name
-        if name in self._denied_names:
-            self.decided(block.id, allowed=False)
-        self._emit(events.ToolStarted(block.id, name, arguments, subject(block.name, arguments)))
+    def _on_subagent(self, frame: wire.Frame) -> None:
+        """Show only a subagent's calls. What it says is the result of the call that runs it."""
+        if isinstance(frame, wire.User):
+            self._on_results(frame)
+        elif isinstance(frame, wire.Assistant):
+            subagent = frame.agent_id or frame.parent_tool_use_id
+            for block in wire.blocks(frame.message.content):
+                if block.type == "tool_use" and is_native(block.name):
+                    self.start_tool(block.id, block.name, block.input, subagent)
 
     def _on_user(self, frame: wire.User) -> None:
         self.tip = None
         self.messages.append(frame.uuid)
         if frame.is_synthetic:
             self._finish_compaction(wire.text_of(frame.message.content))
+        self._on_results(frame)
+
+    def _on_results(self, frame: wire.User) -> None:
         for call in frame.tool_result_meta:  # A rule or a hook of the user's may overrule our yes.
             is_rejected = call.permission_decision.get("decision") == "reject"
             if is_rejected and not self.stopping and call.id not in self._undecided:
@@ -290,8 +308,8 @@ class Translator:
         if not answered and (frame.user_message_uuids or frame.origin):
             return
         self.prompts -= answered or set(self.prompts)
-        self._usage_counter.settle(frame)
-        self._emit(self._usage_counter.reading())
+        self.usage.settle(frame)
+        self._emit(self.usage.reading())
         if frame.is_error:
             said = _ADVICE.sub("", frame.result or "; ".join(frame.errors) or "the turn failed")
             self._end(classify(said, self._codes | {frame.terminal_reason}, frame.api_error_status))
@@ -321,41 +339,3 @@ _HANDLERS: dict[str, tuple[type[wire.Frame], Callable[[Translator, Any], None]]]
     "rate_limit_event": (wire.RateLimitEvent, Translator._on_rate_limit),
     "result": (wire.Result, Translator._on_result),
 }
-
-
-class _UsageCounter:
-    """Counts an attempt's tokens as each reply streams, until a result gives the exact total."""
-
-    def __init__(self) -> None:
-        self._settled = TokenUsage()
-        self._replies: dict[str, Tokens] = {}
-
-    def count(self, message_id: str, tokens: Tokens) -> None:
-        """Take the newest counts of a reply. Those that are left out stand as they were."""
-        given = {k: v for k, v in msgspec.structs.asdict(tokens).items() if v is not None}
-        known = self._replies.get(message_id, tokens)
-        self._replies[message_id] = msgspec.structs.replace(known, **given)
-
-    def settle(self, result: Result) -> None:
-        models = result.model_usage_since_last_result.values()
-        for tokens in models or [result.usage or Tokens()]:
-            self._settled = self._settled.plus(token_usage(tokens))
-        for model in models:  # The result's own `total_cost_usd` is that of the whole thread.
-            if model.cost_usd and model.cost_basis != "unknown":
-                self._settled = self._settled.plus(TokenUsage(cost_usd=model.cost_usd))
-        self._replies.clear()
-
-    def reading(self) -> events.Usage:
-        total = self._settled
-        for tokens in self._replies.values():
-            total = total.plus(token_usage(tokens))
-        return events.Usage(*msgspec.structs.astuple(total))
-
-
-def token_usage(tokens: Tokens) -> TokenUsage:
-    cached = tokens.cache_read_input_tokens
-    read = (tokens.input_tokens or 0) + (cached or 0) + (tokens.cache_creation_input_tokens or 0)
-    written = tokens.output_tokens or 0
-    if not (read or written):  # The CLI gives zeros for what it was never told.
-        return TokenUsage()
-    return TokenUsage(read, written, cached, tokens.thinking_tokens or None, read + written)

@@ -18,6 +18,9 @@ PIPED = {
 ALWAYS_HIDDEN = frozenset({*PIPED, TOKEN, HEADERS, "CLAUDE_CODE_CLIENT_KEY_PASSPHRASE"})
 """The secrets that commands do not get even if the harness's `env` sets them."""
 
+AUTHORITIES = ("NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "AWS_CA_BUNDLE")
+"""The variables that name public certificates, which commands need too."""
+
 CERTIFICATES = (
     "NODE_EXTRA_CA_CERTS",
     "SSL_CERT_FILE",

@@ -119,9 +119,10 @@ class Settings(Struct):
 
 
 class ToolRequest(Struct):
-    """A `can_use_tool` request, or the input of a hook."""
+    """A `can_use_tool` request, or the input of a hook. A subagent's has an `agent_id`."""
 
-    tool_name: str
+    tool_name: str = ""
+    agent_id: str | None = None
     tool_use_id: str = ""
     input: Json = {}
     tool_input: Json = {}
@@ -170,6 +171,16 @@ class ModelTokens(Tokens, rename="camel"):
     cache_read_input_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     thinking_tokens: int | None = None
+
+
+class ThreadTotals(Struct):
+    model_usage: dict[str, ModelTokens] = {}
+
+
+class Spending(Struct):
+    """The reply to `get_usage`. It counts a model call as soon as that has ended."""
+
+    session: ThreadTotals = msgspec.field(default_factory=ThreadTotals)
 
 
 class Block(Struct, omit_defaults=True):
@@ -221,6 +232,7 @@ class Frame(Struct, kw_only=True):
 
     uuid: str = ""
     parent_tool_use_id: str | None = None
+    agent_id: str | None = None
 
 
 class StreamEvent(Frame):
@@ -285,6 +297,7 @@ class Result(Frame):
     api_error_status: int | None = None
     usage: Tokens | None = None
     model_usage_since_last_result: dict[str, ModelTokens] = {}
+    model_usage: dict[str, ModelTokens] = field(default={}, name="modelUsage")
     user_message_uuids: list[str] = []
     origin: Any = None
     startup_failure_reason: str | None = None

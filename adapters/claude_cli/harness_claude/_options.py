@@ -1,0 +1,103 @@
+"""The launch for one attempt: its model, its tools, and what its options ask of the CLI."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from harness_claude import _sandbox, _skills
+from harness_claude import _variables as variables
+from harness_claude._config import check_config_for
+from harness_claude._launch import Launch
+from harness_claude._thinking import thinking_flags
+from harness_claude._tools import offered_tools
+from harness_protocol import Attempt, HarnessContext
+from harness_protocol.errors import SelectionError
+from harness_protocol.mcp_tools import SERVER_NAME
+
+_HOST_SERVER = f'{{"mcpServers":{{"{SERVER_NAME}":{{"type":"sdk","name":"{SERVER_NAME}"}}}}}}'
+_BUDGET = "MAX_THINKING_TOKENS"
+_SUBAGENT_MODEL = "CLAUDE_CODE_SUBAGENT_MODEL"
+_OTHER_LOGINS = (
+    *(".claude", ".claude.json", ".config/anthropic", ".codex/auth.json", ".codex/config.toml"),
+    *(".config/harness-host/config.json5", ".local/share/opencode/auth.json"),
+)
+
+
+def launch_with_options(
+    launch: Launch, attempt: Attempt, project_instructions: str, context: HarnessContext
+) -> Launch:
+    """Raises `SelectionError` or `ConfigError` for an option that cannot hold. This blocks."""
+    check_config_for(attempt, launch.config)
+    theirs = launch.settings.get("sandbox", {})
+    _sandbox.check_network(attempt, theirs)
+    skills = _skills.read_skills(attempt.skills)
+    readable = tuple(dict.fromkeys((*attempt.readable, *(skill.folder for skill in skills))))
+    _check_outside_threads((*attempt.writable, *readable), context)
+    # A subagent runs on the turn's model, which may be the only one that the route serves.
+    env = {_SUBAGENT_MODEL: attempt.route.model} | launch.env | (_skills.ENV if skills else {})
+    if attempt.thinking:
+        env.pop(_BUDGET, None)  # It would overrule the turn's level.
+    sandbox = None
+    if attempt.os_sandbox:
+        _check_outside_threads((attempt.workspace,), context)
+        env |= _sandbox.ENV
+        sandbox = _sandbox.plan_sandbox(
+            attempt,
+            theirs,
+            readable=readable,
+            hidden=_secret_paths(launch, context),
+            guarded=launch.scripts,
+            variables=launch.hidden,
+        )
+    shared = _joined(project_instructions, _skills.describe_skills(skills))
+    return replace(
+        launch,
+        env=env,
+        workspace=attempt.workspace,
+        flags=_flags(attempt, has_skills=bool(skills)),
+        instructions=_joined(shared, attempt.instructions),
+        subagent_instructions=shared,
+        tools=attempt.tools,
+        skills=skills,
+        readable=readable,
+        writable=attempt.writable,
+        shell_env=attempt.env,
+        sandbox=sandbox,
+    )
+
+
+def _flags(attempt: Attempt, *, has_skills: bool) -> tuple[str, ...]:
+    return (
+        f"--model={attempt.route.model}",
+        f"--tools={','.join(offered_tools(attempt.denied_tools, has_skills=has_skills))}",
+        "--thinking-display=summarized",
+        *thinking_flags(attempt.thinking),
+        *([f"--mcp-config={_HOST_SERVER}"] if attempt.tools else []),
+    )
+
+
+def _joined(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def _check_outside_threads(folders: tuple[str, ...], context: HarnessContext) -> None:
+    threads = os.path.realpath(context.state_dir)
+    for folder in folders:
+        if Path(os.path.realpath(folder)).is_relative_to(threads):
+            raise SelectionError(
+                f"{folder} holds the threads of other sessions; use another folder"
+            )
+
+
+def _secret_paths(launch: Launch, context: HarnessContext) -> Iterator[str | Path]:
+    """The host's state, and every file that we know may hold a key."""
+    state = context.host_state_dir or context.state_dir
+    yield from (state, context.state_dir, *context.private_files)
+    yield from (entry for entry in state.glob("*") if entry.is_symlink())
+    home = launch.settings_file.parent
+    yield from (home, home / ".credentials.json", home / ".claude.json", launch.settings_file)
+    yield from (Path(launch.env.get("HOME") or Path.home(), name) for name in _OTHER_LOGINS)
+    public = set(map(launch.env.get, variables.AUTHORITIES))
+    yield from (file for file in launch.files if file not in public)
