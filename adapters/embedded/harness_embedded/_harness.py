@@ -73,8 +73,8 @@ class EmbeddedHarness(Harness):
     async def negotiate(self) -> None:
         if self._has_native_config:
             raise SelectionError(
-                "runtime embedded has no program to pass harnesses.embedded.config to; put a "
-                "request's fields in models.providers.<id>.params, and the loop's limits in "
+                "runtime embedded cannot take harnesses.embedded.config, since it has no program; "
+                "put a request's fields in models.providers.<id>.params, and the loop's limits in "
                 "plugins.entries.embedded.config"
             )
 
