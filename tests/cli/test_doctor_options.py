@@ -49,6 +49,12 @@ def test_a_sandbox_that_starts_passes(embedded):
     assert "a sandbox can start" in found["ok"]
 
 
+def test_a_network_that_is_off_without_a_sandbox_is_a_warning(embedded):
+    [warning] = examine(embedded, network=False)[1]["warning"]
+    assert "set osSandbox" in warning
+    assert examine(embedded, network=False, osSandbox=True)[1]["warning"] == []
+
+
 def test_every_missing_folder_and_lacking_option_is_named_at_once(home):
     folders = {"writable": ["./gone", "./lost"], "skills": ["./absent", str(home)]}
     code, found = examine(

@@ -110,7 +110,9 @@ class ChatCommands:
         if result is None:
             print_note("That turn has not ended yet.")
         elif result.diff is None:
-            print_note("That turn has no diff. Only a turn in a git workspace has one.")
+            print_note(
+                "That turn has no diff. It ran in no git workspace, or in a deleted session."
+            )
         elif not result.diff:
             print_note("That turn changed no files.")
         elif sys.stdout.isatty():

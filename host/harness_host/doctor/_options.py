@@ -25,6 +25,10 @@ def check_sandbox(subject: str, features: Features, info: HarnessInfo) -> Iterat
     """The runtime is the judge here, since each needs other programs for its sandbox."""
     if features.os_sandbox and info.sandbox_problem:
         yield Finding("sandbox", subject, "error", f"osSandbox is set, but {info.sandbox_problem}")
+    elif features.network is False and not features.os_sandbox:
+        # The contract does not say whether a runtime has a sandbox without being asked for one.
+        risk = "network is false, which a runtime refuses unless its commands run in a sandbox"
+        yield Finding("sandbox", subject, "warning", f"{risk}; set osSandbox to be sure of one")
 
 
 def check_folders(subject: str, agent: Agent) -> Iterator[Finding]:
