@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 
 import harness_protocol
-from harness_embedded._private import is_among, is_host_state, key_files, real_path
+from harness_embedded._private import is_among, is_host_state, real_path
 from harness_protocol import Attempt, HarnessContext, find_skills
+from harness_protocol.transport import key_files
 
 # In the host's process, this holds the host's environment and memory.
 _PROCESSES = Path("/proc")

@@ -1,4 +1,4 @@
-"""The files that an agent must not read: the host's state, and those that hold keys.
+"""Telling whether a path leads to the host's state, or to another file that is private.
 
 The state holds every session's conversation. Worse, the file tools run in the host's process, and
 closing any descriptor of a file drops all of that process's POSIX locks on it, which SQLite needs.
@@ -9,41 +9,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_SQLITE_SUFFIXES = ("", "-wal", "-shm", "-journal")
-# Each row has a variable that names a folder, that folder's default under the home, and the files
-# or folders in it that can hold a key.
-_LOGINS = (
-    ("CODEX_HOME", ".codex", ("auth.json", "config.toml", ".env")),
-    ("CLAUDE_CONFIG_DIR", ".claude", (".credentials.json", "settings.json")),
-    ("CLAUDE_CONFIG_DIR", "", (".claude.json",)),
-    ("ANTHROPIC_CONFIG_DIR", ".config/anthropic", ("configs", "credentials")),
-    ("GEMINI_CLI_HOME", "", (".gemini/.env", ".gemini/oauth_creds.json", ".gemini/settings.json")),
-    ("XDG_DATA_HOME", ".local/share", ("opencode/auth.json",)),
-    ("XDG_CONFIG_HOME", ".config", ("opencode/opencode.json", "opencode/opencode.jsonc")),
-    ("XDG_CONFIG_HOME", ".config", ("harness-host/config.json5",)),
-    ("HOME", "", (".aws/credentials", ".config/gcloud/application_default_credentials.json")),
-)
+from harness_protocol.transport import state_roots
 
 
 def real_path(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
-
-
-def key_files(own: Iterable[Path]) -> list[Path]:
-    """The real paths of the host's `own` files and of agent programs' logins, where they exist."""
-    home, found = os.path.expanduser("~"), list(map(str, own))
-    for variable, default, names in _LOGINS:
-        folders = filter(None, (os.environ.get(variable), os.path.join(home, default)))
-        found += (os.path.join(folder, name) for folder in folders for name in names)
-    return [real_path(path) for path in found if os.path.isfile(path) or os.path.isdir(path)]
-
-
-def state_roots(state_dir: Path) -> Iterator[Path]:
-    """The state directory, and the places to which symbolic links have moved parts of it."""
-    yield state_dir
-    with suppress(OSError), os.scandir(state_dir) as entries:
-        links = [os.path.realpath(entry) for entry in entries if entry.is_symlink()]
-        yield from (Path(link + suffix) for link in links for suffix in _SQLITE_SUFFIXES)
 
 
 def is_host_state(path: Path, state_dir: Path, workspace: Path) -> bool:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from harness_embedded._folders import Folders
-from harness_embedded._private import real_path, state_roots
+from harness_embedded._private import real_path
+from harness_protocol.transport import state_roots
 
 Mode = Literal["read", "write", "scratch", "hidden", "dev", "proc"]
 
