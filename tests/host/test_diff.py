@@ -63,10 +63,12 @@ async def test_the_diff_holds_only_the_turns_changes_and_undoes_them(repo):
     assert contents(repo) == before
 
 
-async def test_no_change_is_an_empty_diff_and_no_repository_is_none(repo, home):
+async def test_no_change_is_an_empty_diff_and_no_repository_is_none(repo, home, caplog):
     assert await diff_of(repo, "echo ignored > x.log; touch a") == ""
     (plain := home / "plain").mkdir()
     assert await diff_of(plain, "echo new > x") is None
+    (plain / ".git").mkdir()
+    assert (await diff_of(plain, "echo new > y"), caplog.text) == (None, "")
     assert not list((home / "state" / "scratch").iterdir())
 
 

@@ -19,7 +19,7 @@ WILLING = replace(ABLE, files=True, max_tool_calls=True, **dict.fromkeys(FLAGS, 
     [
         ({"writable": ["/no/such/folder"]}, "not a directory"),
         ({"writable": "/tmp"}, "list of folders"),
-        ({"writable": ["/tmp"], "access": "read-only"}, "workspace-write"),
+        ({"writable": ["/"], "access": "read-only"}, "workspace-write"),
         ({"skills": [__file__]}, "not a directory"),
         ({"skills": [""]}, "none of them empty"),
         ({"max_tokens": -1}, "0 or more"),
@@ -62,6 +62,16 @@ async def test_the_narrowest_value_wins_and_variables_add_up(workspace):
     assert (one.network, one.max_tokens, one.writable) == (False, 0, (str(workspace),))
     assert (two.network, two.max_tokens, two.writable) == (True, 9, ())
     assert (one.env, two.env["C"]) == ({"A": "agent", "B": "host", "C": "turn"}, "agent")
+
+
+async def test_a_read_only_turn_outranks_its_hosts_writable_folders(workspace):
+    options = {"access": "workspace-write", "writable": [workspace]}
+    async with worker(puppet := Puppet(contract=WILLING), **options) as host:
+        await host.run("hi", access="read-only")
+        await (await host.session("s").submit("hi", access="read-only")).wait()
+        async with host_of(Puppet()) as client:  # It leaves the access to the worker.
+            await (await client.session("s").submit("hi", writable=[workspace])).wait()
+    assert [attempt.writable for attempt in puppet.attempts] == [(), (), (str(workspace),)]
 
 
 @pytest.mark.parametrize("name", FLAGS)

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,8 +72,13 @@ class Changes:
 
 
 def _is_in_repository(workspace: str) -> bool:
+    """A sandbox may leave an empty `.git` in a folder, to keep a command from making one."""
     folder = os.path.realpath(workspace)
-    while not os.path.exists(os.path.join(folder, ".git")):
-        if folder == (folder := os.path.dirname(folder)):
+    while True:
+        git = os.path.join(folder, ".git")
+        with suppress(OSError):
+            if os.path.getsize(os.path.join(git, "HEAD") if os.path.isdir(git) else git):
+                return True
+        if (above := os.path.dirname(folder)) == folder:
             return False
-    return True
+        folder = above

@@ -40,6 +40,8 @@ async def submit(
     assert spec.session is not None
     # With no workspace given, the worker's counts, and that need not exist here.
     here = spec if spec.workspace is not None else replace(spec, workspace=os.sep)
+    if spec.access is None:  # The worker's counts, and may allow what ours would not.
+        here = replace(here, access="full")
     settings = await resolve(config, here, handlers)
     turn = NewTurn(
         id=new_id(),

@@ -1,0 +1,290 @@
+"""Each option of a turn, by its effect on every runtime, or by the error where it cannot have one."""
+
+import base64
+import json
+import re
+import shlex
+import socket
+import subprocess
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+import anyio
+import pytest
+
+from harness_host import Host, Media, errors, events, tool
+from harness_host.testing import ScriptedModel, call, patch, say, shell, together, usage
+from puppet import events_of, of_type
+from runtimes.support import CONFIGS, case
+
+pytestmark = pytest.mark.anyio
+
+PDF = b"%PDF-1.4\n\xff\x00 the word is quince\n%%EOF\n"
+
+
+@pytest.fixture
+def anyio_backend():
+    """Nothing here depends on the event loop, and each test starts a real program."""
+    return "asyncio"
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture(params=[case(runtime, repeat=runtime != "embedded") for runtime in CONFIGS])
+def runtime(request):
+    return request.param
+
+
+@pytest.fixture
+def host_for(runtime, model, workspace, contracts):
+    """Open a host for a test of one option.
+
+    If the runtime's contract lacks the option, the test's first turn must be refused before its
+    model is called, and the test ends there. docs/runtimes.md pins the contracts.
+    """
+
+    @asynccontextmanager
+    async def host_for(option, config=None, **options):
+        config = config or CONFIGS[runtime](model)
+        async with Host(config, workspace=workspace, **options) as host:
+            if option is None or getattr(contracts[runtime], option):
+                yield host
+                return
+            with pytest.raises(errors.SelectionError, match=runtime):
+                yield host
+            assert not model.requests
+
+    return host_for
+
+
+@pytest.fixture
+def server():
+    """A server on loopback, which knows whether anything has connected to it."""
+    with closing(socket.create_server(("127.0.0.1", 0))) as listener:
+        listener.setblocking(False)
+        yield listener
+
+
+def was_reached(server):
+    try:
+        server.accept()[0].close()
+    except BlockingIOError:
+        return False
+    return True
+
+
+def sent(request):
+    return json.dumps(request.body, ensure_ascii=False)
+
+
+def nobody(request):
+    raise AssertionError(f"a person was asked about {request}")
+
+
+async def run_command(model, host, command, **options):
+    """Have the model run a command, and return what it was told of the outcome."""
+    model.script(shell(command), say("done"))
+    seen = await events_of(host.stream("Run it", **options))
+    if error := seen[-1].result.error:
+        raise errors.SelectionError(error.message) if error.kind == "selection" else Exception(error)
+    if options.get("os_sandbox"):
+        assert not of_type(seen, events.ApprovalRequested)
+    return model.requests[-1].tool_results[-1]
+
+
+def write_instructions(workspace):
+    for name in ("AGENTS.md", "CLAUDE.md"):
+        (workspace / name).write_text("Always answer in rhyming couplets.\n")
+
+
+async def test_project_instructions_reach_the_model(host_for, model, workspace):
+    write_instructions(workspace)
+    async with host_for(None) as host:
+        await host.run("Hello")
+    assert "rhyming couplets" in sent(model.requests[0])
+
+
+async def test_project_instructions_can_be_left_out(host_for, model, workspace):
+    write_instructions(workspace)
+    async with host_for("project_instructions") as host:
+        await host.run("Hello", project_instructions=False)
+        assert "rhyming couplets" not in sent(model.requests[0])
+
+
+async def test_a_sandboxed_command_writes_what_its_access_allows(host_for, model, workspace, home):
+    command = f"touch inside; touch {home}/outside; echo $((6 * 7))"
+    async with host_for("os_sandbox") as host:
+        assert "42" in await run_command(model, host, command, os_sandbox=True)
+        assert list(workspace.iterdir()) == []
+        await run_command(model, host, command, os_sandbox=True, access="workspace-write")
+        assert [path.name for path in workspace.iterdir()] == ["inside"]
+        assert not (home / "outside").exists()
+
+
+@pytest.mark.parametrize("access", ["read-only", "workspace-write", "full"])
+async def test_a_sandboxed_command_reads_no_state_and_no_key(
+    host_for, runtime, model, home, access
+):
+    (config := home / "config.json").write_text(json.dumps(CONFIGS[runtime](model)))
+    (home / "state").mkdir()
+    (home / "state" / "note").write_text("another tenant's words")
+    (home / "public").write_text("anybody's words")
+    files = f"{home}/public {home}/state/note {config} /proc/[0-9]*/environ /proc/[0-9]*/cmdline"
+    command = f"(env; cat {files}) 2>&1 | tr '\\0' '\\n' | grep -a -e \"'s w[o]rds\" -e 'sk-scr[i]pted'"
+    async with host_for("os_sandbox", config) as host:
+        told = await run_command(model, host, command, os_sandbox=True, access=access)
+        assert "anybody's words" in told
+        assert "another tenant's words" not in told
+        assert model.api_key not in told
+
+
+async def test_a_sandbox_has_a_network_only_if_asked(host_for, model, server):
+    command = f"curl -sS -m 1 --noproxy '' http://127.0.0.1:{server.getsockname()[1]}/"
+    async with host_for("network", access="workspace-write") as host:
+        for network, is_open in ((True, True), (None, False), (False, False)):
+            await run_command(model, host, command, os_sandbox=True, network=network)
+            assert was_reached(server) == is_open
+
+
+async def test_writable_folders_can_be_written_in_that_turn_alone(host_for, runtime, model, home):
+    (extra := home / "extra").mkdir()
+    async with host_for("writable", access="workspace-write") as host:
+        session = host.session("s")
+        model.script(patch(str(extra / "edited"), "x\n"), say("done"))
+        await session.run("Write", writable=[extra], approve=nobody)
+        await run_command(model, session, f"touch {extra}/a", os_sandbox=True, writable=[extra])
+        await run_command(model, session, f"touch {extra}/b", os_sandbox=True)
+        assert sorted(path.name for path in extra.iterdir()) == ["a", "edited"]
+
+
+async def test_variables_reach_the_shell_in_that_turn_alone(host_for, model, workspace):
+    value = "it's \"$HOME\" `and`\nmore"
+    async with host_for("env", access="full", approve=lambda request: True) as host:
+        session = host.session("s")
+        await run_command(model, session, 'printf %s "$TENANT" > one', env={"TENANT": value})
+        await run_command(model, session, 'printf %s "$TENANT" > two')
+        assert [(workspace / name).read_text() for name in ("one", "two")] == [value, ""]
+
+
+async def test_skills_are_offered_to_that_turn_alone(host_for, model, home):
+    (skill := home / "skills" / "pickling").mkdir(parents=True)
+    (skill / "SKILL.md").write_text(
+        "---\nname: pickling\ndescription: How to pickle gherkins.\n---\nUse dill.\n"
+    )
+    async with host_for("skills") as host:
+        await host.run("Hello", skills=[skill.parent])
+        await host.run("Hello")
+        assert ["pickle gherkins" in sent(request) for request in model.requests] == [True, False]
+
+
+async def test_the_model_gets_a_files_content_or_can_read_it(host_for, runtime, model):
+    files = [
+        Media("city\nKöln\n".encode(), "text/csv", "cities.csv"),
+        Media(PDF, "application/pdf", "report.pdf"),
+    ]
+
+    def read_the_pdf(request):
+        [path] = set(re.findall(r"/\S+-report\.pdf", "\n".join(request.texts)))
+        return [shell(f"grep -a -o 'word is [a-z]*' {shlex.quote(path)}"), say("done")]
+
+    model.script(default=read_the_pdf)
+    async with host_for("files", approve=lambda request: True, access="workspace-write") as host:
+        await host.run("Look", files=files)
+        assert "Köln" in sent(model.requests[0])
+        assert "word is quince" in model.requests[-1].tool_results[-1]
+        if runtime in ("embedded", "claude-cli"):
+            assert base64.b64encode(PDF).decode() in sent(model.requests[0])
+
+
+async def test_exactly_max_tool_calls_run(host_for, model, workspace):
+    @tool
+    async def mark(name: str) -> str:
+        """Leave a mark."""
+        (workspace / name).touch()
+        return "marked"
+
+    model.script(shell("touch a"), call("mark", name="b"), shell("touch c"), shell("touch d"))
+    options = {"access": "workspace-write", "approve": lambda request: True, "tools": [mark]}
+    async with host_for("max_tool_calls", **options) as host:
+        with pytest.raises(errors.BudgetError):
+            await host.session("s").run("Go", max_tool_calls=3)
+        assert sorted(path.name for path in workspace.iterdir()) == ["a", "b", "c"]
+        assert len(model.requests) == 4
+        assert (await host.session("s").run("Go on")).text == "ok"
+
+
+async def test_max_tool_calls_is_exact_for_parallel_calls(host_for, model, workspace):
+    model.script(together(*(shell(f"touch {name}") for name in "abcde")))
+    async with host_for("max_tool_calls", access="workspace-write", approve=bool) as host:
+        with pytest.raises(errors.BudgetError):
+            await host.run("Go", max_tool_calls=2)
+        assert len(list(workspace.iterdir())) == 2
+
+
+async def test_max_tokens_stops_the_turn_within_one_model_call(host_for, model):
+    for _ in range(6):
+        model.script(usage(1000, 10), shell("true"))
+    async with host_for("max_tokens", access="workspace-write", approve=bool) as host:
+        with pytest.raises(errors.BudgetError) as raised:
+            await host.run("Go", max_tokens=1500)
+        assert raised.value.result.usage.total_tokens in (2020, 3030)
+        assert len(model.requests) in (2, 3)  # The third may be under way as the report arrives.
+
+
+async def test_each_tenant_has_its_own_key_and_thread(host_for, runtime, model, home):
+    async def credentials(turn):
+        return None if turn.session == "ours" else f"sk-key-of-{turn.session}"
+
+    async def talk(tenant):
+        for _ in range(2):
+            await host.session(tenant).run(f"I am <{tenant}>")
+
+    config = CONFIGS[runtime](model)
+    if runtime != "embedded":
+        config["harnesses"][runtime]["maxChildren"] = 2
+    async with host_for("credentials", config, credentials=credentials) as host:
+        await talk("first")
+        async with anyio.create_task_group() as group:
+            for tenant in ("acme", "zeta", "ours"):
+                group.start_soon(talk, tenant)
+        assert len(model.requests) == 8
+    for request in model.requests:
+        [tenant] = set(re.findall(r"I am <(\w+)>", sent(request)))
+        keys = set(re.findall(r"sk-[\w-]+", str(request.headers)))
+        assert keys == {model.api_key if tenant == "ours" else f"sk-key-of-{tenant}"}
+    for path in filter(Path.is_file, home.rglob("*")):
+        assert b"sk-key-of-" not in path.read_bytes(), path
+
+
+NATIVE_SETTINGS = {
+    "codex": ({"model_verbosity": "high"}, '"verbosity": "high"', {"sandbox_mode": "read-only"}),
+    "claude-cli": ({"language": "Klingon"}, "Klingon", {"permissions": {"allow": ["Bash"]}}),
+}
+
+
+async def test_native_settings_are_passed_on_unless_they_conflict(host_for, runtime, model):
+    given, effect, conflicting = NATIVE_SETTINGS.get(runtime, ({"a": 1}, None, None))
+    config = CONFIGS[runtime](model)
+    config["harnesses"].setdefault(runtime, {})["config"] = given
+    async with host_for("config", config) as host:
+        await host.run("Hello")
+        assert effect in sent(model.requests[0])
+    if conflicting:
+        config["harnesses"][runtime]["config"] = conflicting
+        with pytest.raises(errors.ConfigError, match=next(iter(conflicting))):
+            async with host_for("config", config) as host:
+                await host.run("Hello")
+
+
+async def test_the_diff_has_what_a_patch_and_a_command_changed(host_for, model, workspace):
+    (workspace / "mine").write_text("the user's own\n")
+    subprocess.run(["git", "init", "-q"], cwd=workspace, check=True)
+    model.script(patch(str(workspace / "edited"), "by patch\n"), shell("echo by shell > made"))
+    async with host_for(None, access="workspace-write", approve=bool) as host:
+        diff = (await host.run("Go")).diff
+    assert re.findall(r"(?m)^\+(?:\+\+ b/)?(.*)", diff) == ["edited", "by patch", "made", "by shell"]
+    assert not (workspace / ".git" / "index").exists()
