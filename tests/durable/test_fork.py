@@ -18,7 +18,7 @@ from durable.support import (
 )
 from harness_host import DEFER, errors
 from harness_host.store._sqlite import _copying
-from harness_protocol import Branch, Media
+from harness_protocol import Branch, Media, run_in_thread
 from puppet import Hold, Puppet, echo, host_of
 
 pytestmark = pytest.mark.anyio
@@ -277,6 +277,19 @@ async def test_a_fork_that_is_overtaken_fails_and_leaves_nothing(meanwhile, half
         assert await said_in(host.session("f")) == ([] if meanwhile == "was deleted" else ["mine"])
 
 
+async def test_a_fork_that_was_taken_for_abandoned_is_spared_once_it_is_whole(halfway, home):
+    async with host_of(Threads()) as host, client() as other:
+        await (source := host.session("s")).run("one")
+        async with anyio.create_task_group() as group:
+            group.start_soon(source.fork, "f")
+            await halfway.reached.wait()
+            (home / "state" / "locks" / f"host-{host._store.hosts.id}").unlink()
+            (abandoned,) = (await other._store.leftovers()).deleted
+            halfway.release.set()
+        await other._store.wipe(abandoned)
+        assert await said_in(host.session("f")) == ["one"]
+
+
 DIES_HALFWAY = """
 import os
 from harness_host.store._sqlite import _copying
@@ -291,7 +304,7 @@ async def test_the_half_of_a_fork_whose_process_died_is_erased(home):
     async with host_of(Threads()) as host:
         await host.session("s").run("sourcetext")
     with process(DIES_HALFWAY) as child:
-        assert await anyio.to_thread.run_sync(child.wait) == 3
+        assert await run_in_thread(child.wait) == 3
     async with host_of(Threads()) as host:
         assert await keys(host) == ["s"]
         await host.session("s").delete()

@@ -7,7 +7,7 @@ import pytest
 
 from durable.support import client, on_disk
 from harness_host import errors, events
-from harness_host.store._sqlite import _reading, _writing
+from harness_host.store._sqlite import _usage, _writing
 from harness_host.turns import _eraser
 from puppet import Hold, Puppet, emitting, host_of
 
@@ -35,7 +35,7 @@ async def test_usage_adds_up_by_model_for_a_prefix_and_a_time(monkeypatch):
     async def tokens(**query):
         return {model: used.input_tokens for model, used in (await host.usage(**query)).items()}
 
-    monkeypatch.setattr(_reading, "_USAGE_ROWS", 2)
+    monkeypatch.setattr(_usage, "_USAGE_ROWS", 2)
     async with host_of(Puppet(emitting(events.Usage(10, cost_usd=0.5)))) as host:
         await host.session("acme:1").run("hi")
         await host.session("acme:1").reset()

@@ -146,6 +146,7 @@ def test_every_field_that_can_hold_text_is_masked_or_is_known_to_hold_only_a_nam
     found = set(fields(inspect.type_info(events.AnyEvent)))
     found |= {*fields(inspect.type_info(Entry)), *fields(inspect.type_info(Request))}
     assert found - _masking._TEXTS - _masking._RECORDS == {
+        "action",
         *("id", "item_id", "turn_id", "session", "name", "namespaced_name", "tool", "method"),
         *("model", "runtime", "runtime_version", "media", "grants", "answer", "subagent"),
     }

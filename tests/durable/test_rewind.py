@@ -192,7 +192,8 @@ async def test_a_turn_can_undo_itself():
         await anyio.sleep_forever()
 
     async with host_of(Threads(play)) as host:
-        assert (await (session := host.session("s")).run("one")).status == "interrupted"
+        session = host.session("s")
+        assert (await session.run("one")).status == "interrupted"
         assert await session.transcript() == []
 
 

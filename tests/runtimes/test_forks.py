@@ -1,4 +1,4 @@
-"""Forks, rewinds and `ALWAYS` on every runtime, judged by what its model and its tools are given."""
+"""Forks, rewinds and `ALWAYS` on every runtime, judged by what the model and the tools get."""
 
 import pytest
 
@@ -43,6 +43,12 @@ def ask(model):
     return ask
 
 
+def words_on_disk(home):
+    """An ACP agent keeps its transcripts in the user's home, outside the state directory."""
+    data = on_disk(home) + b"".join(path.read_bytes() for path in home.rglob("*.jsonl"))
+    return [word for word in WORDS if word.encode() in data]
+
+
 async def test_a_fork_has_the_turns_up_to_its_point_and_outlives_its_source(open_host, ask, home):
     async with open_host() as host:
         first, _ = await ask(source := host.session("s"), "aardvark")
@@ -51,7 +57,7 @@ async def test_a_fork_has_the_turns_up_to_its_point_and_outlives_its_source(open
         assert (await ask(fork, "chinchilla"))[1] == "ac"
         assert (await ask(source, "dormouse"))[1] == "abd"
         await source.delete()
-        assert [word for word in (b"bumblebee", b"dormouse") if word in on_disk(home)] == []
+        assert words_on_disk(home) == ["aardvark", "chinchilla"]
     async with open_host() as host:
         assert (await ask(host.session("f"), "earthworm"))[1] == "ace"
 
@@ -65,7 +71,7 @@ async def test_an_undone_turn_reaches_no_model_and_is_erased_with_its_session(op
         assert (await ask(session, "dormouse"))[1] == "ad"
         assert (await ask(session, "earthworm"))[1] == "ade"
         await session.delete()
-        assert [word for word in WORDS if word.encode() in on_disk(home)] == []
+        assert words_on_disk(home) == []
 
 
 async def test_always_allows_the_same_tool_call_and_the_same_command_again(

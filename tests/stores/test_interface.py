@@ -17,6 +17,8 @@ from harness_host.store._turn_records import (
     Ending,
     NewTurn,
     Request,
+    Rewound,
+    UndoneError,
 )
 from harness_protocol import Approval, Binding, Entry, Media, Question, TokenUsage, TurnResult
 
@@ -312,3 +314,25 @@ async def test_other_hosts_hear_of_changes(store, connect):
             await store.inbox.interrupt("a")
             assert [await heard.receive() for _ in range(3)] == [WORK, "a", MAIL]
             group.cancel_scope.cancel()
+
+
+async def test_a_fork_has_copies_of_the_ended_turns_and_none_of_their_usage(store):
+    for id in ("a", "b"):
+        await end(store, await begin(store, id, entries=said(id + HUGE)))
+    await begin(store, "c", entries=said("c"))
+    await store.fork("s", "f", None)
+    ended = (await store.transcript("s", archived=False))[:2]
+    assert (await store.usage(prefix="", since=None)) == {"p/m": TokenUsage(2)}
+    await store.wipe(await store.hide("s"))
+    assert await store.transcript("f", archived=False) == ended
+
+
+async def test_an_undone_turn_cannot_begin_and_leaves_no_thread_to_resume(store):
+    running = await begin(store, "a", entries=said("a"))
+    await submit(store, "b")
+    assert await store.rewind("s", "a") == Rewound(2, ("a", "b"))
+    await end(store, running, bindings={"r": StoredBinding(Binding("t"), running.number)})
+    assert (await store.session_state("s")).bindings["r"].unsure
+    with pytest.raises(UndoneError):
+        await work_on(store, "b")
+    assert await store.transcript("s", archived=False) == []

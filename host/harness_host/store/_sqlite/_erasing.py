@@ -62,8 +62,10 @@ def hide(
 
 def wipe_some(db: Connection, session: int) -> bool:
     """Remove a bounded part of a deleted session. False once nothing is left."""
-    # A fork that was given up may be wiped too. If its builder is alive after all, this stops it.
-    db.execute("UPDATE sessions SET builder = NULL WHERE id = ? AND builder NOT NULL", [session])
+    # It may be a fork whose builder was wrongly taken for dead. This stops that, unless it is done.
+    keyless = "UPDATE sessions SET builder = NULL WHERE id = ? AND key IS NULL"
+    if not db.execute(keyless, [session]).rowcount:
+        return False
     db.execute("DELETE FROM allowed WHERE session = ?", [session])
     room = _STEP_BYTES
     for table, query in _ROWS_OF_SESSION.items():
@@ -81,7 +83,7 @@ def wipe_some(db: Connection, session: int) -> bool:
 
 
 def forget(db: Connection, session: int) -> None:
-    db.execute("DELETE FROM sessions WHERE id = ?", [session])
+    db.execute("DELETE FROM sessions WHERE id = ? AND key IS NULL", [session])
 
 
 def add_erasure(db: Connection, key: str, runtime: str, binding: Binding | None) -> None:

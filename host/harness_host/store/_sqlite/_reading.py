@@ -29,16 +29,13 @@ from harness_host.store._records import (
 from harness_host.store._sqlite._content import Loader
 from harness_host.store._sqlite._slots import data_in
 from harness_host.store._words import buckets
-from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, TokenUsage, entry_text
+from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, entry_text
 
 _PAGE_SIZE = 2 << 20  # Of entries that are decoded.
 _SCAN_SIZE = 16 << 20  # Of entries that are searched.
 _MOST_CHARACTERS_PER_TOKEN = 4
-_USAGE_ROWS = 2000
 _BODY = data_in("body")
-_HAS_PREFIX = "substr(CAST(key AS BLOB), 1, length(:prefix)) = :prefix"  # A key may hold a NUL.
-
-_decode_usage = msgspec.json.Decoder(dict[str, TokenUsage]).decode
+HAS_PREFIX = "substr(CAST(key AS BLOB), 1, length(:prefix)) = :prefix"  # A key may hold a NUL.
 
 
 class TooLongError(Exception):
@@ -92,7 +89,7 @@ def sessions(
     at, last = (after[0].timestamp(), after[1]) if after else (math.inf, "")
     rows = db.execute(
         f"""SELECT key, channel, model, runtime, turns, created_at, updated_at FROM sessions
-            WHERE {_HAS_PREFIX} AND (updated_at, key) < (:at, :last)
+            WHERE {HAS_PREFIX} AND (updated_at, key) < (:at, :last)
             ORDER BY updated_at DESC, key DESC LIMIT :limit""",
         {"prefix": prefix.encode(), "at": at, "last": last, "limit": limit},
     )
@@ -294,54 +291,6 @@ class SearchPages:
                 if (checked := checked + size) > _SCAN_SIZE or loader.size > _PAGE_SIZE:
                     return True
         return False
-
-
-class UsagePages:
-    """Adds up what the turns of the sessions with a prefix have used, in `by_model`."""
-
-    def __init__(self, prefix: str, since: datetime | None) -> None:
-        self._values = {"prefix": prefix.encode(), "since": since.timestamp() if since else 0}
-        self.by_model: dict[str, TokenUsage] = {}
-        self._after = 0  # The place of the last turn that was looked at.
-
-    def read_next(self, db: Connection) -> bool:
-        """Read one page. False if it was the last."""
-        rows = db.execute(
-            f"""SELECT place, iif(ended_at >= :since AND {_HAS_PREFIX}, usage, NULL)
-                FROM states CROSS JOIN sessions ON sessions.id = session
-                WHERE place > :after ORDER BY place LIMIT {_USAGE_ROWS}""",
-            self._values | {"after": self._after},
-        ).fetchall()
-        for self._after, usage in rows:
-            _add_usage(self.by_model, usage)
-        return len(rows) == _USAGE_ROWS
-
-
-class SessionUsagePages:
-    """Adds up what the turns of one session have used, in `by_model`."""
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-        self.by_model: dict[str, TokenUsage] = {}
-        self._after = (0, 0)  # The epoch and number of the last turn that was looked at.
-
-    def read_next(self, db: Connection) -> bool:
-        """Read one page. False if it was the last."""
-        rows = db.execute(
-            f"""SELECT epoch, number, usage FROM turns CROSS JOIN states ON turn = number
-                WHERE turns.session = (SELECT id FROM sessions WHERE key = ?)
-                  AND (epoch, number) > (?, ?) ORDER BY epoch, number LIMIT {_USAGE_ROWS}""",
-            [self._key, *self._after],
-        ).fetchall()
-        for epoch, number, usage in rows:
-            self._after = epoch, number
-            _add_usage(self.by_model, usage)
-        return len(rows) == _USAGE_ROWS
-
-
-def _add_usage(by_model: dict[str, TokenUsage], stored: str | None) -> None:
-    for model, used in _decode_usage(stored or "{}").items():
-        by_model[model] = by_model.get(model, TokenUsage()).plus(used)
 
 
 def _hit(db: Connection, id: int, loader: Loader) -> SearchHit:

@@ -17,7 +17,7 @@ from harness_host.store._records import (
     SessionState,
     TranscriptEntry,
 )
-from harness_host.store._sqlite import _copying, _erasing, _reading, _rewinding, _writing
+from harness_host.store._sqlite import _copying, _erasing, _reading, _rewinding, _usage, _writing
 from harness_host.store._sqlite._content import spaced
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
@@ -110,13 +110,13 @@ class SqliteStore:
         return await self._browsing.read(_reading.first_failure, turn, kind)
 
     async def usage(self, *, prefix: str, since: datetime | None) -> dict[str, TokenUsage]:
-        pages = _reading.UsagePages(prefix, since)
+        pages = _usage.UsagePages(prefix, since)
         while await self._browsing.read(pages.read_next):
             pass
         return pages.by_model
 
     async def session_usage(self, key: str) -> dict[str, TokenUsage]:
-        pages = _reading.SessionUsagePages(key)
+        pages = _usage.SessionUsagePages(key)
         while await self._browsing.read(pages.read_next):
             pass
         return pages.by_model

@@ -1,0 +1,61 @@
+"""The queries that add up what turns have used. Each reads one page at a time."""
+
+from datetime import datetime
+from sqlite3 import Connection
+
+import msgspec
+
+from harness_host.store._sqlite._reading import HAS_PREFIX
+from harness_protocol import TokenUsage
+
+_USAGE_ROWS = 2000
+
+_decode_usage = msgspec.json.Decoder(dict[str, TokenUsage]).decode
+
+
+class UsagePages:
+    """Adds up what the turns of the sessions with a prefix have used, in `by_model`."""
+
+    def __init__(self, prefix: str, since: datetime | None) -> None:
+        self._values = {"prefix": prefix.encode(), "since": since.timestamp() if since else 0}
+        self.by_model: dict[str, TokenUsage] = {}
+        self._after = 0  # The place of the last turn that was looked at.
+
+    def read_next(self, db: Connection) -> bool:
+        """Read one page. False if it was the last."""
+        rows = db.execute(
+            f"""SELECT place, iif(ended_at >= :since AND {HAS_PREFIX}, usage, NULL)
+                FROM states CROSS JOIN sessions ON sessions.id = session
+                WHERE place > :after ORDER BY place LIMIT {_USAGE_ROWS}""",
+            self._values | {"after": self._after},
+        ).fetchall()
+        for self._after, usage in rows:
+            _add_usage(self.by_model, usage)
+        return len(rows) == _USAGE_ROWS
+
+
+class SessionUsagePages:
+    """Adds up what the turns of one session have used, in `by_model`."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+        self.by_model: dict[str, TokenUsage] = {}
+        self._after = (0, 0)  # The epoch and number of the last turn that was looked at.
+
+    def read_next(self, db: Connection) -> bool:
+        """Read one page. False if it was the last."""
+        rows = db.execute(
+            f"""SELECT epoch, number, usage FROM turns CROSS JOIN states ON turn = number
+                WHERE turns.session = (SELECT id FROM sessions WHERE key = ?)
+                  AND (epoch, number) > (?, ?) ORDER BY epoch, number LIMIT {_USAGE_ROWS}""",
+            [self._key, *self._after],
+        ).fetchall()
+        for epoch, number, usage in rows:
+            self._after = epoch, number
+            _add_usage(self.by_model, usage)
+        return len(rows) == _USAGE_ROWS
+
+
+def _add_usage(by_model: dict[str, TokenUsage], stored: str | None) -> None:
+    for model, used in _decode_usage(stored or "{}").items():
+        by_model[model] = by_model.get(model, TokenUsage()).plus(used)
