@@ -1,6 +1,8 @@
 """What a turn gives its model and its commands: project instructions, `env`, skills and files."""
 
 import json
+import re
+import subprocess
 
 import anyio
 import pytest
@@ -26,13 +28,14 @@ def skills(home):
     return folder.parent
 
 
-async def test_the_projects_instructions_follow_each_turn(open_host, model, workspace):
+@pytest.mark.parametrize("os_sandbox", [False, True])
+async def test_the_projects_instructions_follow_each_turn(open_host, model, workspace, os_sandbox):
     async def told(**options):
         await session.run(f"turn {len(model.requests)}", **options)
         return [rule for rule in ("Rule one", "Rule two") if rule in last_request(model)]
 
     (workspace / "AGENTS.md").write_text("Rule one")
-    async with open_host() as host:
+    async with open_host(os_sandbox=os_sandbox) as host:
         session = host.session("s")
         assert await told() == ["Rule one"]
         assert await told(project_instructions=False) == []
@@ -40,6 +43,24 @@ async def test_the_projects_instructions_follow_each_turn(open_host, model, work
         (workspace / "AGENTS.md").write_text("Rule two")
         assert "Rule two" in await told()
     assert "turn 0" in model.requests[-1].texts
+
+
+@ON_EACH_RELEASE
+async def test_a_sealed_turn_has_the_projects_documents_and_no_other_file(
+    open_host, model, workspace, home
+):
+    (inner := workspace / "a" / "b").mkdir(parents=True)
+    subprocess.run(["git", "init", "-q", workspace], check=True)
+    (home / "AGENTS.md").write_text("Rule from above")
+    (workspace / "CLAUDE.md").write_text("Rule one")
+    (workspace / "AGENTS.md").symlink_to("CLAUDE.md")
+    (inner.parent / "AGENTS.md").symlink_to("/proc/self/environ")
+    (inner / "AGENTS.md").write_text("Rule replaced")
+    (inner / "AGENTS.override.md").write_text("Rule two")
+    async with open_host(access="workspace-write", os_sandbox=True) as host:
+        await host.run("go", workspace=inner)
+    assert re.findall(r"Rule \w+|PATH=", last_request(model)) == ["Rule one", "Rule two"]
+    assert list(inner.glob(".*")) == []
 
 
 async def test_env_is_for_one_turn_of_one_session(open_host, model, home, workspace):

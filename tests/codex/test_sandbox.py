@@ -143,6 +143,30 @@ async def test_files_with_keys_are_hidden(model, codex_command, workspace, home,
     assert not any(text in shown for text in (LOGIN, "apiKey"))
 
 
+@ON_EACH_RELEASE
+@pytest.mark.parametrize("has_profile", [False, True])
+async def test_the_state_cannot_be_moved_into_view(own, model, release, workspace, has_profile):
+    own.log_in()
+    if has_profile:
+        profile(own, release)
+    async with own.host(access="workspace-write", state_dir=workspace / "a/b/state") as host:
+        probe = "mv a/b a/moved; mv a moved; touch a/b/f"
+        await output_of(host.session("s"), model, probe, os_sandbox=True)
+    assert (workspace / "a/b/f").exists()
+    assert (workspace / "a/b/state/sessions.db").exists()
+
+
+@ON_EACH_RELEASE
+async def test_a_command_that_is_killed_leaves_no_mount_points(
+    open_host, model, workspace, outside
+):
+    (outside / ".agents").mkdir()
+    model.script(call("exec_command", cmd="sleep 654", yield_time_ms=1000), say("done"))
+    async with open_host(access="workspace-write", writable=[outside]) as host:
+        await host.session("s").run("go")
+        assert [*workspace.iterdir(), *outside.iterdir()] == [outside / ".agents"]
+
+
 @ON_SCRIPT_MODELS
 async def test_folders_in_the_state_directory_stay_usable(open_host, model, private):
     for name in ("work", "skills/greet"):

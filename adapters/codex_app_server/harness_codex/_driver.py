@@ -13,6 +13,7 @@ from harness_codex._attempt import CodexAttempt
 from harness_codex._children import Children
 from harness_codex._connection import CodexConnection
 from harness_codex._home import list_thread
+from harness_codex._litter import Litter
 from harness_codex._permissions import Guard
 from harness_codex._program import how_to_log_in
 from harness_codex._rollout import count_ends, read_last_turn
@@ -72,7 +73,7 @@ class Driver:
 
     async def run(self, attempt: Attempt, host: HostLink, *, compact: bool) -> AttemptResult:
         running = self._running[attempt.id] = _Running()
-        connection = None
+        connection, litter = None, Litter(_written_in_sandbox(attempt))
         try:
             _require_shell(attempt)
             with Waits.current().before_prompt():
@@ -100,6 +101,7 @@ class Driver:
         finally:
             del self._running[attempt.id]
             running.known.set()
+            await litter.remove()
         return self._review(connection, result) if connection else result
 
     async def steer(self, attempt_id: str, text: str) -> bool:
@@ -157,13 +159,13 @@ class Driver:
         attempt: Attempt,
     ) -> AttemptResult:
         plan = plan_thread(attempt, connection, found)
-        sandbox = plan.sandbox
+        attempt, sandbox = plan.attempt, plan.sandbox
         guarded = connection.guard.turn_params(
             is_confined=sandbox.is_confined,
             modern=connection.is_modern,
             fails_closed=connection.hooks_fail_closed,
         )
-        data, waits = _params.fingerprint(attempt, skills), Waits.current()
+        data, waits = _params.fingerprint(attempt, skills, plan.project), Waits.current()
         with waits.before_prompt():
             attempt = await _with_nearest_level(attempt, connection)
             resumed = await self._resume(connection, attempt, data, plan, compact)
@@ -238,6 +240,10 @@ class Driver:
         patience = connection.request_timeout if is_private else LOCK_PATIENCE_SECONDS
         thread = await connection.threads.resume(binding, plan.params, patience=patience)
         return thread and await _unless_incomplete(connection, thread, binding)
+
+
+def _written_in_sandbox(attempt: Attempt) -> Sequence[str]:
+    return (attempt.workspace, *attempt.writable) if attempt.access == "workspace-write" else ()
 
 
 def _require_shell(attempt: Attempt) -> None:

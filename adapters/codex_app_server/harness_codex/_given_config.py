@@ -44,9 +44,9 @@ class GivenConfig:
         _require_values(self._tree, _PLACE)
         self.config = dict(_flattened(self._tree))
         for key, reason in _REFUSED.items():
-            self._refuse(key, reason)
+            self.refuse(key, reason)
         if str(self.config.get("default_permissions")).startswith(":"):
-            self._refuse("default_permissions", _BY_ACCESS)
+            self.refuse("default_permissions", _BY_ACCESS)
 
     def over(self, own: Settings) -> Settings:
         """Codex's own settings with these on top, so that we obey them as we do the user's."""
@@ -59,9 +59,10 @@ class GivenConfig:
         """Raise `ConfigError` if one of the host's settings would replace one of these."""
         for key, value in ours.items():
             if self.config.get(key) != value:
-                self._refuse(key, reason)
+                self.refuse(key, reason)
 
-    def _refuse(self, key: str, reason: str) -> None:
+    def refuse(self, key: str, reason: str) -> None:
+        """Raise `ConfigError` if the key is set, or a table that it is in, or anything in it."""
         for given in self.config:
             if f"{given}.".startswith(f"{key}.") or key.startswith(f"{given}."):
                 raise ConfigError(f"{_PLACE} cannot set {given}: {reason}")

@@ -4,12 +4,12 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from harness_codex._user_files import users_home, variable
+from harness_codex._user_files import users_home
 from harness_protocol import Attempt, HarnessContext, HarnessSettings
 from harness_protocol.errors import SelectionError, StorageError
+from harness_protocol.transport import key_files, state_roots
 
 _OF_CODEX = ("auth.json", "config.toml", ".env", ".credentials.json", "shell_snapshots")
-_OF_CLAUDE = (".credentials.json", ".claude.json", "settings.json")
 
 
 def hidden_paths(
@@ -25,28 +25,27 @@ def hidden_paths(
                 f"os_sandbox hides the state directory, so the agent cannot use {folder}; "
                 "choose a folder outside it"
             )
-    keys = [*context.private_files, *_logins(settings, needed, modern=modern)]
     try:
         for folder in (state, own):  # Another turn could make and fill one while a command runs.
             folder.mkdir(0o700, parents=True, exist_ok=True)
-        found = {own, *_around(state, needed), *map(_real, filter(os.path.exists, keys))}
+        found = {path for root in state_roots(state) for path in _around(root, needed)}
     except OSError as error:
         raise StorageError(f"cannot use the state directory {state}: {error.strerror}") from None
-    # A record may go to a device, such as /dev/null, which commands need.
+    found |= {own, *_keys(context, settings, needed, modern=modern)}
     kept = (path for path in found if path.is_dir() or path.is_file())
     return sorted(path for path in kept if found.isdisjoint(path.parents))
 
 
-def _logins(settings: HarnessSettings, needed: Collection[Path], *, modern: bool) -> Iterator[Path]:
+def _keys(
+    context: HarnessContext, settings: HarnessSettings, needed: Collection[Path], *, modern: bool
+) -> list[Path]:
     """The files with keys. An older Codex can hide only one file, so it is given their folders."""
-    home = Path(variable("HOME", settings) or Path.home())
-    claude = Path(variable("CLAUDE_CONFIG_DIR", settings) or home / ".claude")
-    yield home / ".claude.json"
-    folders = {users_home(settings): _OF_CODEX, home / ".codex": _OF_CODEX, claude: _OF_CLAUDE}
-    for folder, names in folders.items():
-        if not (modern or _holds_any(_real(folder), needed)):
-            yield folder
-        yield from (folder / name for name in names)  # Each may be a link that leads elsewhere.
+    home = users_home(settings)
+    files = key_files([*context.private_files, *(home / name for name in _OF_CODEX)])
+    if modern:
+        return files
+    folders = map(_real, (home, Path.home() / ".codex", Path.home() / ".claude"))
+    return files + [folder for folder in folders if not _holds_any(folder, needed)]
 
 
 def _around(path: Path, needed: Collection[Path]) -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """An attempt, as the params of Codex's requests."""
 
-import os
 import re
 import uuid
 import zlib
@@ -15,17 +14,17 @@ from harness_codex._schemas import dynamic_tools, with_strict_output
 from harness_codex._settings import Settings
 from harness_codex._thinking import effort_of
 from harness_codex._tools import offered_names
-from harness_codex._user_files import content
 from harness_codex._wire import Json
 from harness_protocol import Attempt, Entry, entry_text
 
 _BATCH_BYTES = 8 << 20
-_PROJECT_DOCS = ("AGENTS.override.md", "AGENTS.md")
 _OFF = "off"
 
 
-def fingerprint(attempt: Attempt, skills: Sequence[str]) -> Json:
+def fingerprint(attempt: Attempt, skills: Sequence[str], project: str) -> Json:
     """What a thread was started with, to be kept in its binding.
+
+    `skills` are the lines that list those, and `project` is the text that Codex itself will read.
 
     A change of `tools` needs a new thread. So does a change of `provider`, since one provider
     cannot read another's encrypted reasoning. A change of `setup` (the instructions, and whether
@@ -38,7 +37,7 @@ def fingerprint(attempt: Attempt, skills: Sequence[str]) -> Json:
         "setup": _digest((attempt.instructions, attempt.thinking is None)),
         "instructions": _digest(attempt.instructions),
         "model": route.model,
-        "project": project_digest(attempt),
+        "project": _digest(project) if attempt.project_instructions else _OFF,
         "skills": sorted(map(_digest, skills)),
     }
 
@@ -58,16 +57,6 @@ def fits(before: Json, now: Json, *, modern: bool, compact: bool) -> bool:
     # A compaction calls no tool, so the thread will do with whatever tools and skills it has.
     has_its_skills = set(before.get("skills", ())) <= set(now["skills"])
     return compact or (before.get("tools") == now["tools"] and has_its_skills)
-
-
-def project_digest(attempt: Attempt) -> str:
-    """Stands for the instructions that Codex may find in the workspace and above it."""
-    if not attempt.project_instructions:
-        return _OFF
-    parts = attempt.workspace.split(os.sep)
-    folders = (os.sep.join(parts[:depth]) for depth in range(len(parts), 0, -1))
-    texts = (content(f"{folder}/{name}") for folder in folders for name in _PROJECT_DOCS)
-    return _digest([text for text in texts if text])
 
 
 def _digest(value: object) -> str:

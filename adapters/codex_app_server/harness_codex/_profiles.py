@@ -15,6 +15,9 @@ from harness_codex._settings import table
 from harness_codex._wire import Json
 from harness_protocol.errors import ConfigError, SelectionError
 
+PROTECTED = (".git", ".codex", ".agents", ".aws")
+"""What Codex keeps read-only at the top of each writable folder."""
+
 _WORKSPACE = (":workspace_roots", ":project_roots", ":cwd")
 _PATTERN = re.compile(r"[*?\[\]]")
 
@@ -54,6 +57,11 @@ class Profile:
     @property
     def writes_workspace(self) -> bool:
         return self.mode_of(self._workspace) == "write"
+
+    def may_rename(self, folder: Path) -> bool:
+        """Whether both a folder and the one that holds it are certain to be writable."""
+        is_open = self.mode_of(folder) == self.mode_of(folder.parent) == "write"
+        return is_open and set(PROTECTED).isdisjoint(folder.parts)
 
     def mode_of(self, folder: Path) -> object:
         """What the rule that is nearest to a folder allows. None if no rule covers it."""

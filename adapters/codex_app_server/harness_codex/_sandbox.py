@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness_codex._profiles import Profile, amended, rules_for
+from harness_codex._profiles import PROTECTED, Profile, amended, rules_for
 from harness_codex._settings import Settings, table
 from harness_codex._turn_env import SCRIPT
 from harness_codex._wire import Json
@@ -26,6 +26,8 @@ _BUILT_IN: dict[str, dict[str, Access]] = {
 }
 _READING, _WRITING = "harness-host-read-only", "harness-host-workspace-write"
 _FULL = "harness-host-full"
+# Codex would otherwise make these in `/`, only to keep commands from making them.
+_EVERYTHING = dict.fromkeys((":root", *(f"/{name}" for name in PROTECTED)), "write")
 # Unlike `never`, this still brings us what MCP servers ask.
 _NO_WAY_OUT = {"granular": {"sandbox_approval": False, "rules": False, "mcp_elicitations": True}}
 NOT_SEALED = "so it cannot honour os_sandbox or network=False"
@@ -135,7 +137,9 @@ class Sandbox:
         reading = {"filesystem": {":root": "read"} | self._hidden}
         self.config = {f"permissions.{_READING}": reading, "default_permissions": _READING}
         if self.access != "full":
-            self.turn["sandboxPolicy"] = self._policy()
+            self.turn["sandboxPolicy"] = policy = self._policy()
+            if pinned := self._pinned(self._profile_of(policy)):
+                policy["writableRoots"] = [*policy.get("writableRoots", ()), *pinned]
         elif not self._attempt.os_sandbox:
             raise SelectionError(
                 "with full access Codex runs commands in no sandbox, so it cannot take the network "
@@ -148,8 +152,24 @@ class Sandbox:
             )
         else:
             network = self._attempt.network is not False
-            self.config[f"permissions.{_FULL}"] = amended(reading, {":root": "write"}, network)
+            self.config[f"permissions.{_FULL}"] = amended(reading, _EVERYTHING, network)
             self.turn["permissions"] = _FULL
+
+    def _profile_of(self, policy: Json) -> Profile:
+        """A profile that writes where a sandbox policy does."""
+        roots = [self._workspace, *policy.get("writableRoots", ())]
+        roots += [] if policy.get("excludeSlashTmp") else [":slash_tmp"]
+        roots += [] if policy.get("excludeTmpdirEnvVar") else [":tmpdir"]
+        rules = dict.fromkeys(roots if policy["type"] == "workspaceWrite" else (), "write")
+        return Profile("policy", {"policy": {"filesystem": rules}}, self._workspace)
+
+    def _pinned(self, profile: Profile) -> list[str]:
+        """The writable folders above a hidden path. Renaming one would bring that path to light.
+
+        We name each as writable in its own right, which makes it a mount that cannot be renamed.
+        """
+        above = {folder for path in self._hidden for folder in Path(path).parents}
+        return sorted(str(folder) for folder in above if profile.may_rename(folder))
 
     def _use_profile(self, name: str) -> None:
         attempt, modern = self._attempt, self._modern
@@ -168,6 +188,9 @@ class Sandbox:
             _WRITING: amended(profile.workspace_write, writing, attempt.network),
             _FULL: amended(profile.whole, writing, attempt.network),
         }
+        for key in (_WRITING, _FULL):
+            pinned = self._pinned(Profile(key, profiles, self._workspace))
+            profiles[key] = amended(profiles[key], rules_for(pinned, "write"))
         if chosen == _FULL and not (writing or attempt.network is not None):
             chosen = name
         self.config = {f"permissions.{key}": profiles[key] for key in (_READING, _WRITING)}

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from harness_codex import _params
+from msgspec.structs import replace
+
+from harness_codex import _params, _project
 from harness_codex._connection import CodexConnection
 from harness_codex._hidden import hidden_paths
 from harness_codex._launch import NO_SNAPSHOT
@@ -17,12 +19,15 @@ from harness_codex._wire import Json
 from harness_protocol import Attempt
 from harness_protocol.errors import SelectionError
 
-_PROJECT_DOC_LIMIT = "project_doc_max_bytes"
-
 
 class ThreadPlan(NamedTuple):
-    """`params` load the thread. A loaded one will do only if it has an equal `setup`."""
+    """`params` load the thread. A loaded one will do only if it has an equal `setup`.
 
+    `attempt` has all of the instructions that we send, and `project` those that Codex reads itself.
+    """
+
+    attempt: Attempt
+    project: str
     sandbox: Sandbox
     params: Json
     setup: object
@@ -31,28 +36,33 @@ class ThreadPlan(NamedTuple):
 def plan_thread(attempt: Attempt, connection: CodexConnection, found: Configuration) -> ThreadPlan:
     """Raises `SelectionError` or `ConfigError` if this child cannot run the attempt."""
     own, modern, given = found.own, connection.is_modern, connection.launch.given
-    hidden = []
+    hidden, project = [], ""
+    if attempt.project_instructions:
+        if given.config.get(_project.LIMIT) == 0:
+            given.refuse(_project.LIMIT, "use the option project_instructions")
+        project = _project.read_instructions(attempt.workspace, own)
     if is_sealed(attempt):
         hidden = hidden_paths(attempt, connection.context, connection.settings, modern=modern)
+        instructions = "\n\n".join(filter(None, (attempt.instructions, project)))
+        attempt, project = replace(attempt, instructions=instructions), ""
     sandbox = Sandbox(attempt, own, hidden, modern=modern, hooked=connection.guard.hooked)
-    if hidden and not modern:
+    if is_sealed(attempt) and not modern:
         _require_old_seal(hidden, own, connection.launch.home)
     of_turn = env_config(attempt.env, own, is_confined=sandbox.is_confined)
     if attempt.env:
         given.require_agreement(NO_SNAPSHOT, "it would write the turn's env to disk")
         of_turn |= NO_SNAPSHOT
-    if not attempt.project_instructions:
-        of_turn[_PROJECT_DOC_LIMIT] = 0
-    elif given.config.get(_PROJECT_DOC_LIMIT) == 0:
-        given.require_agreement({_PROJECT_DOC_LIMIT: None}, "use the option project_instructions")
-    config = found.config | connection.hook_trust | of_turn
+    if is_sealed(attempt) or not attempt.project_instructions:
+        of_turn[_project.LIMIT] = 0
     # A profile is bound to its workspace.
     setup: object = own.config, of_turn, sandbox.config, sandbox.config and attempt.workspace
     if modern:
         # After a compaction, a thread has the instructions that it was loaded with. And only a load
         # makes Codex read the project's again.
-        setup = setup, attempt.instructions, _params.project_digest(attempt)
-    return ThreadPlan(sandbox, _params.thread_params(attempt, sandbox, own, config), setup)
+        setup = setup, attempt.instructions, project
+    config = found.config | connection.hook_trust | of_turn
+    params = _params.thread_params(attempt, sandbox, own, config)
+    return ThreadPlan(attempt, project, sandbox, params, setup)
 
 
 def _require_old_seal(hidden: Sequence[Path], own: Settings, home: Path) -> None:
@@ -63,7 +73,7 @@ def _require_old_seal(hidden: Sequence[Path], own: Settings, home: Path) -> None
             f"{NOT_SEALED}; upgrade it"
         )
     layers = (layer for layer in own.layers if not layer.disabled_reason)
-    projects = [Path(folder) for layer in layers if (folder := layer.name.dot_codex_folder)]
+    projects = [Path(name) for layer in layers if (name := layer.name.dot_codex_folder)]
     for folder in (home, SYSTEM_FOLDER, *projects):
         for file in folder.glob("rules/*.rules"):
             if content(file):
