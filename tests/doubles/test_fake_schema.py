@@ -18,6 +18,7 @@ RESPONSES = {
     "model/list": "v2/ModelListResponse",
     "thread/start": "v2/ThreadStartResponse",
     "thread/resume": "v2/ThreadResumeResponse",
+    "thread/fork": "v2/ThreadForkResponse",
     "thread/read": "v2/ThreadReadResponse",
     "thread/turns/list": "v2/ThreadTurnsListResponse",
     "thread/unsubscribe": "v2/ThreadUnsubscribeResponse",
@@ -82,6 +83,7 @@ def converse(client):
     client.request("thread/backgroundTerminals/clean", threadId=thread)
     client.request("thread/read", threadId=thread, includeTurns=True)
     client.request("thread/turns/list", threadId=thread)
+    client.request("thread/fork", threadId=thread, lastTurnId=turn)
     client.request("thread/unsubscribe", threadId=thread)
     client.request("thread/resume", threadId=thread)
     client.request("thread/resume", threadId="missing")

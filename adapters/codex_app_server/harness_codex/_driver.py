@@ -2,21 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import chain
 
 import anyio
-from msgspec import Raw
 from msgspec.structs import replace
 
 from harness_codex import _params, _wire
 from harness_codex._attempt import CodexAttempt
 from harness_codex._children import Children
 from harness_codex._connection import CodexConnection
-from harness_codex._home import list_thread
+from harness_codex._history import catch_up, mark, rewound, take_up
 from harness_codex._litter import Litter
 from harness_codex._permissions import Guard
 from harness_codex._program import how_to_log_in
-from harness_codex._rollout import count_ends, read_last_turn
+from harness_codex._rollout import count_ends
 from harness_codex._sandbox import Sandbox, is_sealed
 from harness_codex._settings import settings_error
 from harness_codex._setup import Configuration
@@ -29,7 +27,6 @@ from harness_protocol import (
     AttemptResult,
     AuthState,
     Binding,
-    Entry,
     HarnessContext,
     HarnessSettings,
     HostError,
@@ -88,14 +85,18 @@ class Driver:
             )
             async with lease as (connection, found):
                 await self._require_fit(connection, attempt)
-                run_on = partial(self._run_on, connection, found, host, running, skills, compact)
-                result = await run_on(attempt)
+                plan = plan_thread(attempt, connection, found)
+                with Waits.current().before_prompt():
+                    attempt = await _with_nearest_level(plan.attempt, connection)
+                    attempt = await rewound(connection, attempt, plan.params)
+                data = _params.fingerprint(attempt, skills, plan.project)
+                run_on = partial(self._run_on, connection, plan, host, running, compact)
+                result = await run_on(attempt, dict(data))
                 ran, binding = running.attempt, attempt.binding
                 if ran and binding and ran.translator.failed_to_change_model:
                     # A binding with no data fits no attempt, so the thread is rebuilt.
-                    anew = replace(attempt, binding=replace(binding, data={}))
                     running.attempt = None
-                    result = await run_on(anew)
+                    result = await run_on(replace(attempt, binding=replace(binding, data={})), data)
         except HostError as error:  # Nothing has run: a turn that began returns a result.
             result = error.as_result(replay_safe=True)
         finally:
@@ -151,23 +152,15 @@ class Driver:
     async def _run_on(
         self,
         connection: CodexConnection,
-        found: Configuration,
+        plan: ThreadPlan,
         host: HostLink,
         running: _Running,
-        skills: Sequence[str],
         compact: bool,
         attempt: Attempt,
+        data: _wire.Json,
     ) -> AttemptResult:
-        plan = plan_thread(attempt, connection, found)
-        attempt, sandbox = plan.attempt, plan.sandbox
-        guarded = connection.guard.turn_params(
-            is_confined=sandbox.is_confined,
-            modern=connection.is_modern,
-            fails_closed=connection.hooks_fail_closed,
-        )
-        data, waits = _params.fingerprint(attempt, skills, plan.project), Waits.current()
+        sandbox, own, waits = plan.sandbox, plan.found.own, Waits.current()
         with waits.before_prompt():
-            attempt = await _with_nearest_level(attempt, connection)
             resumed = await self._resume(connection, attempt, data, plan, compact)
             thread = resumed or await connection.threads.start(
                 plan.params | _params.start_params(attempt, connection.is_modern)
@@ -175,19 +168,19 @@ class Driver:
         thread.setup = plan.setup
         if compact and resumed and attempt.binding:
             data["skills"] = sorted({*data["skills"], *attempt.binding.data.get("skills", ())})
-        _announce(connection, found, sandbox, is_new=not resumed)
+        _announce(connection, plan.found, sandbox, is_new=not resumed)
         try:
             with waits.before_prompt():
-                told = await _catch_up(connection, thread, attempt, host, data, is_new=not resumed)
-                asked = await _take_up(connection, thread, attempt, told, is_new=not resumed)
-                params = _params.turn_params(asked, sandbox, found.own)
+                told = await catch_up(connection, thread, attempt, host, data, is_new=not resumed)
+                asked = await take_up(connection, thread, attempt, told, is_new=not resumed)
+                params = _params.turn_params(asked, sandbox, own) | plan.for_policy
                 if data["setup"] is None:
-                    params |= _params.setup_params(attempt, found.own, connection.is_modern)
+                    params |= _params.setup_params(attempt, own, connection.is_modern)
                 place = await connection.turn_starts.enter()
             if connection.failure is not None:
                 connection.turn_starts.leave(place)
                 connection.check()
-            request = ("thread/compact/start", {}) if compact else ("turn/start", params | guarded)
+            request = ("thread/compact/start", {}) if compact else ("turn/start", params)
             running.attempt = on_thread = CodexAttempt(
                 connection,
                 thread,
@@ -200,19 +193,28 @@ class Driver:
                 result = await on_thread.run(*request, place)
             if attempt.session is None:
                 return result
-            return replace(result, binding=thread.binding(data))
+            return replace(result, binding=thread.binding(data | mark(thread, on_thread.turn_id)))
         finally:
-            if thread.subagents:
-                thread.subagent_rights = _rights(attempt)
-            if running.attempt is not None and not running.attempt.quiet.is_set():
-                connection.threads.release(thread, after=running.attempt.quiet)
-                connection.runaways[thread.id] = anyio.current_time()
-                if self._pool.borrowers(connection) > 1:
-                    waits.warn(_UNCONFIRMED)
-            elif attempt.session is None or _must_unload(connection, thread, running.attempt):
-                connection.threads.release(thread)
-            else:
-                connection.threads.give_back(thread)
+            self._let_go(connection, thread, attempt, running.attempt)
+
+    def _let_go(
+        self,
+        connection: CodexConnection,
+        thread: Thread,
+        attempt: Attempt,
+        ran: CodexAttempt | None,
+    ) -> None:
+        if thread.subagents:
+            thread.subagent_rights = _rights(attempt)
+        if ran is not None and not ran.quiet.is_set():
+            connection.threads.release(thread, after=ran.quiet)
+            connection.runaways[thread.id] = anyio.current_time()
+            if self._pool.borrowers(connection) > 1:
+                Waits.current().warn(_UNCONFIRMED)
+        elif attempt.session is None or _must_unload(connection, thread, ran):
+            connection.threads.release(thread)
+        else:
+            connection.threads.give_back(thread)
 
     async def _resume(
         self,
@@ -313,73 +315,3 @@ async def _unless_incomplete(
         return thread
     connection.threads.release(thread)
     return None
-
-
-async def _catch_up(
-    connection: CodexConnection,
-    thread: Thread,
-    attempt: Attempt,
-    host: HostLink,
-    data: _wire.Json,
-    *,
-    is_new: bool,
-) -> Sequence[Entry]:
-    """Bind the thread before anything is written to it, then tell and return what it missed.
-
-    `data` is what the attempt would start a thread with. It is changed to what this thread has.
-    """
-    missed: Sequence[Entry] = attempt.missed
-    news: list[list[_wire.Json]] = []
-    if is_new and attempt.session is not None and connection.account.source == "route":
-        list_thread(connection.context.state_dir, attempt.session, thread.id)
-    if attempt.binding and is_new:
-        missed = await host.history()
-    elif attempt.binding:
-        data["tools"] = attempt.binding.data.get("tools")
-        if attempt.binding.data.get("setup") != data["setup"]:
-            data["setup"] = None  # From now on, every turn sends its own setup.
-            told = attempt.binding.data.get("instructions")
-            if connection.is_modern and told != data["instructions"]:
-                news = [[_params.instructions_message(attempt.instructions)]]
-    thread.revision = attempt.id
-    if attempt.session is not None:
-        await host.bind(thread.binding(data | {"instructions": None} if news else data))
-    for items in chain(_params.history_batches(missed), news):
-        await _inject(connection, thread, items)
-    return missed
-
-
-async def _take_up(
-    connection: CodexConnection,
-    thread: Thread,
-    attempt: Attempt,
-    told: Sequence[Entry],
-    *,
-    is_new: bool,
-) -> Attempt:
-    """Give the thread the results of a parked turn. Returns the attempt with what is left to say.
-
-    An older Codex starts no turn without a message, so it is sent the prompt that tells it all.
-    """
-    if (continuation := attempt.continuation) is None or not connection.is_modern:
-        return attempt
-    from harness_codex._continuation import holds_results, image_items, result_items
-
-    if not is_new:
-        items = result_items(continuation.results, await read_last_turn(thread.path))
-    elif holds_results(told, continuation.results):
-        items = []
-    else:
-        return attempt
-    shown, others = image_items(continuation.results, attempt.images)
-    for batch in filter(None, (items, *([message] for message in shown))):
-        await _inject(connection, thread, batch)
-    return replace(attempt, prompt=continuation.prompt, images=others)
-
-
-async def _inject(connection: CodexConnection, thread: Thread, items: list[_wire.Json]) -> None:
-    params, place = {"threadId": thread.id, "items": items}, await connection.loads.enter()
-    try:
-        await connection.call("thread/inject_items", params, Raw)
-    finally:
-        connection.loads.leave(place)

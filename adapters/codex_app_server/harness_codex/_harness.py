@@ -67,6 +67,7 @@ class CodexHarness(Harness):
             max_tool_calls=True,
             credentials=True,
             config=True,
+            branch=True,
             unsupported=(
                 "request params",
                 "rewriting a native tool's arguments or result",

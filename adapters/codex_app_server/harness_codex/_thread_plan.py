@@ -24,12 +24,15 @@ class ThreadPlan(NamedTuple):
     """`params` load the thread. A loaded one will do only if it has an equal `setup`.
 
     `attempt` has all of the instructions that we send, and `project` those that Codex reads itself.
+    `for_policy` are the params that the tool policy adds to the turn's.
     """
 
     attempt: Attempt
+    found: Configuration
     project: str
     sandbox: Sandbox
     params: Json
+    for_policy: Json
     setup: object
 
 
@@ -60,9 +63,14 @@ def plan_thread(attempt: Attempt, connection: CodexConnection, found: Configurat
         # After a compaction, a thread has the instructions that it was loaded with. And only a load
         # makes Codex read the project's again.
         setup = setup, attempt.instructions, project
+    for key in (*connection.hook_trust, *sandbox.config.keys() - {"default_permissions"}):
+        given.refuse(key, "the host makes that setting itself")
     config = found.config | connection.hook_trust | of_turn
     params = _params.thread_params(attempt, sandbox, own, config)
-    return ThreadPlan(attempt, project, sandbox, params, setup)
+    for_policy = connection.guard.turn_params(
+        is_confined=sandbox.is_confined, modern=modern, fails_closed=connection.hooks_fail_closed
+    )
+    return ThreadPlan(attempt, found, project, sandbox, params, for_policy, setup)
 
 
 def _require_old_seal(hidden: Sequence[Path], own: Settings, home: Path) -> None:

@@ -113,10 +113,10 @@ class Threads:
         del self._idle[thread]
         return thread
 
-    async def start(self, params: Json) -> Thread:
+    async def start(self, params: Json, *, method: str = "thread/start") -> Thread:
         await self._make_room(thread := Thread(""))
         try:
-            await self._load(thread, "thread/start", params)
+            await self._load(thread, method, params)
         except HostError as error:
             self._abandoned += not isinstance(error, RpcError)
             self._room.release_on_behalf_of(thread)

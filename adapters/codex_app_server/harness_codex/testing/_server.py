@@ -54,6 +54,7 @@ class Server:
             "model/list": lambda request: wire.reply(request, {"data": [_MODEL]}),
             "thread/start": self._start,
             "thread/resume": self._resume,
+            "thread/fork": self._fork,
             "thread/read": self._read,
             "thread/turns/list": self._list_turns,
             "thread/unsubscribe": self._unsubscribe,
@@ -154,6 +155,12 @@ class Server:
             self._wire.notify(
                 "thread/tokenUsage/updated", {**ids, "tokenUsage": token_usage(thread)}
             )
+
+    def _fork(self, request: Json) -> None:
+        thread = Thread(self._director, self._overrides)
+        thread.fork(self._known(request), request["params"])
+        self._threads[thread.id] = thread
+        self._wire.reply(request, thread.describe_opened())
 
     def _loaded(self, request: Json) -> Thread:
         thread_id = request["params"]["threadId"]

@@ -76,6 +76,22 @@ class Thread:
             if turn["status"] == "inProgress":
                 turn["status"] = "interrupted"
 
+    def fork(self, parent: "Thread", params: Json) -> None:
+        """Take a copy of the parent's turns. An older release ignores `lastTurnId`."""
+        lines = parent._path.read_bytes().splitlines() if parent._path else []
+        entries = [json.loads(line) for line in lines]
+        if (last := params.get("lastTurnId")) and not self.old:
+            ends = [n for n, entry in enumerate(entries) if entry.get("turn", {}).get("id") == last]
+            if not ends:
+                raise Refusal(f"turn not found: {last}")
+            del entries[ends[-1] + 1 :]
+        for entry in entries:
+            if "options" in entry:  # The first record stores these.
+                self._apply(entry)
+            else:
+                self.record(**entry)
+        self.configure(params)
+
     def resume(self, params: Json) -> None:
         self.load()
         self._open()
