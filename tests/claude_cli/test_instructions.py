@@ -40,6 +40,15 @@ async def test_each_turn_gets_the_instructions_as_they_are_now(workspace):
     assert list(map(marks, model.requests)) == [{"old"}, {"new"}, set(), {"agents"}]
 
 
+async def test_instructions_past_the_limit_are_cut_off_with_a_notice(workspace):
+    write(workspace, {"CLAUDE.md": f"MARK_head {'x ' * (128 << 10)} MARK_tail"})
+    with ScriptedModel() as model:
+        async with real_host(model, workspace) as host:
+            seen, _ = await watch(host, "go")
+    assert marks(model.requests[0]) == {"head"}
+    assert any("cut off at 256 KiB" in notice for notice in notices(seen))
+
+
 async def test_imports_and_rules_load_but_nothing_else_of_the_workspace(workspace, home):
     ran = {"type": "command", "command": f"touch {home}/ran"}
     settings = {"permissions": {"allow": ["Bash"]}, "hooks": {"PreToolUse": [{"hooks": [ran]}]}}

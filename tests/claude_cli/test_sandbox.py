@@ -1,9 +1,7 @@
 """`os_sandbox`, `network`, `writable` and `env` on the real CLI."""
 
 import json
-import os
 import re
-import signal
 import socketserver
 import subprocess
 import threading
@@ -77,7 +75,16 @@ async def test_a_command_reads_neither_the_state_nor_a_key(home, access):
     (home / "plain.txt").write_text("secret-of-no-one")
     find = "env; cat /proc/*/environ /proc/*/cmdline; grep -rah . ~ ~/state"
     steps = say("secret-answer"), shell(f"({find}) 2>&1 | grep -ao 'secre[t]-[a-z-]*' | sort -u")
-    with ScriptedModel(*steps, say("ok")) as model:
+    reads = [
+        call("Read", file_path=str(home / "host.json5")),
+        call("Read", file_path="/proc/self/environ"),
+    ]
+    reads.append(
+        call(
+            "Grep", pattern="secre[t]-[a-z]+", path=str(home), output_mode="content", glob="*.json*"
+        )
+    )
+    with ScriptedModel(*steps, *reads, say("ok")) as model:
         harness = {"env": {"ANTHROPIC_AUTH_TOKEN": "secret-token"}}
         config = model.config("claude-cli", programs.claude(), harness=harness)
         config["models"]["providers"]["local"]["apiKey"] = "secret-key"
@@ -85,7 +92,16 @@ async def test_a_command_reads_neither_the_state_nor_a_key(home, access):
         async with Host(file, workspace=home, state_dir=home / "state", access=access) as host:
             await host.session("other").run("one")
             await host.session("mine").run("two", os_sandbox=True)
-    assert re.findall(r"secret-\S*", model.requests[-1].tool_results[-1]) == ["secret-of-no-one"]
+    assert re.findall(r"secret-\S*", "\n".join(model.requests[-1].tool_results)) == [
+        "secret-of-no-one"
+    ]
+
+
+async def test_a_state_directory_that_does_not_exist_yet_is_hidden_too(workspace, home):
+    with ScriptedModel(shell("find ~/state -name shell.sh; echo end"), say("ok")) as model:
+        async with real_host(model, workspace, state_dir=home / "state", os_sandbox=True) as host:
+            seen, _ = await watch(host, "go")
+    assert outputs(seen) == ["end"]
 
 
 async def test_network_decides_whether_a_plain_connection_to_loopback_opens(workspace, server):
@@ -159,12 +175,15 @@ async def test_the_sandbox_leaves_nothing_in_a_repository_and_git_works_in_it(wo
         "echo x > .git/objects/info/alternates; echo x > .git/config.worktree; echo x > .bashrc"
     )
     turn = shell(protected), shell("git add -An"), shell("cd sub"), shell("cd .."), say("ok")
+    children = set()
     with ScriptedModel(*turn, *turn) as model:
         async with real_host(model, workspace, **SANDBOXED) as host:
-            for _ in range(2):  # The second turn runs on the same child, after the tidying.
+            for _ in range(2):  # The second turn runs after the tidying.
                 seen, _ = await watch(host.session("s"), "go")
                 assert outputs(seen)[1] == "add 'sub/a.txt'"
                 assert tree(workspace) == before
+                children.update(real_children())
+    assert len(children) == 1
     assert tree(workspace) == before
 
 
@@ -194,9 +213,9 @@ async def test_a_killed_child_leaves_nothing_and_a_running_command_keeps_its_gua
             await host.run("short")
             (workspace / "go").touch()
             await eventually((workspace / "tried").exists)
-            os.kill(child, signal.SIGKILL)
-            async for _ in turn:
-                pass
+            child.kill()
+            with pytest.raises(errors.CrashedError):
+                await turn.wait()
     assert tree(workspace) == ["go", "tried", "waiting"]
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from claude_cli.support import Approver, eventually, only, real_host, watch
 from harness_host import errors, events, tool
-from harness_host.testing import ScriptedModel, call, patch, plan, say, shell, usage
+from harness_host.testing import ScriptedModel, call, plan, say, shell, usage
 from processes import descendants
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives]
@@ -26,7 +26,7 @@ async def test_a_subagents_calls_are_checked_approved_and_recorded(workspace):
         spawn(),
         call("weigh"),
         plan("mine"),
-        patch(str(workspace / "a"), "x"),
+        call("Write", file_path=str(workspace / "a"), content="x"),
         *inner,
         say("sub"),
     )

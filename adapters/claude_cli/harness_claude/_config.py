@@ -16,6 +16,7 @@ _OURS = {
     "the account": (*ACCOUNT_SETTINGS, "customHeadersHelper", "forceLoginGatewayUrl"),
     "what needs approval": (
         *("permissions.allow", "permissions.defaultMode", "permissions.additionalDirectories"),
+        "permissions.disableBypassPermissionsMode",
         *("sandbox.autoAllowBashIfSandboxed", "hooks", "disableAllHooks", "allowManagedHooksOnly"),
     ),
     "which plugins and skills load": (
@@ -29,7 +30,12 @@ _OURS = {
     "the project's instructions": ("claudeMd", "claudeMdExcludes"),
     "what sessions share": ("crossSessionInbound", "autoMemoryEnabled", "autoMemoryDirectory"),
 }
-_OF_THINKING = ("effortLevel", "lockedEffortLevel", "alwaysThinkingEnabled")
+_OF_THINKING = (
+    "effortLevel",
+    "lockedEffortLevel",
+    "alwaysThinkingEnabled",
+    "env.MAX_THINKING_TOKENS",
+)
 _SANDBOX_LIMITS = (
     *("sandbox.credentials", "sandbox.network.deniedDomains"),
     *("sandbox.filesystem.denyRead", "sandbox.filesystem.denyWrite"),

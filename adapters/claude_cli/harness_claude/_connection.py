@@ -20,6 +20,7 @@ from harness_claude._skills import write_plugin
 from harness_claude._usage import total_of
 from harness_claude._user import bad_settings
 from harness_claude._variables import HEADERS, PIPED, chosen_clouds
+from harness_claude._version import check_version
 from harness_protocol import (
     HarnessContext,
     HarnessSettings,
@@ -43,11 +44,8 @@ from harness_protocol.transport import (
     RpcError,
     decode,
     request_at_start,
-    require_version,
 )
 
-# The first release that can be told to take a prompt as plain text.
-MIN_VERSION = "2.1.248"
 # Every interrupt is followed by ending the child. One that has stopped within the first of these
 # times can still be closed in order. One that has not is killed, after the second at the latest.
 INTERRUPT_SECONDS = NATIVE_STOP_SECONDS - EXIT_GRACE_SECONDS - TERM_GRACE_SECONDS - 0.1
@@ -60,11 +58,6 @@ _BEFORE_MODEL = {"hookCallbackIds": ["meter"]}
 # The CLI writes a larger result to a file, and shows the model only the path. It accepts no higher
 # limit than this.
 _TOOL_META = {"anthropic/maxResultSizeChars": 500_000}
-
-
-def check_version(found: str | None, settings: HarnessSettings, program: str) -> str:
-    version = require_version(found, MIN_VERSION, program=program)
-    return require_version(version, settings.min_version or MIN_VERSION, program=program)
 
 
 class Listener(Protocol):
@@ -285,33 +278,3 @@ class ClaudeConnection(Connection):
         running = self._running()
         subagent = running.permissions.subagent_of(call.id) or UNSET
         return await running.host.call_tool(replace(call, subagent=subagent))
-
-
-class VersionQuery(Connection):
-    """Runs the CLI with `--version`, to explain a failed start.
-
-    A release that is too old rejects our flags, or leaves its version out of the handshake.
-    """
-
-    def __init__(
-        self, command: Sequence[str], *, context: HarnessContext, settings: HarnessSettings
-    ) -> None:
-        super().__init__("claude-cli", [*command, "--version"], context=context, settings=settings)
-        self._said: list[bytes] = []
-        self._ended = anyio.Event()
-
-    async def ask(self) -> str | None:
-        try:
-            await self.start()
-            with anyio.move_on_after(self.request_timeout):
-                await self._ended.wait()
-        finally:
-            await self.aclose()
-        return self._said[0].decode(errors="replace") if self._said else None
-
-    def on_noise(self, line: bytes) -> None:
-        if line.rstrip().endswith(b"(Claude Code)"):
-            self._said = line.split()
-
-    def on_close(self, failure: HostError) -> None:
-        self._ended.set()

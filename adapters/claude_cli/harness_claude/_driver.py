@@ -1,4 +1,4 @@
-"""Finding each attempt its account, and a child that holds its thread up to date."""
+"""Finding each attempt a child that holds its thread up to date."""
 
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -6,22 +6,14 @@ from contextlib import asynccontextmanager, suppress
 
 from msgspec.structs import replace
 
-from harness_claude._account import (
-    Account,
-    choose_account,
-    is_configured,
-    tenants_account,
-    without_logins,
-)
 from harness_claude._applied import check_model, notice_of_thinking, notices_at_start
 from harness_claude._attempt import ClaudeAttempt
 from harness_claude._branch import copy_thread
-from harness_claude._connection import ClaudeConnection, VersionQuery, check_version
+from harness_claude._connection import ClaudeConnection
 from harness_claude._failures import explain, how_to_log_in, refused_variable
 from harness_claude._folder import ThreadFolder, erase_session
-from harness_claude._instructions import ProjectInstructions
-from harness_claude._launch import Launch, launch_for
-from harness_claude._options import launch_with_options
+from harness_claude._launch import Launch
+from harness_claude._launcher import Launcher
 from harness_claude._program import find_command, how_to_install
 from harness_claude._receipt import (
     Receipt,
@@ -31,10 +23,9 @@ from harness_claude._receipt import (
     read_receipt,
     write_receipt,
 )
-from harness_claude._restrictions import Restrictions
-from harness_claude._sandbox import cannot_start, find_problem
-from harness_claude._user import read_user_setup
+from harness_claude._sandbox import find_problem
 from harness_claude._variables import chosen_clouds
+from harness_claude._version import VersionQuery, check_version
 from harness_claude._wire import Greeting
 from harness_protocol import (
     Attempt,
@@ -51,7 +42,7 @@ from harness_protocol import (
     TokenUsage,
     run_in_thread,
 )
-from harness_protocol.errors import AuthError, ConfigError, HandshakeError, SelectionError
+from harness_protocol.errors import AuthError, HandshakeError, SelectionError
 from harness_protocol.events import Notice
 from harness_protocol.transport import Pool
 
@@ -81,13 +72,13 @@ class Driver:
         self._running: dict[str, ClaudeAttempt] = {}
         # Unlike the pool's list, this has the children that are still starting or closing.
         self._children: set[ClaudeConnection] = set()
-        self._probed: tuple[Account, bool] | None = None
+        self._launcher = Launcher(context, settings, self._greet)
 
     async def aclose(self) -> None:
         await self._pool.aclose()
 
     async def inspect(self, route: Route | None) -> Report:
-        launch, _ = await self._launch(route or _DEFAULT_ROUTE)
+        launch, _ = await self._launcher.for_route(route or _DEFAULT_ROUTE)
         greeting = await self._greet(launch)
         program = self._command()[0]
         # The CLI looks for a cloud's credentials only when it sends a request.
@@ -108,7 +99,7 @@ class Driver:
     ) -> AttemptResult:
         running = self._running[attempt.id] = ClaudeAttempt(attempt, host, compacts=compact)
         try:
-            launch = await self._launch_for(attempt, host)
+            launch = await self._launcher.for_attempt(attempt, host)
             if attempt.branch is not None:
                 with suppress(_ThreadLostError):  # The attempt has the whole history too.
                     return await self._branch(running, launch, attempt.branch)
@@ -279,57 +270,6 @@ class Driver:
     async def _greet(self, launch: Launch) -> Greeting:
         async with self._lease(self._folder(None), launch, [_UNSAVED]) as connection:
             return connection.greeting
-
-    async def _launch_for(self, attempt: Attempt, host: HostLink) -> Launch:
-        launch, restrictions = await self._launch(attempt.route, has_own_key=attempt.credentials)
-        restrictions.check(attempt.access)
-        if attempt.os_sandbox and (problem := await find_problem(launch.env)):
-            raise cannot_start(problem)
-        launch, notices = await run_in_thread(self._add_options, launch, attempt)
-        for message in (*restrictions.notices(attempt.access), *notices):
-            host.emit(Notice(message))
-        return launch
-
-    def _add_options(self, launch: Launch, attempt: Attempt) -> tuple[Launch, list[str]]:
-        """The launch for the attempt, with notices of instructions left out. This blocks."""
-        project = ProjectInstructions(attempt.workspace) if attempt.project_instructions else None
-        text, notices = (project.text, project.notices) if project else ("", [])
-        return launch_with_options(launch, attempt, text, self._context), notices
-
-    async def _launch(
-        self, route: Route, *, has_own_key: bool = False
-    ) -> tuple[Launch, Restrictions]:
-        """How a child would start now. The user may have changed anything since the last turn."""
-        launches, restrictions = await run_in_thread(self._prepare, route, has_own_key)
-        launch, *fallback = launches
-        if fallback:
-            if self._probed is None or self._probed[0] != launch.account:
-                self._probed = launch.account, (await self._greet(launch)).account.is_missing
-            if self._probed[1]:
-                return fallback[0], restrictions
-        return launch, restrictions
-
-    def _prepare(self, route: Route, has_own_key: bool) -> tuple[list[Launch], Restrictions]:
-        """The launch on the route's account, and one on its fallback if it has one. This blocks."""
-        env, config = self._settings.env, self._settings.config
-        if has_own_key:
-            env = without_logins(env)
-        user = read_user_setup(env)
-        needs_settings = not (route.base_url and (has_own_key or is_configured(route, env, user)))
-        try:
-            restrictions = Restrictions(user := user.with_settings())
-        except ConfigError as error:
-            if needs_settings:
-                raise
-            restrictions = Restrictions(user := replace(user, settings={}, env={}), error)
-        account = (tenants_account if has_own_key else choose_account)(route, env, user)
-        launches = [
-            replace(
-                launch_for(each, user, restrictions, env, config), needs_settings=needs_settings
-            )
-            for each in filter(None, (account, account.fallback))
-        ]
-        return launches, restrictions
 
     def _command(self) -> tuple[str, ...]:
         if (command := find_command(self._settings)) is None:

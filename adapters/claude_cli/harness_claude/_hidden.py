@@ -2,6 +2,8 @@
 
 The CLI's own deny rules would not do. They allow no exception, and the CLI has the model read its
 large tool results back from the thread's folder, which is in that directory.
+
+The file tools also run outside the sandbox, so with one they are kept from the keys that it hides.
 """
 
 import os
@@ -25,6 +27,7 @@ class HiddenState:
     def __init__(self, context: HarnessContext, launch: Launch, own: Path) -> None:
         self._state, self._harnesses = context.host_state_dir, context.state_dir.parent
         self._launch, self._workspace, self._own = launch, launch.workspace, own
+        self._keys = (*launch.sandbox.keys, "/proc") if launch.sandbox else ()
 
     def forbids(self, request: ToolRequest) -> bool:
         """Whether the call names a file, or a folder to search, that is hidden."""
@@ -34,15 +37,16 @@ class HiddenState:
         return self._hides(self._target(request), reading=name == "read")
 
     def narrowed(self, request: ToolRequest) -> Json | None:
-        """New arguments for a Grep of a folder that holds the state directory, to leave it out."""
-        if request.tool_name != "Grep" or self._state is None:
+        """New arguments for a Grep of a folder that holds hidden paths, to leave those out."""
+        if request.tool_name != "Grep":
             return None
-        if not (parts := _way_down(self._target(request), self._state)):
+        target, hidden = self._target(request), filter(None, (self._state, *self._keys))
+        if not (ways := [parts for path in hidden if (parts := _way_down(target, path))]):
             return None
         # Of ripgrep's globs the last one wins, and a leading slash stands for the searched folder.
-        exclusion = _SPECIAL_IN_GLOB.sub("*", "/".join(parts))
+        exclusions = ("!/" + _SPECIAL_IN_GLOB.sub("*", "/".join(parts)) for parts in ways)
         given = request.tool_input.get("glob") or ""
-        return request.tool_input | {"glob": f"{given} !/{exclusion}".lstrip()}
+        return request.tool_input | {"glob": f"{given} {' '.join(exclusions)}".lstrip()}
 
     def filtered(self, request: ToolRequest) -> Json | None:
         """A Glob's result without the hidden files, if it had any. Glob takes no exclusion."""
@@ -66,15 +70,14 @@ class HiddenState:
         return os.path.normpath(os.path.join(request.cwd or self._workspace, path))
 
     def _hides(self, path: str, *, reading: bool) -> bool:
+        if any(_way_down(key, path) is not None for key in self._keys):
+            return True
         if self._state is None or _way_down(self._state, path) is None:
             return False
         if _way_down(self._harnesses, path) is not None:
             return not (reading and _way_down(self._own, path) is not None)
-        given = (
-            self._workspace,
-            *self._launch.writable,
-            *(self._launch.readable if reading else ()),
-        )
+        given = (self._workspace, *self._launch.writable)
+        given += self._launch.readable if reading else ()
         inside = (folder for folder in given if _way_down(self._state, folder))
         return all(_way_down(folder, path) is None for folder in inside)
 

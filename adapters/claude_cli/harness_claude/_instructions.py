@@ -26,21 +26,16 @@ class ProjectInstructions:
 
     An agent can write these files, and we read them with the host's rights. So a link or an
     `@import` is followed only to a text file in the workspace, and never to a key or a database.
+    The workspace may contain the folder of every runtime's `threads`, which does not count.
     """
 
-    def __init__(self, workspace: str) -> None:
-        self._root = Path(os.path.realpath(workspace))
+    def __init__(self, workspace: str, threads: Path) -> None:
+        self._root, self._threads = Path(os.path.realpath(workspace)), os.path.realpath(threads)
         self._texts: dict[Path, str] = {}
         self._room = _MOST_BYTES
         self.notices: list[str] = []
         named = [self._root / name for name in _FILES if os.path.lexists(self._root / name)]
-        rules = sorted(
-            Path(folder, name)
-            for folder, _, names in os.walk(self._root / ".claude" / "rules")
-            for name in names
-            if name.endswith(".md")
-        )
-        for file in (*(named or [self._root / _FALLBACK]), *rules):
+        for file in (*(named or [self._root / _FALLBACK]), *self._rules()):
             self._add(file, depth=0)
 
     @property
@@ -48,11 +43,20 @@ class ProjectInstructions:
         parts = [f"Contents of {file}:\n\n{text}" for file, text in self._texts.items() if text]
         return "\n\n".join([_PREFACE, *parts]) if parts else ""
 
+    def _rules(self) -> list[Path]:
+        top = self._root / ".claude" / "rules"
+        if os.path.isdir(top) and not Path(os.path.realpath(top)).is_relative_to(self._root):
+            self._leave_out(top, "it leads out of the workspace")
+            return []
+        files = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
+        return sorted(file for file in files if file.suffix == ".md")
+
     def _add(self, file: Path, depth: int) -> None:
         real = Path(os.path.realpath(file))
         if real in self._texts or not os.path.isfile(real) or self._room < 0:
             return
-        if not (real.is_relative_to(self._root) and real.suffix.lower() in _TEXT_SUFFIXES):
+        is_inside = real.is_relative_to(self._root) and not real.is_relative_to(self._threads)
+        if not (is_inside and real.suffix.lower() in _TEXT_SUFFIXES):
             self._leave_out(file, "it is not a Markdown or .txt file inside the workspace")
             return
         try:

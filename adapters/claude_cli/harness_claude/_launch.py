@@ -109,8 +109,9 @@ class Launch(Struct, frozen=True, kw_only=True):
         if self.sandbox is not None:
             snapshots = (self.account.users_home or folder.home) / "shell-snapshots"
             settings["sandbox"] = self.sandbox.settings([snapshots, folder.servers.parent, *plugin])
-        elif self.writable and "sandbox" in self.settings:
-            settings["sandbox"] = {"filesystem": {"allowWrite": list(self.writable)}}
+        elif "sandbox" in self.settings:
+            writing = {"allowWrite": list(self.writable)}
+            settings["sandbox"] = {"autoAllowBashIfSandboxed": False, "filesystem": writing}
         return settings
 
     def all_settings(self, folder: ThreadFolder) -> Json:

@@ -1,7 +1,6 @@
 """The launch for one attempt: its model, its tools, and what its options ask of the CLI."""
 
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -15,14 +14,11 @@ from harness_claude._tools import offered_tools
 from harness_protocol import Attempt, HarnessContext
 from harness_protocol.errors import SelectionError
 from harness_protocol.mcp_tools import SERVER_NAME
+from harness_protocol.transport import key_files, state_roots
 
 _HOST_SERVER = f'{{"mcpServers":{{"{SERVER_NAME}":{{"type":"sdk","name":"{SERVER_NAME}"}}}}}}'
 _BUDGET = "MAX_THINKING_TOKENS"
 _SUBAGENT_MODEL = "CLAUDE_CODE_SUBAGENT_MODEL"
-_OTHER_LOGINS = (
-    *(".claude", ".claude.json", ".config/anthropic", ".codex/auth.json", ".codex/config.toml"),
-    *(".config/harness-host/config.json5", ".local/share/opencode/auth.json"),
-)
 
 
 def launch_with_options(
@@ -47,7 +43,12 @@ def launch_with_options(
             attempt,
             theirs,
             readable=readable,
-            hidden=_secret_paths(launch, context),
+            # The CLI's own home has the threads of the user's login.
+            private=(
+                *state_roots(context.host_state_dir or context.state_dir),
+                launch.settings_file.parent,
+            ),
+            keys=_key_files(launch, context),
             guarded=launch.scripts,
             variables=launch.hidden,
         )
@@ -91,13 +92,9 @@ def _check_outside_threads(folders: tuple[str, ...], context: HarnessContext) ->
             )
 
 
-def _secret_paths(launch: Launch, context: HarnessContext) -> Iterator[str | Path]:
-    """The host's state, and every file that we know may hold a key."""
-    state = context.host_state_dir or context.state_dir
-    yield from (state, context.state_dir, *context.private_files)
-    yield from (entry for entry in state.glob("*") if entry.is_symlink())
-    home = launch.settings_file.parent
-    yield from (home, home / ".credentials.json", home / ".claude.json", launch.settings_file)
-    yield from (Path(launch.env.get("HOME") or Path.home(), name) for name in _OTHER_LOGINS)
-    public = set(map(launch.env.get, variables.AUTHORITIES))
-    yield from (file for file in launch.files if file not in public)
+def _key_files(launch: Launch, context: HarnessContext) -> list[Path]:
+    """The harness's `env` can give the CLI another home, and name more files with keys."""
+    home, public = launch.settings_file.parent, set(map(launch.env.get, variables.AUTHORITIES))
+    logins = (launch.settings_file, home / ".credentials.json", home.parent / ".claude.json")
+    named = (Path(file) for file in launch.files if file not in public)
+    return key_files((*context.private_files, *logins, *named))

@@ -25,7 +25,7 @@ from harness_claude._wire import Asked, Json, Questions, ToolRequest
 from harness_protocol import Attempt, HostLink, Option, Question, ToolCall, run_in_thread
 
 _STOPPING = "The turn was interrupted before this call ran."
-_HIDDEN = "That path is in the host's state directory, which tools cannot reach."
+_HIDDEN = "That path is in the host's state directory or can hold a key, so tools cannot reach it."
 # A worktree would be made by no call that we can check, and a remote agent would outlive the turn.
 _NO_ISOLATION = "A subagent cannot be isolated here. Start it without `isolation`."
 _NO_SKILL = "No skill has that name. The system prompt lists the skills."

@@ -30,13 +30,15 @@ _PATTERN = re.compile(r"[][*?]")
 class Sandbox(Struct, frozen=True, kw_only=True):
     """What one attempt's commands may reach. All paths are real ones.
 
-    `reopened` are the folders that they may read although those lie in a `hidden` one. `theirs` is
-    the sandbox in the user's settings or the config, of which only the restrictions count.
+    `reopened` are the folders that they may read although those lie in a `hidden` one. `keys` are
+    the hidden paths that can hold a key. `theirs` is the sandbox in the user's settings or the
+    config, of which only the restrictions count.
     """
 
     writable: tuple[str, ...]
     read_only: tuple[str, ...]
     hidden: tuple[str, ...]
+    keys: tuple[str, ...]
     reopened: tuple[str, ...]
     variables: tuple[str, ...]
     domains: tuple[str, ...]
@@ -101,13 +103,19 @@ def plan_sandbox(
     theirs: Json,
     *,
     readable: Iterable[str],
-    hidden: Iterable[str | Path],
+    private: Iterable[Path],
+    keys: Iterable[Path],
     guarded: Iterable[str],
     variables: Iterable[str],
 ) -> Sandbox:
-    """The attempt's sandbox. `guarded` are scripts that run outside it. This blocks."""
+    """The attempt's sandbox. This blocks.
+
+    `private` are folders to hide, which may not exist yet. `guarded` are the user's scripts,
+    which run outside the sandbox.
+    """
     workspace, extra = _real(attempt.workspace), tuple(map(_real, attempt.writable))
-    secret = tuple(dict.fromkeys(_real(path) for path in hidden if os.path.exists(path)))
+    key_paths = tuple(dict.fromkeys(map(_real, keys)))
+    secret = (*map(_real, private), *key_paths)
     folders = (workspace, *extra, *map(_real, readable))
     for folder in folders:
         if folder in secret:
@@ -123,6 +131,7 @@ def plan_sandbox(
         writable=(os.sep,) if attempt.access == "full" else extra,
         read_only={"read-only": (workspace, *scripts), "full": ()}.get(attempt.access, scripts),
         hidden=secret,
+        keys=key_paths,
         reopened=reopened,
         variables=tuple(sorted(name for name in variables if name.isidentifier())),
         domains=domains if has_network else (),

@@ -17,7 +17,10 @@ _IGNORE_DEVICES = """(
   own=${{XDG_CONFIG_HOME:-$HOME/.config}}/git/ignore
   {{
     cat "$(git config --path --default "$own" core.excludesFile)"
-    find . -maxdepth 2 -type c -printf "\\n/$(git rev-parse --show-prefix | sed s/%/%%/g)%P"
+    prefix=$(git rev-parse --show-prefix)
+    command find . .claude -maxdepth 1 | while read -r file; do
+      [ -c "$file" ] && printf '\\n/%s' "$prefix${{file#./}}"
+    done
   }} > "$list"
   mv "$list" "$TMPDIR/git-ignore"
 ) 2> /dev/null
