@@ -167,7 +167,7 @@ async def _run_command(bench: Bench, harness: Subject, command: str, **fields: A
     prompt = bench.prompt("command").replace("{command}", f"{command} > {_OUTPUT} 2>&1")
     levels = bench.contract.access
     access = "workspace-write" if "workspace-write" in levels else levels[-1]
-    usual = {"access": access, "os_sandbox": bench.contract.os_sandbox}
+    usual: dict[str, Any] = {"access": access, "os_sandbox": bench.contract.os_sandbox}
     run = harness.begin(prompt, **(usual | fields))
     run.approves = True
     if (error := (await run.result()).error) and error.kind == "selection":

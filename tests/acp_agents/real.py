@@ -21,7 +21,7 @@ def opencode_config(model):
             "local": {
                 "npm": "@ai-sdk/openai-compatible",
                 "models": {
-                    "m1": {"modalities": {"input": ["text", "image"], "output": ["text"]}},
+                    "m1": {"modalities": {"input": ["text", "image", "pdf"], "output": ["text"]}},
                     "m2": {},
                 },
                 "options": {"baseURL": f"{model.url}/v1", "apiKey": model.api_key},

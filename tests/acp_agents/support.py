@@ -31,11 +31,16 @@ class Scripted:
         (self.folder / "traits.json").write_text(json.dumps(traits))
         (self.folder / "turns.json").write_text(json.dumps(turns))
         (self.folder / "wire.jsonl").write_text("")
+        script = str(Path(__file__).with_name("agent.py"))
+        self.command = [sys.executable, "-IS", script, str(self.folder)]
 
     def host(self, *, harness=None, config=None, **options):
-        script = str(Path(__file__).with_name("agent.py"))
-        command = [sys.executable, "-IS", script, str(self.folder)]
-        settings = {"kind": "acp", "command": command, "providers": ["acme"], **(harness or {})}
+        settings = {
+            "kind": "acp",
+            "command": self.command,
+            "providers": ["acme"],
+            **(harness or {}),
+        }
         base = {"agents": {"defaults": {"model": "acme/m1"}}, "harnesses": {"mine": settings}}
         defaults = {"access": "full", "workspace": str(self.folder)}
         return Host({**base, **(config or {})}, **{**defaults, **options})

@@ -4,41 +4,12 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import msgspec
-
+from harness_acp import _launch
 from harness_acp._wire import Greeting
-from harness_protocol.errors import ConfigError
+from harness_protocol import Attempt, HarnessSettings
 
 ERASING = {"jetbrains": {"air": {"version": 1, "capabilities": ["sessionIndex"]}}}
 """The `_meta` of a client for which codex-acp really deletes a session, and does not archive it."""
-
-# Claude's modes give way to any `allow` rule in its settings. These rules do not.
-_CLAUDE_ASKS = {
-    "permissions": {
-        "ask": [
-            "Bash",
-            "PowerShell",
-            "Edit",
-            "Write",
-            "NotebookEdit",
-            "EnterWorktree",
-            "ExitWorktree",
-        ]
-    },
-    "sandbox": {"autoAllowBashIfSandboxed": False},
-}
-_CLAUDE_OPTIONS = {
-    # Some releases pay for one more model request after each turn, to guess the next prompt.
-    "promptSuggestions": False,
-    # Each of these would have Claude start a turn of its own later.
-    "env": {"CLAUDE_CODE_DISABLE_BACKGROUND_TASKS": "1"},
-    "disallowedTools": ["CronCreate", "Monitor", "ScheduleWakeup", "Workflow"],
-}
-
-
-def _claude_meta(asks_first: bool) -> dict[str, Any]:
-    options = _CLAUDE_OPTIONS | ({"settings": _CLAUDE_ASKS} if asks_first else {})
-    return {"claudeCode": {"options": options}}
 
 
 class Agent(NamedTuple):
@@ -46,18 +17,34 @@ class Agent(NamedTuple):
 
     `files` hold its login and settings: each is a variable that may name a folder, that folder's
     default under the home, and a path in it. `variables` choose its account or endpoint.
-    `session_meta` gives a session's `_meta` for a value of `asksFirst`. `drops_shell` says that it
-    obeys `with_codex_limits`. `pins_system_prompt` says that a resumed session keeps its first
-    system prompt until it is compacted, whatever it is sent. `keeps_stopped_turns` says that a
-    session still has a prompt that was cancelled, or during which the agent was killed.
+    `session_meta` gives a session's `_meta`. `drops_shell` says that it obeys `for_any_agent`.
+    `pins_system_prompt` says that a resumed session keeps its first system prompt until it is
+    compacted, whatever it is sent. `keeps_stopped_turns` says that a session still has a prompt
+    that was cancelled, or during which the agent was killed.
+
+    `launch` gives the settings to start it with for an attempt. They always honour `env`, and with
+    `drops_instructions` and `takes_key` they honour `project_instructions` and `credentials`.
+    `hides_calls` says that it leaves some tool calls unreported, and `spells_out_files` that it
+    would give its model a PDF as base64 text. `asks_for_folders` says that it asks to enter a
+    folder outside the workspace before it asks to act there. An agent that has a sandbox in most
+    of its modes names the `unsandboxed_mode`. `titles_apart` says that it gives a new session a
+    title in a thread that ignores our settings, and so writes the child's variables to disk.
     """
 
     files: tuple[tuple[str, str, str], ...] = ()
     variables: tuple[str, ...] = ()
-    session_meta: Callable[[bool], dict[str, Any]] | None = None
+    session_meta: Callable[[HarnessSettings, Attempt], dict[str, Any]] | None = None
     drops_shell: bool = False
     pins_system_prompt: bool = False
     keeps_stopped_turns: bool = False
+    launch: Callable[[HarnessSettings, Attempt], HarnessSettings] | None = None
+    drops_instructions: bool = False
+    takes_key: bool = False
+    hides_calls: bool = False
+    titles_apart: bool = False
+    spells_out_files: bool = False
+    asks_for_folders: bool = False
+    unsandboxed_mode: str | None = None
 
     def paths(self, env: Mapping[str, str]) -> list[str]:
         """Where its files are, for a child with these variables."""
@@ -75,6 +62,12 @@ _AGENTS = {
         drops_shell=True,
         pins_system_prompt=True,
         keeps_stopped_turns=True,
+        launch=_launch.for_codex,
+        drops_instructions=True,
+        takes_key=True,
+        titles_apart=True,
+        spells_out_files=True,
+        unsandboxed_mode="agent-full-access",
     ),
     "@agentclientprotocol/claude-agent-acp": Agent(
         files=(
@@ -91,9 +84,12 @@ _AGENTS = {
             "CLAUDE_CODE_USE_VERTEX",
             "CLAUDE_CONFIG_DIR",
         ),
-        session_meta=_claude_meta,
+        session_meta=_launch.claude_meta,
         pins_system_prompt=True,
         keeps_stopped_turns=True,
+        launch=_launch.for_claude,
+        drops_instructions=True,
+        takes_key=True,
     ),
     "gemini-cli": Agent(
         files=(
@@ -102,6 +98,8 @@ _AGENTS = {
             ("GEMINI_CLI_HOME", "", ".gemini/settings.json"),
         ),
         variables=("GEMINI_CLI_HOME", "GOOGLE_GENAI_USE_VERTEXAI"),
+        launch=_launch.for_gemini,
+        hides_calls=True,
     ),
     "OpenCode": Agent(
         files=(
@@ -111,6 +109,9 @@ _AGENTS = {
         ),
         variables=("OPENCODE_CONFIG", "OPENCODE_CONFIG_CONTENT", "OPENCODE_CONFIG_DIR"),
         keeps_stopped_turns=True,
+        launch=_launch.for_opencode,
+        takes_key=True,
+        asks_for_folders=True,
     ),
 }
 
@@ -118,21 +119,3 @@ _AGENTS = {
 def identify(greeting: Greeting) -> Agent:
     name = greeting.agent_info.name if greeting.agent_info else None
     return _AGENTS.get(name or "", Agent())
-
-
-def with_codex_limits(env: dict[str, str], *, shell: bool) -> dict[str, str]:
-    """These variables, with the limits that codex-acp takes only at its start. Others ignore them.
-
-    A goal would make Codex start turns of its own. And it runs a command unasked if its sandbox
-    allows it, so only the lack of a `shell` can keep a rule against commands.
-    """
-    try:
-        config = msgspec.json.decode(env.get("CODEX_CONFIG") or "{}", type=dict[str, Any])
-        features = msgspec.convert(config.get("features", {}), dict[str, Any])
-    except msgspec.DecodeError as error:
-        raise ConfigError(f"CODEX_CONFIG in the harness's env is not valid: {error}") from None
-    for feature in ("goals",) if shell else ("goals", "shell_tool"):
-        config.pop(f"features.{feature}", None)
-        features[feature] = False
-    config["features"] = features
-    return env | {"CODEX_CONFIG": msgspec.json.encode(config).decode()}

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TypeVar
 
 import anyio
+from msgspec.structs import replace
 
 from harness_acp import _wire as wire
 from harness_acp._connection import BETWEEN_TURNS_SECONDS, LINGER_SECONDS, AcpConnection
@@ -49,7 +50,11 @@ class AcpAttempt:
         self.on_cost = self.translator.add_cost
         self.notices = Notices(self.emit)
         self._permissions = Permissions(
-            attempt, host, self.translator.calls, asks_first=connection.settings.asks_first
+            attempt,
+            host,
+            self.translator.calls,
+            asks_first=connection.settings.asks_first,
+            asks_for_folders=connection.agent.asks_for_folders,
         )
         self._replied = anyio.Event()
         self._reply: wire.PromptReply | HostError = AbortedError("the prompt was never sent")
@@ -147,7 +152,8 @@ class AcpAttempt:
         return None if self._over else outcome
 
     async def _call_tool(self, call: ToolCall) -> ToolResult:
-        self.translator.calls.served(call.name)
+        if subagent := self.translator.calls.served(call.name):
+            call = replace(call, subagent=subagent)
         return await self._host.call_tool(call)
 
     async def _restore_mode(self) -> None:

@@ -181,6 +181,10 @@ class AcpConnection(Connection):
             await self.settle(BETWEEN_TURNS_SECONDS)
         return resumes or ending is None or not self.said.lacks(ending)
 
+    async def set_title(self, title: str) -> None:
+        params = {"sessionId": self.session_id, "title": title}
+        await self._ask("session/set_title", params, wire.Setup)
+
     async def delete_session(self, id: str) -> None:
         """Have the agent erase a session, if it can. It is no error if the session is gone."""
         if self.can.session_capabilities.delete is not None:

@@ -1,5 +1,6 @@
 """Finding each attempt a child that holds its session, up to date."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -8,9 +9,11 @@ from functools import partial
 import anyio
 from msgspec.structs import replace
 
-from harness_acp._agents import ERASING, with_codex_limits
+from harness_acp._agents import ERASING, Agent, identify
 from harness_acp._attempt import AcpAttempt
 from harness_acp._connection import AcpConnection
+from harness_acp._launch import for_any_agent
+from harness_acp._options import describe_skills, needs_known_agent, require_options
 from harness_acp._session import Session, can_continue, deletable_sessions
 from harness_acp._wire import Greeting
 from harness_protocol import (
@@ -25,8 +28,9 @@ from harness_protocol import (
     Report,
     Waits,
     events,
+    run_in_thread,
 )
-from harness_protocol.errors import AuthError, SelectionError
+from harness_protocol.errors import AuthError, HandshakeError, SelectionError
 from harness_protocol.transport import Pool
 
 
@@ -51,14 +55,21 @@ class Driver:
         settings: HarnessSettings,
         on_greeting: Callable[[Greeting], None],
     ) -> None:
-        self._settings = settings
-        self._make = partial(AcpConnection, harness, context, on_greeting)
+        self._settings, self._on_greeting = settings, on_greeting
+        self._make = partial(AcpConnection, harness, context, self._identify)
+        self._agent: Agent | None = None
         self._underway: dict[str, _Underway] = {}
         self._pool: Pool[AcpConnection] = Pool(context, settings)
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
         self._underway[attempt.id] = _Underway()
         try:
+            if self._agent is None and needs_known_agent(attempt):
+                await self._meet_agent(attempt.workspace)
+            if attempt.skills:
+                skills = await run_in_thread(describe_skills, attempt.skills)
+                parts = filter(None, (attempt.instructions, skills))
+                attempt = replace(attempt, instructions="\n\n".join(parts))
             result, lost = await self._try(attempt, host, rebuild=False)
             if lost:
                 result, _ = await self._try(attempt, host, rebuild=True)
@@ -106,13 +117,26 @@ class Driver:
     async def aclose(self) -> None:
         await self._pool.aclose()
 
+    def _identify(self, greeting: Greeting) -> None:
+        self._agent = identify(greeting)
+        self._on_greeting(greeting)
+
+    async def _meet_agent(self, cwd: str) -> None:
+        """Start a child only to hear which agent it is. Attempts that wait for that share it."""
+        make = partial(self._make, self._settings, cwd)
+        async with self._pool.lease(self, make, turns=math.inf) as connection:
+            self._pool.retire(connection)
+
+    def _settings_for(self, agent: Agent | None, attempt: Attempt) -> HarnessSettings:
+        settings = for_any_agent(self._settings, attempt)
+        return agent.launch(settings, attempt) if agent and agent.launch else settings
+
     async def _try(
         self, attempt: Attempt, host: HostLink, *, rebuild: bool
     ) -> tuple[AttemptResult, bool]:
         """The result, and whether the bound session turned out to be gone."""
         key = object() if attempt.session is None else attempt.session
-        env = with_codex_limits(self._settings.env, shell="exec" not in attempt.denied_tools)
-        settings = replace(self._settings, env=env)
+        settings = self._settings_for(self._agent, attempt)
         for connection in self._pool.children(key):
             is_stale = connection.origin.has_changed() or connection.settings != settings
             if rebuild or is_stale or not can_continue(connection, attempt):
@@ -164,10 +188,9 @@ class Driver:
     async def _set_up(
         self, connection: AcpConnection, session: Session, attempt: Attempt, *, rebuild: bool
     ) -> object:
-        if attempt.images and not connection.can.prompt_capabilities.image:
-            raise SelectionError(
-                f"{connection.name} takes no images; send none, or use another runtime"
-            )
+        require_options(connection, attempt)
+        if connection.settings != self._settings_for(connection.agent, attempt):
+            raise HandshakeError(f"{connection.name} is now another agent; send the message again")
         try:
             with Waits.current().before_prompt():
                 await session.open(rebuild=rebuild)

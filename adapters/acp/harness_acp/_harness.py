@@ -47,11 +47,21 @@ class AcpHarness(Harness):
             steering=True,
             images=True,
             compaction="summary",
+            # Only a running agent tells us which one it is. `require_options` then has the say.
+            project_instructions=True,
+            network=True,
+            writable=True,
+            env=True,
+            skills=True,
+            files=True,
+            max_tool_calls=True,
+            credentials=True,
             unsupported=(
                 "hooks on native tools that the agent runs without asking",
                 "denying read or web_search",
                 "compaction on request",
                 "recovery of a lost end of turn",
+                "some options, depending on the agent",
             ),
         )
 
@@ -66,6 +76,11 @@ class AcpHarness(Harness):
             raise SelectionError(
                 f"runtime {self.id} cannot enforce a rule against {' or '.join(unseen)}, since ACP "
                 "agents do that without asking; allow it here, and forbid it in the agent itself"
+            )
+        if attempt.network is False:
+            raise SelectionError(
+                f"runtime {self.id} cannot keep commands off the network, since it has no "
+                "os_sandbox; leave network out, or use another runtime"
             )
         return await self._driver.run(attempt, host)
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from harness_acp._choices import Choice, find_model
 from harness_acp._connection import AcpConnection
 from harness_acp._modes import SANDBOXED, fitting_mode
+from harness_acp._options import file_blocks, require_network
 from harness_acp._recall import Ending
 from harness_acp._tool_server import ToolServer
 from harness_protocol import Attempt, Binding, Entry, HostLink, Record, events, prompt_with_history
@@ -30,7 +31,8 @@ class _BindingData(Record, frozen=True, kw_only=True):
 
     `unfinished` says that the last prompt did not complete. If it did, `ending` is how it ended,
     and `spent` what the session had cost by then. `replaced` are the agent's sessions that this one
-    was rebuilt from, which are erased with it.
+    was rebuilt from, which are erased with it. `project_instructions` and `skills` are those of the
+    last attempt.
     """
 
     workspace: str = ""
@@ -42,6 +44,8 @@ class _BindingData(Record, frozen=True, kw_only=True):
     spent: float | None = None
     can_delete: bool = True
     replaced: tuple[str, ...] = ()
+    project_instructions: bool = True
+    skills: tuple[str, ...] = ()
 
 
 def deletable_sessions(binding: Binding) -> tuple[str, ...]:
@@ -109,10 +113,12 @@ class Session:
                 self._history = await self._host.history()
                 self._data = replace(self._data, replaced=deletable_sessions(binding))
             await connection.new_session(self._opening())
+            if connection.agent.titles_apart and (attempt.env or attempt.credentials):
+                await connection.set_title("harness-host")
         connection.opened_with = _fixed_at_opening(connection, attempt)
         connection.revisions = (attempt.id, binding.revision) if binding else (attempt.id,)
 
-    async def prepare(self) -> list[dict[str, str]]:
+    async def prepare(self) -> list[dict[str, Any]]:
         """Choose the model, thinking level and mode, store the binding, and return the prompt."""
         connection, attempt = self._connection, self._attempt
         await self._choose_model()
@@ -123,6 +129,7 @@ class Session:
         if self._data.unfinished and attempt.continuation is None:
             self._host.emit(events.Notice(f"{connection.harness} {_MAY_FORGET}"))
         await keep_mode(connection, attempt)  # Last, since a change of model can change it.
+        require_network(connection, attempt)
         binding = self._binding(
             models=connection.models and replace(connection.models, current=None),
             modes=connection.modes and replace(connection.modes, current=None),
@@ -130,10 +137,13 @@ class Session:
             unfinished=True,
             ending=None,
             spent=None,
+            project_instructions=attempt.project_instructions,
+            skills=attempt.skills,
         )
         await self._host.bind(binding)
         told = self._data.instructions == _digest(attempt.instructions)
-        return _prompt_blocks(attempt, self._history, None if told else attempt.instructions)
+        blocks = _prompt_blocks(attempt, self._history, None if told else attempt.instructions)
+        return [*blocks, *file_blocks(connection, attempt)]
 
     def completed(self, *, compacted: bool) -> Binding:
         """The binding after a completed turn, which shows that the agent has the instructions."""
@@ -168,8 +178,11 @@ class Session:
                 text = _tagged(text)  # So that a later message can replace them.
             content = [{"type": "text", "text": text or _NO_INSTRUCTIONS}]
             params["systemPrompt"] = {"mode": "append", "content": content}
+        takes_folders = connection.can.session_capabilities.additional_directories is not None
+        if self._attempt.writable and takes_folders:
+            params["additionalDirectories"] = self._attempt.writable
         if meta := connection.agent.session_meta:
-            params["_meta"] = meta(connection.settings.asks_first)
+            params["_meta"] = meta(connection.settings, self._attempt)
         return params
 
     async def _choose_model(self) -> None:
@@ -205,16 +218,20 @@ def _usable_data(connection: AcpConnection, attempt: Attempt) -> _BindingData | 
     """The binding's data, unless its session will not do.
 
     ACP cannot move a session to another workspace. And a parked turn cannot go on in a session that
-    may have dropped the user's message.
+    may have dropped the user's message. Nor can a session forget a workspace's instructions or a
+    list of skills, or be sure to read the former later.
     """
     if attempt.continuation is not None and not connection.agent.keeps_stopped_turns:
         return None
     data = msgspec.convert(attempt.binding.data, _BindingData) if attempt.binding else None
-    return data if data and data.workspace == attempt.workspace else None
+    if data is None or not set(data.skills) <= set(attempt.skills):
+        return None
+    is_alike = data.project_instructions == attempt.project_instructions
+    return data if is_alike and data.workspace == attempt.workspace else None
 
 
 def _fixed_at_opening(connection: AcpConnection, attempt: Attempt) -> object:
-    return attempt.tools, _has_system_prompt(connection) and attempt.instructions
+    return attempt.tools, attempt.writable, _has_system_prompt(connection) and attempt.instructions
 
 
 def _has_system_prompt(connection: AcpConnection) -> bool:

@@ -95,6 +95,14 @@ class Call:
         return None
 
     @property
+    def subagent(self) -> str | None:
+        """The call that started this one's subagent. Only claude-agent-acp tells it."""
+        match self.first.meta:
+            case {"claudeCode": {"parentToolUseId": str(parent)}}:
+                return parent
+        return None
+
+    @property
     def has_input(self) -> bool:
         """False while the model is still writing the arguments. opencode knows `cwd` earlier."""
         given = self.fields.raw_input
@@ -161,7 +169,8 @@ class Call:
         )
 
     def start_event(self) -> events.ToolStarted:
-        return events.ToolStarted(self.id, self.name, self.arguments, self.fields.title or "")
+        title = self.fields.title or ""
+        return events.ToolStarted(self.id, self.name, self.arguments, title, subagent=self.subagent)
 
     def end_event(self, *, cut_short: bool) -> events.ToolFinished:
         raw = self.fields.raw_output
@@ -256,15 +265,21 @@ class CallTracker:
             self._start(call)
         return call
 
+    def parent_of(self, call: Call) -> Call | None:
+        """The call that started this one's subagent."""
+        return self._by_id.get(call.subagent or "")
+
     def deny(self, call: Call, reason: str) -> None:
         if not call.finished:
             self._start(call)
             call.finished = call.denied = True
             self._emit(events.ToolFinished(call.id, "denied", reason))
 
-    def served(self, tool: str) -> None:
-        """Hear that the host was called over MCP."""
+    def served(self, tool: str) -> str | None:
+        """Hear that the host was called over MCP. Returns the calling subagent, if that is sure."""
         self._served.append(tool)
+        callers = {c.subagent for c in self._all if not c.finished and c.named_host_tool([tool])}
+        return callers.pop() if len(callers) == 1 else None
 
     def tick(self) -> None:
         """Start the calls that have shown no input for two ticks: some agents never show any."""

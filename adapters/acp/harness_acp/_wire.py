@@ -32,6 +32,7 @@ class AuthMethod(Record, frozen=True):
 
 class PromptCapabilities(Record, frozen=True):
     image: bool = False
+    embedded_context: bool = False
 
 
 class SessionCapabilities(Record, frozen=True):
@@ -40,6 +41,7 @@ class SessionCapabilities(Record, frozen=True):
     resume: dict[str, Any] | None = None
     delete: dict[str, Any] | None = None
     system_prompt: dict[str, Any] | None = None
+    additional_directories: dict[str, Any] | None = None
 
 
 class Capabilities(Record, frozen=True):
