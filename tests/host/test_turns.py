@@ -15,7 +15,7 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(8)
 
 
 async def test_a_turn_says_what_ran_and_stores_nothing(home):
-    async with host_of(Puppet()) as host:
+    async with host_of(Puppet(), workspace=home) as host:
         result = await host.run("hi")
     assert result.to_dict() == {
         "status": "completed",

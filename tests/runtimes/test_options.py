@@ -1,4 +1,4 @@
-"""Each option of a turn, by its effect on every runtime, or by the error where it cannot have one."""
+"""Each option of a turn, by its effect on every runtime, or by the error where it has none."""
 
 import base64
 import json
@@ -90,7 +90,9 @@ async def run_command(model, host, command, **options):
     model.script(shell(command), say("done"))
     seen = await events_of(host.stream("Run it", **options))
     if error := seen[-1].result.error:
-        raise errors.SelectionError(error.message) if error.kind == "selection" else Exception(error)
+        raise (
+            errors.SelectionError(error.message) if error.kind == "selection" else Exception(error)
+        )
     if options.get("os_sandbox"):
         assert not of_type(seen, events.ApprovalRequested)
     return model.requests[-1].tool_results[-1]
@@ -134,7 +136,9 @@ async def test_a_sandboxed_command_reads_no_state_and_no_key(
     (home / "state" / "note").write_text("another tenant's words")
     (home / "public").write_text("anybody's words")
     files = f"{home}/public {home}/state/note {config} /proc/[0-9]*/environ /proc/[0-9]*/cmdline"
-    command = f"(env; cat {files}) 2>&1 | tr '\\0' '\\n' | grep -a -e \"'s w[o]rds\" -e 'sk-scr[i]pted'"
+    command = (
+        f"(env; cat {files}) 2>&1 | tr '\\0' '\\n' | grep -a -e \"'s w[o]rds\" -e 'sk-scr[i]pted'"
+    )
     async with host_for("os_sandbox", config) as host:
         told = await run_command(model, host, command, os_sandbox=True, access=access)
         assert "anybody's words" in told
@@ -162,7 +166,7 @@ async def test_writable_folders_can_be_written_in_that_turn_alone(host_for, runt
 
 
 async def test_variables_reach_the_shell_in_that_turn_alone(host_for, model, workspace):
-    value = "it's \"$HOME\" `and`\nmore"
+    value = 'it\'s "$HOME" `and`\nmore'
     async with host_for("env", access="full", approve=lambda request: True) as host:
         session = host.session("s")
         await run_command(model, session, 'printf %s "$TENANT" > one', env={"TENANT": value})
@@ -286,5 +290,10 @@ async def test_the_diff_has_what_a_patch_and_a_command_changed(host_for, model, 
     model.script(patch(str(workspace / "edited"), "by patch\n"), shell("echo by shell > made"))
     async with host_for(None, access="workspace-write", approve=bool) as host:
         diff = (await host.run("Go")).diff
-    assert re.findall(r"(?m)^\+(?:\+\+ b/)?(.*)", diff) == ["edited", "by patch", "made", "by shell"]
+    assert re.findall(r"(?m)^\+(?:\+\+ b/)?(.*)", diff) == [
+        "edited",
+        "by patch",
+        "made",
+        "by shell",
+    ]
     assert not (workspace / ".git" / "index").exists()

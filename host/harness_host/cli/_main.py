@@ -31,6 +31,7 @@ _COMMANDS = {
     "sessions": "List, read, search, export, fork, rewind and clear sessions.",
     "usage": "Add up tokens and cost, by model.",
     "conformance": "Test a harness against the protocol.",
+    "scripted-model": "Serve a model that plays a script, for tests.",
     "serve": "Serve the host in JSON-RPC on stdin and stdout.",
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
@@ -52,7 +53,8 @@ class _Main(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS and cmd_name not in self.commands:
-            command = importlib.import_module(f"harness_host.cli._{cmd_name}").command
+            module = cmd_name.replace("-", "_")
+            command = importlib.import_module(f"harness_host.cli._{module}").command
             command.name, command.short_help = cmd_name, _COMMANDS[cmd_name]
             self.add_command(add_shared_options(command))
         return self.commands.get(cmd_name)

@@ -13,16 +13,16 @@ from harness_host.testing._request import Json, ModelRequest
 
 
 class Server(ThreadingTCPServer):
-    """The scripted model's HTTP server, on a free loopback port.
+    """The scripted model's HTTP server, on a loopback port.
 
     `answer` gives the reply to a request, or None if the request does not ask a model for one.
     """
 
-    daemon_threads = True
+    daemon_threads = allow_reuse_address = True
     request_queue_size = 1024
 
-    def __init__(self, answer: Callable[[ModelRequest], Reply | None]) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, answer: Callable[[ModelRequest], Reply | None], port: int) -> None:
+        super().__init__(("127.0.0.1", port), _Handler)
         self.answer = answer
         self._stopping = False
 
@@ -51,6 +51,9 @@ class _Handler(BaseHTTPRequestHandler):
             body = json.loads(self.rfile.read(int(headers.get("content-length", 0))) or "{}")
         except ValueError as error:
             self._send(400, {"error": {"message": f"the body is not JSON: {error}"}})
+            return
+        if not isinstance(body, dict):
+            self._send(400, {"error": {"message": "the body is not a JSON object"}})
             return
         request = ModelRequest(self.path, headers, body)
         if reply := self.server.answer(request):

@@ -29,24 +29,24 @@ class ScriptedModel:
     It speaks OpenAI Responses and Chat Completions, Anthropic Messages and Gemini. Each request
     takes the steps of one reply. When none are left, `default` gives the turn: steps, or a function
     from the `ModelRequest` to steps, which suits sessions that run at once. What that function
-    raises is raised again when the block ends.
+    raises is raised again when the block ends. A `port` of 0 is any free one.
     """
 
     api_key = "sk-scripted-model-key"
 
-    def __init__(self, *steps: Step, default: Default[ModelRequest] = _OK) -> None:
+    def __init__(self, *steps: Step, default: Default[ModelRequest] = _OK, port: int = 0) -> None:
         self.requests: list[ModelRequest] = []
         """The requests that took steps, in order."""
         self.side_requests: list[ModelRequest] = []
         """The others, such as those for a title or a token count."""
-        self._script = Script(steps, default)
+        self._script, self._port = Script(steps, default), port
         self._closing = threading.Event()
         self._errors: list[Exception] = []
         self._server: Server | None = None
 
     def __enter__(self) -> Self:
         self._closing.clear()
-        self._server = Server(self._answer)
+        self._server = Server(self._answer, self._port)
         self._thread = threading.Thread(target=self._server.serve, daemon=True)
         self._thread.start()
         return self
@@ -103,10 +103,10 @@ class ScriptedModel:
         }
 
     def _answer(self, request: ModelRequest) -> Reply | None:
-        if request.api is None or _is_on_the_side(request):
-            self.side_requests.append(request)
+        is_side = request.api is None or _is_on_the_side(request)
+        self._note(request, is_side=is_side)
+        if is_side:
             return Reply([say("Scripted")], request, self._closing) if request.api else None
-        self.requests.append(request)
         try:
             steps = self._script.take(ends_reply) or self._default_reply(request)
             _check_playable(steps)
@@ -114,6 +114,9 @@ class ScriptedModel:
             self._errors.append(error)
             steps = [fail(400, message=f"the script raised {error!r}")]
         return Reply(steps, request, self._closing)
+
+    def _note(self, request: ModelRequest, *, is_side: bool) -> None:
+        (self.side_requests if is_side else self.requests).append(request)
 
     def _default_reply(self, request: ModelRequest) -> list[Step]:
         """The default turn's next reply, skipping those that the conversation already holds."""
