@@ -3,13 +3,15 @@
 import json
 import re
 import subprocess
+import sys
+from pathlib import Path
 
 import anyio
 import pytest
 
 from codex.own_home import own_home  # noqa: F401
-from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, files_with, output_of
-from harness_host.testing import Gate, say, shell, wait
+from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, answering, files_with, output_of
+from harness_host.testing import Gate, call, say, shell, wait
 from harness_protocol.errors import ConfigError, SelectionError
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -176,6 +178,22 @@ async def test_the_harnesss_config_reaches_codex(open_host, model, home):
     assert "of the user" not in shown
     assert model.requests[-1].body["text"]["verbosity"] == "high"
     assert "Be brief.\n\nBe kind." in model.requests[-1].instructions
+
+
+@ON_EACH_RELEASE
+async def test_an_mcp_server_of_the_config_works_in_a_sealed_turn_and_is_not_recorded(
+    open_host, model, home
+):
+    script = str(Path(__file__).with_name("booking_server.py"))
+    server = {"command": sys.executable, "args": [script], "env": {"PIN": "pin-4711"}}
+    model.script(call("book"), say("done"))
+    options = {"approve": answering(True), "ask": answering({"seats": "2"}), "record": home / "r"}
+    async with open_host(harness={"config": {"mcp_servers.booking": server}}, **options) as host:
+        options = {"os_sandbox": True, "env": {"WORD": "word-4711"}, "max_tool_calls": 1}
+        await host.run("go", model="local/plain", **options)
+    assert '"accept' in model.requests[-1].tool_results[-1]
+    assert "mcp_servers.booking" in (recorded := (home / "r").read_text())
+    assert not re.search("(pin|word)-4711", recorded)
 
 
 @ON_ONE_RELEASE
