@@ -114,7 +114,8 @@ async def test_steering_interrupts_and_failures(workspace):
                 await host.run("once more")
 
 
-def test_the_served_adapter_passes_every_conformance_check():
+def test_the_served_adapter_passes_every_conformance_check(home, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(home))  # Codex may always write in /tmp.
     never = Gate()
     turns = {
         "busy": [partial("so far"), wait(never), say("never")],
