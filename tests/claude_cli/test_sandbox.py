@@ -10,6 +10,7 @@ import pytest
 
 import programs
 from claude_cli.support import Approver, eventually, only, real_children, real_host, watch
+from harness_claude._sandbox import check_applied
 from harness_host import Host, errors, events
 from harness_host.testing import ScriptedModel, call, patch, say, shell
 
@@ -252,3 +253,18 @@ async def test_env_reaches_one_turns_commands_and_nothing_else(workspace, home, 
     assert (workspace / "two").read_text() == ""
     assert not (workspace / "ran").exists()
     assert not (home / "outside").exists()
+
+
+@pytest.mark.parametrize(
+    ("managed", "key"),
+    [
+        ({"enabled": False}, "sandbox.enabled"),
+        ({"excludedCommands": ["make *"]}, "sandbox.excludedCommands"),
+        ({"network": {"allowedDomains": ["example.test"]}}, "sandbox.network.allowedDomains"),
+    ],
+)
+def test_a_sandbox_that_managed_settings_weaken_is_refused(managed, key):
+    given = {"enabled": True, "excludedCommands": [], "network": {"allowedDomains": []}}
+    check_applied(given, given | {"filesystem": {"denyRead": ["/srv"]}})
+    with pytest.raises(errors.SelectionError, match=key):
+        check_applied(given, given | managed)

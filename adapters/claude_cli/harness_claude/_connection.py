@@ -180,11 +180,11 @@ class ClaudeConnection(Connection):
             if error.file.endswith(self.folder.settings.name):
                 await self._on_bad_settings(error)
         if self.launch.sandbox is not None:
+            check_applied(self._given["sandbox"], self.applied.effective.get("sandbox", {}))
             if not greeting.sandbox_enabled:
                 raise cannot_start(
                     "it says that its sandbox is off; upgrade it with `claude update`"
                 )
-            check_applied(self._given["sandbox"], self.applied.effective.get("sandbox", {}))
 
     async def _on_bad_settings(self, error: wire.SettingsError) -> None:
         """The CLI has dropped the whole file that we gave it, with our own settings in it."""
