@@ -20,6 +20,7 @@ from harness_protocol.script import Step
 
 SOCKET, JOURNAL, THREADS = "socket", "journal.jsonl", "threads"
 NEWEST = "0.177.3"
+LOGIN_SECONDS = 1.0
 
 
 class Settings(msgspec.Struct, frozen=True):
@@ -29,6 +30,7 @@ class Settings(msgspec.Struct, frozen=True):
     faults: frozenset[str]
     logged_in: bool = True
     recording: list[Json] | None = None
+    login_seconds: float = LOGIN_SECONDS
 
 
 class Launch(msgspec.Struct, frozen=True, tag=True):

@@ -90,6 +90,10 @@ class Hold(Step, frozen=True):
     gate: int
 
 
+class Unscripted(Step, frozen=True):
+    """Marks where the script ran out. What follows is the default."""
+
+
 def fault(name: str) -> Step:
     """Misbehave here, in one of the ways of `TURN_FAULTS`."""
     check_fault(name, TURN_FAULTS)
