@@ -15,11 +15,18 @@ import pytest
 from harness_host import Host, Media, errors, events, tool
 from harness_host.testing import ScriptedModel, call, patch, say, shell, together, usage
 from puppet import events_of, of_type
-from runtimes.support import CONFIGS, case
+from runtimes.support import ACP_AGENTS, CONFIGS, case
 
 pytestmark = pytest.mark.anyio
 
 PDF = b"%PDF-1.4\n\xff\x00 the word is quince\n%%EOF\n"
+REFUSED = {
+    "project_instructions": ["opencode"],
+    "os_sandbox": ACP_AGENTS,
+    "network": ACP_AGENTS,
+    "max_tokens": ACP_AGENTS,
+    "config": ["embedded", *ACP_AGENTS],
+}
 
 
 @pytest.fixture
@@ -40,18 +47,18 @@ def runtime(request):
 
 
 @pytest.fixture
-def host_for(runtime, model, workspace, contracts):
+def host_for(runtime, model, workspace):
     """Open a host for a test of one option.
 
-    If the runtime's contract lacks the option, the test's first turn must be refused before its
-    model is called, and the test ends there. docs/runtimes.md pins the contracts.
+    If the runtime cannot honour the option, the test's first turn must be refused before its model
+    is called, and the test ends there.
     """
 
     @asynccontextmanager
     async def host_for(option, config=None, **options):
         config = config or CONFIGS[runtime](model)
         async with Host(config, workspace=workspace, **options) as host:
-            if option is None or getattr(contracts[runtime], option):
+            if runtime not in REFUSED.get(option, ()):
                 yield host
                 return
             with pytest.raises(errors.SelectionError, match=runtime):
@@ -81,8 +88,16 @@ def sent(request):
     return json.dumps(request.body, ensure_ascii=False)
 
 
-def nobody(request):
-    raise AssertionError(f"a person was asked about {request}")
+def edit(runtime, path):
+    """The model that codex-acp is given here has no tool for patches."""
+    return (
+        shell(f"echo edited > {path}") if runtime == "codex-acp" else patch(str(path), "edited\n")
+    )
+
+
+def touch(runtime, name):
+    """Under a budget, codex-acp is read-only, and its model must ask to write."""
+    return shell(f"touch {name}", approval="To write" if runtime == "codex-acp" else None)
 
 
 async def run_command(model, host, command, **options):
@@ -154,15 +169,25 @@ async def test_a_sandbox_has_a_network_only_if_asked(host_for, model, server):
             assert was_reached(server) == is_open
 
 
-async def test_writable_folders_can_be_written_in_that_turn_alone(host_for, runtime, model, home):
+async def test_a_file_tool_writes_in_writable_folders_in_that_turn_alone(
+    host_for, runtime, model, home
+):
     (extra := home / "extra").mkdir()
+    # An ACP agent with no sandbox asks before every edit, even in the workspace.
+    approve = bool if runtime in ("opencode", "claude-acp") else None
     async with host_for("writable", access="workspace-write") as host:
-        session = host.session("s")
-        model.script(patch(str(extra / "edited"), "x\n"), say("done"))
-        await session.run("Write", writable=[extra], approve=nobody)
-        await run_command(model, session, f"touch {extra}/a", os_sandbox=True, writable=[extra])
-        await run_command(model, session, f"touch {extra}/b", os_sandbox=True)
-        assert sorted(path.name for path in extra.iterdir()) == ["a", "edited"]
+        model.script(edit(runtime, extra / "a"), say("done"), edit(runtime, extra / "b"), say("no"))
+        await host.session("s").run("Write", writable=[extra], approve=approve)
+        await host.session("s").run("Write")
+    assert [path.name for path in extra.iterdir()] == ["a"]
+
+
+async def test_a_sandbox_writes_in_writable_folders_in_that_turn_alone(host_for, model, home):
+    (extra := home / "extra").mkdir()
+    async with host_for("os_sandbox", access="workspace-write", os_sandbox=True) as host:
+        await run_command(model, host.session("s"), f"touch {extra}/a", writable=[extra])
+        await run_command(model, host.session("s"), f"touch {extra}/b")
+        assert [path.name for path in extra.iterdir()] == ["a"]
 
 
 async def test_variables_reach_the_shell_in_that_turn_alone(host_for, model, workspace):
@@ -204,14 +229,15 @@ async def test_the_model_gets_a_files_content_or_can_read_it(host_for, runtime, 
             assert base64.b64encode(PDF).decode() in sent(model.requests[0])
 
 
-async def test_exactly_max_tool_calls_run(host_for, model, workspace):
+async def test_exactly_max_tool_calls_run(host_for, runtime, model, workspace):
     @tool
     async def mark(name: str) -> str:
         """Leave a mark."""
         (workspace / name).touch()
         return "marked"
 
-    model.script(shell("touch a"), call("mark", name="b"), shell("touch c"), shell("touch d"))
+    a, c, d = (touch(runtime, name) for name in "acd")
+    model.script(a, call("mark", name="b"), c, d)
     options = {"access": "workspace-write", "approve": lambda request: True, "tools": [mark]}
     async with host_for("max_tool_calls", **options) as host:
         with pytest.raises(errors.BudgetError):
@@ -221,8 +247,8 @@ async def test_exactly_max_tool_calls_run(host_for, model, workspace):
         assert (await host.session("s").run("Go on")).text == "ok"
 
 
-async def test_max_tool_calls_is_exact_for_parallel_calls(host_for, model, workspace):
-    model.script(together(*(shell(f"touch {name}") for name in "abcde")))
+async def test_max_tool_calls_is_exact_for_parallel_calls(host_for, runtime, model, workspace):
+    model.script(together(*(touch(runtime, name) for name in "abcde")))
     async with host_for("max_tool_calls", access="workspace-write", approve=bool) as host:
         with pytest.raises(errors.BudgetError):
             await host.run("Go", max_tool_calls=2)
@@ -284,15 +310,15 @@ async def test_native_settings_are_passed_on_unless_they_conflict(host_for, runt
                 await host.run("Hello")
 
 
-async def test_the_diff_has_what_a_patch_and_a_command_changed(host_for, model, workspace):
+async def test_the_diff_has_what_a_patch_and_a_command_changed(host_for, runtime, model, workspace):
     (workspace / "mine").write_text("the user's own\n")
     subprocess.run(["git", "init", "-q"], cwd=workspace, check=True)
-    model.script(patch(str(workspace / "edited"), "by patch\n"), shell("echo by shell > made"))
+    model.script(edit(runtime, workspace / "a"), shell("echo by shell > made"))
     async with host_for(None, access="workspace-write", approve=bool) as host:
         diff = (await host.run("Go")).diff
     assert re.findall(r"(?m)^\+(?:\+\+ b/)?(.*)", diff) == [
+        "a",
         "edited",
-        "by patch",
         "made",
         "by shell",
     ]

@@ -31,8 +31,8 @@ class _BindingData(Record, frozen=True, kw_only=True):
 
     `unfinished` says that the last prompt did not complete. If it did, `ending` is how it ended,
     and `spent` what the session had cost by then. `replaced` are the agent's sessions that this one
-    was rebuilt from, which are erased with it. `project_instructions` and `skills` are those of the
-    last attempt.
+    was rebuilt from, which are erased with it. `project_instructions`, `skills` and `writable` are
+    those of the last attempt.
     """
 
     workspace: str = ""
@@ -46,6 +46,7 @@ class _BindingData(Record, frozen=True, kw_only=True):
     replaced: tuple[str, ...] = ()
     project_instructions: bool = True
     skills: tuple[str, ...] = ()
+    writable: tuple[str, ...] = ()
 
 
 def deletable_sessions(binding: Binding) -> tuple[str, ...]:
@@ -139,6 +140,7 @@ class Session:
             spent=None,
             project_instructions=attempt.project_instructions,
             skills=attempt.skills,
+            writable=attempt.writable,
         )
         await self._host.bind(binding)
         told = self._data.instructions == _digest(attempt.instructions)
@@ -219,12 +221,15 @@ def _usable_data(connection: AcpConnection, attempt: Attempt) -> _BindingData | 
 
     ACP cannot move a session to another workspace. And a parked turn cannot go on in a session that
     may have dropped the user's message. Nor can a session forget a workspace's instructions or a
-    list of skills, or be sure to read the former later.
+    list of skills, or be sure to read the former later. And codex-acp resumes a session with the
+    folders in which it could write before.
     """
     if attempt.continuation is not None and not connection.agent.keeps_stopped_turns:
         return None
     data = msgspec.convert(attempt.binding.data, _BindingData) if attempt.binding else None
     if data is None or not set(data.skills) <= set(attempt.skills):
+        return None
+    if not set(data.writable) <= set(attempt.writable):
         return None
     is_alike = data.project_instructions == attempt.project_instructions
     return data if is_alike and data.workspace == attempt.workspace else None
