@@ -153,3 +153,17 @@ def test_the_printed_settings_point_each_program_at_it(home, workspace, client):
             [*command, "Hi"], env=env, cwd=workspace, stdin=subprocess.DEVNULL, text=True
         )
     assert said.strip() == "Scripted hello"
+
+
+@pytest.mark.natives
+def test_a_node_test_scripts_both_doubles(home):
+    path = os.pathsep.join((os.path.dirname(programs.HARNESS_HOST), programs.PATH))
+    test = programs.ROOT / "examples" / "doubles.test.mjs"
+    ran = subprocess.run(
+        [programs.NODE, "--test", "--test-reporter=tap", test],
+        env={**os.environ, "PATH": path},
+        cwd=home,
+        capture_output=True,
+        text=True,
+    )
+    assert (ran.returncode, "# pass 2\n" in ran.stdout) == (0, True), ran.stdout + ran.stderr
