@@ -81,7 +81,7 @@ async def test_the_policy_and_the_events_name_every_tool_alike(open_host, model)
     async with open_host(plugins=[hooking("before_tool_call", check)]) as host:
         seen = await events_of(host)
     assert checked == names
-    assert [name for name, _ in outcomes(seen)] == [*names[:2], *names[3:6]]
+    assert [name for name, _ in outcomes(seen)] == names
     assert only(events.ToolStarted, seen)[0].arguments["message"] == "Delegated."
 
 
@@ -107,7 +107,11 @@ async def test_a_rule_may_name_a_tool_with_its_namespace(open_host, model, rules
     model.script(SPAWNING, call("list_agents"), call("sleep", duration_ms=1))
     async with open_host(config={"tools": rules}) as host:
         seen = await events_of(host)
-    assert outcomes(seen) == [("spawn_agent", "denied"), ("list_agents", "denied")]
+    assert outcomes(seen) == [
+        ("spawn_agent", "denied"),
+        ("list_agents", "denied"),
+        ("sleep", "completed"),
+    ]
 
 
 async def test_a_host_tool_is_not_taken_for_one_of_codexs_with_a_like_name(open_host, model):
