@@ -6,8 +6,9 @@ import harness_acp
 import harness_claude
 import harness_codex
 import harness_embedded
+from harness_host.testing import ScriptedModel
 from harness_protocol import HarnessSettings
-from runtimes.support import ACP_AGENTS
+from runtimes.support import ACP_AGENTS, CONFIGS, case
 
 
 def pytest_collection_modifyitems(items):
@@ -19,6 +20,17 @@ def pytest_collection_modifyitems(items):
         return is_official and params.get("anyio_backend") == "trio"
 
     items[:] = [item for item in items if not repeats_opencode(item)]
+
+
+@pytest.fixture
+def model():
+    with ScriptedModel() as model:
+        yield model
+
+
+@pytest.fixture(params=[case(runtime, repeat=runtime != "embedded") for runtime in CONFIGS])
+def runtime(request):
+    return request.param
 
 
 @pytest.fixture

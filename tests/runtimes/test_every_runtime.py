@@ -3,21 +3,10 @@
 import pytest
 
 from harness_host import Host, errors, events, tool
-from harness_host.testing import Gate, ScriptedModel, call, fail, partial, say, shell, think, wait
-from runtimes.support import CONFIGS, case, times_said
+from harness_host.testing import Gate, call, fail, partial, say, shell, think, wait
+from runtimes.support import CONFIGS, times_said
 
 pytestmark = pytest.mark.anyio
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture(params=[case(runtime, repeat=runtime != "embedded") for runtime in CONFIGS])
-def runtime(request):
-    return request.param
 
 
 @pytest.fixture

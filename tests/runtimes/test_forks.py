@@ -4,8 +4,8 @@ import pytest
 
 from durable.support import on_disk, refund_tool, talk
 from harness_host import ALWAYS, Host
-from harness_host.testing import ScriptedModel, call, say, shell
-from runtimes.support import CONFIGS, case, times_said
+from harness_host.testing import call, say, shell
+from runtimes.support import CONFIGS, times_said
 
 pytestmark = pytest.mark.anyio
 
@@ -13,14 +13,9 @@ WORDS = ("aardvark", "bumblebee", "chinchilla", "dormouse", "earthworm")
 
 
 @pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture(params=[case(runtime, repeat=runtime != "embedded") for runtime in CONFIGS])
-def runtime(request):
-    return request.param
+def anyio_backend():
+    """The store's tests cover trio, and each test here starts a real program several times."""
+    return "asyncio"
 
 
 @pytest.fixture

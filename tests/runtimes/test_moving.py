@@ -18,12 +18,6 @@ PAIRS = [case("codex", "embedded"), case("embedded", "codex"), case("claude-cli"
 
 
 @pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture
 def spare():
     with ScriptedModel(default=say("From the spare")) as model:
         yield model

@@ -13,9 +13,9 @@ import anyio
 import pytest
 
 from harness_host import Host, Media, errors, events, tool
-from harness_host.testing import ScriptedModel, call, patch, say, shell, together, usage
+from harness_host.testing import call, patch, say, shell, together, usage
 from puppet import events_of, of_type
-from runtimes.support import ACP_AGENTS, CONFIGS, case
+from runtimes.support import ACP_AGENTS, CONFIGS
 
 pytestmark = pytest.mark.anyio
 
@@ -33,17 +33,6 @@ REFUSED = {
 def anyio_backend():
     """Nothing here depends on the event loop, and each test starts a real program."""
     return "asyncio"
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
-
-
-@pytest.fixture(params=[case(runtime, repeat=runtime != "embedded") for runtime in CONFIGS])
-def runtime(request):
-    return request.param
 
 
 @pytest.fixture
