@@ -24,7 +24,7 @@ setup: .venv/.dev
 
 # Delete .natives to move on to a Codex that was released since.
 natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.llama \
-	.natives/smollm/model.gguf
+	.natives/.typescript .natives/smollm/model.gguf
 
 .venv/.natives: .venv/.dev
 	$(BIN)/python -m pip install --quiet --editable '.[dev,natives]'
@@ -46,6 +46,12 @@ natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.lla
 	$(CONDA) .natives/node nodejs=24
 	PATH="$(CURDIR)/.natives/node/bin:$$PATH" $(NPM) .natives/acp-adapters \
 		@agentclientprotocol/codex-acp@2.13.0 @agentclientprotocol/claude-agent-acp@0.117.1
+	touch $@
+
+# json-schema-to-typescript needs the newer Node too.
+.natives/.typescript: Makefile | .natives/.acp-adapters
+	PATH="$(CURDIR)/.natives/node/bin:$$PATH" $(NPM) .natives/typescript \
+		json-schema-to-typescript@18.2.0 typescript@7.1.2 @types/node@20.19.43 ajv@8.21.0
 	touch $@
 
 .natives/.llama: Makefile

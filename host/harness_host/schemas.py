@@ -8,17 +8,38 @@ import click
 from harness_host import server
 from harness_host.config import config_schema
 from harness_protocol.stdio import messages
-from harness_protocol.stdio.schema import DIALECT, protocol_schema
+from harness_protocol.stdio.schema import DIALECT, Schema, message_schema, portable_definitions
 
 
 def generate() -> dict[str, str]:
     """The text of each file, by name."""
     documents = {
-        "harness-protocol-1.json": protocol_schema("Harness Protocol 1", messages.METHODS),
-        "serve-1.json": protocol_schema("harness-host serve, protocol 1", server.METHODS),
-        "config.json": {"$schema": DIALECT, "title": "harness-host config", **config_schema()},
+        "harness-protocol-1.json": message_schema("Harness Protocol message", messages.METHODS),
+        "serve-1.json": _serve(),
+        "config.json": _config(),
     }
     return {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
+
+
+def _serve() -> Schema:
+    document = message_schema("Serve message", server.METHODS)
+    # The server adds this member to the result of any request that had an unknown field.
+    warnings = {
+        "description": "The unknown fields of the request, if it had any.",
+        "type": "array",
+        "items": {"type": "string"},
+    }
+    for method in server.METHODS.values():
+        # `Empty` is the type of params too, and allows any member as it is.
+        if method.sender == "client" and method.result and method.result is not messages.Empty:
+            document["$defs"][method.result.__name__]["properties"]["warnings"] = warnings
+    return document
+
+
+def _config() -> Schema:
+    schema = config_schema()
+    definitions = portable_definitions(schema["$defs"])
+    return {"$schema": DIALECT, "title": "harness-host config", **schema, "$defs": definitions}
 
 
 @click.command()

@@ -14,7 +14,7 @@ class Client:
         argv = [HARNESS_HOST, "serve", "--config", config_path]
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         self.process = subprocess.Popen(argv, **pipes)
-        self.unread = []
+        self.unread, self.sent, self.received = [], [], []
         self._ids, self._methods = itertools.count(1), {}
 
     def close(self):
@@ -27,7 +27,8 @@ class Client:
         self.process.stdin.flush()
 
     def send(self, **message):
-        self.write(json.dumps({"jsonrpc": "2.0", **message}).encode() + b"\n")
+        self.sent.append(message := {"jsonrpc": "2.0", **message})
+        self.write(json.dumps(message).encode() + b"\n")
 
     def post(self, method, **params):
         self._methods[id := next(self._ids)] = method
@@ -72,7 +73,7 @@ class Client:
     def _read(self):
         line = self.process.stdout.readline()
         assert line, self.process.stderr.read().decode()
-        message = json.loads(line)
+        self.received.append(message := json.loads(line))
         reply_to = self._methods.get(message.get("id"))
         assert schema_problem(message, reply_to=reply_to, file="serve-1.json") is None
         return message

@@ -1,6 +1,7 @@
 import json
 import re
 
+import msgspec
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -20,7 +21,7 @@ def test_the_schemas_are_not_stale():
     committed = {path.name: path.read_text() for path in schema_dir().iterdir()}
     stale = [name for name, text in schemas.generate().items() if committed.pop(name) != text]
     assert not stale, "run: python -m harness_host.schemas schemas"
-    assert not committed
+    assert list(committed) == ["script.json"]  # The tests of the doubles check that one.
 
 
 @pytest.mark.parametrize("name", ["harness-protocol-1.json", "serve-1.json", "config.json"])
@@ -50,9 +51,12 @@ def test_the_protocol_schema_refuses_bad_messages(message, reply_to, problem):
 
 def test_the_specification_shows_valid_messages_and_the_real_example():
     methods = {}
-    for line in re.findall(r"^[<>] (\{.*)", PROTOCOL, re.MULTILINE):
+    for direction, line in re.findall(r"^([<>]) (\{.*)", PROTOCOL, re.MULTILINE):
         message = json.loads(line)
         reply_to = methods.setdefault(message.get("id"), message.get("method"))
+        if direction == ">":  # The page leaves out the defaults, which the host writes.
+            params = msgspec.convert(message["params"], messages.METHODS[reply_to].params)
+            message["params"] = params.to_dict()
         assert schema_problem(message, reply_to=reply_to) is None
     assert set(methods.values()) == {"initialize", "turn/run", "turn/event"}
     example = (ROOT / "examples" / "echo_harness.py").read_text()

@@ -107,7 +107,8 @@ def test_the_clients_tools_pass_through_the_hosts_policy(client):
     client.initialize(tools=[LOOKUP, {"name": "forbidden"}])
     id = client.post("turn/run", prompt=calls(n=7))
     request = client.request("tool/call")
-    assert request["params"] == {"requestId": id, "call": {"name": "lookup", "arguments": {"n": 7}}}
+    call = {"itemId": "c", "name": "lookup", "arguments": {"n": 7}}
+    assert request["params"] == {"requestId": id, "call": call}
     client.send(id=request["id"], result={"text": "seven"})
     assert json.loads(client.response(id)["result"]["text"])["text"] == "seven"
 
@@ -115,6 +116,32 @@ def test_the_clients_tools_pass_through_the_hosts_policy(client):
     for prompt, tools in [(calls(n="x"), []), (calls("forbidden"), []), (calls(n=1), guarded)]:
         assert json.loads(client.call("turn/run", prompt=prompt, tools=tools)["text"])["isError"]
     assert {message.get("method") for message in client.unread} == {"turn/event"}
+
+
+def test_calls_and_approvals_carry_the_id_of_their_events_even_if_a_harness_reuses_one(client):
+    client.initialize(tools=[LOOKUP | {"needsApproval": True}], approvals=True)
+    prompt = """
+import concurrent.futures
+def call(n, ask=ask):
+    return ask('tool/call', call={'id': 'same', 'name': 'lookup', 'arguments': {'n': n}})
+list(concurrent.futures.ThreadPoolExecutor(3).map(call, range(3)))
+answer('done')"""
+    id = client.post("turn/run", prompt=prompt)
+    asked = [client.request("approval/request") for _ in range(3)]
+    for request in reversed(asked):
+        client.send(id=request["id"], result={"approved": True})
+    called = [client.request("tool/call") for _ in range(3)]
+    for request in called:
+        client.send(id=request["id"], result={})
+    assert client.response(id)["result"]["text"] == "done"
+
+    def ids(items):
+        return {item["arguments"]["n"]: item["itemId"] for item in items}
+
+    started = ids(event for event in client.events(id) if event["type"] == "tool_started")
+    assert len(set(started.values())) == 3
+    assert ids(request["params"]["approval"] for request in asked) == started
+    assert ids(request["params"]["call"] for request in called) == started
 
 
 def test_a_tool_that_fails_or_never_answers_is_a_failed_call(client):

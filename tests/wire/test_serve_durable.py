@@ -59,7 +59,8 @@ def test_a_submitted_turn_runs_once_on_the_clients_tools_and_can_be_read_from_a_
     assert asked["params"].items() >= origin.items()
     client.send(id=asked["id"], result={"approved": True})
     called = client.request("tool/call")
-    assert called["params"] == origin | {"call": {"name": "refund", "arguments": {"order": 7}}}
+    call = {"itemId": "c", "name": "refund", "arguments": {"order": 7}}
+    assert called["params"] == origin | {"call": call}
     client.send(id=called["id"], result={"text": "refunded"})
     result = client.call("turn/wait", turnId=turn)
     assert result["text"] == "refunded"
@@ -236,6 +237,7 @@ def test_a_client_that_goes_away_leaves_its_turns_as_a_closing_worker_does(serve
     second.send(id=asked["id"], result={"approved": True})
     called = second.request("tool/call")["params"]
     assert (called["turnId"], called["call"]["arguments"]) == (waiting, {"order": 7})
+    assert called["call"]["itemId"] == asked["params"]["approval"]["itemId"] == "c"
 
 
 @pytest.mark.slow

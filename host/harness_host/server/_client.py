@@ -13,6 +13,7 @@ from harness_host import DEFER, ApprovalRequest, InputRequest, Options, TurnCont
 from harness_host._handlers import Credentials, Decision, Defer
 from harness_host.server import _messages as wire
 from harness_host.server._queries import decision
+from harness_host.tools._pipeline import running_call_id
 from harness_host.tools._sendable import sendable
 from harness_protocol import Approval, Record, Tool, ToolResult
 from harness_protocol.errors import AuthError, HostError, ProtocolError
@@ -126,7 +127,8 @@ class Client:
         return reply.api_key
 
     async def _call(self, name: str, arguments: dict[str, Any], turn: TurnContext) -> ToolResult:
-        params = wire.ToolParams(**self._origin(turn), call=wire.Call(name, arguments))
+        call = wire.Call(running_call_id.get(), name, arguments)
+        params = wire.ToolParams(**self._origin(turn), call=call)
         warnings: list[str] = []
         result = await self._request("tool/call", params, ToolResult, warnings.append)
         for message in warnings:

@@ -108,7 +108,7 @@ class PromptParams(OptionParams, frozen=True, kw_only=True):
     images: tuple[Media, ...] = ()
     files: tuple[Media, ...] = ()
     output_schema: dict[str, Any] | None = None
-    if_busy: IfBusy | None = None
+    if_busy: Annotated[IfBusy, Meta(title="IfBusy")] | None = None
     idempotency_key: str | None = None
 
 
@@ -189,8 +189,9 @@ class Origin(Record, frozen=True, kw_only=True):
 
 
 class Call(Record, frozen=True):
-    """A call of one of the client's tools, with validated arguments."""
+    """A call of one of the client's tools, with validated arguments and its events' `item_id`."""
 
+    item_id: str
     name: str
     arguments: dict[str, Any]
 
@@ -266,7 +267,7 @@ class OpenInput(InputRequest, frozen=True, kw_only=True, tag="input"):
 class Requests(Record, frozen=True):
     """The open approvals and questions, oldest first."""
 
-    requests: list[OpenApproval | OpenInput]
+    requests: list[Annotated[OpenApproval | OpenInput, Meta(title="OpenRequest")]]
 
 
 class AnswerParams(Record, frozen=True, forbid_unknown_fields=True):

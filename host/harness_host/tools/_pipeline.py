@@ -4,6 +4,7 @@ budget → policy → `before_tool_call` → approval → tool → middleware �
 """
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import anyio
@@ -35,6 +36,9 @@ from harness_protocol.hooks import ToolCallEvent, ToolResultEvent, TurnContext
 
 _DENIED = "approval was denied"
 _UNSEEN = "The tool ran, but the turn ended before middleware had seen its result."
+
+running_call_id: ContextVar[str] = ContextVar("running_call_id")
+"""Inside a tool's `run`, the `item_id` of that call's events."""
 
 
 class _Refused(Exception):
@@ -221,6 +225,7 @@ class Pipeline(Struct, kw_only=True):
 
     async def _run(self, tool: Tool, call: ToolCall) -> ToolResult:
         self.acted |= not tool.replay_safe
+        outer_call = running_call_id.set(call.id)
         try:
             with anyio.move_on_after(tool.timeout or None), self.span_of(call.id).current():
                 result = await call_user_code(tool.run, call.arguments, self.turn)
@@ -230,6 +235,8 @@ class Pipeline(Struct, kw_only=True):
         except Exception as error:
             problem = f"{type(error).__name__}: {plain_text(error)}"
             return ToolResult(f"{call.name} failed: {problem}", is_error=True)
+        finally:
+            running_call_id.reset(outer_call)
         return ToolResult(f"{call.name} timed out after {tool.timeout:g} s.", is_error=True)
 
     async def _through_middleware(self, call: ToolCall, raw: ToolResult) -> ToolResult:
