@@ -6,6 +6,7 @@ from functools import cache
 
 import jsonschema
 
+from doubles.fake_command import served_methods
 from doubles.support import TOOL, Client, text
 from harness_codex import testing as t
 
@@ -25,6 +26,26 @@ RESPONSES = {
     "thread/inject_items": "v2/ThreadInjectItemsResponse",
     "thread/backgroundTerminals/clean": "v2/ThreadBackgroundTerminalsCleanResponse",
     "thread/compact/start": "v2/ThreadCompactStartResponse",
+    "account/login/cancel": "v2/CancelLoginAccountResponse",
+    "account/logout": "v2/LogoutAccountResponse",
+    "account/rateLimits/read": "v2/GetAccountRateLimitsResponse",
+    "config/read": "v2/ConfigReadResponse",
+    "configRequirements/read": "v2/ConfigRequirementsReadResponse",
+    "mcpServerStatus/list": "v2/ListMcpServerStatusResponse",
+    "permissionProfile/list": "v2/PermissionProfileListResponse",
+    "skills/list": "v2/SkillsListResponse",
+    "skills/extraRoots/set": "v2/SkillsExtraRootsSetResponse",
+    "thread/list": "v2/ThreadListResponse",
+    "thread/loaded/list": "v2/ThreadLoadedListResponse",
+    "thread/items/list": "v2/ThreadItemsListResponse",
+    "thread/name/set": "v2/ThreadSetNameResponse",
+    "thread/archive": "v2/ThreadArchiveResponse",
+    "thread/unarchive": "v2/ThreadUnarchiveResponse",
+    "thread/delete": "v2/ThreadDeleteResponse",
+    "thread/goal/set": "v2/ThreadGoalSetResponse",
+    "thread/goal/get": "v2/ThreadGoalGetResponse",
+    "thread/goal/clear": "v2/ThreadGoalClearResponse",
+    "thread/backgroundTerminals/list": "v2/ThreadBackgroundTerminalsListResponse",
     "turn/start": "v2/TurnStartResponse",
     "turn/interrupt": "v2/TurnInterruptResponse",
     "turn/steer": "v2/TurnSteerResponse",
@@ -61,10 +82,36 @@ SHORT_TURNS = [
 ]
 
 
-def converse(client):
+def log_in_and_out(client):
     client.request("account/read")
+    client.request("account/rateLimits/read")
+    for kind in ("chatgpt", "chatgptDeviceCode"):
+        login = client.request("account/login/start", type=kind)["result"]
+        client.request("account/login/cancel", loginId=login["loginId"])
+    client.request("account/logout")
+    client.request("account/login/start", type="chatgptAuthTokens", accessToken="made-up")
     client.request("account/login/start", type="apiKey", apiKey="made-up")
     client.request("account/read")
+
+
+def tidy_up(client, thread):
+    for area in ("config", "configRequirements"):
+        client.request(f"{area}/read")
+    for area in ("mcpServerStatus", "permissionProfile", "skills", "thread/loaded", "thread"):
+        client.request(f"{area}/list")
+    client.request("skills/extraRoots/set", extraRoots=[])
+    client.request("thread/name/set", threadId=thread, name="Named")
+    heard = len(client.heard)
+    if "result" in client.request("thread/goal/set", threadId=thread, objective="Win"):
+        client.until(lambda message: message.get("method") == "turn/completed", heard)
+    for action in ("goal/get", "goal/clear", "items/list", "backgroundTerminals/list"):
+        client.request(f"thread/{action}", threadId=thread)
+    for action in ("archive", "unarchive", "delete", "read"):
+        client.request(f"thread/{action}", threadId=thread)
+
+
+def converse(client):
+    log_in_and_out(client)
     client.request("model/list")
     client.request("command/exec", command=["true"])
     client.request("hooks/list")
@@ -87,6 +134,7 @@ def converse(client):
     client.request("thread/unsubscribe", threadId=thread)
     client.request("thread/resume", threadId=thread)
     client.request("thread/resume", threadId="missing")
+    tidy_up(client, thread)
 
 
 def test_every_message_fits_the_schema_of_the_real_program(codex_command, tmp_path):
@@ -109,6 +157,7 @@ def test_every_message_fits_the_schema_of_the_real_program(codex_command, tmp_pa
         Client([*fake.command, "-c", "thread_unload_delay_secs=0", "-c", HOOK]) as client,
     ):
         converse(client)
+        assert served_methods(client) <= RESPONSES.keys()
 
     answered = set()
     for message in client.heard:

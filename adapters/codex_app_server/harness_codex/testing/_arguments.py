@@ -5,6 +5,7 @@ A client owns the command line of its Codex, so each of the fake's own settings 
 
 import argparse
 import os
+import shlex
 import tomllib
 from pathlib import Path
 
@@ -51,7 +52,7 @@ def _add_settings(parser: argparse.ArgumentParser, release: list[str]) -> None:
     add("--threads", type=Path, metavar="DIR", default=_variable("threads") or None, help=what)
     what, default = "the release to act as; empty for none", os.getenv("FAKE_CODEX_RELEASE", NEWEST)
     add(*release, dest="release", metavar="VERSION", default=default, help=what)
-    add("--fault", action="append", metavar="NAME", help="repeatable; commas part the variable's")
+    add("--fault", action="append", metavar="NAME", help="repeatable; as a variable, NAME,NAME")
     add("--logged-out", action="store_true", help="start with no account")
     what, default = "how long a ChatGPT login takes", _variable("login_seconds")
     add("--login-seconds", type=_seconds, metavar="N", default=default or LOGIN_SECONDS, help=what)
@@ -75,10 +76,9 @@ def parse(parser: argparse.ArgumentParser, *, as_module: bool) -> argparse.Names
     options, unknown = parser.parse_known_intermixed_args()
     if options.print_version or options.print_schema:
         return options
-    if unknown and options.command[:1] in ([], ["app-server"]):
-        raise ValueError(f"the fake does not take {unknown[0]}; see --help")
-    if options.command not in ([], ["app-server"]):
-        raise ValueError(f"the fake runs only `app-server`, not {' '.join(options.command)!r}")
+    if refused := [*options.command[options.command[:1] == ["app-server"] :], *unknown]:
+        problem = f"the fake runs only `app-server`, and does not take {shlex.join(refused)}"
+        raise ValueError(f"{problem}; see --help")
     if not (options.command or as_module):
         raise ValueError("give the subcommand, as in `fake-codex app-server`; see --help")
     if options.listen != _STDIO:

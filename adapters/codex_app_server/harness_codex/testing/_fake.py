@@ -17,7 +17,14 @@ import msgspec
 from harness_codex.testing import _control
 from harness_codex.testing._control import Answer, Launch, Report, Request, Settings, TurnRequest
 from harness_codex.testing._recording import read_recording
-from harness_codex.testing._steps import PROCESS_FAULTS, Hold, Json, check_fault, ends_turn
+from harness_codex.testing._steps import (
+    PROCESS_FAULTS,
+    Hold,
+    Json,
+    Unscripted,
+    check_fault,
+    ends_turn,
+)
 from harness_protocol.script import Default, Gate, Script, Step, Wait, fail, polls, say
 
 _Report = TypeVar("_Report", bound=Report)
@@ -189,7 +196,8 @@ class FakeCodex:
         if steps and ends_turn(steps[-1]):
             return steps
         try:
-            return steps + Script([*self._script.default(turn), _OK], _OK).take(ends_turn)
+            default = Script[TurnRequest]([*self._script.default(turn), _OK], _OK)
+            return [*steps, Unscripted(), *default.take(ends_turn)]
         except Exception as error:
             self._errors.append(error)
             return [fail(400, message=f"the script's default raised {error!r}")]

@@ -109,7 +109,7 @@ def _retry(turn: Turn) -> None:
 
 
 def _subagent(turn: Turn) -> None:
-    thread = Thread(turn.thread.director, turn.thread.overrides)
+    thread = Thread(turn.thread.director, turn.thread.store, turn.thread.overrides)
     thread.start({"ephemeral": True})
     other, text = Turn(turn.wire, thread), "The subagent's answer."
     other.begin()

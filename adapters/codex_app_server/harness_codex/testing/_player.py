@@ -15,14 +15,20 @@ from harness_protocol.script import Step
 _USAGE_LIMITS = ("usage_limit_reached", "insufficient_quota", "usage_not_included")
 
 
-def play(turn: Turn, steps: Sequence[Step]) -> None:
-    """Run a turn that has begun to its end."""
+def play(turn: Turn, steps: Sequence[Step]) -> bool:
+    """Run a turn that has begun to its end, and return whether it completed."""
     try:
         error = _Player(turn).play(steps)
     except Interrupted:
         turn.end("interrupted")
-    else:
-        turn.end("failed" if error else "completed", error)
+        return False
+    if error:
+        is_limit = error["codexErrorInfo"] == "usageLimitExceeded"
+        turn.update_goal(status="usageLimited" if is_limit else "blocked")
+    elif _steps.Unscripted() in steps:
+        turn.update_goal(status="complete")  # Or the default would be played for ever.
+    turn.end("failed" if error else "completed", error)
+    return not error
 
 
 class _Player:

@@ -1,14 +1,18 @@
-"""The fake's request dispatch, and its methods for the handshake, the account and threads."""
+"""The fake's request dispatch, its handshake, and the methods whose answer never changes."""
 
 import os
 import sys
 from collections.abc import Callable
 
+from harness_codex.testing._account import Account
 from harness_codex.testing._control import Director
+from harness_codex.testing._goals import Goals
 from harness_codex.testing._hooks import list_hooks
+from harness_codex.testing._params import check_params
 from harness_codex.testing._steps import Json
-from harness_codex.testing._threads import Thread, gone, held, is_before, text_of
-from harness_codex.testing._turn import token_usage
+from harness_codex.testing._store import FileStore, MemoryStore
+from harness_codex.testing._thread_methods import Threads
+from harness_codex.testing._threads import is_before
 from harness_codex.testing._turn_methods import Turns
 from harness_codex.testing._wire import Refusal, Wire
 
@@ -25,8 +29,25 @@ _MODEL = {
         for effort in ("low", "medium", "high", "xhigh")
     ],
 }
-_LOGIN = {"type": "chatgpt", "email": "user@example.com", "planType": "plus"}
-_RAN = {"exitCode": 0, "stdout": "", "stderr": ""}  # The host only tries the sandbox with it.
+_NOTHING: Json = {"data": [], "nextCursor": None}
+_FIXED: dict[str, Json] = {
+    # With no answer, the host would apply the settings of whoever runs the test.
+    "config/read": {"config": {}, "origins": {}},
+    "configRequirements/read": {"requirements": None},
+    # The host only tries the sandbox with it.
+    "command/exec": {"exitCode": 0, "stdout": "", "stderr": ""},
+    "model/list": {"data": [_MODEL], "nextCursor": None},
+    "mcpServerStatus/list": _NOTHING,
+    "permissionProfile/list": _NOTHING,
+    "skills/extraRoots/set": {},
+    "thread/backgroundTerminals/clean": {},
+    "thread/backgroundTerminals/list": _NOTHING,
+}
+_ONLY_NEW = (
+    *("hooks/list", "permissionProfile/list", "skills/extraRoots/set", "thread/delete"),
+    *("thread/backgroundTerminals/list", "thread/items/list"),
+    *("thread/goal/clear", "thread/goal/get", "thread/goal/set"),
+)
 _IGNORED = {"initialize": "no-handshake", "thread/start": "no-thread"}
 
 
@@ -39,34 +60,49 @@ class Server:
     def __init__(self, wire: Wire, director: Director, overrides: Json) -> None:
         self._wire, self._director, self._overrides = wire, director, overrides
         self._faults = set(director.settings.faults)
-        self._old = is_before(director.settings.version, 167)
-        self._account: Json | None = _LOGIN if director.settings.logged_in else None
         self._capabilities: Json | None = None
-        self._threads: dict[str, Thread] = {}
+        store = FileStore(director.threads) if director.threads else MemoryStore()
         turns = Turns(wire, director)
-        self._methods: dict[str, Callable[[Json], None]] = {
+        self._threads = Threads(wire, director, store, overrides, turns.stop)
+        self._methods = self._table(Account(wire, director.settings, store, overrides), turns)
+        if is_before(director.settings.version, 167):
+            for method in _ONLY_NEW:
+                del self._methods[method]
+
+    def _table(self, account: Account, turns: Turns) -> dict[str, Callable[[Json], None]]:
+        threads, goals = self._threads, Goals(self._wire, self._threads, turns)
+        return {
+            **dict.fromkeys(_FIXED, lambda asked: self._wire.reply(asked, _FIXED[asked["method"]])),
             "initialize": self._initialize,
-            "account/read": self._read_account,
-            "account/login/start": self._log_in,
-            # With no answer, the host would apply the settings of whoever runs the test.
-            "config/read": lambda request: wire.reply(request, {"config": {}, "origins": {}}),
-            "command/exec": lambda request: wire.reply(request, _RAN),
-            "model/list": lambda request: wire.reply(request, {"data": [_MODEL]}),
+            "hooks/list": self._list_hooks,
+            "skills/list": lambda request: self._reply_by_folder(request, skills=[]),
+            "account/read": account.read,
+            "account/rateLimits/read": account.read_limits,
+            "account/login/start": account.log_in,
+            "account/login/cancel": account.cancel,
+            "account/logout": account.log_out,
             "thread/start": self._start,
-            "thread/resume": self._resume,
-            "thread/fork": self._fork,
-            "thread/read": self._read,
-            "thread/turns/list": self._list_turns,
-            "thread/unsubscribe": self._unsubscribe,
-            "thread/inject_items": self._inject,
-            "thread/backgroundTerminals/clean": lambda request: wire.reply(request, {}),
-            "thread/compact/start": lambda request: turns.compact(request, self._loaded(request)),
-            "turn/start": lambda request: turns.start(request, self._loaded(request)),
-            "turn/interrupt": lambda request: turns.interrupt(request, self._loaded(request)),
-            "turn/steer": lambda request: turns.steer(request, self._loaded(request)),
+            "thread/resume": threads.resume,
+            "thread/fork": threads.fork,
+            "thread/read": threads.read,
+            "thread/list": threads.list,
+            "thread/loaded/list": threads.list_loaded,
+            "thread/turns/list": threads.list_turns,
+            "thread/items/list": threads.list_items,
+            "thread/name/set": threads.set_name,
+            "thread/archive": threads.archive,
+            "thread/unarchive": threads.unarchive,
+            "thread/delete": threads.delete,
+            "thread/unsubscribe": threads.unsubscribe,
+            "thread/inject_items": threads.inject,
+            "thread/goal/get": goals.get,
+            "thread/goal/set": goals.set,
+            "thread/goal/clear": goals.clear,
+            "thread/compact/start": lambda request: turns.compact(request, threads.loaded(request)),
+            "turn/start": lambda request: turns.start(request, threads.loaded(request)),
+            "turn/interrupt": lambda request: turns.interrupt(request, threads.loaded(request)),
+            "turn/steer": lambda request: turns.steer(request, threads.loaded(request)),
         }
-        if not self._old:
-            self._methods["hooks/list"] = self._list_hooks
 
     def handle(self, message: Json) -> None:
         method = message["method"]
@@ -74,9 +110,14 @@ class Server:
             return
         try:
             if method not in self._methods:
-                raise Refusal(f"Invalid request: unknown variant `{method}`")
+                served = ", ".join(f"`{name}`" for name in sorted(self._methods))
+                unknown = f"Invalid request: unknown variant `{method}`"
+                raise Refusal(f"{unknown}, expected one of those that the fake serves: {served}")
             if self._capabilities is None and method != "initialize":
                 raise Refusal("Not initialized")
+            if message.get("params") is None:
+                message = {**message, "params": {}}
+            check_params(method, message["params"])
             self._methods[method](message)
         except KeyError as missing:
             refusal = Refusal(f"Invalid request: missing field `{missing.args[0]}`")
@@ -103,114 +144,21 @@ class Server:
         }
         self._wire.reply(request, result)
 
-    def _read_account(self, request: Json) -> None:
-        stock = self._overrides.get("model_provider", "openai") == "openai"
-        account = self._account if stock else None
-        self._wire.reply(request, {"account": account, "requiresOpenaiAuth": stock})
-
-    def _log_in(self, request: Json) -> None:
-        if request["params"]["type"] != "apiKey":
-            raise Refusal("the fake app-server logs in only with an API key")
-        self._account = {"type": "apiKey"}
-        self._wire.reply(request, self._account)
-        self._wire.notify("account/login/completed", {"loginId": None, "success": True})
-        self._wire.notify("account/updated", {"authMode": "apikey", "planType": None})
-
     def _list_hooks(self, request: Json) -> None:
         is_of_thread = "threadId" in request["params"]
-        config = self._loaded(request).options.get("config", {}) if is_of_thread else {}
-        found = {"hooks": list_hooks(self._overrides | config), "errors": [], "warnings": []}
+        config = self._threads.loaded(request).options.get("config", {}) if is_of_thread else {}
+        self._reply_by_folder(request, hooks=list_hooks(self._overrides | config), warnings=[])
+
+    def _reply_by_folder(self, request: Json, **found: object) -> None:
         folders = request["params"].get("cwds") or [os.getcwd()]
-        self._wire.reply(request, {"data": [{"cwd": cwd, **found} for cwd in folders]})
+        data = [{"cwd": cwd, "errors": [], **found} for cwd in folders]
+        self._wire.reply(request, {"data": data})
 
     def _start(self, request: Json) -> None:
         if "overloaded" in self._faults:
             self._faults.remove("overloaded")
             raise Refusal("Server overloaded; retry later.", -32001)
-        params = request["params"]
-        if params.get("dynamicTools") and not (self._capabilities or {}).get("experimentalApi"):
+        is_experimental = (self._capabilities or {}).get("experimentalApi")
+        if request["params"].get("dynamicTools") and not is_experimental:
             raise Refusal("thread/start.dynamicTools requires experimentalApi capability")
-        thread = Thread(self._director, self._overrides)
-        thread.start(params)
-        self._threads[thread.id] = thread
-        self._wire.reply(request, thread.describe_opened())
-        self._wire.notify("thread/started", {"thread": thread.describe()})
-
-    def _resume(self, request: Json) -> None:
-        params = request["params"]
-        thread_id = params["threadId"]
-        if "thread-held" in self._faults:
-            raise held(thread_id)
-        thread = self._threads.get(thread_id) or Thread(self._director, self._overrides, thread_id)
-        if "thread-gone" in self._faults or not thread.is_stored:
-            raise gone(thread_id)
-        if thread_id not in self._threads:
-            thread.resume(params)
-        elif not thread.subscribed:
-            thread.configure(params)
-        self._threads[thread_id], thread.subscribed = thread, True
-        self._wire.reply(request, thread.describe_opened(with_turns=not params.get("excludeTurns")))
-        if thread.total["totalTokens"]:
-            ids = {"threadId": thread_id, "turnId": next(reversed(thread.turns))}
-            self._wire.notify(
-                "thread/tokenUsage/updated", {**ids, "tokenUsage": token_usage(thread)}
-            )
-
-    def _fork(self, request: Json) -> None:
-        thread = Thread(self._director, self._overrides)
-        thread.fork(self._known(request), request["params"])
-        self._threads[thread.id] = thread
-        self._wire.reply(request, thread.describe_opened())
-
-    def _loaded(self, request: Json) -> Thread:
-        thread_id = request["params"]["threadId"]
-        if thread_id not in self._threads:
-            raise Refusal(f"thread not found: {thread_id}")
-        return self._threads[thread_id]
-
-    def _known(self, request: Json) -> Thread:
-        thread_id = request["params"]["threadId"]
-        if thread_id in self._threads:
-            return self._threads[thread_id]
-        thread = Thread(self._director, self._overrides, thread_id)
-        if not thread.is_stored:
-            raise Refusal(f"thread not loaded: {thread_id}")
-        thread.load()
-        thread.status = {"type": "notLoaded"}
-        return thread
-
-    def _read(self, request: Json) -> None:
-        thread, with_turns = self._known(request), bool(request["params"].get("includeTurns"))
-        if with_turns and thread.options["ephemeral"]:
-            raise Refusal("ephemeral threads do not support includeTurns")
-        self._wire.reply(request, {"thread": thread.describe(with_turns=with_turns)})
-
-    def _list_turns(self, request: Json) -> None:
-        thread = self._known(request)
-        if thread.options["ephemeral"]:
-            raise Refusal("ephemeral threads do not support thread/turns/list")
-        newest_first = list(thread.turns.values())[::-1]
-        self._wire.reply(request, {"data": newest_first[: request["params"].get("limit")]})
-
-    def _unsubscribe(self, request: Json) -> None:
-        thread = self._threads.get(request["params"]["threadId"])
-        if thread is None:
-            self._wire.reply(request, {"status": "notLoaded"})
-            return
-        status = "unsubscribed" if thread.subscribed else "notSubscribed"
-        thread.subscribed = False
-        config = self._overrides | thread.options.get("config", {})
-        at_once = not self._old and config.get("thread_unload_delay_secs") == 0
-        unloads = at_once and self._director.threads is not None
-        if unloads:
-            self._threads.pop(thread.id).unload()
-        self._wire.reply(request, {"status": status})
-        if unloads:
-            self._wire.notify("thread/closed", {"threadId": thread.id})
-
-    def _inject(self, request: Json) -> None:
-        thread = self._loaded(request)
-        for item in request["params"]["items"]:
-            if item["type"] == "message":
-                thread.record(message=(item["role"], text_of(item["content"])))
-        self._wire.reply(request, {})
+        self._threads.start(request)

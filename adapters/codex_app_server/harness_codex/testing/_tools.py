@@ -1,11 +1,12 @@
 """The tools that a scripted turn can use. Commands and edits are reported, but never run."""
 
-import json
 import os
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import msgspec
 
 from harness_codex.testing._hooks import run_hooks
 from harness_codex.testing._steps import Elicit, Json, McpCall, WebSearch
@@ -101,10 +102,15 @@ def _patch(turn: Turn, step: Patch) -> None:
 def _call(turn: Turn, step: Call) -> None:
     # Codex tells only the model of an unknown tool or malformed arguments.
     try:
-        namespace, arguments = turn.thread.tools[step.name], json.loads(step.arguments)
-    except (KeyError, ValueError):
+        arguments = msgspec.json.decode(step.arguments)
+    except ValueError:
         return
-    named = {"namespace": namespace, "tool": step.name, "arguments": arguments}
+    if step.name not in turn.thread.tools:
+        match step.name, arguments:
+            case "update_goal", {"status": "complete" | "blocked" as status}:
+                turn.update_goal(status=status)
+        return
+    named = {"namespace": turn.thread.tools[step.name], "tool": step.name, "arguments": arguments}
     item = turn.start_item("dynamicToolCall", "call", **named, status="inProgress")
     with _completing_if_interrupted(turn, item, "failed"):
         result = turn.ask("item/tool/call", callId=item["id"], **named)

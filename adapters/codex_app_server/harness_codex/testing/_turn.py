@@ -41,12 +41,13 @@ class Turn:
         self.copies = 1
         self.interrupted = self.ended = False
         self.refused_interrupt = self.refused_steer = False
-        self.steers: list[list[Json]] = []
+        self.steers: list[Json] = []  # The params of each request that joined the turn.
         self.message: Json | None = None  # The assistant message that is being streamed.
         self.items: list[Json] = []
         self.afterwards: list[Callable[[], None]] = []
         self.held_back: list[Callable[[], None]] = []
         self._changed = threading.Condition()
+        self._started_ms = now_ms()
 
     def change(self, **state: Any) -> None:
         with self._changed:
@@ -64,7 +65,11 @@ class Turn:
         self.wait_until(lambda: False, seconds)
 
     def describe(self, status: str = "inProgress", error: Json | None = None) -> Json:
-        return {"id": self.id, "items": [], "status": status, "error": error}
+        described: Json = {"id": self.id, "items": [], "status": status, "error": error}
+        times = {"startedAt": self._started_ms // 1000}
+        if status != "inProgress":
+            times |= {"completedAt": now_ms() // 1000, "durationMs": now_ms() - self._started_ms}
+        return described | times
 
     def addressed(self, params: Json) -> Json:
         return {"threadId": self.thread.id, "turnId": self.id, **params}
@@ -79,7 +84,8 @@ class Turn:
         flagged = {"activeFlags": list(flags)} if kind == "active" else {}
         self.thread.status = {"type": kind, **flagged}
         params = {"threadId": self.thread.id, "status": self.thread.status}
-        self.wire.notify("thread/status/changed", params)
+        if self.thread.is_loaded:
+            self.wire.notify("thread/status/changed", params)
 
     def begin(self) -> None:
         self.thread.record(turn=self.describe())
@@ -98,9 +104,28 @@ class Turn:
             self.items.append(item)
         self.notify("item/completed", item=item, **self.stamp("completedAtMs"))
 
-    def hear(self, parts: list[Json]) -> None:
-        self.thread.record(message=("user", text_of(parts)))
-        self.complete_item(self.start_item("userMessage", "user", content=parts))
+    def hear(self, params: Json) -> None:
+        """Take in what a request gave the turn. With nothing, the model goes on from the thread."""
+        if given := params.get("toolOutput"):
+            self.thread.record(message=("tool", prompt_of(params)))
+            fields = {key: given.get(key) for key in ("name", "namespace", "output")}
+            self.complete_item(self.start_item("functionCallOutput", "fco", **fields))
+        elif parts := params["input"]:
+            self.thread.record(message=("user", text_of(parts)))
+            self.complete_item(self.start_item("userMessage", "user", content=parts))
+
+    def update_goal(self, *, status: str = "active", tokens: int = 0) -> None:
+        """Change the thread's goal, if it has an active one."""
+        with self.thread.lock:
+            goal = self.thread.goal
+            if goal is None or goal["status"] != "active":
+                return
+            used = goal["tokensUsed"] + tokens
+            if status == "active" and goal["tokenBudget"] and used >= goal["tokenBudget"]:
+                status = "budgetLimited"
+            goal = {**goal, "status": status, "tokensUsed": used, "updatedAt": int(time.time())}
+            self.thread.record(goal=goal)
+        self.notify("thread/goal/updated", goal=goal)
 
     def stream(self, method: str, step: Text, **fields: Any) -> None:
         if method in self.wire.muted:
@@ -145,6 +170,7 @@ class Turn:
             total={key: self.thread.total[key] + last[key] for key in last}, last=last
         )
         self.notify("thread/tokenUsage/updated", tokenUsage=token_usage(self.thread))
+        self.update_goal(tokens=last["totalTokens"] - usage.cached_tokens)
 
     def report_error(self, message: str, info: Json | str, *, will_retry: bool) -> Json:
         error = {"message": message, "codexErrorInfo": info, "additionalDetails": None}
@@ -170,6 +196,12 @@ class Turn:
             announce()
         for action in self.afterwards:
             action()
+
+
+def prompt_of(params: Json) -> str:
+    """The text that a request gives a turn: the user's input, or the output of a tool."""
+    given = params["toolOutput"]["output"] if params.get("toolOutput") else params["input"]
+    return given if isinstance(given, str) else text_of(given)
 
 
 def token_usage(thread: Thread) -> Json:

@@ -6,8 +6,8 @@ from contextlib import suppress
 from harness_codex.testing._control import Director
 from harness_codex.testing._player import play
 from harness_codex.testing._steps import Compaction, Fault, Json
-from harness_codex.testing._threads import Thread, is_before, text_of
-from harness_codex.testing._turn import Interrupted, Turn
+from harness_codex.testing._threads import Thread, is_before
+from harness_codex.testing._turn import Interrupted, Turn, prompt_of
 from harness_codex.testing._wire import Refusal, Wire
 from harness_protocol.script import Empty
 
@@ -23,40 +23,61 @@ class Turns:
     def __init__(self, wire: Wire, director: Director) -> None:
         self._wire, self._director = wire, director
         self._latest: dict[str, Turn] = {}
+        self._starting = threading.Lock()  # A goal starts turns from the thread of the last one.
 
     def _active(self, thread: Thread) -> Turn | None:
         turn = self._latest.get(thread.id)
         return turn if turn and not turn.ended else None
 
     def start(self, request: Json, thread: Thread) -> None:
-        parts = request["params"]["input"]
-        if len(text_of(parts)) > _MAX_INPUT:
+        if len(prompt_of(request["params"])) > _MAX_INPUT:
             message = f"Input exceeds the maximum length of {_MAX_INPUT} characters."
             raise Refusal(message, -32602, {"input_error_code": "input_too_large"})
-        if active := self._active(thread):
-            self._join(request, active)
-            return
-        thread.configure(request["params"])
+        with self._starting:
+            if active := self._active(thread):
+                self._join(request, active)
+                return
+            thread.configure(request["params"])
+            self._launch(request, thread, prompt_of(request["params"]))
+
+    def pursue_goal(self, thread: Thread) -> None:
+        """Start a turn that nobody asked for, if the thread is idle and has an active goal."""
+        with self._starting:
+            goal = thread.goal
+            if (
+                goal
+                and goal["status"] == "active"
+                and thread.is_loaded
+                and not self._active(thread)
+            ):
+                self._launch(None, thread, goal["objective"])
+
+    def stop(self, thread: Thread) -> None:
+        if turn := self._active(thread):
+            turn.change(interrupted=True)
+
+    def _launch(self, request: Json | None, thread: Thread, prompt: str) -> None:
         previous = self._latest.get(thread.id)
         turn = self._latest[thread.id] = Turn(self._wire, thread)
-        threading.Thread(target=self._run, args=(request, turn, previous), daemon=True).start()
+        arguments = (request, turn, previous, prompt)
+        threading.Thread(target=self._run, args=arguments, daemon=True).start()
 
     def _join(self, request: Json, active: Turn) -> None:
         old = active.thread.old
         if active.compacting and not old:
             raise Refusal("cannot steer a compact turn", -32603)
         if not active.compacting:
-            active.steers.append(request["params"]["input"])
+            active.steers.append(request["params"])
         named = Turn(self._wire, active.thread) if old else active
         self._wire.reply(request, {"turn": named.describe()})
 
-    def _run(self, request: Json, turn: Turn, previous: Turn | None) -> None:
-        parts = request["params"]["input"]
-        steps = self._director.steps(turn.thread.as_request(text_of(parts)))
+    def _run(self, request: Json | None, turn: Turn, previous: Turn | None, prompt: str) -> None:
+        steps = self._director.steps(turn.thread.as_request(prompt))
         turn.faults = {step.name for step in steps if isinstance(step, Fault)}
 
         def name_turn() -> None:
-            self._wire.reply(request, {"turn": turn.describe()})
+            if request:
+                self._wire.reply(request, {"turn": turn.describe()})
 
         if "early-events" in turn.faults:
             turn.afterwards.append(name_turn)
@@ -68,9 +89,10 @@ class Turns:
         turn.begin()
         for announce in previous.held_back if previous else ():
             announce()
-        if parts:  # With no input, the model goes on from the items that were injected.
-            turn.hear(parts)
-        play(turn, steps)
+        if request:
+            turn.hear(request["params"])
+        if play(turn, steps):
+            self.pursue_goal(turn.thread)
 
     def compact(self, request: Json, thread: Thread) -> None:
         turn = self._latest[thread.id] = Turn(self._wire, thread, compacting=True)
@@ -107,5 +129,5 @@ class Turns:
             turn.afterwards.append(lambda: self._wire.refuse(request, too_late))
             turn.change(refused_steer=True)
         else:
-            turn.steers.append(request["params"]["input"])
+            turn.steers.append({"input": request["params"]["input"]})
             self._wire.reply(request, {"turnId": turn.id})

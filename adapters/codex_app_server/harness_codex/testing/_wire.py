@@ -53,13 +53,17 @@ class Wire:
                 threading.Event().wait()
             try:
                 message = msgspec.json.decode(line, type=Json)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 print(f"ERROR Failed to deserialize JSONRPCMessage: {error}", file=sys.stderr)
                 continue
-            if "method" in message:
-                self._director.report(Request(message["method"], message.get("params") or {}))
+            if isinstance(message.get("method"), str):
+                params = message.get("params")
+                params = params if isinstance(params, dict) else {}
+                self._director.report(Request(message["method"], params))
                 yield message
-            elif asked := self._asked.get(message.get("id")):
+            elif isinstance(key := message.get("id"), int | str) and (
+                asked := self._asked.get(key)
+            ):
                 method, deliver = asked
                 self._director.report(Answer(method, message.get("result"), message.get("error")))
                 deliver(message)
