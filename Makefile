@@ -48,10 +48,11 @@ natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.lla
 		@agentclientprotocol/codex-acp@2.13.0 @agentclientprotocol/claude-agent-acp@0.117.1
 	touch $@
 
-# json-schema-to-typescript needs the newer Node too.
+# json-schema-to-typescript needs the newer Node too. Release 16 is what users of Node 20 get.
 .natives/.typescript: Makefile | .natives/.acp-adapters
 	PATH="$(CURDIR)/.natives/node/bin:$$PATH" $(NPM) .natives/typescript \
 		json-schema-to-typescript@18.2.0 typescript@7.1.2 @types/node@20.19.43 ajv@8.21.0
+	$(NPM) .natives/json2ts-16 json-schema-to-typescript@16.0.0
 	touch $@
 
 .natives/.llama: Makefile

@@ -103,6 +103,8 @@ def _portable(schema: Schema, place: str, definitions: dict[str, Schema]) -> Sch
         shape = {"type": "string"} | shape
     if "enum" in shape or "discriminator" in schema or "title" in shape:
         shape = define(definitions, shape.get("title") or _known_name(shape) or place, shape)
+    if "$ref" in shape and default:
+        shape = {"allOf": [shape]}  # Some generators copy a type whose reference has a sibling.
     return shape | default
 
 

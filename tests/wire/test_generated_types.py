@@ -75,9 +75,9 @@ def node(folder, *argv, **options):
     return subprocess.run([program, *argv], cwd=folder, capture_output=True, text=True, **options)
 
 
-def generate_typescript(project, file):
+def generate_typescript(project, file, release="typescript"):
     output = project / file.replace(".json", ".d.ts")
-    command = programs.from_npm("typescript", "json2ts")
+    command = programs.from_npm(release, "json2ts")
     done = node(project, command, "-i", schema_dir() / file, "-o", output)
     assert (done.returncode, done.stderr) == (0, "")
     return output.read_text()
@@ -127,10 +127,11 @@ def test_strict_ajv_accepts_real_messages_and_refuses_wrong_ones(traffic, projec
     assert [case for case, is_valid in verdicts if not is_valid] == bad
 
 
-def test_typescript_types_are_named_fit_real_messages_and_catch_mistakes(traffic, project):
+@pytest.mark.parametrize("release", ["typescript", "json2ts-16"], ids=["18", "16"])
+def test_typescript_types_are_named_fit_real_messages_and_catch_mistakes(release, traffic, project):
     lines = []
     for file in FILES:
-        declared = re.findall(r"(?m)^export \w+ (\w+)", generate_typescript(project, file))
+        declared = re.findall(r"(?m)^export \w+ (\w+)", generate_typescript(project, file, release))
         root = document(file)["title"].title().replace(" ", "").replace("-", "")
         assert set(declared) == {root, *document(file)["$defs"]} - {"ConfigFile"}
         lines.append(f'import type * as {stem(file)} from "./{file.replace(".json", ".js")}";')

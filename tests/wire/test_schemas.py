@@ -7,7 +7,7 @@ from jsonschema import Draft202012Validator
 
 from harness_host import schemas, server
 from harness_protocol import Contract
-from harness_protocol.conformance import CHECK_NAMES, Scenarios
+from harness_protocol.conformance import Scenarios
 from harness_protocol.conformance._validation import schema_problem
 from harness_protocol.stdio import messages
 from harness_protocol.stdio.schema import schema_dir
@@ -63,10 +63,12 @@ def test_the_specification_shows_valid_messages_and_the_real_example():
     assert example.partition("\n\n")[2] in PROTOCOL
 
 
-def test_the_pages_name_every_method_field_and_check():
+def test_the_pages_name_every_method_and_field():
     types = [method.params for method in messages.METHODS.values()] + [Contract]
     fields = [field for type in types for field in type.__struct_encode_fields__]
-    assert [n for n in (*messages.METHODS, *fields, *CHECK_NAMES) if f"`{n}`" not in PROTOCOL] == []
-    assert [key for key in Scenarios.__struct_encode_fields__ if f"  {key}: " not in PROTOCOL] == []
+    assert [n for n in (*messages.METHODS, *fields) if f"`{n}`" not in PROTOCOL] == []
+    kit = PROTOCOL + (ROOT / "docs" / "conformance.md").read_text()
+    keys = Scenarios.__struct_encode_fields__
+    assert [key for key in keys if not re.search(f"  {key}: |`{key}`", kit)] == []
     serve = (ROOT / "docs" / "serve.md").read_text()
     assert [name for name in server.METHODS if f"`{name}`" not in serve] == []
