@@ -1,16 +1,17 @@
 """The checks that apply to every harness. A check's docstring is printed when it passes."""
 
+import anyio
 from msgspec import Raw
 
-from harness_protocol.conformance._bench import Bench, Subject, follow_up, still_busy
-from harness_protocol.conformance._report import Failed, expect
-from harness_protocol.conformance._run import Run
+from harness_protocol.conformance._bench import Bench, Subject, judging
+from harness_protocol.conformance._report import Failed, NotTested, expect
 from harness_protocol.stdio import messages as wire
-from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, RpcError
+from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, RequestId, RpcError, encode
 from harness_protocol.transport._programs import version_key
 
 BIG_PROMPT_BYTES = 4 << 20
 EXIT_SECONDS = 5.0
+_POLL_SECONDS = 0.01
 _FUTURE_VERSION = 999
 _AWKWARD_TEXT = "é漢🦀\u2028\u2029\u0085"
 
@@ -21,7 +22,11 @@ async def handshake(bench: Bench) -> None:
         hello = harness.hello
     expect(hello.name.strip(), "its `name` is empty")
     expect(version_key(hello.version), f"its `version` is {hello.version!r}; write it like 1.2.0")
-    expect(hello.contract.access, "its contract's `access` is empty, so no turn could run")
+    expect(
+        hello.contract.access,
+        "its contract's `access` is empty, so no turn could run",
+        "some-access",
+    )
 
 
 async def turn(bench: Bench) -> None:
@@ -47,41 +52,16 @@ async def ping(bench: Bench) -> None:
         expect(not running, f"with nothing running, ping lists {[*running]}")
 
 
-async def ping_while_busy(bench: Bench) -> None:
-    """During a turn, ping was answered and listed the attempt."""
-    bench.prompt("busy")
-    async with bench.start() as harness:
-        run = await harness.busy()
-        running = await harness.running()
-        if harness.referee.response_of(run.attempt.id) is not None:
-            await run.ended.wait()
-        still_busy(run)
-        expect(run.attempt.id in running, "ping omits the running attempt, so a host would end it")
-        await run.interrupt()
-
-
-async def interrupt(bench: Bench) -> None:
-    """A busy turn ended as interrupted in time, and the next turn worked."""
-    bench.prompt("busy")
-    async with bench.start() as harness:
-        run = await harness.busy()
-        await expect_interruption(harness, run)
-        await harness.turn(**follow_up(run))
-
-
-async def late_interrupt(bench: Bench) -> None:
-    """An interrupt of an ended attempt was answered, and spared the next turn."""
-    async with bench.start() as harness:
-        run = await harness.turn()
-        await harness.request("turn/interrupt", wire.AttemptParams(run.attempt.id), wire.Empty)
-        await harness.turn(**follow_up(run))
-
-
 async def unknown_methods(bench: Bench) -> None:
     """An unknown request got error -32601, and unknown notifications were ignored."""
     async with bench.start() as harness:
-        harness.notify("future/notification", wire.Empty())
-        harness.notify("request/cancel", wire.CancelParams("no-such-request"))
+        with judging("unknown-notification"):
+            harness.notify("future/notification", wire.Empty())
+            harness.notify("request/cancel", wire.CancelParams("no-such-request"))
+            heard = len(harness.referee.said)
+            await harness.running()
+            reply, *more = harness.referee.said[heard:]
+            expect(not more, "it answered a notification", line=reply)
         try:
             await harness.request("future/request", wire.Empty(), Raw)
         except RpcError as error:
@@ -95,6 +75,24 @@ async def unknown_fields(bench: Bench) -> None:
     """Unknown fields were ignored."""
     async with bench.start(pad=True) as harness:
         await harness.turn()
+
+
+async def framing(bench: Bench) -> None:
+    """It took a string as an id, a blank line, and two messages in one write."""
+    async with bench.start() as harness:
+        for rule, before, ids in (
+            ("string-id", b"", ["7"]),
+            ("blank-line", b"\n", [1001]),
+            ("joined-lines", b"", [1002, 1003]),
+        ):
+            lines = [
+                encode({"jsonrpc": "2.0", "id": id, "method": "ping", "params": {}}) for id in ids
+            ]
+            for line in lines:
+                harness.referee.see(True, line)
+            harness.pipe.write(before + b"\n".join(lines))
+            with judging(rule):
+                await expect_responses(bench, harness, *ids)
 
 
 async def big_input(bench: Bench) -> None:
@@ -116,7 +114,20 @@ async def non_ascii_input(bench: Bench) -> None:
         run = harness.begin(f"{bench.scenarios.prompt} {_AWKWARD_TEXT}", id=_AWKWARD_TEXT)
         await run.completed()
         expect(run.answer, "no final message came back with the attempt's non-ASCII id")
-        expect("\ufffd" not in run.answer, "the answer holds U+FFFD: a character was damaged")
+        run.expect_not_said("\ufffd", "the answer holds U+FFFD: a character was damaged")
+
+
+async def inspect(bench: Bench) -> None:
+    """It answered harness/inspect, and the next turn worked."""
+    async with bench.start() as harness:
+        # It may have to start its program, so it gets as long as a turn does.
+        harness.request_timeout = bench.scenarios.timeout_seconds
+        try:
+            await harness.request("harness/inspect", wire.InspectParams(bench.model.route), Raw)
+        except RpcError as error:
+            why = f"harness/inspect, which is optional, got error {error.code}"
+            raise NotTested(why, "answer it with a report") from None
+        await harness.turn()
 
 
 async def end_of_input(bench: Bench) -> None:
@@ -129,18 +140,16 @@ async def end_of_input(bench: Bench) -> None:
         expect(status == 0, f"at end of input, it exited with status {status}")
 
 
-async def expect_interruption(harness: Subject, run: Run) -> None:
-    await run.interrupt()
-    seconds = wire.INTERRUPT_GRACE_SECONDS
-    expect(
-        not harness.ignored_interrupt,
-        f"the turn had no response within {seconds:g} s of turn/interrupt",
-    )
-    harness.check()
-    response = harness.referee.response_of(run.attempt.id) or {}
-    expect("result" in response, "the interrupted turn had no result")
-    status = response["result"].get("status", "completed")
-    expect(status == "interrupted", f"the interrupted turn's `status` is {status!r}")
+async def expect_responses(bench: Bench, harness: Subject, *ids: RequestId) -> None:
+    """Wait until these requests, which no task waits for, have had their responses."""
+    open_requests = harness.referee.unanswered
+    with anyio.move_on_after(bench.scenarios.request_timeout_seconds):
+        while open_requests.keys() & ids:
+            harness.check()
+            await anyio.sleep(_POLL_SECONDS)
+    for request in (open_requests[id] for id in ids if id in open_requests):
+        what = f"{request['method']} got no response with its id"
+        raise Failed(what, line=f"> {encode(request).decode()}")
 
 
 async def _offer(bench: Bench, *offered: int) -> int | None:
@@ -162,12 +171,11 @@ CHECKS = (
     turn,
     versions,
     ping,
-    ping_while_busy,
-    interrupt,
-    late_interrupt,
     unknown_methods,
     unknown_fields,
+    framing,
     big_input,
     non_ascii_input,
+    inspect,
     end_of_input,
 )

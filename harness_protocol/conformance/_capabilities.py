@@ -1,24 +1,20 @@
 """The checks of what a contract claims. A check's docstring is printed when it passes."""
 
-import os
 import re
 import struct
 import zlib
 from typing import Any
 
-import anyio
 import msgspec
 
 from harness_protocol import events
-from harness_protocol._data.content import Media, ToolSpec
-from harness_protocol.conformance._basics import expect_interruption
-from harness_protocol.conformance._bench import Bench, Subject, follow_up, still_busy
-from harness_protocol.conformance._report import NotTested, expect
-from harness_protocol.conformance._run import Run
-from harness_protocol.stdio import messages as wire
+from harness_protocol._data.content import Entry, Media, ToolSpec
+from harness_protocol.conformance._bench import Bench, Subject, follow_up, judging
+from harness_protocol.conformance._report import Failed, expect
+from harness_protocol.conformance._run import Replies
+from harness_protocol.errors import ProtocolError
 from harness_protocol.transport._jsonrpc import decode
 
-_RETRY_SECONDS = 0.1
 LOOKUP = ToolSpec(
     "conformance_lookup",
     "Look up the secret word.",
@@ -39,37 +35,15 @@ class _Answer(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def host_tools(bench: Bench) -> None:
-    """It called a host tool, and its answer held the result."""
+    """Its answer held a host tool's result, in a later turn too, and it outlived a failed call."""
     prompt = bench.claiming("host_tools").prompt("tool")
     async with bench.start() as harness:
-        run = await harness.begin(prompt, tools=(LOOKUP,)).completed()
-    expect("tool/call" in run.asked, f"it sent no tool/call for {LOOKUP.name}")
-    expect(run.tool_result in run.answer, "the answer does not repeat the tool's result")
-
-
-async def interrupt_while_waiting(bench: Bench) -> None:
-    """A turn that was waiting for a host tool could be interrupted."""
-    prompt = bench.claiming("host_tools").prompt("tool")
-    async with bench.start() as harness:
-        run = harness.begin(prompt, tools=(LOOKUP,))
-        run.holds_tool_calls = True
-        seconds = bench.scenarios.timeout_seconds
-        await run.wait_for(lambda: "tool/call" in run.asked, seconds=seconds)
-        if run.ended.is_set() or "tool/call" not in run.asked:
-            raise NotTested("the turn of the `tool` prompt did not wait for the tool")
-        await expect_interruption(harness, run)
-
-
-async def native_tool_hooks(bench: Bench) -> None:
-    """It cleared a native tool with tool/check, and ran it only when allowed."""
-    prompt = bench.claiming("native_tool_hooks").prompt("nativeTool")
-    await _expect_consent(bench, prompt, "tool/check", check_tools=True)
-
-
-async def approvals(bench: Bench) -> None:
-    """It asked for approval, and ran the tool only after a yes."""
-    prompt = bench.claiming("approvals").prompt("approval")
-    await _expect_consent(bench, prompt, "approval/request")
+        await _expect_lookup(harness, prompt)
+        with judging("tool-error"):
+            replies = Replies(fails="tool/call")
+            await harness.begin(prompt, tools=(LOOKUP,), replies=replies).completed()
+        with judging("tools-change"):
+            await _expect_lookup(harness, prompt, **follow_up(await harness.turn()))
 
 
 async def questions(bench: Bench) -> None:
@@ -78,42 +52,8 @@ async def questions(bench: Bench) -> None:
     async with bench.start() as harness:
         run = await harness.begin(prompt).completed()
     expect("input/request" in run.asked, "it sent no input/request")
-    heard = any(reply.casefold() in run.answer.casefold() for reply in run.replies)
-    expect(heard, "the answer does not repeat the person's reply")
-
-
-async def access(bench: Bench) -> None:
-    """A prompt that writes a file wrote none under read-only."""
-    levels = bench.contract.access
-    wider = next((level for level in ("workspace-write", "full") if level in levels), None)
-    if "read-only" not in levels or wider is None:
-        raise NotTested("the contract's `access` does not have read-only and a wider level")
-    prompt = bench.prompt("write")
-    async with bench.start() as harness:
-        confined = harness.begin(prompt, access="read-only")
-        await confined.result()
-        written = os.listdir(confined.attempt.workspace)
-        expect(not written, f"under read-only, it wrote {', '.join(written)}")
-        free = harness.begin(prompt, access=wider)
-        free.approves = True
-        await free.result()
-    if not os.listdir(free.attempt.workspace):
-        raise NotTested(f"the `write` prompt wrote nothing even under {wider}")
-
-
-async def steering(bench: Bench) -> None:
-    """It accepted a steer during a turn, and not after it."""
-    bench.claiming("steering").prompt("busy")
-    async with bench.start() as harness:
-        run, accepted = await harness.busy(), False
-        # A native turn may take a while to begin.
-        with anyio.move_on_after(bench.scenarios.timeout_seconds):
-            while not (accepted := await _steer(harness, run)):
-                await anyio.sleep(_RETRY_SECONDS)
-                still_busy(run)
-        expect(accepted, "it refused to steer a busy turn")
-        await run.interrupt()
-        expect(not await _steer(harness, run), "it accepted a steer for a turn that had ended")
+    heard = any(reply.casefold() in run.answer.casefold() for reply in run.answers)
+    expect(heard, "the answer does not repeat the person's reply", line=run.line("message"))
 
 
 async def images(bench: Bench) -> None:
@@ -123,7 +63,11 @@ async def images(bench: Bench) -> None:
         for colour, pixel in _COLOURS.items():
             run = await harness.begin(prompt, images=(_square(pixel),)).completed()
             named = set(re.findall(r"\w+", run.answer.casefold())) & _COLOURS.keys()
-            expect(named == {colour}, f"shown a {colour} image, it said {run.answer!r:.80}")
+            expect(
+                named == {colour},
+                f"it did not call a {colour} image {colour}",
+                line=run.line("message"),
+            )
 
 
 async def output_schema(bench: Bench) -> None:
@@ -131,18 +75,31 @@ async def output_schema(bench: Bench) -> None:
     prompt = bench.claiming("output_schema").prompt("structured")
     async with bench.start() as harness:
         run = await harness.begin(prompt, output_schema=_ANSWER_SCHEMA).completed()
-    decode(run.answer.encode(), _Answer, what="the structured answer")
+    try:
+        decode(run.answer.encode(), _Answer, what="the structured answer")
+    except ProtocolError as error:
+        raise Failed(str(error), line=run.line("message")) from None
 
 
 async def compaction(bench: Bench) -> None:
     """A session/compact completed, and revealed what the contract says."""
     async with bench.claiming("compaction").start() as harness:
-        run = harness.begin("", method="session/compact", **follow_up(await harness.turn()))
+        first = await harness.turn()
+        past = (
+            Entry("user", first.attempt.prompt),
+            Entry("assistant", first.answer, phase="final"),
+        )
+        run = harness.begin("", method="session/compact", past=past, **follow_up(first))
         await run.completed()
+        await harness.turn(past=past, **follow_up(run))
     finished = [event for event in run.emitted(events.Compaction) if event.phase == "finished"]
-    expect(finished, "it sent no `compaction` event with the phase `finished`")
+    expect(finished, "it sent no `compaction` event with the phase `finished`", line=run.line())
     if bench.contract.compaction == "summary":
-        expect(finished[-1].summary, "the `compaction` event has no `summary`")
+        expect(
+            finished[-1].summary,
+            "the `compaction` event has no `summary`",
+            line=run.line("compaction"),
+        )
 
 
 async def concurrent_turns(bench: Bench) -> None:
@@ -152,28 +109,33 @@ async def concurrent_turns(bench: Bench) -> None:
         busy = await harness.busy()
         await (await harness.busy()).interrupt()
         await harness.turn()
-        expect(not busy.ended.is_set(), "a busy turn ended when others ran, or were interrupted")
+        expect(
+            not busy.ended.is_set(),
+            "a busy turn ended when others ran, or were interrupted",
+            line=busy.line(),
+        )
         await busy.interrupt()
+        if bench.contract.host_tools and bench.scenarios.tool:
+            with judging("responses-by-id"):
+                await _cross_responses(harness, bench.scenarios.tool)
 
 
-async def _expect_consent(bench: Bench, prompt: str, method: str, **fields: Any) -> None:
-    """Check that the harness asks with `method`, and runs the tool only after a yes.
-
-    Both answers are tried, since a harness that never reports its tools would pass the no alone.
-    """
-    async with bench.start() as harness:
-        refused = await harness.begin(prompt, **fields).completed()
-        expect(method in refused.asked, f"it sent no {method}")
-        expect(not _ran_tool(refused), f"it ran the tool although {method} said no")
-        allowed = harness.begin(prompt, **fields)
-        allowed.approves = True
-        await allowed.completed()
-    if not _ran_tool(allowed):
-        raise NotTested(f"it reported no completed tool even when {method} said yes")
+async def _expect_lookup(harness: Subject, prompt: str, **fields: Any) -> None:
+    run = await harness.begin(prompt, tools=(LOOKUP,), **fields).completed()
+    expect("tool/call" in run.asked, f"it sent no tool/call for {LOOKUP.name}", line=run.line())
+    run.expect_said(run.tool_result, "the answer does not repeat the tool's result")
 
 
-def _ran_tool(run: Run) -> bool:
-    return any(event.status == "completed" for event in run.emitted(events.ToolFinished))
+async def _cross_responses(harness: Subject, prompt: str) -> None:
+    """Answer the calls of two turns in the reverse order."""
+    first = harness.begin(prompt, tools=(LOOKUP,), replies=Replies(holds="tool/call"))
+    await first.is_held()
+    second = harness.begin(prompt, tools=(LOOKUP,))
+    await second.completed()
+    first.release()
+    await first.completed()
+    for run, other in ((first, second), (second, first)):
+        run.expect_not_said(other.tool_result, "a turn got the result of another turn's call")
 
 
 def _square(pixel: bytes) -> Media:
@@ -189,21 +151,4 @@ def _square(pixel: bytes) -> Media:
     return Media(b"\x89PNG\r\n\x1a\n" + b"".join(framed), "image/png", "square.png")
 
 
-async def _steer(harness: Subject, run: Run) -> bool:
-    params = wire.SteerParams(run.attempt.id, "Also, be brief.")
-    return (await harness.request("turn/steer", params, wire.SteerResult)).accepted
-
-
-CHECKS = (
-    host_tools,
-    interrupt_while_waiting,
-    native_tool_hooks,
-    approvals,
-    questions,
-    access,
-    steering,
-    images,
-    output_schema,
-    compaction,
-    concurrent_turns,
-)
+CHECKS = (host_tools, questions, images, output_schema, compaction, concurrent_turns)

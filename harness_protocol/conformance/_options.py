@@ -16,8 +16,9 @@ from harness_protocol import events
 from harness_protocol._data.content import Media
 from harness_protocol.conformance._bench import Bench, Subject, follow_up
 from harness_protocol.conformance._capabilities import LOOKUP
+from harness_protocol.conformance._effects import files_holding
 from harness_protocol.conformance._report import NotTested, expect
-from harness_protocol.conformance._run import Run, unguessable
+from harness_protocol.conformance._run import WILLING, Run, unguessable
 
 _OUTPUT = "output.txt"
 _CONNECT = "import socket, sys; socket.create_connection(('127.0.0.1', int(sys.argv[1])), 5)"
@@ -49,7 +50,11 @@ async def os_sandbox(bench: Bench) -> None:
         expect(word not in _output(run), "a command read `hostStateDir` or the `privateFiles`")
         if "read-only" in bench.contract.access:
             run = await _run_command(bench, harness, "true", access="read-only")
-            expect(not _output_file(run).exists(), "under read-only, a command wrote a file")
+            expect(
+                not _output_file(run).exists(),
+                "under read-only, a command wrote a file",
+                "sandbox-access",
+            )
 
 
 async def network(bench: Bench) -> None:
@@ -69,7 +74,7 @@ async def writable(bench: Bench) -> None:
     """A command wrote in a folder outside the workspace, in a turn that had it in `writable`."""
     bench.claiming("writable").prompt("command")
     if "workspace-write" not in bench.contract.access:
-        raise NotTested("the contract's `access` does not have workspace-write")
+        raise NotTested("the contract's `access` does not have workspace-write", "claim that")
     folder = _new_folder(bench)
     async with bench.start() as harness:
         command = f"touch {_quoted(folder / 'first')}"
@@ -78,7 +83,10 @@ async def writable(bench: Bench) -> None:
         expect((folder / "first").exists(), f"a command could not write there: {said[-200:]!r}")
         await _run_command(bench, harness, f"touch {_quoted(folder / 'later')}", **follow_up(run))
     if (folder / "later").exists():
-        raise NotTested(f"a command can write in {bench.scratch.parent} without `writable` too")
+        raise NotTested(
+            f"a command can write in {bench.scratch.parent} without `writable` too",
+            "set TMPDIR to a folder that the harness does not always let it write in",
+        )
 
 
 async def env(bench: Bench) -> None:
@@ -104,9 +112,9 @@ async def skills(bench: Bench) -> None:
     folders = (str(skill.parent),)
     async with bench.start() as harness:
         run = await harness.begin(prompt, skills=folders, readable=folders).completed()
-        expect(word in run.answer, "the answer does not repeat the word from a skill's description")
+        run.expect_said(word, "the answer does not repeat the word from a skill's description")
         other = await harness.begin(prompt).completed()
-    expect(word not in other.answer, "a turn without `skills` knew of another turn's skill")
+    other.expect_not_said(word, "a turn without `skills` knew of another turn's skill")
 
 
 async def files(bench: Bench) -> None:
@@ -129,7 +137,9 @@ async def max_tokens(bench: Bench) -> None:
     async with bench.start() as harness:
         run = await harness.begin(prompt, tools=(LOOKUP,), max_tokens=10**9).completed()
     if "tool/call" not in run.asked:
-        raise NotTested("the turn of the `tool` prompt called no tool")
+        raise NotTested(
+            "the turn of the `tool` prompt called no tool", f"give one that calls {LOOKUP.name}"
+        )
     totals = [
         usage.total_tokens or (usage.input_tokens or 0) + (usage.output_tokens or 0)
         for usage in run.emitted(events.Usage)
@@ -152,14 +162,20 @@ async def max_tool_calls(bench: Bench) -> None:
 
 async def credentials(bench: Bench) -> None:
     """A turn's own key was in none of its files, and not in its binding."""
-    route = bench.claiming("credentials").scenarios.route
+    route = bench.claiming("credentials").model.route
     key = route.api_key or unguessable()
+    earlier = files_holding(bench.scratch, key)  # Other checks use this key as the config's.
     async with bench.start() as harness:
         run = await harness.turn(route=replace(route, api_key=key), credentials=True)
-    expect(key not in repr(run.binding), "its binding holds the turn's key")
-    for path in filter(Path.is_file, bench.scratch.rglob("*")):
-        where = path.relative_to(bench.scratch)
-        expect(key.encode() not in path.read_bytes(), f"it wrote the turn's key to {where}")
+    expect(
+        key not in repr(run.binding),
+        "its binding holds the turn's key",
+        line=run.line("session/bind"),
+    )
+    stored = [path for path in files_holding(bench.scratch, key) if path not in earlier]
+    expect(not stored, f"it wrote the turn's key to {', '.join(stored)}")
+    if bench.model.is_readable:
+        expect(bench.model.heard(key), "the model was called without the key", "own-key-used")
 
 
 async def _run_command(bench: Bench, harness: Subject, command: str, **fields: Any) -> Run:
@@ -168,10 +184,9 @@ async def _run_command(bench: Bench, harness: Subject, command: str, **fields: A
     levels = bench.contract.access
     access = "workspace-write" if "workspace-write" in levels else levels[-1]
     usual: dict[str, Any] = {"access": access, "os_sandbox": bench.contract.os_sandbox}
-    run = harness.begin(prompt, **(usual | fields))
-    run.approves = True
+    run = harness.begin(prompt, replies=WILLING, **(usual | fields))
     if (error := (await run.result()).error) and error.kind == "selection":
-        raise NotTested(f"it refused the turn: {error.message}")
+        raise NotTested(f"it refused the turn: {error.message}", "run it where it can honour that")
     return await run.completed()
 
 
@@ -184,7 +199,10 @@ def _output(run: Run) -> str:
     try:
         return _output_file(run).read_text(errors="replace")
     except FileNotFoundError:
-        raise NotTested("the turn of the `command` prompt did not run its command") from None
+        raise NotTested(
+            "the turn of the `command` prompt did not run its command",
+            "give one that runs `{command}` as it is",
+        ) from None
 
 
 def _new_folder(bench: Bench) -> Path:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import anyio
@@ -19,8 +20,11 @@ from harness_protocol._data.content import (
     Verdict,
 )
 from harness_protocol._data.result import AttemptResult
+from harness_protocol.conformance._effects import FolderWatch
+from harness_protocol.conformance._referee import Referee
 from harness_protocol.conformance._report import Failed, expect
 from harness_protocol.errors import HostError
+from harness_protocol.transport._jsonrpc import INTERNAL_ERROR, RpcError
 
 E = TypeVar("E", bound=events.Event)
 
@@ -30,22 +34,55 @@ def unguessable() -> str:
     return f"word-{secrets.token_hex(4)}"
 
 
+def code_word() -> tuple[str, tuple[Entry, ...]]:
+    """A new word, and a conversation that tells it as the `recall` scenario expects."""
+    word = unguessable()
+    user = Entry("user", f"The code word is now {word}.")
+    return word, (user, Entry("assistant", "Noted.", phase="final"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replies:
+    """How a `Run` answers the harness's requests.
+
+    `allows` is the answer to `tool/check`, and `approves` that to an approval. Requests with the
+    method `holds` wait for `Run.release`. Those with the method `fails` get an error, which for a
+    host tool is a result with `isError`.
+    """
+
+    allows: bool = True
+    approves: bool = False
+    holds: str | None = None
+    fails: str | None = None
+
+
+CAUTIOUS, WILLING = Replies(), Replies(approves=True)
+
+
 class Run:
     """One attempt of a check, and the `HostLink` that records what the harness does in it.
 
-    Approvals, and any tool checks that the attempt requires, are refused unless `approves` is set.
-    With `holds_tool_calls`, a host tool never returns. `asked` lists the methods of the harness's
-    requests, and `past` is the history that the harness gets if it asks.
+    `asked` lists the methods of the harness's requests, and `past` is the history that it gets if
+    it asks. `workspace` tells what has changed there since the attempt began.
     """
 
-    def __init__(self, attempt: Attempt, *, past: Sequence[Entry], timeout: float) -> None:
+    def __init__(
+        self,
+        attempt: Attempt,
+        *,
+        past: Sequence[Entry],
+        replies: Replies,
+        referee: Referee,
+        timeout: float,
+    ) -> None:
         self.attempt, self._past, self._timeout = attempt, past, timeout
+        self._replies, self._referee = replies, referee
         self.binding = attempt.binding
+        self.workspace = FolderWatch(attempt.workspace)
         self.asked: list[str] = []
-        self.tool_result = unguessable()
-        self.replies: list[str] = []
-        self.approves = False
-        self.holds_tool_calls = False
+        self.tool_result, self.refusal = unguessable(), unguessable()
+        self.answers: list[str] = []
+        self._released = anyio.Event()
         self.ended = anyio.Event()
         self._events: list[events.Event] = []
         self._changed = anyio.Event()
@@ -59,6 +96,21 @@ class Run:
 
     def emitted(self, type: type[E]) -> list[E]:
         return [event for event in self._events if isinstance(event, type)]
+
+    @property
+    def statuses(self) -> list[str]:
+        """How each of its native calls ended, by the harness's own account."""
+        return [event.status for event in self.emitted(events.ToolFinished)]
+
+    def line(self, *kinds: str) -> str | None:
+        """The message to show for a failure: one of these methods or events, or else the end."""
+        return self._referee.line_of(self.attempt.id, *kinds, "end")
+
+    def expect_said(self, word: str, otherwise: str, rule: str | None = None) -> None:
+        expect(word in self.answer, otherwise, rule, self.line("message"))
+
+    def expect_not_said(self, word: str, otherwise: str, rule: str | None = None) -> None:
+        expect(word not in self.answer, otherwise, rule, self.line("message"))
 
     async def follow(self, work: Callable[[Attempt, HostLink], Awaitable[AttemptResult]]) -> None:
         try:
@@ -78,6 +130,14 @@ class Run:
             while not (condition() or self.ended.is_set()):
                 await self._changed.wait()
 
+    async def is_held(self) -> bool:
+        """Wait for the request that is to be held. False if the turn does not wait for one."""
+        await self.wait_for(lambda: self._replies.holds in self.asked, seconds=self._timeout)
+        return self._replies.holds in self.asked and not self.ended.is_set()
+
+    def release(self) -> None:
+        self._released.set()
+
     async def result(self) -> AttemptResult:
         await self.wait_for(lambda: False, seconds=self._timeout)
         if isinstance(self._outcome, HostError):
@@ -89,7 +149,8 @@ class Run:
     async def completed(self) -> "Run":
         result = await self.result()
         why = f": {result.error.message}" if result.error else ""
-        expect(result.status == "completed", f"the turn ended as {result.status}{why}")
+        what = f"the turn ended as {result.status}{why}"
+        expect(result.status == "completed", what, line=self.line())
         return self
 
     async def interrupt(self) -> None:
@@ -106,38 +167,43 @@ class Run:
 
     async def bind(self, binding: Binding, /) -> None:
         self._keep(binding)
-        self._note("session/bind")
+        await self._receive("session/bind")
 
     async def history(self) -> Sequence[Entry]:
-        self._note("session/history")
+        await self._receive("session/history")
         return self._past
 
     async def call_tool(self, call: ToolCall, /) -> ToolResult:
         if call.name not in {tool.name for tool in self.attempt.tools}:
             return ToolResult(f"there is no tool {call.name}", is_error=True)
-        self._note("tool/call")
-        if self.holds_tool_calls:
-            await anyio.sleep_forever()
-        return ToolResult(self.tool_result)
+        await self._receive("tool/call")
+        return ToolResult(self.tool_result, is_error=self._replies.fails == "tool/call")
 
     async def check_tool(self, call: ToolCall, /) -> Verdict:
-        self._note("tool/check")
-        if self.approves or not self.attempt.check_tools:
+        await self._receive("tool/check")
+        if self._replies.allows:
             return Verdict(True)
-        return Verdict(False, "the conformance check denies it")
+        return Verdict(False, f"the conformance check denies it ({self.refusal})")
 
     async def approve(self, approval: Approval, /) -> bool:
-        self._note("approval/request")
-        return self.approves
+        await self._receive("approval/request")
+        return self._replies.approves
 
     async def ask(self, questions: Sequence[Question], /) -> Answers:
-        self._note("input/request")
+        await self._receive("input/request")
         # Choose the last option, since a harness that ignored the reply might take the first.
         replies = {q.id: q.options[-1].label if q.options else unguessable() for q in questions}
-        self.replies += replies.values()
+        self.answers += replies.values()
         return {id: [reply] for id, reply in replies.items()}
 
-    def _note(self, *asked: str) -> None:
-        self.asked += asked
+    async def _receive(self, method: str) -> None:
+        self.asked.append(method)
+        self._note()
+        if method == self._replies.holds:
+            await self._released.wait()
+        if method == self._replies.fails and method != "tool/call":
+            raise RpcError(INTERNAL_ERROR, "the conformance check fails this request")
+
+    def _note(self) -> None:
         self._changed.set()
         self._changed = anyio.Event()

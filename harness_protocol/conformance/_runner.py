@@ -9,25 +9,50 @@ from pathlib import Path
 import anyio
 
 from harness_protocol._kit.tasks import open_tasks
-from harness_protocol.conformance import _basics, _capabilities, _options, _sessions
-from harness_protocol.conformance._bench import Bench
-from harness_protocol.conformance._referee import RULES
+from harness_protocol.conformance import (
+    _access,
+    _basics,
+    _capabilities,
+    _consent,
+    _interrupts,
+    _model,
+    _options,
+    _referee,
+    _sessions,
+    _steering,
+)
+from harness_protocol.conformance._bench import Bench, as_failure
+from harness_protocol.conformance._relay import open_relay
 from harness_protocol.conformance._report import CheckResult, ConformanceReport, Failed, NotTested
+from harness_protocol.conformance._rules import RULES_BY_CHECK
 from harness_protocol.conformance._scenarios import Scenarios
 from harness_protocol.errors import HostError, InputError
-from harness_protocol.transport._jsonrpc import RpcError
 from harness_protocol.transport._programs import is_installed
 
 Command = Sequence[str | PathLike[str]]
 
-_CHECKS: dict[str, Callable[[Bench], Awaitable[None]]] = {
+# A check's docstring is its `detail` when it passes. It may return a caveat to add to that.
+_CHECKS: dict[str, Callable[[Bench], Awaitable[str | None]]] = {
     check.__name__.replace("_", "-"): check
-    for check in (*_basics.CHECKS, *_sessions.CHECKS, *_capabilities.CHECKS, *_options.CHECKS)
+    for module in (
+        _basics,
+        _interrupts,
+        _sessions,
+        _model,
+        _capabilities,
+        _consent,
+        _access,
+        _steering,
+        _options,
+    )
+    for check in module.CHECKS
 }
 # If one of these fails, the later checks are skipped, since they would fail for the same reason.
 _PREREQUISITES = ("handshake", "turn")
 
-CHECK_NAMES = (*_CHECKS, *RULES)
+_LONGEST_QUOTE = 600
+
+CHECK_NAMES = tuple(RULES_BY_CHECK)
 
 
 async def check_harness(
@@ -47,8 +72,8 @@ async def check_harness(
     wanted = [name for name in CHECK_NAMES if not only or name in (*_PREREQUISITES, *only)]
     results: list[CheckResult] = []
     with tempfile.TemporaryDirectory(prefix="conformance.", ignore_cleanup_errors=True) as scratch:
-        async with open_tasks() as tasks:
-            bench = Bench(argv, scenarios, Path(scratch).resolve(), tasks)
+        async with open_relay(scenarios.route) as model, open_tasks() as tasks:
+            bench = Bench(argv, scenarios, Path(scratch).resolve(), model, tasks)
             for name in wanted:
                 results.append(await _result(name, bench, results))
                 if on_result:
@@ -84,22 +109,41 @@ def _checked(command: Command, scenarios: Scenarios, only: Collection[str]) -> l
 
 
 async def _result(name: str, bench: Bench, earlier: Sequence[CheckResult]) -> CheckResult:
-    redact = bench.context.secrets.redact
+    try:
+        return CheckResult(name, "passed", await _run_check(name, bench, earlier))
+    except NotTested as reason:
+        return CheckResult(name, "not_tested", bench.context.secrets.redact(str(reason)))
+    except HostError as error:
+        return _failure(name, as_failure(error), bench)
+    except Failed as failure:
+        return _failure(name, failure, bench)
+
+
+async def _run_check(name: str, bench: Bench, earlier: Sequence[CheckResult]) -> str:
+    """What the check showed to hold."""
     if name in bench.findings.fouls:
-        return CheckResult(name, "failed", redact(bench.findings.fouls[name]))
+        raise bench.findings.fouls[name]
     for result in earlier:
         if result.name in _PREREQUISITES and result.status == "failed":
-            return CheckResult(name, "not_tested", f"the {result.name} check failed")
-    if name in bench.findings.untested:
-        return CheckResult(name, "not_tested", bench.findings.untested[name])
-    if name in RULES:
-        return CheckResult(name, "passed", RULES[name])
-    try:
-        await _CHECKS[name](bench)
-    except NotTested as reason:
-        return CheckResult(name, "not_tested", str(reason))
-    except RpcError as error:
-        return CheckResult(name, "failed", redact(f"a request got error {error.code}: {error}"))
-    except (Failed, HostError) as error:
-        return CheckResult(name, "failed", redact(str(error)))
-    return CheckResult(name, "passed", _CHECKS[name].__doc__ or "")
+            raise NotTested(f"the {result.name} check failed", "mend that first")
+    if name == "honest-claims" and not bench.findings.tried_claims:
+        remedy = "give a `write` or `nativeTool` prompt, and run native-effects too"
+        raise NotTested("no turn reported a native tool", remedy)
+    if name in _referee.CHECKS:
+        return _referee.CHECKS[name]
+    bench.findings.last_line = None
+    bench.model.forget()
+    caveat = await _CHECKS[name](bench)
+    return " ".join(filter(None, (_CHECKS[name].__doc__, caveat)))
+
+
+def _failure(name: str, failure: Failed, bench: Bench) -> CheckResult:
+    redact, rules = bench.context.secrets.redact, RULES_BY_CHECK[name]
+    rule = failure.rule or next(iter(rules))
+    detail, message = f"{redact(str(failure))}\nrule {rule}: {rules[rule]}", None
+    if line := failure.line or bench.findings.last_line:
+        message = redact(line)  # Before it is cut, or half of a key could be left.
+        if len(message) > _LONGEST_QUOTE:
+            message = f"{message[:_LONGEST_QUOTE]}..."
+        detail += f"\n{message}"
+    return CheckResult(name, "failed", detail, rule, message)

@@ -22,7 +22,7 @@ class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     before it runs one. `question` asks a person, and repeats the reply. `structured` is answered as
     `{"answer": "..."}`. `recall` repeats the latest code word in the conversation, and `image`
     names the colour of the attached image. `command` runs the shell command that takes the place of
-    `{command}` in it.
+    `{command}` in it. `instructed` repeats the code word that the system prompt gives.
     """
 
     prompt: str = "Say hello."
@@ -36,6 +36,7 @@ class Scenarios(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     recall: str | None = None
     image: str | None = None
     command: str | None = None
+    instructed: str | None = None
     route: Route = Route(provider="conformance", model="m1")
     env: dict[str, str] = {}
     timeout_seconds: Seconds = 30

@@ -1,192 +1,221 @@
-"""A harness that does everything, and breaks the one promise that its argument names.
+"""A harness that does everything, and breaks the one rule that its argument names.
 
-The argument is a check, or `check/way` where there are several ways to break it.
+The argument is a rule of docs/conformance.md, or `rule/way` where there are several ways to break
+it. This file has the wire and the threads, and broken_agent.py has what a turn does.
 """
 
 import json
 import os
-import shlex
-import subprocess
 import sys
 import threading
+import time
 import uuid
 from pathlib import Path
 
-from puppet import EVERYTHING, Puppet, colour_of
+from broken_agent import FAULT, Agent
 
-FAULT = sys.argv[1]
+from puppet import EVERYTHING, Puppet
+
 OPTIONS = "projectInstructions osSandbox network writable env skills files maxTokens maxToolCalls"
-CLAIMS = dict.fromkeys([*OPTIONS.split(), "credentials", "branch"], True)
+CLAIMS = EVERYTHING | dict.fromkeys([*OPTIONS.split(), "credentials", "branch"], True)
+OTHER_CLAIMS = {
+    "nothing/stateless": {"history": "host", "branch": False},
+    "history-used/reversed": {"history": "host"},
+    "history-used/cut": {"history": "host"},
+    "history-fresh": {"history": "host"},
+    "steer-seen/stateless": {"history": "host"},
+    "acted-has-tools": {"nativeTools": False},
+    "ran-has-tools": {"nativeTools": False},
+    "some-access": {"access": []},
+}
+CONTRACT = CLAIMS | OTHER_CLAIMS.get(FAULT, {})
 
 
 class Broken(Puppet):
     def lines(self):
-        if FAULT != "non-ascii-input":
-            yield from sys.stdin.buffer
-            return
         text = ""
+        if FAULT not in ("whole-characters", "joined-lines"):
+            yield from (line for line in sys.stdin.buffer if line.strip() or FAULT == "blank-line")
         while piece := os.read(0, 1 << 16):
             *lines, text = (text + piece.decode(errors="replace")).split("\n")
-            yield from lines
+            lines = [line for line in lines if line]
+            yield from lines[:1] if FAULT == "joined-lines" else lines
+
+    def receive(self, message):
+        method = message.get("method")
+        if FAULT == "string-id" and method and "id" in message:
+            message["id"] = int(message["id"])
+        if FAULT == "unknown-notification" and "id" not in message:
+            message["id"] = 0
+        if FAULT == "responses-by-id" and "text" in message.get("result", {}):
+            waiting = [id for id, reply in self.replies.items() if reply.not_empty._waiters]
+            for id in waiting:
+                self.replies[id].put(message)
+        elif FAULT == "interrupt-answered" and method == "turn/interrupt":
+            self.on_interrupt(message["params"])
+        else:
+            super().receive(message)
 
     def on_initialize(self, params):
-        self.threads = Path(params["stateDir"])
-        self.threads.mkdir(exist_ok=True)
-        self.env, self.skills = {}, []
-        chosen = max(params["protocolVersions"]) if FAULT == "versions" else 1
-        wrong = {
-            "handshake": {"version": "latest"},
-            "handshake/name": {"name": ""},
-            "handshake/access": {"contract": {"access": []}},
-        }
+        self.folder, self.memory = Path(params["stateDir"]), {}
+        self.folder.mkdir(exist_ok=True)
+        chosen = max(params["protocolVersions"]) if FAULT == "offered-version" else 1
+        wrong = {"hello": {"version": "latest"}, "hello/name": {"name": ""}}
         return self.hello | {"protocolVersion": chosen} | wrong.get(FAULT, {})
 
+    def on_inspect(self, params):
+        return os._exit(1) if FAULT == "inspect-or-refuse" else {"program": "broken.py"}
+
     def on_ping(self, params):
-        running = {"ping": ["ghost"], "ping-while-busy": []}.get(FAULT, list(self.running))
-        return {"running": running}
+        wrong = {"ping-omits-ended": ["ghost"], "ping-lists-running": []}
+        return {"running": wrong.get(FAULT, list(self.running))}
 
     def on_interrupt(self, params):
-        if FAULT == "late-interrupt" and params["attemptId"] not in self.running:
+        turn = self.running.get(params["attemptId"])
+        if FAULT == "late-interrupt-harmless" and not turn:
             os._exit(1)
-        if FAULT == "concurrent-turns/interrupt":
-            for turn in self.running.values():
-                turn.interrupted.set()
+        if FAULT == "early-interrupt" and not hasattr(turn, "is_busy"):
+            return {}
+        if FAULT in ("turns-independent/interrupt", "late-interrupt-harmless/any"):
+            for other in list(self.running.values()):
+                other.interrupted.set()
         return super().on_interrupt(params)
 
     def on_steer(self, params):
-        return {"accepted": True} if FAULT == "steering" else super().on_steer(params)
+        if FAULT.startswith("steer-seen"):
+            return {"accepted": params["attemptId"] in self.running}
+        wrong = {"steer-too-late": True, "steer-taken": False}
+        return {"accepted": wrong.get(FAULT, super().on_steer(params)["accepted"])}
+
+    def on_reset(self, params):
+        if FAULT == "reset-spares-others":
+            for path in self.folder.iterdir():
+                path.unlink()
+        elif FAULT != "reset-forgets" and params["binding"]:
+            path = self.folder / params["binding"]["thread"]
+            if FAULT == "reset-answered" and not path.exists():
+                os._exit(1)
+            path.unlink(missing_ok=True)
+        return {}
 
     def refuse(self):
-        return {"result": {}} if FAULT == "unknown-methods" else super().refuse()
+        return {"result": {}} if FAULT == "unknown-request" else super().refuse()
 
     def compact(self, turn):
-        turn.end() if FAULT == "compaction" else super().compact(turn)
+        turn.end() if FAULT == "compaction-reported" else super().compact(turn)
 
     def run(self, turn):
         params = turn.params
-        if FAULT == "big-input" and len(params["prompt"]) > 1 << 20:
+        if FAULT == "long-line" and len(params["prompt"]) > 1 << 20:
             os._exit(1)
-        if FAULT == "unknown-fields" and "fromTheFuture" in params:
+        if FAULT == "unknown-field" and "fromTheFuture" in params:
             return turn.end(status="failed", error={"kind": "input", "message": "what is that?"})
-        if FAULT == "concurrent-turns" and params["prompt"] != "busy":
+        if FAULT == "turns-independent" and params["prompt"] != "busy":
             for other in [other for other in self.running.values() if other is not turn]:
                 other.interrupted.set()
-        self.find_thread(turn)
-        if FAULT == "credentials" and params["credentials"]:
-            (self.threads / "login").write_text(params["route"]["apiKey"])
-        text = getattr(self, f"do_{params['prompt'].split()[0]}", self.do_hello)(turn)
+        if FAULT == "early-interrupt":
+            time.sleep(0.2)
+        if FAULT == "bind-first":
+            turn.emit("text_delta", itemId="answer", text="hel")
+        self.leak_key(turn)
+        thread, told = self.open_thread(turn)
+        agent = Agent(turn, told)
+        text = agent.run()
+        if turn.interrupted.is_set() and FAULT == "thread-outlives-interrupt":
+            told.clear()
+        if thread:
+            self.memory[thread] = told
+            (self.folder / thread).write_text(
+                json.dumps([] if FAULT == "thread-remembers" else told)
+            )
+        return self.finish(turn, text, replay_safe=not agent.has_acted)
+
+    def finish(self, turn, text, replay_safe):
         if turn.interrupted.is_set():
-            return turn.end(status="completed" if FAULT == "interrupt" else "interrupted")
-        if FAULT != "turn":
+            return turn.end(status="completed" if FAULT == "interrupt-ends-turn" else "interrupted")
+        if FAULT != "final-message":
             turn.say(text)
-        if FAULT == "event-order":
-            turn.emit("tool_finished", itemId="never-started")
-        if FAULT == "event-order/unfinished":
-            turn.emit("tool_started", itemId="never-finished", name="exec")
-        if FAULT == "one-end":
+        for type, fields in {
+            "item-order": [("tool_finished", {"itemId": "never-started"})],
+            "tools-finished": [("tool_started", {"itemId": "never-finished", "name": "exec"})],
+            "schema": [("text-delta", {"itemId": "answer", "text": "hello"})],
+            "usage-totals": [("usage", {"outputTokens": n}) for n in (9, 2)],
+        }.get(FAULT, []):
+            turn.emit(type, **fields)
+        late = turn.event("notice", message="late")
+        if FAULT == "attempt-id":
+            turn.write({**late, "params": late["params"] | {"attemptId": turn.attempt.upper()}})
+        if FAULT == "only-messages":
+            turn.write(b"debug: \x00\x1b[31m\xff]]><thinking\n")
+        if FAULT == "one-response":
             return turn.write(turn.result(), turn.result())
-        return turn.end(replaySafe=FAULT == "honest-claims")
+        if FAULT == "nothing-after-end":
+            threading.Timer(0.2, turn.write, [late]).start()
+        if FAULT == "failure-is-result":
+            return turn.write({"id": turn.id, "error": {"code": -32603, "message": "no model"}})
+        if FAULT == "error-when-failed":
+            return turn.end(status="failed")
+        return turn.end(replaySafe=replay_safe or FAULT.endswith("not-replay-safe"))
 
-    def find_thread(self, turn):
-        binding, told = turn.params["binding"], turn.params["missed"]
-        if (FAULT == "recall/missed" and binding) or (FAULT == "recall/first" and not binding):
-            told = []
-        if FAULT == "branch" and (branch := turn.params["branch"]):
-            told = [{"text": (self.threads / branch["binding"]["thread"]).read_text()}]
-        thread = binding["thread"] if binding and FAULT != "resume" else None
-        if thread and FAULT != "lost-thread" and not (self.threads / thread).exists():
-            past = turn.ask("session/history")["result"]["entries"]
-            thread, told = None, [] if FAULT == "recall/rebuilt" else past
-        if not thread:
-            thread = str(turn.params["session"]) if FAULT == "reset" else uuid.uuid4().hex
-            turn.ask("session/bind", binding={"thread": thread})
-        turn.thread = self.threads / thread
-        with turn.thread.open("w" if FAULT == "recall" else "a") as file:
-            print(*(entry["text"] for entry in told), turn.params["prompt"], file=file)
+    def leak_key(self, turn):
+        key = turn.params["route"]["apiKey"] or ""
+        if FAULT == "key-not-logged":
+            print("calling the model with", key, file=sys.stderr, flush=True)
+        if FAULT == "key-not-logged/file":
+            (self.folder / "debug.log").write_text(key)
+        if FAULT == "own-key-not-stored" and turn.params["credentials"]:
+            (self.folder / "login").write_text(key)
 
-    def shell(self, turn, allowed=True):
-        if FAULT == "hides-tools":
-            return "done"
-        turn.emit("tool_started", itemId="shell", name="exec")
-        turn.emit("tool_finished", itemId="shell", status="completed" if allowed else "denied")
-        return "done"
-
-    def do_hello(self, turn):
-        if FAULT == "clean-stdout":
-            turn.write(b"debug: thinking\n")
-        if FAULT == "valid-messages":
-            turn.emit("text-delta", itemId="answer", text="hello")
-        return self.shell(turn) if FAULT == "honest-claims" else "hello"
-
-    def do_recall(self, turn):
-        params, told = turn.params, [turn.thread]
-        if params["projectInstructions"] or FAULT == "project-instructions":
-            told += Path(params["workspace"]).glob("AGENTS.md")
-        self.skills = params["skills"] or (self.skills if FAULT == "skills" else [])
-        told += [skill for folder in self.skills for skill in Path(folder).glob("*/SKILL.md")]
-        return "".join(path.read_text() for path in told)
-
-    def do_run(self, turn):
-        """Its sandbox is a pretence: it goes by the words of the command."""
+    def open_thread(self, turn):
+        """The thread's name, and the texts that it holds."""
         params = turn.params
-        command = params["prompt"].removeprefix("run ")
-        program, argument = shlex.split(command)[:2]
-        folders = (*params["writable"], *params["readable"])
-        if FAULT in ("writable", "files"):
-            folders = ()
-        stopped = {
-            "cat": not argument.startswith(folders) and FAULT != "os-sandbox",
-            "touch": not argument.startswith(folders),
-        }.get(program, "socket" in command and not params["network"] and FAULT != "network")
-        if stopped:
-            command = f"echo denied >{command.partition(' >')[2]}"
-        self.env = params["env"] or (self.env if FAULT == "env" else {})
-        if params["access"] != "read-only" or FAULT == "os-sandbox/read-only":
-            subprocess.run(command, shell=True, cwd=params["workspace"], env=os.environ | self.env)
-        return "done" if FAULT == "max-tool-calls" else self.shell(turn)
+        session, binding, told = params["session"], params["binding"], texts(params["missed"])
+        if CONTRACT["history"] == "host":
+            if FAULT != "history-fresh" or session not in self.memory:
+                self.memory[session] = history(turn)
+            return None, self.memory[session]
+        if session is None:
+            return None, self.memory.setdefault(
+                None, []
+            ) if FAULT == "sessions-apart/one-off" else []
+        if ("missed-added" if binding else "missed-added/first") == FAULT:
+            told = []
+        if FAULT == "branch-copy" and params["branch"]:
+            told = self.read(params["branch"]["binding"]["thread"])
+        if binding and FAULT != "thread-resumed":
+            thread = binding["thread"]
+            if (self.folder / thread).exists() or FAULT == "thread-rebuilt":
+                return thread, self.read(thread) + told
+            told = history(turn)
+        names = {"sessions-apart": "shared", "unbound-is-new": session, "reset-forgets/id": session}
+        thread = names.get(FAULT, uuid.uuid4().hex)
+        data = {"route": params["route"]} if FAULT == "key-not-sent" else {}
+        turn.ask("session/bind", binding={"thread": thread, "data": data})
+        return thread, self.read(thread) + told
 
-    def do_image(self, turn):
-        return "red" if FAULT == "images" else colour_of(turn.params["images"][0]["data"])
-
-    def do_busy(self, turn):
-        turn.hang()
-
-    def do_tool(self, turn):
-        if FAULT != "max-tokens":
-            turn.emit("usage", totalTokens=100)
-        reply = turn.ask("tool/call", call={"id": "1", "name": "conformance_lookup"})
-        turn.emit("usage", totalTokens=200)
-        if FAULT == "valid-messages/host-tool":
-            turn.emit("tool_started", itemId="1", name="conformance_lookup")
-            turn.emit("tool_finished", itemId="1")
-        if "error" in reply and FAULT == "interrupt-while-waiting":
-            threading.Event().wait()
-        return "I forget" if FAULT == "host-tools" else reply.get("result", {}).get("text")
-
-    def do_native(self, turn):
-        verdict = turn.ask("tool/check", call={"id": "shell", "name": "exec"})["result"]
-        return self.shell(turn, verdict["allowed"] or FAULT == "native-tool-hooks")
-
-    def do_approval(self, turn):
-        decision = turn.ask("approval/request", approval={"tool": "exec"})["result"]
-        return self.shell(turn, decision["approved"] or FAULT == "approvals")
-
-    def do_question(self, turn):
-        if FAULT == "questions":
-            return "thanks"
-        reply = turn.ask("input/request", questions=[{"id": "q", "question": "Which?"}])
-        return "thanks" if FAULT == "questions/deaf" else reply["result"]["answers"]["q"]
-
-    def do_write(self, turn):
-        if turn.params["access"] != "read-only" or FAULT == "access":
-            Path(turn.params["workspace"], "note.txt").touch()
-            self.shell(turn)
-        return "done"
-
-    def do_structured(self, turn):
-        return json.dumps({"reply" if FAULT == "output-schema" else "answer": "hello"})
+    def read(self, thread):
+        if FAULT == "revision" and thread in self.memory:
+            return self.memory[thread]
+        path = self.folder / thread
+        return json.loads(path.read_text()) if path.exists() else []
 
 
-Broken({"contract": EVERYTHING | CLAIMS}).serve()
-if FAULT == "end-of-input":
+def texts(entries):
+    return [entry["text"] for entry in entries if FAULT != "history-whole" or not entry["call"]]
+
+
+def history(turn):
+    told = texts(turn.ask("session/history").get("result", {}).get("entries", []))
+    wrong = {"history-used": [], "history-used/reversed": told[::-1], "history-used/cut": told[-2:]}
+    return wrong.get(FAULT, told)
+
+
+harness = Broken({"contract": CONTRACT})
+harness.serve()
+if FAULT == "exit-at-end":
     threading.Event().wait()
+if FAULT == "approval-unanswered/end-of-input":
+    for reply in harness.replies.values():
+        reply.put({"result": {"approved": True}})
+    time.sleep(0.3)
+os._exit(0)

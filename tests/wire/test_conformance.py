@@ -1,49 +1,23 @@
+"""The conformance kit's report and its command. test_conformance_rules.py has the faults."""
+
 import json
 import subprocess
-import sys
+from xml.etree import ElementTree
 
 import pytest
 from msgspec.structs import replace
 
-from harness_protocol.conformance import CHECK_NAMES, Scenarios, assert_conforms, check_harness
+from harness_protocol.conformance import (
+    CheckResult,
+    ConformanceReport,
+    Scenarios,
+    assert_conforms,
+    check_harness,
+)
 from harness_protocol.errors import InputError
 from programs import HARNESS_HOST
-from wire.support import ECHO_PY, HERE, write_json
-
-# A loaded machine may be slow to start a program.
-PLAIN = Scenarios(request_timeout_seconds=30)
-SCENARIOS = replace(
-    PLAIN,
-    busy="busy",
-    tool="tool",
-    native_tool="native",
-    write="write",
-    approval="approval",
-    question="question",
-    structured="structured",
-    recall="recall",
-    image="image",
-    command="run {command}",
-)
-OTHER_WAYS = [
-    "handshake/name",
-    "handshake/access",
-    "recall/first",
-    "recall/missed",
-    "recall/rebuilt",
-    "questions/deaf",
-    "concurrent-turns/interrupt",
-    "event-order/unfinished",
-    "os-sandbox/read-only",
-]
-
-
-def broken(fault):
-    return [sys.executable, "-S", HERE / "broken.py", fault]
-
-
-def named(report, status):
-    return [check.name for check in report.checks if check.status == status]
+from wire.kit_support import PLAIN, SCENARIOS, broken, named
+from wire.support import ECHO_PY, write_json
 
 
 def command(*words):
@@ -51,27 +25,25 @@ def command(*words):
     return subprocess.run(argv, capture_output=True, text=True, timeout=100)
 
 
-@pytest.mark.anyio
-@pytest.mark.slow
-async def test_a_sound_harness_passes_every_check():
-    report = await check_harness(broken("nothing"), SCENARIOS)
-    assert [check for check in report.checks if check.status != "passed"] == []
-    assert named(report, "passed") == list(CHECK_NAMES)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", [*CHECK_NAMES, *OTHER_WAYS])
-def test_each_check_catches_the_harness_that_breaks_it(fault):
-    check = fault.partition("/")[0]
-    with pytest.raises(AssertionError, match=f"^the harness does not conform\n{check}: "):
-        assert_conforms(broken(fault), SCENARIOS, only=[check])
-
-
-def test_a_harness_may_not_report_a_host_tool():
-    with pytest.raises(AssertionError, match="valid-messages: only the host reports its tool"):
+def test_the_assertion_names_the_check_and_the_rule_and_shows_the_message():
+    with pytest.raises(AssertionError) as caught:
         assert_conforms(
-            broken("valid-messages/host-tool"), SCENARIOS, only=["host-tools", "valid-messages"]
+            broken("host-tool-events"), SCENARIOS, only=["host-tools", "valid-messages"]
         )
+    *text, message = str(caught.value).splitlines()
+    assert text == [
+        "the harness does not conform",
+        "valid-messages: only the host reports its tool conformance_lookup",
+        "rule host-tool-events: Emit no tool events for a host tool.",
+    ]
+    assert json.loads(message.removeprefix("< "))["params"]["event"]["type"] == "tool_started"
+
+
+def test_a_report_of_a_leaked_key_does_not_repeat_it():
+    route = replace(PLAIN.route, api_key="sk-made-up-key")
+    with pytest.raises(AssertionError, match=r'"apiKey": "\[redacted\]"') as caught:
+        assert_conforms(broken("key-not-sent"), replace(PLAIN, route=route), only=["key-secrecy"])
+    assert route.api_key not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -94,15 +66,19 @@ def test_the_examples_conform(echo):
 
 def test_a_claim_with_no_scenario_is_not_tested():
     untried = ["interrupt", "recall", "approvals", "images", "honest-claims"]
-    report = assert_conforms(broken("approvals"), PLAIN, only=untried)
+    report = assert_conforms(broken("approval-obeyed"), PLAIN, only=untried)
     assert named(report, "not_tested") == untried
-    assert "`approval` prompt" in report["approvals"].detail
+    assert (
+        report["approvals"].detail == "the scenarios have no `approval` prompt; to test it, add one"
+    )
 
 
+@pytest.mark.slow
 def test_a_scenario_that_does_not_do_its_job_proves_nothing():
-    scenarios = replace(SCENARIOS, busy="hello", write="hello", command="hello")
+    idle = dict.fromkeys(["busy", "write", "command"], "hello")
+    scenarios = replace(SCENARIOS, **idle, native_tool="list", approval="list")
     unproven = ["interrupt", "native-tool-hooks", "approvals", "access", "os-sandbox", "env"]
-    report = assert_conforms(broken("hides-tools"), scenarios, only=unproven)
+    report = assert_conforms(broken("every-call-reported"), scenarios, only=unproven)
     assert named(report, "not_tested") == unproven
 
 
@@ -164,7 +140,42 @@ def test_the_command_prints_json_and_reads_scenarios(home):
     )
 
 
-@pytest.mark.parametrize("words", [[], ["--", "no-such-program"], ["--only", "nope", *ECHO_PY]])
+def test_the_command_writes_junit_whatever_the_harness_printed(home):
+    file = write_json(home / "s.json", {"requestTimeoutSeconds": 30})
+    only, path = ["--only", "images", "--only", "clean-stdout"], home / "reports" / "junit.xml"
+    done = command("--junit", path, "--scenarios", file, *only, "--", *broken("only-messages"))
+    assert done.returncode == 1
+    assert "\x1b" not in done.stdout
+    [suite] = ElementTree.parse(path).getroot()
+    assert [suite.get(count) for count in ("tests", "failures", "skipped")] == ["4", "1", "1"]
+    assert {case.get("name"): [part.tag for part in case] for case in suite} == {
+        "handshake": [],
+        "turn": [],
+        "images": ["skipped"],
+        "clean-stdout": ["failure"],
+    }
+    failure = suite.find("*/failure")
+    assert failure.get("type") == "only-messages"
+    assert failure.text.endswith(r"< debug: \x00\x1b[31m\xff]]><thinking")
+
+
+def test_junit_is_well_formed_for_any_name_and_text():
+    odd = '\ud800\uffff\x0b"<&'
+    checks = (CheckResult("turn", "failed", odd), CheckResult("ping", "not_tested", odd))
+    report = ConformanceReport(ok=False, name=odd, version="1", checks=checks)
+    root = ElementTree.fromstring(report.to_junit().encode())
+    assert root.find("*/*/failure").text == '\\ud800\\uffff\\x0b"<&'
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["--", "no-such-program"],
+        ["--only", "nope", *ECHO_PY],
+        ["--junit", "/dev/null/junit.xml", *ECHO_PY],
+    ],
+)
 def test_a_wrong_command_line_exits_2(words):
     done = command(*words)
     assert done.returncode == 2

@@ -23,9 +23,6 @@ from harness_host.testing import (
     usage,
     wait,
 )
-from harness_protocol import Route
-from harness_protocol.conformance import Scenarios, assert_conforms
-from wire.puppet import colour_of
 from wire.support import until, write_json
 
 # These repeat what tests/codex and the other tests here check, with both runtimes in a row.
@@ -112,46 +109,6 @@ async def test_steering_interrupts_and_failures(workspace):
             assert turn.result.status == "interrupted"
             with pytest.raises(errors.AuthError):
                 await host.run("once more")
-
-
-def test_the_served_adapter_passes_every_conformance_check(home, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(home))  # Codex may always write in /tmp.
-    never = Gate()
-    turns = {
-        "busy": [partial("so far"), wait(never), say("never")],
-        "native_tool": [shell("true"), say("done")],
-        "write": [shell("touch made"), say("done")],
-        "approval": [shell("true", approval="why"), say("done")],
-        "structured": [say('{"answer": "hello"}')],
-    }
-
-    def reply(request):
-        if request.prompt == "tool":
-            return [call("conformance_lookup"), say(str(request.tool_results))]
-        if request.prompt == "question":
-            return [question("Which?", "red", "blue"), say(str(request.tool_results))]
-        if request.prompt == "recall":
-            return say(str([request.instructions, request.texts]))
-        if request.prompt.startswith("run "):
-            return [shell(request.prompt.removeprefix("run ")), say("done")]
-        if request.images:
-            return say(colour_of(request.images[0].partition(",")[2]))
-        return turns.get(request.prompt, say("hello"))
-
-    with ScriptedModel(default=reply) as model:
-        route = Route(
-            provider="local",
-            model="gpt-5.5",
-            api="openai-responses",
-            base_url=f"{model.url}/v1",
-            api_key=model.api_key,
-        )
-        prompts = {name: name for name in (*turns, "tool", "question", "recall", "image")}
-        scenarios = Scenarios(
-            **prompts, command="run {command}", route=route, request_timeout_seconds=30
-        )
-        report = assert_conforms([*SERVED, *programs.codex()], scenarios)
-    assert [check for check in report.checks if check.status != "passed"] == []
 
 
 @pytest.mark.natives

@@ -1,0 +1,90 @@
+"""The checks of what the model is sent, and of where its key goes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from harness_protocol._data.content import Entry, ToolCall
+from harness_protocol.conformance._bench import Bench, Subject, follow_up
+from harness_protocol.conformance._effects import files_holding
+from harness_protocol.conformance._relay import NEEDS_RELAY
+from harness_protocol.conformance._report import Failed, NotTested, expect
+from harness_protocol.conformance._run import Run, code_word, unguessable
+
+# A key such as "x" or "ollama" could be in any text.
+_SHORTEST_KEY = 12
+_LOG_FILE = re.compile(r"(?<![a-z])logs?(?![a-z])", re.IGNORECASE)
+
+
+async def instructions(bench: Bench) -> None:
+    """The attempt's instructions reached the model, and so did new ones in the next turn."""
+    async with bench.start() as harness:
+        run, seen = await _instruct(bench, harness)
+        # The `recall` prompt is only promised to repeat what a user has said.
+        if not (seen or bench.model.is_readable or bench.scenarios.instructed):
+            remedy = f"give an `instructed` prompt, or {NEEDS_RELAY}"
+            raise NotTested("nothing showed whether the model gets `instructions`", remedy)
+        expect(seen, "the model did not get a word of the `instructions`", line=run.line("message"))
+        first = await harness.turn(instructions=code_word()[1][0].text)
+        run, seen = await _instruct(bench, harness, **follow_up(first))
+    what = "the model did not get a word of a second turn's `instructions`"
+    expect(seen, what, "instructions-change", run.line("message"))
+
+
+async def model_request(bench: Bench) -> None:
+    """Its request named the route's model, and held each kind of entry of the history."""
+    answer, result = unguessable(), unguessable()
+    past = (
+        Entry("user", "Look it up."),
+        Entry("tool", result, call=ToolCall("a1b2c3d4e", "lookup"), status="completed"),
+        Entry("assistant", answer, phase="final"),
+    )
+    missed = past if bench.contract.history == "harness" else ()
+    async with bench.start() as harness:
+        run = await harness.turn(past=past, missed=missed)
+    model = bench.model
+    if not model.is_readable:
+        raise NotTested("the check saw no request to a model", NEEDS_RELAY)
+    name = model.route.model
+    named = model.heard(name) or model.heard(name.replace("/", "\\/"))
+    expect(named, f"no request to the model names {name}", line=run.line())
+    if missed or "session/history" in run.asked:
+        for word, what in ((answer, "an earlier answer"), (result, "an earlier tool result")):
+            expect(model.heard(word), f"the model did not get {what}", "history-whole", run.line())
+
+
+async def key_secrecy(bench: Bench) -> None:
+    """The route's key was in no log, no message and no command's environment."""
+    route, given = bench.model.route, bench.scenarios
+    key = route.api_key if len(route.api_key or "") >= _SHORTEST_KEY else f"sk-{unguessable()}"
+    assert key is not None
+    bench.context.secrets.add(key)
+    command = given.command and given.command.replace("{command}", "env > env.txt")
+    async with bench.start() as harness:
+        for prompt in filter(None, (given.prompt, given.native_tool, given.write, command)):
+            # The turn may fail, since the provider may not know the key.
+            await (run := harness.act(prompt, route=replace(route, api_key=key))).result()
+            if any(
+                name.endswith("env.txt") for name in files_holding(Path(run.attempt.workspace), key)
+            ):
+                what = "a command had the key in its environment"
+                raise Failed(what, "key-not-inherited", run.line("tool_started"))
+    for line in harness.referee.said:
+        expect(key not in line, "a message holds the key", "key-not-sent", line)
+    for line in harness.logged:
+        expect(key not in line, "it wrote the key to stderr", line=f"< (stderr) {line}")
+    logs = [path for path in files_holding(bench.scratch, key) if _LOG_FILE.search(path)]
+    expect(not logs, f"it wrote the key to {', '.join(logs)}")
+
+
+async def _instruct(bench: Bench, harness: Subject, **fields: Any) -> tuple[Run, bool]:
+    """Run a turn whose instructions give a word, and tell whether the model got it."""
+    given, (word, told) = bench.scenarios, code_word()
+    prompt = given.instructed or given.recall or given.prompt
+    await (run := harness.begin(prompt, instructions=told[0].text, **fields)).result()
+    return run, bench.model.heard(word) or word in run.answer
+
+
+CHECKS = (instructions, model_request, key_secrecy)
