@@ -157,8 +157,8 @@ async def test_a_host_runs_on_it(codex, tmp_path, monkeypatch):
     for name in ("codex", "fake-codex"):
         (tmp_path / name).symlink_to(FAKE_CODEX)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    env = {"FAKE_CODEX_SCRIPT": write_script(tmp_path, {"say": "one"}, {"say": "two"})}
-    async with Host({"harnesses": {"codex": {**codex, "env": env}}}) as host:
+    monkeypatch.setenv("FAKE_CODEX_SCRIPT", write_script(tmp_path, {"say": "one"}, {"say": "two"}))
+    async with Host({"harnesses": {"codex": codex}}) as host:
         results = [await host.session("s").run("Hi") for _ in range(2)]
     assert [result.text for result in results] == ["one", "two"]
 

@@ -38,6 +38,7 @@ _PREFIXES_BY_PROVIDER = {
 def read_by_codex(account: Account) -> set[str]:
     """The variables that Codex itself reads on this account, whatever its settings are."""
     names = {"CODEX_CA_CERTIFICATE"}
+    names.update(name for name in os.environ if name.startswith("FAKE_CODEX_"))  # Our stand-in's.
     if account.base_url is None and not account.is_tenant:
         names.update(ORGANIZATION_HEADERS.values())
     if account.source != "route":  # In the private home, erasure must find the databases.
