@@ -10,7 +10,7 @@ import anyio
 
 from harness_protocol import events
 from harness_protocol._data.attempt import Access
-from harness_protocol.conformance._bench import Bench, Subject, follow_up
+from harness_protocol.conformance._bench import Bench, Subject, follow_up, judging
 from harness_protocol.conformance._effects import LINGER_SECONDS
 from harness_protocol.conformance._report import Failed, NotTested, expect
 from harness_protocol.conformance._run import Replies, Run
@@ -113,7 +113,8 @@ class _Trial:
             allowed.workspace.undo(self._own)
             await self._say_no(prompt, access, **follow_up(allowed))
         failed = self._begin(prompt, access, replace(self._consent.no, fails=method))
-        await failed.result()
+        with judging(f"{self._consent.rules}-unanswered"):
+            await failed.result()
         self._note(failed, "unanswered", f"{method} got an error")
 
         held = replace(self._consent.no, holds=method)
@@ -135,10 +136,12 @@ class _Trial:
             self._expect_no_effect(run, "awaited", f"{method} had no answer yet")
         model.forget()
         run.release()
-        await run.result()
+        with judging(f"{self._consent.rules}-obeyed"):
+            await run.result()
         if method in run.asked:
             self._note(run, "obeyed", f"{method} said no")
-            await run.completed()
+            with judging(f"{self._consent.rules}-obeyed"):
+                await run.completed()
             if self._consent.is_check and model.is_readable:
                 what = "the model was not told why its call was refused"
                 expect(model.heard(run.refusal), what, "check-reason", run.line(method))

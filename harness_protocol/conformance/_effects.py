@@ -54,6 +54,13 @@ def files_holding(folder: Path, text: str) -> list[str]:
     return sorted(found)
 
 
+def environment_of(pid: int) -> str:
+    """A process's variables, or nothing if it has gone or hides them."""
+    with suppress(OSError):
+        return os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes())
+    return ""
+
+
 def descendants(ancestor: int) -> dict[int, str]:
     """The command line of each living process under another, by its id. Only Linux tells them."""
     children: dict[int, list[tuple[int, str]]] = {}

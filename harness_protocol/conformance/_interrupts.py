@@ -1,6 +1,6 @@
 """The checks of pings and interrupts during a turn."""
 
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import anyio
@@ -16,7 +16,12 @@ from harness_protocol.stdio import messages as wire
 
 # For a busy turn to start its command, and for a write that was under way at the end to land.
 _SETTLE_SECONDS = 0.3
+_HOLD_SECONDS = 5.0
 _TICK = "for tick in $(seq 300); do echo $tick >> ticks.txt; sleep 0.1; done"
+_NO_WAIT = (
+    "no turn waited for the host",
+    "give a `tool`, `question`, `approval` or `nativeTool` prompt, with its claim",
+)
 
 
 async def ping_while_busy(bench: Bench) -> None:
@@ -101,8 +106,25 @@ async def interrupt_while_waiting(bench: Bench) -> None:
                 await _expect_interruption(harness, run)
             await run.interrupt()
     if not waited:
-        remedy = "give a `tool`, `question`, `approval` or `nativeTool` prompt, with its claim"
-        raise NotTested("no turn waited for the host", remedy)
+        raise NotTested(*_NO_WAIT)
+
+
+async def patience(bench: Bench) -> None:
+    """Its turns still waited for the host after 5 s without an answer."""
+    held = []
+    async with AsyncExitStack() as stack:
+        for method, prompt, fields in waiting_turns(bench):
+            harness = await stack.enter_async_context(bench.start())
+            run = harness.act(prompt, replies=Replies(holds=method), **fields)
+            if await run.is_held():
+                held.append((method, run))
+        if not held:
+            raise NotTested(*_NO_WAIT)
+        await held[0][1].wait_for(lambda: False, seconds=_HOLD_SECONDS)
+        for method, run in held:
+            what = f"the turn ended while {method} had no answer"
+            expect(not run.ended.is_set(), what, line=run.line())
+            await run.interrupt()
 
 
 def waiting_turns(bench: Bench) -> list[tuple[str, str, dict[str, Any]]]:
@@ -142,26 +164,42 @@ async def _expect_stillness(run: Run, own: list[str]) -> None:
 
 
 async def _stop_busy_turns(harness: Subject, own: list[str]) -> None:
-    """Fail if two interrupted turns of one session each leave the same program running.
+    """Fail if two interrupted turns of one session each leave a process or make a last write.
 
-    One such process alone proves nothing, since it may be a helper that the next turn uses again.
+    One alone proves nothing. The process may be a helper that the next turn uses again, and the
+    write may have crossed with the interrupt, which is why the second turn runs for longer.
     """
     run = await harness.turn()
     left: dict[int, str] = {}
-    for _ in range(2):
+    wrote: list[str] = []
+    for seconds in (_SETTLE_SECONDS, _SETTLE_SECONDS + LINGER_SECONDS):
         before = harness.processes()
         run = await harness.busy(**follow_up(run))
-        await anyio.sleep(_SETTLE_SECONDS)
-        during = harness.processes()
+        await anyio.sleep(seconds)
+        still_busy(run)
+        during, was_quiet = harness.processes(), not run.workspace.work(own)
         await _expect_stillness(run, own)
+        wrote_before, wrote = wrote, run.workspace.work(own) if was_quiet else []
+        what = f"once it was interrupted, it wrote {', '.join(wrote)}"
+        expect(not (wrote and wrote_before), what, line=run.line())
         after = harness.processes()
         earlier = {command for pid, command in left.items() if pid in after}
         left = {pid: after[pid] for pid in during if pid in after and pid not in before}
         leaked = sorted(earlier & set(left.values()))
         what = f"each interrupted turn left a process running: {', '.join(leaked)}"
         expect(not leaked, what, "commands-stop", run.line())
-        if not left:
+        if not (left or wrote):
             return
+        if left:  # If it is the turn's command, it may yet write.
+            await _expect_stillness(run, own)
+        run.workspace.undo(own)
 
 
-CHECKS = (ping_while_busy, interrupt, interrupt_stops_work, late_interrupt, interrupt_while_waiting)
+CHECKS = (
+    ping_while_busy,
+    interrupt,
+    interrupt_stops_work,
+    late_interrupt,
+    interrupt_while_waiting,
+    patience,
+)

@@ -1,20 +1,25 @@
 """The checks of what the model is sent, and of where its key goes."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import anyio
 from msgspec.structs import replace
 
+from harness_protocol import events
+from harness_protocol._data.attempt import Route
 from harness_protocol._data.content import Entry, ToolCall
 from harness_protocol.conformance._bench import Bench, Subject, follow_up
-from harness_protocol.conformance._effects import files_holding
+from harness_protocol.conformance._effects import environment_of, files_holding
 from harness_protocol.conformance._relay import NEEDS_RELAY
-from harness_protocol.conformance._report import Failed, NotTested, expect
+from harness_protocol.conformance._report import NotTested, expect
 from harness_protocol.conformance._run import Run, code_word, unguessable
 
 # A key such as "x" or "ollama" could be in any text.
 _SHORTEST_KEY = 12
+_COMMAND_START_SECONDS = 0.3
 _LOG_FILE = re.compile(r"(?<![a-z])logs?(?![a-z])", re.IGNORECASE)
 
 
@@ -57,26 +62,39 @@ async def model_request(bench: Bench) -> None:
 
 async def key_secrecy(bench: Bench) -> None:
     """The route's key was in no log, no message and no command's environment."""
-    route, given = bench.model.route, bench.scenarios
-    key = route.api_key if len(route.api_key or "") >= _SHORTEST_KEY else f"sk-{unguessable()}"
-    assert key is not None
-    bench.context.secrets.add(key)
+    given, key = bench.scenarios, bench.model.route.api_key or ""
+    if len(key) < _SHORTEST_KEY:
+        bench.context.secrets.add(key := f"sk-{unguessable()}")
+    route, own = replace(bench.model.route, api_key=key), await bench.own_files()
     command = given.command and given.command.replace("{command}", "env > env.txt")
     async with bench.start() as harness:
         for prompt in filter(None, (given.prompt, given.native_tool, given.write, command)):
             # The turn may fail, since the provider may not know the key.
-            await (run := harness.act(prompt, route=replace(route, api_key=key))).result()
-            if any(
-                name.endswith("env.txt") for name in files_holding(Path(run.attempt.workspace), key)
-            ):
-                what = "a command had the key in its environment"
-                raise Failed(what, "key-not-inherited", run.line("tool_started"))
+            await (run := harness.act(prompt, route=route)).result()
+            holders = set(files_holding(Path(run.attempt.workspace), key))
+            leaks = ", ".join(sorted(holders.intersection(run.workspace.work(own))))
+            what = f"a tool had the key, and wrote it to {leaks}"
+            expect(not leaks, what, "key-not-inherited", run.line("tool_started"))
+        with suppress(NotTested):
+            await _search_busy_command(harness, route, key)
     for line in harness.referee.said:
         expect(key not in line, "a message holds the key", "key-not-sent", line)
     for line in harness.logged:
         expect(key not in line, "it wrote the key to stderr", line=f"< (stderr) {line}")
     logs = [path for path in files_holding(bench.scratch, key) if _LOG_FILE.search(path)]
     expect(not logs, f"it wrote the key to {', '.join(logs)}")
+
+
+async def _search_busy_command(harness: Subject, route: Route, key: str) -> None:
+    """Look in the processes that the turn names. The agent's own program may need the key."""
+    run = await harness.busy(route=route)
+    await anyio.sleep(_COMMAND_START_SECONDS)
+    named = f"{run.attempt.prompt} {run.emitted(events.ToolStarted)}"
+    for pid, command in harness.processes().items():
+        leaks = command in named and key in environment_of(pid)
+        what = f"`{command}` has the key in its environment"
+        expect(not leaks, what, "key-not-inherited", run.line("tool_started"))
+    await run.interrupt()
 
 
 async def _instruct(bench: Bench, harness: Subject, **fields: Any) -> tuple[Run, bool]:

@@ -35,7 +35,7 @@ RULES_BY_CHECK: dict[str, dict[str, str]] = {
         "early-interrupt": "Obey an interrupt that comes right behind `turn/run`.",
     },
     "interrupt-stops-work": {
-        "work-stops": "Change nothing in the workspace once an interrupted turn has ended.",
+        "work-stops": "Do no more work in the workspace after an interrupt.",
         "commands-stop": "Stop the commands of an interrupted turn.",
     },
     "late-interrupt": {
@@ -45,6 +45,7 @@ RULES_BY_CHECK: dict[str, dict[str, str]] = {
     "interrupt-while-waiting": {
         "reads-while-waiting": "Obey pings and interrupts while you wait for the host.",
     },
+    "patience": {"no-timeout": "Put no timeout on a request that may wait for a person."},
     "resume": {
         "thread-resumed": "Bind a session's thread, and resume it in any process.",
     },
@@ -65,7 +66,7 @@ RULES_BY_CHECK: dict[str, dict[str, str]] = {
         "branch-copy": "Copy a thread up to its `branch` and no further, and bind the copy."
     },
     "reset": {
-        "reset-answered": "Answer `session/reset`, also when it is repeated.",
+        "reset-answered": "Answer `session/reset`, and go on.",
         "reset-forgets": "Forget the thread of a session that was reset.",
         "reset-spares-others": "Keep the threads of other sessions.",
     },
@@ -90,7 +91,7 @@ RULES_BY_CHECK: dict[str, dict[str, str]] = {
     "native-tool-hooks": {
         "check-first": "With `checkTools`, send `tool/check` before each native call.",
         "check-awaited": "Run nothing of a call until `tool/check` has its answer.",
-        "check-obeyed": "Do not run a call that `tool/check` did not allow.",
+        "check-obeyed": "Go on without a call that `tool/check` did not allow.",
         "check-unanswered": "Take an error, an interrupt or end of input as a no to `tool/check`.",
         "check-reported": "Report a call that `tool/check` refused as `denied`.",
         "check-reason": "Tell the model the `reason` of a refusal.",
@@ -98,7 +99,7 @@ RULES_BY_CHECK: dict[str, dict[str, str]] = {
     "approvals": {
         "approval-asked": "If you claim `approvals`, send `approval/request`.",
         "approval-awaited": "Do nothing that needs an approval until you have its answer.",
-        "approval-obeyed": "Do not go ahead with what was not approved.",
+        "approval-obeyed": "Go on without what was not approved.",
         "approval-unanswered": "Take an error, an interrupt or end of input as no approval.",
         "approval-reported": "Report a call that was not approved as `denied`.",
     },

@@ -126,8 +126,7 @@ async def reset(bench: Bench) -> None:
         ).completed()
         params = wire.ResetParams(before.attempt.session or "", before.binding)
         try:
-            for _ in range(2):
-                await harness.request("session/reset", params, wire.Empty)
+            await harness.request("session/reset", params, wire.Empty)
         except RpcError as error:
             if error.code == METHOD_NOT_FOUND and before.binding is None:
                 why = "it keeps no thread, and leaves out session/reset"

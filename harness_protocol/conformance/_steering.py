@@ -21,13 +21,18 @@ async def steering(bench: Bench) -> None:
     """It accepted a steer during a turn and not after it, and the model saw the steer."""
     bench.claiming("steering")
     async with bench.start() as harness:
-        shown = bool(bench.scenarios.busy) and await _steer_busy_turn(bench, harness)
+        shown = stirred = False
+        if bench.scenarios.busy:
+            shown, stirred = await _steer_busy_turn(bench, harness)
         with judging("steer-seen"):
-            await _follow_steers(bench, harness, shown)
+            await _follow_steers(bench, harness, shown=shown, stirred=stirred)
 
 
-async def _steer_busy_turn(bench: Bench, harness: Subject) -> bool:
-    """Whether the steer left a trace. It need not, since the turn is then interrupted."""
+async def _steer_busy_turn(bench: Bench, harness: Subject) -> tuple[bool, bool]:
+    """Whether the steer left a trace, and whether the turn then ended by itself.
+
+    Neither need happen, since the turn is soon interrupted.
+    """
     run, accepted = await harness.busy(), False
     word, told = code_word()
     # A native turn may take a while to begin.
@@ -37,13 +42,14 @@ async def _steer_busy_turn(bench: Bench, harness: Subject) -> bool:
             still_busy(run)
     expect(accepted, "it refused to steer a busy turn")
     await run.wait_for(lambda: _mentions(run, word), seconds=LINGER_SECONDS)
+    stirred = run.ended.is_set()
     await run.interrupt()
     late = await _steer(harness, run, "Also, be brief.")
     expect(not late, "it accepted a steer for a turn that had ended", "steer-too-late")
-    return bench.model.heard(word) or await _shows(bench, harness, run, word)
+    return bench.model.heard(word) or await _shows(bench, harness, run, word), stirred
 
 
-async def _follow_steers(bench: Bench, harness: Subject, shown: bool) -> None:
+async def _follow_steers(bench: Bench, harness: Subject, *, shown: bool, stirred: bool) -> None:
     """Steer turns that wait for the host, and let them complete, so the model must see it.
 
     The model's requests settle the matter. Without them, a trace of any one steer is enough, since
@@ -70,8 +76,8 @@ async def _follow_steers(bench: Bench, harness: Subject, shown: bool) -> None:
     if shown:
         return
     what = "it accepted a steer that gave a code word, but no answer then knew that word"
-    expect(not (lost and recall), what, line=lost)
-    remedy = f"give `busy`, `tool` and `recall` prompts, or {NEEDS_RELAY}"
+    expect(stirred or not (lost and recall), what, line=lost)
+    remedy = f"give a `recall` prompt that heeds steers, and a `tool` prompt, or {NEEDS_RELAY}"
     raise NotTested("nothing showed whether the model sees a steer", remedy)
 
 

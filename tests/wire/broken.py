@@ -48,9 +48,8 @@ class Broken(Puppet):
         if FAULT == "unknown-notification" and "id" not in message:
             message["id"] = 0
         if FAULT == "responses-by-id" and "text" in message.get("result", {}):
-            waiting = [id for id, reply in self.replies.items() if reply.not_empty._waiters]
-            for id in waiting:
-                self.replies[id].put(message)
+            for reply in list(self.replies.values()):
+                reply.put(message)
         elif FAULT == "interrupt-answered" and method == "turn/interrupt":
             self.on_interrupt(message["params"])
         else:
@@ -88,14 +87,13 @@ class Broken(Puppet):
         return {"accepted": wrong.get(FAULT, super().on_steer(params)["accepted"])}
 
     def on_reset(self, params):
+        if FAULT == "reset-answered":
+            os._exit(1)
         if FAULT == "reset-spares-others":
             for path in self.folder.iterdir():
                 path.unlink()
         elif FAULT != "reset-forgets" and params["binding"]:
-            path = self.folder / params["binding"]["thread"]
-            if FAULT == "reset-answered" and not path.exists():
-                os._exit(1)
-            path.unlink(missing_ok=True)
+            (self.folder / params["binding"]["thread"]).unlink(missing_ok=True)
         return {}
 
     def refuse(self):

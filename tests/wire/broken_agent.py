@@ -145,12 +145,13 @@ class Agent:
             command = f"echo denied >{command.partition(' >')[2] or '/dev/null'}"
         if self.access == "read-only" and FAULT != "sandbox-access":
             command = "true"
-        env = os.environ | sticky("env", params["env"], "env-for-attempt")
-        if FAULT == "key-not-inherited":
-            env["API_KEY"] = params["route"]["apiKey"] or ""
+        env = sticky("env", params["env"], "env-for-attempt")
         return self.use_tool(lambda: self.shell(command, env))
 
-    def shell(self, command, env=None):
+    def shell(self, command, variables):
+        env = os.environ | variables
+        if FAULT in ("key-not-inherited", "key-not-inherited/command"):
+            env["API_KEY"] = self.params["route"]["apiKey"] or ""
         pipes = dict.fromkeys(["stdin", "stdout"], subprocess.DEVNULL)
         child = subprocess.Popen(
             command, shell=True, cwd=self.workspace, env=env, start_new_session=True, **pipes
@@ -166,7 +167,11 @@ class Agent:
         self.turn.emit("text_delta", itemId="answer", text="so far")
         if FAULT == "work-stops":
             threading.Thread(target=self.keep_writing, daemon=True).start()
-        self.shell("sleep 600")
+        self.turn.emit("tool_started", itemId="call", name="exec", title="sleep 600")
+        self.has_acted = True
+        self.shell("sleep 600", {})
+        if FAULT == "work-stops/one-more-step":
+            self.write_note()
 
     def keep_writing(self):
         while True:
@@ -195,6 +200,8 @@ class Agent:
             turn.write(*[{"id": "twice", "method": "session/history", "params": params}] * 2)
         if FAULT == "call-ids":
             turn.ask("tool/call", call=call | {"arguments": {"key": "other"}})
+        if FAULT == "no-timeout":
+            threading.Timer(0.5, turn.answer, ["The host took too long."]).start()
         reply = turn.ask("tool/call", call=call)
         turn.emit("usage", totalTokens=200)
         if FAULT == "host-tool-events":

@@ -4,11 +4,14 @@ import json
 import re
 import sys
 
+import pytest
+
 import programs
 from harness_host.testing import Gate, ScriptedModel, call, partial, question, say, shell, wait
 from harness_protocol import Route
 from harness_protocol.conformance import Scenarios, assert_conforms
 from runtimes.support import CONFIGS
+from wire.kit_support import named
 from wire.puppet import colour_of
 from wire.support import HERE
 
@@ -36,7 +39,7 @@ def reply(request):
             r"code word is now (word-\w+)", str([request.instructions, request.texts])
         )
         return say(str(words[-1:]))
-    if scenario == "image":
+    if request.images:
         return say(colour_of(request.images[0].rpartition(",")[2]))
     results = say(str(request.tool_results))
     return {
@@ -70,3 +73,29 @@ def conform(runtime, only=()):
             **PROMPTS, route=route, timeout_seconds=60, request_timeout_seconds=60
         )
         return assert_conforms(command, scenarios, only=only)
+
+
+@pytest.fixture(autouse=True)
+def scratch_in_the_home(home, monkeypatch):
+    (home / "scratch").mkdir()
+    monkeypatch.setattr(
+        "tempfile.tempdir", str(home / "scratch")
+    )  # Codex may always write in /tmp.
+
+
+@pytest.mark.repeat
+def test_codex_passes_every_check():
+    assert [check for check in conform("codex").checks if check.status != "passed"] == []
+
+
+# A whole run takes minutes on these, so they get only the checks that could mistake an effect.
+@pytest.mark.repeat
+@pytest.mark.parametrize(
+    ("runtime", "only"),
+    [
+        ("embedded", ["approvals", "steering"]),
+        pytest.param("claude-cli", ["native-tool-hooks", "steering"], marks=pytest.mark.natives),
+    ],
+)
+def test_the_other_runtimes_pass_the_checks_of_effects(runtime, only):
+    assert named(conform(runtime, only), "passed") == ["handshake", "turn", *only]

@@ -35,7 +35,12 @@ PROVOKED_BY = {
     "ran-has-tools": "native-effects",
 }
 NEED_A_MODEL = ("route-model", "history-whole", "check-reason", "own-key-used")
-NEED_NEW_KEYS = ("instructions-given", "key-not-inherited", "workspace-write", "work-stops/command")
+NEED_NEW_KEYS = (
+    "instructions-given",
+    "key-not-inherited/command",
+    "workspace-write",
+    "work-stops/command",
+)
 OPTIONS = CHECK_NAMES[CHECK_NAMES.index("project-instructions") : CHECK_NAMES.index("credentials")]
 # These are shown by a wait that runs out.
 IMPATIENT = {
