@@ -230,3 +230,22 @@ async def test_without_git_there_is_no_diff(repo, monkeypatch):
     assert not shutil.which("git")
     async with host_of(Puppet(), workspace=repo, access="full") as host:
         assert (await host.run("hi")).diff is None
+
+
+async def test_the_users_own_list_of_ignored_files_counts(repo, home, monkeypatch):
+    (home / "ignored").write_text(".env\n")
+    (home / "gitconfig").write_text(f"[core]\nexcludesFile = {home}/ignored\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(home / "gitconfig"))
+    assert names(await diff_of(repo, "echo KEY=1 > .env; echo x >> a")) == ["a"]
+
+
+async def test_line_ends_that_git_converts_are_no_change(repo):
+    sh(repo, "git config core.autocrlf true; rm a b; git checkout a b; touch -t 200101010000 a b")
+    sh(repo, "git add a b")
+    diff = await diff_of(repo, r"printf 'x\r\n' >> a; touch b")
+    assert (names(diff), diff.endswith(" one\n+x\n")) == (["a"], True)
+
+
+async def test_a_big_file_may_become_a_folder(repo):
+    sh(repo, "truncate -s 2M big")
+    assert names(await diff_of(repo, "rm big; mkdir big; truncate -s 2M big/x")) == ["big", "big/x"]

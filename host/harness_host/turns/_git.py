@@ -1,9 +1,9 @@
 """A snapshot of a git workspace, kept in a repository of our own.
 
 That repository borrows the user's objects and starts from a copy of the user's index, so git reads
-only the files that have changed, and writes nothing of the user's. It has none of the user's
-config either. An agent may have written that, and git would run the filters and hooks in it outside
-any sandbox. `git add` would still read a submodule's config, so we use plumbing commands.
+only the files that have changed, and writes nothing of the user's. Of the user's config it has
+only a few plain settings. An agent may have written that, and git would run the filters and hooks
+in it outside any sandbox. `git add` would read a submodule's config, so we use plumbing commands.
 """
 
 import os
@@ -31,11 +31,16 @@ bigFileThreshold = {MOST_FILE_BYTES}
 [extensions]
 objectFormat = {{}}
 """
+_ANY_OWNER = ("-c", "safe.directory=*")  # The workspace may belong to another user. We only read.
 _LOCATE = (
-    *("-c", "safe.directory=*"),  # The workspace may belong to another user. We only read paths.
+    *_ANY_OWNER,
     *("rev-parse", "--show-toplevel", "--absolute-git-dir", "--git-common-dir"),
     "--show-object-format",
 )
+# These say which files are ignored, and how a file relates to what the index has of it.
+_KEPT_SETTING = re.compile(r"core\.(excludesfile|autocrlf|eol|filemode|symlinks|ignorecase)(\n|$)")
+_CONFIG_VARIABLES = ("GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM", "GIT_CONFIG_NOSYSTEM")
+_NO_CONFIG = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull}
 _NEXT_FILE = re.compile(rb"^(?=diff --git )", re.MULTILINE)
 
 
@@ -60,8 +65,8 @@ def within(seconds: float) -> Iterator[None]:
 class Snapshot:
     """The files of a workspace that git does not ignore, as they were at `take`."""
 
-    def __init__(self, workspace: str, top: str, state_dir: Path) -> None:
-        self._workspace, self._top = os.path.realpath(workspace), top
+    def __init__(self, workspace: str, top: str, state_dir: Path, flags: Sequence[str]) -> None:
+        self._workspace, self._top, self._flags = os.path.realpath(workspace), top, flags
         self._hidden = os.path.join(os.path.realpath(state_dir), "")
         # An agent in a sandbox may write in the temp directory, but not in the state directory.
         self._scratch = Scratch(state_dir / "scratch")
@@ -70,11 +75,12 @@ class Snapshot:
 
     @staticmethod
     async def take(workspace: str, state_dir: Path) -> "Snapshot":
-        found = os.fsdecode(await _git(_LOCATE, workspace, {})).splitlines()
+        found = os.fsdecode(await _git(_LOCATE, workspace, _NO_CONFIG)).splitlines()
         if len(found) != 4:
             raise GitError("the repository's path has a line break in it")
         top, own, common, hashing = found
-        snapshot = await run_in_thread(Snapshot, workspace, top, state_dir)
+        flags = await _kept_settings(workspace)
+        snapshot = await run_in_thread(Snapshot, workspace, top, state_dir, flags)
         try:
             await run_in_thread(snapshot._borrow, Path(own), Path(workspace, common), hashing)
             await snapshot._update_index()
@@ -126,6 +132,7 @@ class Snapshot:
     def _sort(self, listed: bytes) -> tuple[list[str], list[str], list[str]]:
         """The listed paths that git cannot store, those that it can, and those with a stand-in."""
         gone, small, big = [], [], []
+        shutil.rmtree(self._stand_ins, ignore_errors=True)  # A file may have become a folder.
         for name in dict.fromkeys(os.fsdecode(listed).split("\0")[:-1]):
             path = os.path.join(self._workspace, name)
             if path.startswith(self._hidden) or _is_repository(path):
@@ -147,20 +154,27 @@ class Snapshot:
         return os.path.join(top, os.path.relpath(self._workspace, self._top))
 
     async def _run(self, *command: str, paths: Sequence[str] = (), top: str = "") -> bytes:
-        env = {"GIT_DIR": str(self._home), "GIT_WORK_TREE": top or self._top}
+        env = {**_NO_CONFIG, "GIT_DIR": str(self._home), "GIT_WORK_TREE": top or self._top}
         given = os.fsencode("".join(f"{path}\0" for path in paths))
-        return await _git(command, self._place_in(top or self._top), env, given)
+        return await _git((*self._flags, *command), self._place_in(top or self._top), env, given)
+
+
+async def _kept_settings(workspace: str) -> list[str]:
+    """The flags that give our repository the user's settings, of those that run nothing."""
+    env = {name: os.environ[name] for name in _CONFIG_VARIABLES if name in os.environ}
+    listed = os.fsdecode(await _git((*_ANY_OWNER, "config", "--list", "-z"), workspace, env))
+    kept = filter(_KEPT_SETTING.match, listed.split("\0"))
+    return [word for setting in kept for word in ("-c", setting.replace("\n", "=", 1))]
 
 
 async def _git(command: Sequence[str], cwd: str, env: dict[str, str], given: bytes = b"") -> bytes:
     # With the home, git finds the user's own list of files to ignore in its default place.
     kept = {n: os.environ[n] for n in ("PATH", "HOME", "XDG_CONFIG_HOME") if n in os.environ}
-    env = {**kept, "GIT_CONFIG_NOSYSTEM": "1", "GIT_CONFIG_GLOBAL": os.devnull, **env}
     ran = await anyio.run_process(
         ("git", *command),
         input=given,
         cwd=cwd,
-        env=env,
+        env=kept | env,
         check=False,
         start_new_session=True,  # Git must not get the Ctrl-C that interrupts the turn.
     )
