@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness_protocol import Media, run_in_thread
+from harness_protocol import Media, plain_text, run_in_thread
 from harness_protocol.errors import InputError
 
 # For all of a turn's images and files together, so that in base64 they fit in one line.
@@ -17,6 +17,7 @@ _IMAGE_SIGNATURES = {
     "image/gif": rb"GIF8",
     "image/webp": rb"(?s)RIFF....WEBP",
 }
+_SIGNATURES = {**_IMAGE_SIGNATURES, "application/pdf": rb"%PDF-"}
 
 
 async def load_media(images: object, files: object) -> tuple[tuple[Media, ...], tuple[Media, ...]]:
@@ -27,7 +28,9 @@ async def load_media(images: object, files: object) -> tuple[tuple[Media, ...], 
         if isinstance(given, str | bytes) or not isinstance(given, Iterable):
             raise InputError(f"{noun}s must be a list")
         for each in given:
-            if not isinstance(each, Media):
+            if isinstance(each, Media):
+                each = _checked(each, noun)
+            else:
                 each = await run_in_thread(_read, each, noun, room)
             if (room := room - len(each.data)) < 0:
                 raise _too_big(noun)
@@ -36,14 +39,22 @@ async def load_media(images: object, files: object) -> tuple[tuple[Media, ...], 
     return tuple(loaded["image"]), tuple(loaded["file"])
 
 
-def split_media(media: Iterable[Media]) -> tuple[tuple[Media, ...], tuple[Media, ...]]:
-    """The images and the other files of a stored message."""
-    media = tuple(media)
-    images = tuple(each for each in media if each.mime_type in _IMAGE_SIGNATURES)
-    return images, tuple(each for each in media if each.mime_type not in _IMAGE_SIGNATURES)
+def _checked(given: Media, noun: str) -> Media:
+    """A `Media` does not check its fields, and the store could not keep one with a bad field."""
+    data, mime_type, name = given.data, given.mime_type, given.name
+    if not isinstance(data, bytes | bytearray | memoryview):
+        raise InputError(f"the {noun}'s data must be bytes, not {type(data).__name__}")
+    if not (isinstance(mime_type, str) and isinstance(name, str | None)):
+        raise InputError(f"the {noun}'s mime_type must be a string, and its name a string or None")
+    data, mime_type = bytes(data), plain_text(mime_type)
+    if noun == "file":
+        mime_type = _true_type(data, mime_type)
+    return Media(data, mime_type, name and plain_text(name))
 
 
 def _read(given: object, noun: str, room: int) -> Media:
+    import mimetypes
+
     if not isinstance(given, str | os.PathLike):
         article = "an" if noun == "image" else "a"
         raise InputError(f"{article} {noun} must be a path or Media, not {type(given).__name__}")
@@ -60,24 +71,19 @@ def _read(given: object, noun: str, room: int) -> Media:
     except ValueError as error:
         raise InputError(f"cannot read the {noun} {given!r}: {error}") from None
     name = path.name.encode(errors="replace").decode()
-    for mime_type, signature in _IMAGE_SIGNATURES.items():
-        if re.match(signature, data):
-            return Media(data, mime_type, name)
-    if noun == "image":
-        raise InputError(f"{path} is not a PNG, JPEG, GIF or WebP image")
-    return Media(data, _file_type(name, data), name)
-
-
-def _file_type(name: str, data: bytes) -> str:
-    """Providers refuse a whole request for one PDF or image that is not what it claims to be."""
-    import mimetypes
-
-    if data.startswith(b"%PDF-"):
-        return "application/pdf"
     guess, compression = mimetypes.guess_type(name)
-    if guess is None or compression or guess == "application/pdf" or guess in _IMAGE_SIGNATURES:
-        return "application/octet-stream"
-    return guess
+    mime_type = _true_type(data, None if compression else guess)
+    if noun == "image" and mime_type not in _IMAGE_SIGNATURES:
+        raise InputError(f"{path} is not a PNG, JPEG, GIF or WebP image")
+    return Media(data, mime_type, name)
+
+
+def _true_type(data: bytes, claimed: str | None) -> str:
+    """Providers refuse a whole request for one PDF or image that is not what it claims to be."""
+    for mime_type, signature in _SIGNATURES.items():
+        if re.match(signature, data):
+            return mime_type
+    return claimed if claimed and claimed not in _SIGNATURES else "application/octet-stream"
 
 
 def _too_big(noun: str) -> InputError:

@@ -118,3 +118,16 @@ def test_always_is_an_answer(client, model, deferred):
         reply(client, "tool/call", result={"text": "refunded"})
     assert client.response(run)["result"]["text"] == "Done."
     assert {message.get("method") for message in client.unread} == {"turn/event"}
+
+
+def test_a_message_with_the_running_turns_key_still_joins_it(client, model):
+    client.initialize(credentials=True)
+    model.script(call("refund"), say("Done."))
+    run = client.post("turn/run", session="acme", prompt="hi", tools=[{"name": "refund"}])
+    reply(client, "credentials/request", result={"apiKey": KEY})
+    tool_call = client.request("tool/call")
+    more = client.post("turn/run", session="acme", prompt="and more", ifBusy="steer")
+    reply(client, "credentials/request", result={"apiKey": KEY})
+    assert client.response(more)["result"]["steered"]
+    client.send(id=tool_call["id"], result={"text": "refunded"})
+    assert client.response(run)["result"]["status"] == "completed"

@@ -13,7 +13,7 @@ from puppet import echo, host_of
 
 pytestmark = pytest.mark.anyio
 
-A, B, C = (Media(name.encode() * 400_000, "application/pdf", name) for name in ("a", "bb", "c"))
+A, B, C = (Media(name.encode() * 400_000, "application/zip", name) for name in ("a", "bb", "c"))
 
 
 @pytest.fixture
@@ -110,3 +110,15 @@ async def test_a_diff_is_stored_masked_and_is_erased_with_its_session(home, work
         await session.fork("f")
         await session.delete()
         assert b"changedtext" not in on_disk(home)
+
+
+async def test_a_workers_folders_and_variables_are_a_wider_level(workspace):
+    model = Threads(writable=True, env=True)
+    own = {"access": "workspace-write", "writable": [workspace], "env": {"CI": "1"}}
+    async with worker(model, **own), client() as host:
+        for options in ({"access": "read-only"}, {"env": {}}):
+            await (await host.session("s").submit("one", **options)).wait()
+    assert [(len(each.writable), each.env) for each in model.attempts] == [
+        (0, {"CI": "1"}),
+        (1, {"CI": "1"}),
+    ]

@@ -4,7 +4,7 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
-from durable.support import parked, refund_tool, until, worker
+from durable.support import PUSH, parked, refund_tool, until, worker
 from harness_host import DEFER, errors, events, tool
 from harness_protocol import ToolCall
 from puppet import ABLE, Puppet, events_of, host_of, of_type
@@ -197,3 +197,46 @@ async def test_a_harness_that_cannot_count_is_refused(option):
         with pytest.raises(errors.SelectionError, match=option):
             await host.run("go", **{option: 5})
     assert not puppet.attempts
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+async def test_calls_that_are_denied_while_the_turn_is_parked_count(is_native):
+    async def play(attempt, host):
+        call = ToolCall(attempt.id, "refund", {"order": 7})
+        if is_native:
+            host.emit(events.ToolStarted(call.id, "exec"))
+            if (await host.check_tool(replace(call, name="exec"))).allowed:
+                await host.approve(replace(PUSH, item_id=call.id))
+        else:
+            await host.call_tool(call)
+        await anyio.lowlevel.checkpoint()
+
+    async with worker(play, park=0, tools=[refund_tool([])], approve=DEFER) as host:
+        turn, asked = await host.session("s").submit("go", max_tool_calls=3), 0
+        async for _, event in turn.events():
+            if isinstance(event, events.ApprovalRequested):
+                assert (asked := asked + 1) <= 3
+                await parked(host, turn)
+                await host.answer(event.id, False)
+        assert (asked, turn.result.error.kind) == (3, "budget")
+
+
+async def test_a_native_call_that_is_approved_while_the_turn_is_parked_counts_once():
+    async def play(attempt, host):
+        for n in range(9):
+            id = f"{attempt.id} {n}"
+            host.emit(events.ToolStarted(id, "exec"))
+            allowed = (await host.check_tool(ToolCall(id, "exec"))).allowed
+            if allowed and await host.approve(replace(PUSH, item_id=id)):
+                ran.append(id)
+                host.emit(events.ToolFinished(id, "completed"))
+            await anyio.lowlevel.checkpoint()
+
+    ran = []
+    async with worker(play, park=0, approve=DEFER) as host:
+        turn = await host.session("s").submit("go", max_tool_calls=3)
+        async for _, event in turn.events():
+            if isinstance(event, events.ApprovalRequested):
+                await parked(host, turn)
+                await host.answer(event.id, True)
+        assert (len(ran), turn.result.error.kind) == (3, "budget")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from durable.support import on_disk, worker
 from harness_host import errors, events
 from harness_protocol import Secrets
-from puppet import ABLE, Puppet, emitting, host_of
+from puppet import ABLE, Hold, Puppet, emitting, host_of
 
 pytestmark = pytest.mark.anyio
 
@@ -101,3 +101,24 @@ def test_a_host_remembers_only_the_latest_tenants_keys():
     text = "sk-tenant-first sk-tenant-0000 sk-tenant-1999"
     assert host.redact(text) == "sk-tenant-first sk-tenant-0000 [redacted]"
     assert first.redact(text) == "[redacted] sk-tenant-0000 sk-tenant-1999"
+
+
+@pytest.mark.parametrize(
+    ("other", "keys"),
+    [
+        (lambda turn: "sk-of-ann", ["sk-of-ann"]),
+        (lambda turn: "sk-of-bob", ["sk-of-ann", "sk-of-bob"]),
+        (None, ["sk-of-ann", "sk-the-config"]),
+    ],
+    ids=["same", "other", "none"],
+)
+async def test_a_message_joins_only_a_turn_that_has_its_key(other, keys):
+    puppet = Puppet(hold := Hold(), contract=KEYED)
+    async with host_of(puppet, config=provider("sk-the-config")) as host:
+        session = host.session("group")
+        await session.start("hold", credentials=lambda turn: "sk-of-ann")
+        await hold.reached.wait()
+        second = await session.start("more", if_busy="steer", credentials=other)
+        hold.release.set()
+        assert (await second.wait()).steered == (len(keys) == 1)
+    assert [attempt.route.api_key for attempt in puppet.attempts] == keys

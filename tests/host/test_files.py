@@ -107,3 +107,53 @@ def test_a_folder_that_a_killed_process_left_is_removed_but_not_one_in_use(home)
     Scratch(home).close()
     assert (left.exists(), in_use.path.exists()) == (False, True)
     in_use.close()
+
+
+@pytest.mark.parametrize(
+    "odd", [Media("text", "text/plain"), Media(b"x", None), Media(b"x", "text/plain", Path("x"))]
+)
+async def test_media_with_a_field_of_the_wrong_type_is_refused(odd):
+    async with host_of(Reader()) as host:
+        with pytest.raises(errors.InputError, match="must be"):
+            await host.session("s").run("Look", files=[odd])
+        assert not await host.sessions()
+
+
+async def test_a_name_that_is_not_unicode_does_not_lose_the_message():
+    async with host_of(Reader()) as host:
+        await host.session("s").run("Look", files=[Media(b"x", "text/plain", "caf\udce9")])
+        message, _ = await host.session("s").transcript()
+    assert (message.text, [file.data for file in message.media]) == ("Look", [b"x"])
+
+
+async def test_the_content_says_what_is_a_pdf_or_an_image():
+    liars = [Media(b"\0a", "application/pdf"), Media(b"\0b", "image/png")]
+    unmarked = [Media(data, "application/octet-stream") for data in (PDF, PNG)]
+    async with host_of(reader := Reader()) as host:
+        await host.run("Look", files=[*liars, *unmarked])
+    [attempt] = reader.attempts
+    assert attempt.images == (Media(PNG, "image/png"),)
+    kinds = [file.mime_type.removeprefix("application/") for file in attempt.files]
+    assert kinds == ["octet-stream", "octet-stream", "pdf"]
+
+
+async def test_a_submitted_turn_keeps_its_images_apart_from_its_files():
+    image, file = Media(b"\0photo", "image/heic"), Media(b"\0scan", "image/tiff")
+    async with worker(reader := Reader()) as host:
+        await (await host.session("s").submit("Look", images=[image], files=[file])).wait()
+    assert (reader.attempts[0].images, reader.attempts[0].files) == ((image,), (file,))
+
+
+async def test_a_file_that_came_with_many_messages_is_given_again_once():
+    async with host_of(reader := Reader()) as host:
+        for files in [[Media(PDF, "application/pdf", "b.pdf")]] * 3 + [[]]:
+            await host.session("s").run("Look", files=files)
+    assert [len(found) for found in reader.found] == [1, 1, 1, 1]
+
+
+async def test_later_turns_get_only_the_newest_hundred_files():
+    async with host_of(reader := Reader()) as host:
+        for names in (range(100), ["newest"], []):
+            files = [Media(b"\0%r" % name, "application/zip") for name in names]
+            await host.session("s").run("Look", files=files)
+    assert (len(reader.found[2]), b"\0'newest'" in reader.found[2].values()) == (100, True)

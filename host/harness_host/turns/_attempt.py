@@ -11,6 +11,7 @@ import anyio.lowlevel
 from msgspec import Struct
 from msgspec.structs import replace
 
+from harness_host._handlers import Credentials
 from harness_host._spec import TurnSettings
 from harness_host.plugins._hooks import HookQueue, Hooks, call_user_code
 from harness_host.selection._selector import Choice
@@ -20,6 +21,7 @@ from harness_host.turns._approvals import Approvals
 from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._budget import Budget
 from harness_host.turns._changes import Changes
+from harness_host.turns._credentials import fetch_key
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._observer import Observer
 from harness_host.turns._prepare import Preparer
@@ -128,6 +130,7 @@ class AttemptRunner:
         self._router: ToolRouter | None = None
         self._link: _Link | None = None
         self._waits = Waits(events.warn)
+        self._own_key: str | None = None
 
     @property
     def was_stopped_early(self) -> bool:
@@ -163,6 +166,17 @@ class AttemptRunner:
             error=self.result.error,
         )
 
+    async def has_key_of(self, credentials: Credentials | None) -> bool:
+        """Whether another turn's `credentials` give the key that this attempt runs with."""
+        if credentials == self._settings.credentials:
+            return True
+        await self.underway.wait()
+        try:
+            key = await fetch_key(credentials, self.context) if credentials else None
+        except HostError:
+            return False  # That turn reports the failure when it asks for itself.
+        return key == self._own_key
+
     async def run(self) -> None:
         """Prepare the attempt, give it to the harness, and set `result`. Cancelling interrupts."""
         with self._waits.as_current():
@@ -182,6 +196,7 @@ class AttemptRunner:
             cleanup=cleanup,
             catch_up=self._catch_up,
         )
+        self._own_key = attempt.route.api_key if attempt.credentials else None
         if self._trace is not None:
             attempt = replace(attempt, traced=True)
             self._trace.begin_attempt(attempt, wants_json=self._settings.output is not None)

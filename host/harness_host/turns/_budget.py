@@ -1,14 +1,14 @@
 """Holding a turn to its `max_tokens` and its `max_tool_calls`."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import anyio
 import anyio.lowlevel
 from msgspec import Struct
 
 from harness_host._features import Features
-from harness_protocol import Entry, Harness, TokenUsage, ToolCall, events
+from harness_protocol import Harness, TokenUsage, ToolCall, events
 from harness_protocol.errors import BudgetError, HostError
 
 # How long a call that is over the budget waits for the native calls that were let through.
@@ -25,7 +25,7 @@ class _Admitted(Struct):
 class Budget:
     """Counts what one attempt spends, and calls `stop` once the turn is past a limit.
 
-    `used` and `entries` are those of the turn's earlier attempts and runs. A call counts when it
+    `used` and `calls` are those of the turn's earlier attempts and runs. A call counts when it
     reaches `admit`, whether or not it is then allowed. A native call that never gets there counts
     when it is reported.
     """
@@ -37,13 +37,11 @@ class Budget:
         stop: Callable[[HostError], None],
         *,
         used: TokenUsage,
-        entries: Iterable[Entry],
+        calls: int,
     ) -> None:
         self._max_tokens, self._max_calls = limits.max_tokens, limits.max_tool_calls
         self._harness, self._stop = harness, stop
-        self._earlier_tokens = _tokens(used)
-        # A call that waited while its turn was parked is recorded as denied, and will come again.
-        self._earlier_calls = sum(bool(e.call) and e.status != "denied" for e in entries)
+        self._earlier_tokens, self._earlier_calls = _tokens(used), calls
         self._counted: set[str] = set()
         self._started: set[str] = set()
         self._unfinished: dict[str, _Admitted] = {}

@@ -19,7 +19,9 @@ def terms(spec: TurnSpec, handlers: Handlers) -> tuple[object, ...]:
     """What two turns must have in common for one to be steered into the other."""
     output = spec.output_schema, handlers.output_type
     place = spec.agent, spec.model, spec.runtime, spec.workspace, spec.access
-    return spec.kind, *place, output, *(getattr(spec, name) for name in FEATURES)
+    # With none of these given, the terms match those of a turn that an older release stored.
+    given = ((name, value) for name in FEATURES if (value := getattr(spec, name)) is not None)
+    return spec.kind, *place, output, *given
 
 
 def terms_of(spec: TurnSpec, handlers: Handlers) -> str:

@@ -39,6 +39,7 @@ _RESULTS = (
     "Do not repeat a call that has run."
 )
 _NOT_RUN = "Not run: it was waiting for approval when the turn was paused."
+_NOT_APPROVED = "Not run: approval was denied."
 
 
 class Resumption(Struct, kw_only=True):
@@ -105,6 +106,18 @@ class Resumption(Struct, kw_only=True):
         self._news = _as_message(continuation), continuation
         return self._news
 
+    def calls_put_off(self) -> int:
+        """How many of the recorded calls come a second time, and count against the budget then."""
+        coming = {
+            self._position_of(request.approval)
+            for request in self.untaken
+            if request.approval and (self._is_open_call(request) or is_yes(request.answer))
+        }
+        return sum(
+            entry.status == "denied" and (at in coming or entry.text == _NOT_RUN)
+            for at, entry in enumerate(self.transcript.entries)
+        )
+
     def _is_open_call(self, request: Request) -> bool:
         item_id = request.approval and request.approval.item_id
         return request.can_run and item_id in self.turn.open_items.calls
@@ -159,7 +172,8 @@ class Resumption(Struct, kw_only=True):
         state = "has not run"
         if (at := self._position_of(approval)) is not None:
             if (entry := self.transcript.entries[at]).status == "denied":
-                self.transcript.put(at, replace(entry, text=_NOT_RUN))
+                text = _NOT_RUN if is_yes(request.answer) else _NOT_APPROVED
+                self.transcript.put(at, replace(entry, text=text))
             else:
                 state = "was stopped, and may have run in part"
         if not is_yes(request.answer):

@@ -144,6 +144,12 @@ class Runner:
             return False
         return await self._fallback.steer(text, on_taken)
 
+    async def has_key_of(self, other: "Runner") -> bool:
+        """Whether this turn has an attempt, with the key that the other turn would get."""
+        if not self._attempts:
+            return False
+        return await self._attempts[-1].has_key_of(other.handlers.credentials)
+
     def has_asked(self, request_id: str) -> bool:
         return any(request_id == f"{self.id}-{n + 1}" for n in range(self._approvals.count))
 
@@ -279,7 +285,6 @@ class Runner:
     def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
         id = f"{self._attempt_prefix}.{number}"
         self._approvals.place = (settings.workspace, settings.access)
-        self._approvals.place = (settings.workspace, settings.access)
         context = TurnContext(
             turn_id=self.id,
             session=self.spec.session,
@@ -303,7 +308,7 @@ class Runner:
             choice.harness,
             self.stopper.stop,
             used=total_usage(self._usage()),
-            entries=self._transcript.entries,
+            calls=self._calls_made(),
         )
         return AttemptRunner(
             id,
@@ -389,6 +394,9 @@ class Runner:
         return Ending(
             result=result, heard=heard, usage=usage, omissions=omissions
         ), self._last_event
+
+    def _calls_made(self) -> int:
+        return sum(entry.call is not None for entry in self._transcript.entries)
 
     def _usage(self) -> dict[str, TokenUsage]:
         return self._fallback.usage if self._fallback else {}

@@ -172,4 +172,6 @@ async def _steer_first_in_line(runner: Runner, ticket: Ticket[Runner]) -> bool:
         return False
     await first.wait_stored()
     # If the first in our line is not yet starting, it is itself waiting for another process.
-    return first.has_reached(State.STARTING) and await first.steer(runner.spec.prompt)
+    if not first.has_reached(State.STARTING):
+        return False
+    return await first.has_key_of(runner) and await first.steer(runner.spec.prompt)

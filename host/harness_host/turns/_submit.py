@@ -87,7 +87,7 @@ def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSp
         spec,
         prompt="",
         images=(),
-        files=(),
+        files=("",) * len(settings.files),  # They are the last of the message's media.
         writable=spec.writable and tuple(map(_absolute, spec.writable)),
         skills=spec.skills and settings.features.skills,
         workspace=spec.workspace and settings.workspace,

@@ -223,6 +223,11 @@ class SubmittedRunner(Runner):
             return own
         return None if own is None or earlier is None else earlier + own
 
+    def _calls_made(self) -> int:
+        if self._resumption is None:
+            return super()._calls_made()
+        return super()._calls_made() - self._resumption.calls_put_off()
+
     def _usage(self) -> dict[str, TokenUsage]:
         return add_usage(self._turn.progress.usage, super()._usage())
 

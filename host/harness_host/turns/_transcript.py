@@ -12,6 +12,8 @@ from harness_host.turns._masking import masked
 from harness_host.turns._writer import TurnWriter
 from harness_protocol import Branch, Entry, Media, Secrets
 
+MOST_EARLIER_FILES = 100  # Every later prompt names each, so more could fill the context for good.
+
 
 class Transcript:
     """A turn's entries, the history before them, and the bindings that the turn changes.
@@ -82,7 +84,8 @@ class Transcript:
         """The files of the conversation's earlier messages, newest first, as far as they fit."""
         if not (self._writer.is_open and self.session.has_files):
             return ()
-        return await self._store.earlier_files(self.number, MAX_MEDIA_BYTES)
+        files = await self._store.earlier_files(self.number, MAX_MEDIA_BYTES)
+        return tuple(dict.fromkeys(files))[:MOST_EARLIER_FILES]
 
     async def first_failure(self, kind: str) -> int | None:
         """The number of the first turn that failed with this kind since the last completed one."""

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from harness_host._background import Background
 from harness_host._features import FEATURES
 from harness_host._handlers import Handlers
-from harness_host._media import split_media
 from harness_host._spec import TurnSpec
 from harness_host.store._interface import WORK, SessionStore
 from harness_host.turns._life import State
@@ -128,16 +127,19 @@ class Worker:
 
     def _spec_of(self, turn: SavedTurn) -> TurnSpec:
         spec, own = msgspec.json.decode(turn.saved.spec or b"", type=TurnSpec), self._defaults
+        if spec.access == "read-only":  # That outranks the worker's folders.
+            own = replace(own, writable=None)
+        if spec.env is not None:
+            spec = replace(spec, env={**(own.env or {}), **spec.env})
         gaps = (n for n in (*_OWN_FIELDS, "timeout", *FEATURES) if getattr(spec, n) is None)
         message, progress = turn.saved.entries[0], turn.progress
-        images, files = split_media(message.media)
-        spec = replace(spec, env=spec.env and {**(own.env or {}), **spec.env})
+        images = len(message.media) - len(spec.files)
         spec = replace(
             spec,
             **{name: getattr(own, name) for name in gaps},
             prompt=message.text,
-            images=images,
-            files=files,
+            images=message.media[:images],
+            files=message.media[images:],
             default_model=spec.default_model or own.model,
         )
         # What a person has approved was meant for that place, and for those rights.
