@@ -68,7 +68,7 @@ from harness_protocol._kit.history import entry_text, estimate_tokens, prompt_wi
 from harness_protocol._kit.plain import MAX_NESTING, is_too_deep, plain_json, plain_text
 from harness_protocol._kit.questions import format_questions, parse_answers
 from harness_protocol._kit.secrets import Secrets
-from harness_protocol._kit.skills import find_skills
+from harness_protocol._kit.skills import find_skills, parse_skill
 from harness_protocol._kit.tasks import Tasks, open_tasks
 from harness_protocol._kit.threads import run_in_thread
 from harness_protocol._kit.waits import Waits
@@ -154,6 +154,7 @@ __all__ = [
     "may_become_silent",
     "open_tasks",
     "parse_answers",
+    "parse_skill",
     "plain_json",
     "plain_text",
     "prompt_with_history",

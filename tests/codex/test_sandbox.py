@@ -1,6 +1,8 @@
 """`os_sandbox`, `network` and `writable`, by what a command can then do."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -121,6 +123,22 @@ async def test_a_subagent_is_in_its_parents_sandbox(open_host, model, private, c
     assert "of another session" not in shown
     assert "given\nconnected" in shown
     assert (outside / "f").exists()
+
+
+async def test_a_command_writes_in_its_own_temp_and_is_on_record_if_it_fails(
+    open_host, model, tmp_path
+):
+    probe = f'touch "$TMPDIR/a" && echo "<$TMPDIR>"; touch {tmp_path}/b'
+    async with open_host(access="workspace-write", os_sandbox=True) as host:
+        session = host.session("s")
+        for _ in range(2):
+            model.script(shell(probe), say("done"))
+            await session.run("go")
+        [temp] = set(re.findall("<(/.+)>", "\n".join(model.requests[-1].tool_results)))
+        assert not Path(temp).exists()
+        calls = [entry for entry in await session.transcript() if entry.call]
+    assert [entry.status for entry in calls] == ["failed", "failed"]
+    assert list(tmp_path.iterdir()) == []
 
 
 @ON_EACH_RELEASE

@@ -88,13 +88,13 @@ async def test_the_state_cannot_be_moved_out_of_hiding(sandboxed, home, access, 
     assert sorted(os.listdir(home / "a")) == ["b", "ok"]
 
 
-async def test_only_the_workspace_shows_inside_the_state_directory(sandboxed, home):
+async def test_only_the_turns_folders_show_inside_the_state_directory(sandboxed, home):
     (home / "state").mkdir(0o700)
-    for name in ("work", "other"):
+    for name in ("work", "other", "unnamed"):
         (home / "state" / name).mkdir()
     inside, other = home / "state/work", home / "state/other"
     [listed], _ = await sandboxed(shell("touch own; ls .."), workspace=inside, writable=[other])
-    assert (listed.output, os.listdir(inside)) == ("work\n", ["own"])
+    assert (listed.output, os.listdir(inside)) == ("other\nwork\n", ["own"])
 
 
 async def test_the_hosts_processes_are_invisible(sandboxed):

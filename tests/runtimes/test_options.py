@@ -6,7 +6,7 @@ import re
 import shlex
 import socket
 import subprocess
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import anyio
@@ -148,6 +148,51 @@ async def test_a_sandboxed_command_reads_no_state_and_no_key(
         assert "anybody's words" in told
         assert "another tenant's words" not in told
         assert model.api_key not in told
+
+
+async def test_a_sandbox_has_its_own_temp_directory_and_not_all_of_tmp(host_for, model, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    (other := tmp_path / "other").mkdir()
+    command = f'touch made {other}/made; file=$(mktemp) && echo ours > $file && echo "file=$file"'
+    async with host_for("os_sandbox", access="workspace-write", os_sandbox=True) as host:
+        told = await run_command(model, host.session("s"), command, workspace=own)
+        assert list(tmp_path.glob("*/made")) == [own / "made"]
+        [file] = re.findall(r"file=(/\S+)", told)
+        assert "ours" not in await run_command(model, host.session("t"), f"cat {file}")
+        await host.session("s").delete()
+        assert not Path(file).exists()
+
+
+async def test_a_command_that_the_sandbox_stops_is_on_record(host_for, model, home):
+    model.script(shell(f"touch {home}/outside"), say("done"))
+    async with host_for("os_sandbox", os_sandbox=True) as host:
+        await host.session("s").run("Go")
+        calls = [entry for entry in await host.session("s").transcript() if entry.call]
+        assert [(entry.call.name, entry.status) for entry in calls] == [("exec", "failed")]
+
+
+async def test_skills_and_writable_folders_may_lie_in_the_state_directory(host_for, model, home):
+    (state := home / "state").mkdir(0o700)
+    for name in ("skills", "out"):
+        (state / name).mkdir()
+    (state / "skills" / "SKILL.md").write_text("On gherkins.\n\nUse dill.\n")
+    (state / "note").write_text("another tenant's words")
+    options = {"skills": [state / "skills"], "writable": [state / "out"], "os_sandbox": True}
+    command = f"cat {state}/skills/SKILL.md {state}/note > {state}/out/copy; true"
+    async with host_for("os_sandbox", access="workspace-write") as host:
+        await run_command(model, host, command, **options)
+        assert "On gherkins." in sent(model.requests[0])
+        assert (state / "out" / "copy").read_text().endswith("Use dill.\n")
+
+
+async def test_a_link_in_place_of_the_skills_shows_no_threads(host_for, model, home, workspace):
+    (threads := home / "state" / "harnesses" / "another").mkdir(parents=True)
+    (threads / "thread").write_text("another tenant's words")
+    (workspace / "skills").symlink_to(threads)
+    options = {"skills": [workspace / "skills"], "os_sandbox": True}
+    async with host_for(None) as host:
+        with suppress(errors.SelectionError):
+            assert "words" not in await run_command(model, host, "cat skills/thread", **options)
 
 
 async def test_a_sandbox_has_a_network_only_if_asked(host_for, model, server):

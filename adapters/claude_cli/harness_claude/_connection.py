@@ -136,7 +136,7 @@ class ClaudeConnection(Connection):
         self.check()  # It may have been closed while it waited for its start.
         launch, folder = self.launch, self.folder
         try:
-            folder.make(shell_setup(launch, folder.servers))
+            folder.make(shell_setup(launch, folder))
             if self._given != OWN_SETTINGS:
                 folder.write_settings(self._given)
             with as_storage_error(f"write {folder.plugin}"):

@@ -30,6 +30,7 @@ class ThreadFolder:
         self.home = self.path / "home"
         self.receipt = self.path / "receipt.json"
         self.shell_setup = self.path / "shell.sh"
+        self.temp = self.path / "sandbox-temp"
         self.plugin = self.path / "skills"
         self.servers = self.path / "network" / "servers"
         self._home_mark = self.home / ".made-by-host"  # The CLI makes a deleted home anew.
@@ -48,7 +49,7 @@ class ThreadFolder:
     def make(self, shell_setup: str = "") -> None:
         """Create the folder, with the script that the CLI runs before each command."""
         with as_storage_error(f"create {self.path}"):
-            for folder in (*reversed(self.home.parents[:6]), self.home):
+            for folder in (*reversed(self.home.parents[:6]), self.home, self.temp):
                 folder.mkdir(0o700, parents=True, exist_ok=True)
             self.shell_setup.write_bytes(os.fsencode(shell_setup))
             self._home_mark.touch()

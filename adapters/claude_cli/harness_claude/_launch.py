@@ -108,7 +108,8 @@ class Launch(Struct, frozen=True, kw_only=True):
             settings["permissions"] = {"allow": rules}
         if self.sandbox is not None:
             snapshots = (self.account.users_home or folder.home) / "shell-snapshots"
-            settings["sandbox"] = self.sandbox.settings([snapshots, folder.servers.parent, *plugin])
+            readable = (snapshots, folder.servers.parent, *map(Path, plugin))
+            settings["sandbox"] = self.sandbox.settings(readable, folder.temp)
         elif "sandbox" in self.settings:
             writing = {"allowWrite": list(self.writable)}
             settings["sandbox"] = {"autoAllowBashIfSandboxed": False, "filesystem": writing}

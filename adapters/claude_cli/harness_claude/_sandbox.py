@@ -44,8 +44,8 @@ class Sandbox(Struct, frozen=True, kw_only=True):
     domains: tuple[str, ...]
     theirs: Json
 
-    def settings(self, own_folders: Iterable[str | Path]) -> Json:
-        """The CLI's `sandbox` setting. Commands may also read the thread's `own_folders`."""
+    def settings(self, own_folders: Iterable[str | Path], temp: Path) -> Json:
+        """The CLI's `sandbox` setting. Commands also get the thread's `own_folders` and `temp`."""
         filesystem = self.theirs.get("filesystem", {})
         credentials = self.theirs.get("credentials", {})
         variables = [{"name": name, "mode": "deny"} for name in self.variables]
@@ -58,10 +58,10 @@ class Sandbox(Struct, frozen=True, kw_only=True):
             "autoAllowBashIfSandboxed": True,
             "filesystem": {
                 "disabled": False,
-                "allowWrite": list(self.writable),
+                "allowWrite": [*self.writable, _real(temp)],
                 "denyWrite": [*self.read_only, *filesystem.get("denyWrite", ())],
                 "denyRead": [*self.hidden, *filesystem.get("denyRead", ())],
-                "allowRead": [*self.reopened, *map(_real, own_folders), *their_exceptions],
+                "allowRead": [*self.reopened, *map(_real, (*own_folders, temp)), *their_exceptions],
             },
             "network": {
                 "strictAllowlist": True,

@@ -4,9 +4,8 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
-from harness_claude._folder import CACHE_VARIABLE
+from harness_claude._folder import CACHE_VARIABLE, ThreadFolder
 from harness_claude._launch import Launch
 
 _RELAY = (sys.executable, "-IS", os.path.join(os.path.dirname(__file__), "_loopback.py"))
@@ -39,19 +38,20 @@ def carriers(variables: Mapping[str, str]) -> dict[str, str]:
     return {f"HARNESS_HOST_ENV_{n}": value for n, value in enumerate(variables.values())}
 
 
-def shell_setup(launch: Launch, servers: Path) -> str:
-    """The script. `servers` is the file in which we list the servers on our loopback."""
-    return "".join(f"{line}\n" for line in _lines(launch, servers))
+def shell_setup(launch: Launch, folder: ThreadFolder) -> str:
+    return "".join(f"{line}\n" for line in _lines(launch, folder))
 
 
-def _lines(launch: Launch, servers: Path) -> Iterator[str]:
+def _lines(launch: Launch, folder: ThreadFolder) -> Iterator[str]:
     cache = launch.env.get(CACHE_VARIABLE)  # The CLI's own is in the thread's folder.
     yield f"export {CACHE_VARIABLE}={shlex.quote(cache)}" if cache else f"unset {CACHE_VARIABLE}"
     yield from (f"unset {name}" for name in sorted(launch.hidden) if name.isidentifier())
     if launch.sandbox is not None:
+        # The CLI's choice is /tmp/claude-UID, which all sessions share and no delete erases.
+        yield f"export TMPDIR={shlex.quote(os.path.realpath(folder.temp))}"
         yield _IGNORE_DEVICES.format(workspace=shlex.quote(launch.workspace))
         if launch.sandbox.domains:
-            yield f"{shlex.join((*_RELAY, str(servers)))} < /dev/null > /dev/null 2>&1"
+            yield f"{shlex.join((*_RELAY, str(folder.servers)))} < /dev/null > /dev/null 2>&1"
             yield f"export NO_PROXY={_DIRECT} no_proxy={_DIRECT}"
     if own_setup := launch.env.get("CLAUDE_ENV_FILE"):
         yield f". {shlex.quote(own_setup)}"

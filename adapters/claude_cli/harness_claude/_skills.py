@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from harness_protocol import find_skills
+from harness_protocol import find_skills, parse_skill
 from harness_protocol.errors import InputError
 
 PLUGIN = "skills"
@@ -21,7 +21,6 @@ SETTINGS = {"disableBundledSkills": True, "disableSkillShellExecution": True}
 # check. It also writes its own list of skills into the thread, where later turns would see it.
 ENV = {"CLAUDE_CODE_DISABLE_ATTACHMENTS": "1"}
 
-_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.DOTALL | re.MULTILINE)
 _PREFACE = (
     "# Skills\n\nWhen one of these skills fits the task, load it with the Skill tool before you"
     " start. No other skill is available."
@@ -47,15 +46,15 @@ def read_skills(folders: Iterable[str]) -> tuple[Skill, ...]:
             entries = sorted(name for name in os.listdir(folder) if name != "SKILL.md")
         except OSError as error:
             raise InputError(f"cannot read the skill in {folder}: {error.strerror}") from None
-        front = found[1] if (found := _FRONT_MATTER.match(text)) else ""
-        name = wanted = re.sub(r"[^\w-]+", "-", _field(front, "name") or folder.name)[:60]
+        name, description, body = parse_skill(text, folder)
+        name = wanted = re.sub(r"[^\w-]+", "-", name)[:60]
         count = 1
         while name in skills:
             name = f"{wanted}-{(count := count + 1)}"
         skills[name] = Skill(
             name=name,
-            description=_field(front, "description"),
-            body=text[found.end() if found else 0 :],
+            description=description,
+            body=body,
             folder=os.path.realpath(folder),
             entries=tuple(entries),
         )
@@ -81,10 +80,3 @@ def write_plugin(plugin: Path, skills: Sequence[Skill]) -> None:
     if skills:
         (manifest := plugin / ".claude-plugin" / "plugin.json").parent.mkdir()
         manifest.write_text(f'{{"name": "{PLUGIN}"}}')
-
-
-def _field(front_matter: str, key: str) -> str:
-    """A YAML string on one line. It may be plain, quoted, or a block of indented lines."""
-    found = re.search(rf"^{key}:(?:[ \t]*[|>][-+]?)?(.*(?:\n(?:[ \t].*)?$)*)", front_matter, re.M)
-    value = " ".join(found[1].split()) if found else ""
-    return value[1:-1] if value[:1] in "'\"" and value[:1] == value[-1:] else value

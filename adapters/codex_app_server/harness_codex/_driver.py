@@ -1,6 +1,7 @@
 """Finding each attempt its thread on a child, and running it there."""
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 
 import anyio
@@ -19,6 +20,7 @@ from harness_codex._sandbox import Sandbox, is_sealed
 from harness_codex._settings import settings_error
 from harness_codex._setup import Configuration
 from harness_codex._skills import list_skills, with_skills
+from harness_codex._temp import own_temp
 from harness_codex._thinking import UNIVERSAL, nearest_level
 from harness_codex._thread_plan import ThreadPlan, plan_thread
 from harness_codex._threads import Thread
@@ -76,16 +78,9 @@ class Driver:
             with Waits.current().before_prompt():
                 skills = await list_skills(attempt.skills)
             attempt = replace(attempt, instructions=with_skills(attempt.instructions, skills))
-            lease = self._children.lease(
-                attempt.route,
-                Guard.of(attempt),
-                attempt.workspace,
-                partial(_has_stale_thread, attempt),
-                is_tenant=attempt.credentials,
-            )
-            async with lease as (connection, found):
+            async with own_temp(attempt) as temp, self._lease(attempt, temp) as (connection, found):
                 await self._require_fit(connection, attempt)
-                plan = plan_thread(attempt, connection, found)
+                plan = plan_thread(attempt, temp, connection, found)
                 with Waits.current().before_prompt():
                     attempt = await _with_nearest_level(plan.attempt, connection)
                     attempt = await rewound(connection, attempt, plan.params)
@@ -125,6 +120,17 @@ class Driver:
             problem = await connection.sandbox_problem()
         program = connection.command[0]
         return Report(program=program, auth=auth, models=models, sandbox_problem=problem)
+
+    def _lease(
+        self, attempt: Attempt, temp: str | None
+    ) -> AbstractAsyncContextManager[tuple[CodexConnection, Configuration]]:
+        return self._children.lease(
+            attempt.route,
+            Guard.of(attempt),
+            attempt.workspace,
+            partial(_has_stale_thread, attempt, temp),
+            is_tenant=attempt.credentials,
+        )
 
     async def _require_fit(self, connection: CodexConnection, attempt: Attempt) -> None:
         if connection.lacks_login:
@@ -257,11 +263,13 @@ def _require_shell(attempt: Attempt) -> None:
         )
 
 
-def _has_stale_thread(attempt: Attempt, connection: CodexConnection, found: Configuration) -> bool:
+def _has_stale_thread(
+    attempt: Attempt, temp: str | None, connection: CodexConnection, found: Configuration
+) -> bool:
     """Whether the child has a copy of the thread that will not do, and is too old to drop it."""
     if connection.is_modern or attempt.binding is None:
         return False
-    setup = plan_thread(attempt, connection, found).setup
+    setup = plan_thread(attempt, temp, connection, found).setup
     return connection.threads.is_stale(attempt.binding, _rights(attempt), setup)
 
 

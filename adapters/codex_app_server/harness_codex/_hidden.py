@@ -19,8 +19,9 @@ def hidden_paths(
     own = _real(context.state_dir)
     needed = [*map(_real, (attempt.workspace, *attempt.writable, *attempt.readable))]
     state = _real(context.host_state_dir or own)
+    threads = own.parent if context.host_state_dir else own  # Every runtime's are in there.
     for folder in needed:
-        if folder == state or folder.is_relative_to(own):
+        if folder == state or folder.is_relative_to(threads):
             raise SelectionError(
                 f"os_sandbox hides the state directory, so the agent cannot use {folder}; "
                 "choose a folder outside it"

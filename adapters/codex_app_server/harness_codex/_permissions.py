@@ -43,23 +43,32 @@ class Guard(NamedTuple):
 
     A `hooked` child passes each native call through our hook. `denied` are the native tools that
     may never run. Some calls reach no hook, so the guard also turns off the features behind them.
+
+    With `os_sandbox` and no policy, the hook `only_watches`, and no feature is turned off. It is
+    our only news of a command that ran into the sandbox's walls.
     """
 
     hooked: bool = False
     denied: frozenset[str] = frozenset()
+    only_watches: bool = False
 
     @staticmethod
     def of(attempt: Attempt) -> "Guard":
         denied = frozenset(attempt.denied_tools)
-        return Guard(attempt.check_tools or bool(denied), denied)
+        if attempt.check_tools or denied:
+            return Guard(True, denied)
+        return Guard(attempt.os_sandbox, only_watches=attempt.os_sandbox)
 
     def thread_config(self, *, modern: bool) -> Json:
         config: Json = {}
+        if self.hooked and not modern:
+            config["features.codex_hooks"] = True  # The older name of `features.hooks`.
+        if self.only_watches:
+            return config
         if self.hooked and modern:
             # What is typed into a running command passes no hook.
             config["features.unified_exec_tty"] = False
         elif self.hooked:
-            config["features.codex_hooks"] = True  # The older name of `features.hooks`.
             # These pass no hook here, so the policy could not stop them.
             config["features.multi_agent"] = config["features.image_generation"] = False
         if "web_search" in self.denied:  # The provider runs a search, so no hook sees it.

@@ -74,8 +74,8 @@ class Relay:
         ours = [hook for group in listed.data for hook in group.hooks if hook.command in commands]
         if not any(hook.command == self._before for hook in ours):
             raise SelectionError(
-                "this Codex does not load the host's hooks, so it cannot enforce the tool policy; "
-                "its managed requirements may forbid them"
+                "this Codex does not load the host's hooks, so it cannot enforce the tool policy, "
+                "a budget or os_sandbox; its managed requirements may forbid them"
             )
         return {hook.key: {"enabled": True, "trusted_hash": hook.current_hash} for hook in ours}
 

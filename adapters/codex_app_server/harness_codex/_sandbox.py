@@ -42,7 +42,8 @@ class Sandbox:
     """The params that confine one turn.
 
     Raises `ConfigError` if the settings allow it none, and `SelectionError` if Codex cannot give it
-    the sandbox that it asks for. `hidden` are the paths that a sealed turn must not read.
+    the sandbox that it asks for. `hidden` are the paths that a sealed turn must not read. `temp`
+    is a folder to use in place of /tmp, and is kept as an attribute only if the sandbox does so.
 
     `access` is the level that is left to the turn. `thread` and `config` are for loading the
     thread, and `turn` is for starting the turn. `limits` tells where the turn gets less than it
@@ -53,11 +54,19 @@ class Sandbox:
     """
 
     def __init__(
-        self, attempt: Attempt, own: Settings, hidden: Sequence[Path], *, modern: bool, hooked: bool
+        self,
+        attempt: Attempt,
+        own: Settings,
+        hidden: Sequence[Path],
+        temp: str | None,
+        *,
+        modern: bool,
+        hooked: bool,
     ) -> None:
         self._attempt, self._own, self._modern = attempt, own, modern
         self._workspace, self._hidden = attempt.workspace, rules_for(hidden, "none")
         self.access = attempt.access
+        self.temp: str | None = None
         self.thread: Json = {}
         self.config: Json = {}
         self.turn: Json = {}
@@ -72,7 +81,7 @@ class Sandbox:
         if managed is None and name and "default_permissions" not in levels:
             self._use_profile(str(name))
         elif is_sealed(attempt):
-            self._seal()
+            self._seal(temp)
         else:
             self.thread["sandbox"] = "read-only"
             self.turn["sandboxPolicy"] = self._policy()
@@ -132,12 +141,16 @@ class Sandbox:
         }
         return {"type": "workspaceWrite"} | {key: value for key, value in fields.items() if value}
 
-    def _seal(self) -> None:
+    def _seal(self, temp: str | None) -> None:
         """Hide paths by a profile of our own. A turn's sandbox keeps what its thread's hides."""
         reading = {"filesystem": {":root": "read"} | self._hidden}
         self.config = {f"permissions.{_READING}": reading, "default_permissions": _READING}
         if self.access != "full":
             self.turn["sandboxPolicy"] = policy = self._policy()
+            if temp and self.access == "workspace-write":
+                self.temp = temp
+                policy["writableRoots"] = [*policy.get("writableRoots", ()), temp]
+                policy["excludeSlashTmp"] = policy["excludeTmpdirEnvVar"] = True
             if pinned := self._pinned(self._profile_of(policy)):
                 policy["writableRoots"] = [*policy.get("writableRoots", ()), *pinned]
         elif not self._attempt.os_sandbox:

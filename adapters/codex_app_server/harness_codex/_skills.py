@@ -5,11 +5,10 @@ a skill by reading the file, and can do just that with one from our list.
 """
 
 import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness_protocol import find_skills, run_in_thread
+from harness_protocol import find_skills, parse_skill, run_in_thread
 from harness_protocol.errors import InputError
 
 _INTRODUCTION = (
@@ -18,8 +17,7 @@ _INTRODUCTION = (
     "the task fits its description, read its SKILL.md with a shell command before you begin, and "
     "follow it. Paths in that file are relative to its folder."
 )
-_HEAD_CHARACTERS, _FIELD_CHARACTERS = 16_384, 1024
-_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
+_HEAD_CHARACTERS = 16_384
 
 
 async def list_skills(folders: Sequence[str]) -> list[str]:
@@ -39,22 +37,8 @@ def _describe(skill: Path) -> str:
     path = skill / "SKILL.md"
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            found = _FRONT_MATTER.match(file.read(_HEAD_CHARACTERS))
+            name, description, _ = parse_skill(file.read(_HEAD_CHARACTERS), skill)
     except OSError as error:
         raise InputError(f"cannot read the skill {path}: {error.strerror}") from None
-    front = found[1] if found else ""
-    facts = {
-        "name": _field(front, "name") or skill.name,
-        "description": _field(front, "description"),
-        "file": str(path),
-    }
+    facts = {"name": name, "description": description, "file": str(path)}
     return f"- {json.dumps(facts, ensure_ascii=False)}".encode(errors="replace").decode()
-
-
-def _field(front_matter: str, name: str) -> str:
-    """A YAML scalar as one line. It may be quoted, or go on in indented lines."""
-    found = re.search(rf"^{name}:(?:[ \t]*[|>][+-]?$)?(.*(?:\n(?:[ \t].*)?$)*)", front_matter, re.M)
-    text = " ".join(found[1].split()) if found else ""
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
-        text = text[1:-1]
-    return text[:_FIELD_CHARACTERS]

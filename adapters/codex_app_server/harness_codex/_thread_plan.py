@@ -36,7 +36,9 @@ class ThreadPlan(NamedTuple):
     setup: object
 
 
-def plan_thread(attempt: Attempt, connection: CodexConnection, found: Configuration) -> ThreadPlan:
+def plan_thread(
+    attempt: Attempt, temp: str | None, connection: CodexConnection, found: Configuration
+) -> ThreadPlan:
     """Raises `SelectionError` or `ConfigError` if this child cannot run the attempt."""
     own, modern, given = found.own, connection.is_modern, connection.launch.given
     hidden, project = [], ""
@@ -48,10 +50,10 @@ def plan_thread(attempt: Attempt, connection: CodexConnection, found: Configurat
         hidden = hidden_paths(attempt, connection.context, connection.settings, modern=modern)
         instructions = "\n\n".join(filter(None, (attempt.instructions, project)))
         attempt, project = replace(attempt, instructions=instructions), ""
-    sandbox = Sandbox(attempt, own, hidden, modern=modern, hooked=connection.guard.hooked)
+    sandbox = Sandbox(attempt, own, hidden, temp, modern=modern, hooked=connection.guard.hooked)
     if is_sealed(attempt) and not modern:
         _require_old_seal(hidden, own, connection.launch.home)
-    of_turn = env_config(attempt.env, own, is_confined=sandbox.is_confined)
+    of_turn = env_config(attempt.env, sandbox.temp, own, is_confined=sandbox.is_confined)
     if attempt.env:
         given.require_agreement(NO_SNAPSHOT, "it would write the turn's env to disk")
         of_turn |= NO_SNAPSHOT

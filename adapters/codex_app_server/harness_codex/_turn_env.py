@@ -26,13 +26,19 @@ _OF_THE_LAUNCHER = re.compile(
 )
 
 
-def env_config(env: Mapping[str, str], own: Settings, *, is_confined: bool) -> Json:
-    """Raises `SelectionError` for a variable that cannot be kept from the sandbox's launcher."""
-    if not env:
+def env_config(
+    env: Mapping[str, str], temp: str | None, own: Settings, *, is_confined: bool
+) -> Json:
+    """Raises `SelectionError` for a variable that cannot be kept from the sandbox's launcher.
+
+    `temp` is the commands' temp directory, if it is not Codex's.
+    """
+    if not (env or temp):
         return {}
+    ours = {"TMPDIR": temp} if temp else {}
     variables = {name: env[name] for name in env if not _OF_THE_LAUNCHER.fullmatch(name)}
     if os.path.basename(shell := _login_shell()) == "bash":
-        variables |= {_PREFIX + name: value for name, value in env.items()}
+        variables |= {_PREFIX + name: value for name, value in (ours | dict(env)).items()}
         # Bash expands BASH_ENV once, so the path itself must not be in it.
         variables |= {"BASH_ENV": "$HARNESS_HOST_SCRIPT", "HARNESS_HOST_SCRIPT": SCRIPT}
     elif is_confined and sys.platform == "linux" and (names := env.keys() - variables.keys()):
@@ -41,7 +47,7 @@ def env_config(env: Mapping[str, str], own: Settings, *, is_confined: bool) -> J
             f"shell is {shell} and not bash; leave that out, or change the user's shell"
         )
     else:
-        variables = dict(env)
+        variables = ours | dict(env)
     config = {f"{_POLICY}.set.{name}": value for name, value in variables.items()}
     return config | _let_through([*variables], own)
 

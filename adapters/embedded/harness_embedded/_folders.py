@@ -21,7 +21,7 @@ class Folders:
     """The real paths of an attempt's folders. Making and using one reads the disk, so it blocks.
 
     `writable` starts with the workspace, and is subject to `access`. `readable` has the further
-    folders that may only be read.
+    folders that may only be read. The `given` ones may lie inside the state directory.
     """
 
     def __init__(self, attempt: Attempt, context: HarnessContext) -> None:
@@ -32,6 +32,9 @@ class Folders:
         # A folder of skills often holds only links to them.
         self.skills = list(dict.fromkeys(map(real_path, find_skills(attempt.skills))))
         self.readable = [*map(real_path, (*attempt.readable, *attempt.skills)), *self.skills]
+        # An agent may have replaced a folder with a link that leads to the runtimes' threads.
+        threads, more = real_path(context.state_dir.parent), (*self.writable, *self.readable)
+        self.given = [self.workspace, *(path for path in more if not path.is_relative_to(threads))]
 
     @cached_property
     def key_files(self) -> list[Path]:
@@ -48,7 +51,7 @@ class Folders:
         return [place for place in places if any(root in place.parents for root in self.writable)]
 
     def is_state(self, path: Path) -> bool:
-        return self.state_dir is not None and is_host_state(path, self.state_dir, self.workspace)
+        return self.state_dir is not None and is_host_state(path, self.state_dir, self.given)
 
     def resolve(self, given: str | Path, *, to_write: bool = False) -> Path:
         """The real path of a file that may be used. Raises `Refused` or `ValueError` otherwise."""

@@ -9,14 +9,12 @@ import msgspec
 
 from harness_embedded._disk import as_text, read_start
 from harness_embedded._folders import Folders, Refused
-from harness_protocol import Attempt
+from harness_protocol import Attempt, parse_skill
 
 MAX_PROJECT_CHARS = 64_000
-_MAX_DESCRIPTION_CHARS = 1024  # As in the Agent Skills specification.
 _MOST_BYTES = 4 * (MAX_PROJECT_CHARS + 2)  # Enough to pass the limit in any encoding.
 # A link in a cloned repository must not pass off a file such as `.env` as instructions.
 _DOCUMENT_NAME = re.compile(r"(?i).*\.(md|mdc|markdown)|\.\w*rules")
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
 _SKILLS = (
     "These skills have instructions for particular tasks. When a task fits one, read its file "
     "first. The paths in that file are relative to its folder."
@@ -67,23 +65,8 @@ def _skills(folders: Folders, warn: Warn) -> Iterator[str]:
     for folder in folders.skills:
         if (text := _read(folder / "SKILL.md", folders, warn)) is None:
             continue
-        head = _FRONT_MATTER.match(text)
-        fields, body = (head[1], text[head.end() :]) if head else ("", text)
-        name = _field("name", fields) or folder.name
-        description = _field("description", fields) or body.strip().partition("\n")[0]
-        entry = f"{name[:_MAX_DESCRIPTION_CHARS]}: {description[:_MAX_DESCRIPTION_CHARS]}"
-        yield f"- {entry} (file: {folder / 'SKILL.md'})"
-
-
-def _field(name: str, front_matter: str) -> str:
-    """A text field, on one line. Many skills' front matter is not valid YAML, so none is asked."""
-    found = re.search(
-        rf"(?m)^{name}:[ \t]*(?:[>|][-+\d]*[ \t]*$)?(.*(?:\n+[ \t].*)*)", front_matter
-    )
-    text = " ".join(found[1].split()) if found else ""
-    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-        return text[1:-1].replace("''" if text[0] == "'" else '\\"', text[0])
-    return text
+        name, description, _ = parse_skill(text, folder)
+        yield f"- {name}: {description} (file: {folder / 'SKILL.md'})"
 
 
 def _read(file: Path, folders: Folders, warn: Warn) -> str | None:

@@ -5,7 +5,7 @@ closing any descriptor of a file drops all of that process's POSIX locks on it, 
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,20 +16,20 @@ def real_path(path: str | Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def is_host_state(path: Path, state_dir: Path, workspace: Path) -> bool:
-    """Whether the path leads into the state directory. All three paths must be resolved.
+def is_host_state(path: Path, state_dir: Path, given: Collection[Path]) -> bool:
+    """Whether the path leads into the state directory. All paths must be resolved.
 
-    A workspace that lies inside the state directory is not part of it.
+    A folder that the turn was `given`, such as its workspace, is not part of the state around it.
     """
     roots = list(state_roots(state_dir))
     for place in (path, *path.parents):
         if any(_is_same(place, root) for root in roots):
             return True
-        if place == workspace and any(_is_same(above, state_dir) for above in place.parents):
+        if place in given and any(_is_same(above, state_dir) for above in place.parents):
             break
     if not path.is_file() or (found := path.stat()).st_nlink == 1:
         return False
-    return any(os.path.samestat(found, other) for other in _files(state_dir, workspace))
+    return any(os.path.samestat(found, other) for other in _files(state_dir, given))
 
 
 def is_among(path: Path, others: Iterable[Path]) -> bool:
@@ -44,9 +44,9 @@ def _is_same(one: Path, other: Path) -> bool:
     return False
 
 
-def _files(state_dir: Path, workspace: Path) -> Iterator[os.stat_result]:
+def _files(state_dir: Path, given: Collection[Path]) -> Iterator[os.stat_result]:
     for folder, folders, names in os.walk(state_dir):
-        folders[:] = (name for name in folders if Path(folder, name) != workspace)
+        folders[:] = (name for name in folders if Path(folder, name) not in given)
         for name in names:
             with suppress(OSError):
                 yield os.stat(os.path.join(folder, name))

@@ -44,13 +44,13 @@ def mount_arguments(folders: Folders) -> list[str]:
 def _mounts(folders: Folders) -> dict[Path, Mode]:
     is_full = folders.access == "full"
     mounts: dict[Path, Mode] = {_ROOT: "write" if is_full else "read"}
-    own: Mode = "read" if folders.access == "read-only" else "write"
+    granted: Mode = "read" if folders.access == "read-only" else "write"
     if not is_full:
         # The temp directory has the attachments of other sessions' turns.
         for temp in _existing(map(real_path, ("/tmp", tempfile.gettempdir()))):
             if not any(map(temp.is_relative_to, folders.writable)):
                 mounts[temp] = "scratch"
-    mounts |= dict.fromkeys(_existing(folders.writable), own)
+    mounts |= dict.fromkeys(_existing(folders.writable), granted)
     if folders.access == "workspace-write":
         mounts |= dict.fromkeys(_existing((*_repositories(folders), *folders.host_code)), "read")
     for folder in _existing(folders.readable):
@@ -61,13 +61,13 @@ def _mounts(folders: Folders) -> dict[Path, Mode]:
     hidden = list(_existing((*state, *folders.key_files)))
     for path in hidden:
         mounts[path] = "hidden"
-    # Only the workspace may lie inside a hidden folder. What is inside that is judged on its own.
+    # Only a given folder may lie inside a hidden one. What is inside that is judged on its own.
     return {
         path: mode
         for path, mode in mounts.items()
         if not any(
             folder in path.parents
-            and not (folder in folders.workspace.parents and path.is_relative_to(folders.workspace))
+            and not any(folder in own.parents and path.is_relative_to(own) for own in folders.given)
             for folder in hidden
         )
     }
