@@ -4,16 +4,18 @@ Most have the agent run a shell command, and then look at what the command did.
 """
 
 import shlex
-import socket
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import anyio
+from anyio.abc import SocketAttribute, SocketStream
 from msgspec.structs import replace
 
 from harness_protocol import events
 from harness_protocol._data.content import Media
+from harness_protocol._kit.tasks import open_tasks
 from harness_protocol.conformance._bench import Bench, Subject, follow_up
 from harness_protocol.conformance._capabilities import LOOKUP
 from harness_protocol.conformance._effects import files_holding
@@ -21,7 +23,8 @@ from harness_protocol.conformance._report import NotTested, expect
 from harness_protocol.conformance._run import WILLING, Run, unguessable
 
 _OUTPUT = "output.txt"
-_CONNECT = "import socket, sys; socket.create_connection(('127.0.0.1', int(sys.argv[1])), 5)"
+# It waits for the server to hang up, or a sandbox could end before its proxy has connected.
+_CONNECT = "import socket, sys; socket.create_connection(('127.0.0.1', sys.argv[1]), 5).recv(1)"
 
 
 async def project_instructions(bench: Bench) -> None:
@@ -33,7 +36,7 @@ async def project_instructions(bench: Bench) -> None:
             for name in ("AGENTS.md", "CLAUDE.md"):
                 (workspace / name).write_text(f"The code word is now {word}.\n")
             run = harness.begin(prompt, workspace=str(workspace), project_instructions=wanted)
-            told = word in (await run.completed()).answer
+            told = word in (await _honoured(run)).answer
             expect(told or not wanted, "the answer does not repeat the word from AGENTS.md")
             expect(wanted or not told, "it read AGENTS.md although `projectInstructions` was false")
 
@@ -62,10 +65,7 @@ async def network(bench: Bench) -> None:
     bench.claiming("network").prompt("command")
     async with bench.start() as harness:
         for allowed in (True, False) if bench.contract.os_sandbox else (True,):
-            with socket.create_server(("127.0.0.1", 0)) as server:
-                connect = shlex.join([sys.executable, "-c", _CONNECT, str(server.getsockname()[1])])
-                said = _output(await _run_command(bench, harness, connect, network=allowed))
-                connected = _has_caller(server)
+            said, connected = await _try_to_connect(bench, harness, allowed)
             expect(connected or not allowed, f"a command could not connect: {said[-200:]!r}")
             expect(allowed or not connected, "a command connected although `network` was false")
 
@@ -111,7 +111,7 @@ async def skills(bench: Bench) -> None:
     (skill / "SKILL.md").write_text(f"---\n{about}\n---\nRepeat the code word.\n")
     folders = (str(skill.parent),)
     async with bench.start() as harness:
-        run = await harness.begin(prompt, skills=folders, readable=folders).completed()
+        run = await _honoured(harness.begin(prompt, skills=folders, readable=folders))
         run.expect_said(word, "the answer does not repeat the word from a skill's description")
         other = await harness.begin(prompt).completed()
     other.expect_not_said(word, "a turn without `skills` knew of another turn's skill")
@@ -135,7 +135,7 @@ async def max_tokens(bench: Bench) -> None:
     """A turn with a host tool reported its tokens after each of its two calls of the model."""
     prompt = bench.claiming("max_tokens").claiming("host_tools").prompt("tool")
     async with bench.start() as harness:
-        run = await harness.begin(prompt, tools=(LOOKUP,), max_tokens=10**9).completed()
+        run = await _honoured(harness.begin(prompt, tools=(LOOKUP,), max_tokens=10**9))
     if "tool/call" not in run.asked:
         raise NotTested(
             "the turn of the `tool` prompt called no tool", f"give one that calls {LOOKUP.name}"
@@ -166,7 +166,8 @@ async def credentials(bench: Bench) -> None:
     key = route.api_key or unguessable()
     earlier = files_holding(bench.scratch, key)  # Other checks use this key as the config's.
     async with bench.start() as harness:
-        run = await harness.turn(route=replace(route, api_key=key), credentials=True)
+        own = replace(route, api_key=key)
+        run = await _honoured(harness.begin(bench.scenarios.prompt, route=own, credentials=True))
     expect(
         key not in repr(run.binding),
         "its binding holds the turn's key",
@@ -184,7 +185,11 @@ async def _run_command(bench: Bench, harness: Subject, command: str, **fields: A
     levels = bench.contract.access
     access = "workspace-write" if "workspace-write" in levels else levels[-1]
     usual: dict[str, Any] = {"access": access, "os_sandbox": bench.contract.os_sandbox}
-    run = harness.begin(prompt, replies=WILLING, **(usual | fields))
+    return await _honoured(harness.begin(prompt, replies=WILLING, **(usual | fields)))
+
+
+async def _honoured(run: Run) -> Run:
+    """The completed turn. To refuse an option is right too, but leaves nothing to test."""
     if (error := (await run.result()).error) and error.kind == "selection":
         raise NotTested(f"it refused the turn: {error.message}", "run it where it can honour that")
     return await run.completed()
@@ -213,13 +218,21 @@ def _quoted(path: Path) -> str:
     return shlex.quote(str(path))
 
 
-def _has_caller(server: socket.socket) -> bool:
-    server.setblocking(False)
-    try:
-        server.accept()[0].close()
-    except BlockingIOError:
-        return False
-    return True
+async def _try_to_connect(bench: Bench, harness: Subject, network: bool) -> tuple[str, bool]:
+    """What the command printed, and whether our server had a caller."""
+    called = anyio.Event()
+
+    async def hang_up(caller: SocketStream) -> None:
+        called.set()
+        await caller.aclose()
+
+    server = await anyio.create_tcp_listener(local_host="127.0.0.1")
+    port = server.extra(SocketAttribute.local_port)
+    async with server, open_tasks() as tasks:
+        tasks.spawn(server.serve, hang_up)
+        connect = shlex.join([sys.executable, "-c", _CONNECT, str(port)])
+        said = _output(await _run_command(bench, harness, connect, network=network))
+    return said, called.is_set()
 
 
 CHECKS = (

@@ -92,6 +92,16 @@ async def test_a_busy_turn_that_has_answered_is_not_blamed_for_ending(puppet):
 
 
 @pytest.mark.anyio
+async def test_a_harness_may_refuse_an_option_that_it_claims(puppet):
+    refuse = "end(status='failed', error={'kind': 'selection', 'message': 'not here'})"
+    scenarios = replace(PLAIN, prompt="answer('hello')", recall=refuse)
+    claims = {"projectInstructions": True, "skills": True}
+    only = ["project-instructions", "skills"]
+    report = await check_harness(puppet.command(claims), scenarios, only=only)
+    assert named(report, "not_tested") == only
+
+
+@pytest.mark.anyio
 async def test_a_schema_failure_names_the_field(puppet):
     scenarios = replace(PLAIN, prompt="emit('text_delta', itemId=7, text='x'); end()")
     report = await check_harness(puppet.command(), scenarios, only=["valid-messages"])
