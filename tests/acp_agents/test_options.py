@@ -46,9 +46,9 @@ async def test_writable_folders_are_additional_directories_while_they_last(home,
     agent = Scripted(home, can=can)
     async with agent.host() as host:
         await host.session("s").run("hi", writable=[workspace])
-        await host.session("s").run("hi")
-    assert agent.params("session/new")[0]["additionalDirectories"] == [str(workspace)]
-    assert "additionalDirectories" not in agent.params("session/resume")[0]
+        assert (await host.session("s").run("hi")).thread == "rebuilt"
+    folders = [params.get("additionalDirectories") for params in agent.params("session/new")]
+    assert folders == [[str(workspace)], None]
 
 
 @pytest.mark.parametrize("embeds", [True, False])
