@@ -1,9 +1,11 @@
 """`run` as a person uses it: on a terminal."""
 
 import json
+import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import click
 import psutil
@@ -253,6 +255,10 @@ def test_a_second_signal_leaves_even_a_blocked_loop(fake_codex, home):
         terminal.expect("blocking")
         child = psutil.Process(fake_codex.launches[0].pid)
         terminal.process.send_signal(signal.SIGINT)
+        # While that one is pending, Linux gives another to a thread that cannot wake the main one.
+        status = Path(f"/proc/{terminal.process.pid}/status")
+        while not re.search(r"ShdPnd:\s+0+\n", status.read_text()):
+            os.sched_yield()
         terminal.process.send_signal(signal.SIGTERM)  # Two of one kind could merge.
         assert terminal.wait() == 130
     assert '"status": "interrupted"' in terminal.text
