@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from harness_protocol._contract.playback import ChildNote, Playback
 from harness_protocol._data.record import Record
 from harness_protocol._kit.secrets import Secrets
 from harness_protocol._kit.tasks import Tasks
@@ -50,6 +51,9 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
     every session of the host, so the agent's tools should be kept out of it. So should they out of
     the `private_files`, such as the config, which hold keys or conversations and may not exist.
     `stop_seconds` is how long the host lets a harness take to stop an attempt.
+
+    `tap` and `note` are set while the host records. With a `playback`, the host replays a
+    recording, and the harness must reach nothing but that.
     """
 
     state_dir: Path
@@ -59,3 +63,5 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
     host_state_dir: Path | None = None
     stop_seconds: float = NATIVE_STOP_SECONDS
     private_files: tuple[Path, ...] = ()
+    note: Callable[[ChildNote], None] | None = None
+    playback: Playback | None = None

@@ -17,6 +17,7 @@ from harness_protocol.stdio._connection import StdioConnection
 from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, RpcError
 from harness_protocol.transport._pool import Pool
 from harness_protocol.transport._programs import configured_support
+from harness_protocol.transport._recording import ReplayRules
 
 
 class StdioHarness(Harness):
@@ -36,6 +37,11 @@ class StdioHarness(Harness):
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
         return configured_support(self.id, self._settings, route, pinned=pinned)
+
+    def replay_rules(self) -> ReplayRules:
+        from harness_protocol.stdio._replay_rules import StdioRules
+
+        return StdioRules()
 
     async def open(self, context: HarnessContext) -> None:
         self._context = context

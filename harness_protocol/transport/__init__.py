@@ -1,5 +1,6 @@
 """What every adapter reuses to talk to a program: the child, the JSON-RPC peer and the pool."""
 
+from harness_protocol._contract.playback import Playback
 from harness_protocol.transport._bubblewrap import sandbox_problem
 from harness_protocol.transport._child import Child, inherited_environment
 from harness_protocol.transport._connection import Connection
@@ -29,6 +30,7 @@ from harness_protocol.transport._programs import (
     require_version,
     version_key,
 )
+from harness_protocol.transport._recording import Head, ReplayRules, Wiretap
 from harness_protocol.transport._socket import PrivateSocket
 from harness_protocol.transport._start import request_at_start
 
@@ -44,15 +46,19 @@ __all__ = [
     "Dialect",
     "Envelope",
     "Fault",
+    "Head",
     "Lane",
     "LinePipe",
     "Notices",
     "Origin",
     "Peer",
+    "Playback",
     "Pool",
     "PrivateSocket",
+    "ReplayRules",
     "RequestId",
     "RpcError",
+    "Wiretap",
     "configured_support",
     "decode",
     "inherited_environment",

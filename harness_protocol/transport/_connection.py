@@ -1,10 +1,10 @@
 """`Connection`, a JSON-RPC peer that also starts, monitors and stops its child process."""
 
-import itertools
 import logging
 import signal
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any, cast
 
 import anyio
 
@@ -20,10 +20,11 @@ from harness_protocol.errors import (
 )
 from harness_protocol.transport._child import Child
 from harness_protocol.transport._jsonrpc import Peer, RpcError
+from harness_protocol.transport._lines import LinePipe
 from harness_protocol.transport._origin import Origin
+from harness_protocol.transport._recording import PlaybackPipe, Wiretap
 
 stderr_log = logging.getLogger("harness_protocol.stderr")
-_numbers = itertools.count(1)
 
 
 class Connection(Peer):
@@ -31,7 +32,8 @@ class Connection(Peer):
 
     A subclass overrides `handshake` as well as the `on_` methods, and a `Pool` starts it. However
     the connection ends, the program's whole process tree ends with it. Once its `origin` has
-    changed, the pool stops lending it.
+    changed, the pool stops lending it. In a replay no program is started, and the recording
+    sends what the program did.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class Connection(Peer):
         cwd: str | None = None,
         piped: Mapping[str, str] | None = None,
     ) -> None:
-        name = f"{harness} ({command[0]})"
+        name = f"{harness} ({'replay' if context.playback else command[0]})"
         super().__init__(name, context.tasks, request_timeout=settings.request_timeout_seconds)
         self.harness, self.command = harness, command
         self.context, self.settings = context, settings
@@ -57,12 +59,21 @@ class Connection(Peer):
         context.secrets.add_named(self._env)
         for secret in self._piped.values():
             context.secrets.add(secret)
-        if tap := context.tap:
-            number = next(_numbers)
-            self.tap = lambda sent, line: tap(harness, number, "host" if sent else "harness", line)
+        self.wiretap = Wiretap(harness, context)
+        if context.tap:
+            self.tap = self.wiretap.line
 
     async def handshake(self) -> None:
         """Exchange the opening messages. Raise `HandshakeError` if the program cannot be used."""
+
+    async def serve_side(self, request: Any) -> None:
+        """In a replay, serve what was recorded with `wiretap.side_request`."""
+        raise ProtocolError(f"{self.name} has no side requests")
+
+    def feed(self, line: bytes) -> None:
+        """In a replay, take a line as if the program had sent it."""
+        with self._failing_on_errors():
+            self._dispatch([line])
 
     def on_stderr(self, line: bytes) -> None:
         """Take one line of the program's stderr, and log it with its secrets masked."""
@@ -73,11 +84,7 @@ class Connection(Peer):
     async def start(self) -> None:
         """Spawn and greet the program. If that fails, nothing is left running."""
         try:
-            self._child = child = Child(
-                self.command, env=self._env, cwd=self._cwd, piped=self._piped
-            )
-            self.attach(child.stdout, child.stdin)
-            self.tasks.spawn(self._run, child)
+            self._connect()
             await self.handshake()
         except HostError as error:
             failure = error
@@ -91,7 +98,17 @@ class Connection(Peer):
             self.fail(AbortedError(f"the start of {self.name} was cancelled"))
             raise
 
+    def _connect(self) -> None:
+        if playback := self.context.playback:
+            self.pipe = cast(LinePipe, PlaybackPipe(playback(self.harness, self)))
+            return
+        self._child = child = Child(self.command, env=self._env, cwd=self._cwd, piped=self._piped)
+        self.attach(child.stdout, child.stdin)
+        self.tasks.spawn(self._run, child)
+
     def fail(self, failure: HostError) -> None:
+        if self.failure is None and isinstance(failure, StalledError):
+            self.wiretap.failed(failure)
         super().fail(failure)
         if self._child is not None and not self._closing:
             self._child.kill()
@@ -161,14 +178,20 @@ class Connection(Peer):
                 group.cancel_scope.deadline = anyio.current_time() + 0.5
         finally:
             self.pipe.close_sink()
-            self.fail(self._crash(child))
+            self._lose(child)
 
     async def _read_to_end(self, child: Child) -> None:
         await self.read()
         with anyio.move_on_after(EXIT_GRACE_SECONDS):
             await child.exited.wait()
             return
-        self.fail(self._crash(child))
+        self._lose(child)
+
+    def _lose(self, child: Child) -> None:
+        crash = self._crash(child)
+        if self.failure is None:
+            self.wiretap.failed(crash)
+        self.fail(crash)
 
     def _crash(self, child: Child) -> CrashedError:
         if child.status is None:

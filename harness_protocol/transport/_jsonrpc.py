@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import IO, Any, Literal, TypeVar
 
 import anyio
@@ -185,8 +186,13 @@ class Peer:
 
     async def read(self) -> None:
         """Dispatch messages until end of input, or until one breaks the connection."""
-        try:
+        with self._failing_on_errors():
             await self.pipe.read(self._dispatch)
+
+    @contextmanager
+    def _failing_on_errors(self) -> Iterator[None]:
+        try:
+            yield
         except HostError as error:
             self.fail(ProtocolError(f"{self.name}: {error}"))
         except Exception as error:

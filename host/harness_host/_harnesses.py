@@ -9,6 +9,7 @@ import anyio
 from harness_host._background import run_bounded
 from harness_host.telemetry._recorder import Recorder
 from harness_protocol import Binding, Harness, HarnessContext, Secrets, Tasks
+from harness_protocol._contract.playback import Playback
 from harness_protocol.deadlines import HOST_STOP_SECONDS, SLOW_STOP_SECONDS
 
 
@@ -24,7 +25,9 @@ class Harnesses:
         secrets: Secrets,
         recorder: Recorder | None,
         private_files: Iterable[str | os.PathLike[str] | None] = (),
+        playback: Playback | None = None,
     ) -> None:
+        self._playback = playback
         self._private_files = tuple(Path(os.path.realpath(path)) for path in private_files if path)
         self._registered, self._state_dir = registered, state_dir
         self._tasks, self._secrets, self._recorder = tasks, secrets, recorder
@@ -72,4 +75,6 @@ class Harnesses:
             host_state_dir=self._state_dir,
             stop_seconds=SLOW_STOP_SECONDS,
             private_files=self._private_files,
+            note=self._recorder.note if self._recorder else None,
+            playback=self._playback,
         )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import anyio
-from msgspec import Raw
+from msgspec import Raw, convert
 from msgspec.structs import replace
 
 from harness_acp import _wire as wire
@@ -257,9 +257,13 @@ class AcpConnection(Connection):
         return classify(error, self.name, self._greeting.auth_methods)
 
     async def call_tool(self, call: ToolCall) -> ToolResult:
-        if self.listener is None:
-            return ToolResult("No turn is running.", is_error=True)
-        return await self.listener.on_tool(call)
+        with self.wiretap.side_request(call):
+            if self.listener is None:
+                return ToolResult("No turn is running.", is_error=True)
+            return await self.listener.on_tool(call)
+
+    async def serve_side(self, request: Any) -> None:
+        await self.call_tool(convert(request, ToolCall))
 
     def on_notification(self, method: str, params: Raw) -> None:
         if method == "session/update":
@@ -356,6 +360,8 @@ class AcpConnection(Connection):
     def _adopt(self, session_id: str, setup: wire.Setup) -> None:
         self.session_id, self.models = session_id, from_models(setup.models)
         self.modes = from_modes(setup.modes)
+        if self.context.playback and self.tool_server is not None:
+            self.tool_server.reached = True  # A recording has the calls, and never connects.
         self._read_options(setup.config_options)
 
     def _read_options(self, options: tuple[wire.ConfigOption, ...] | None) -> None:

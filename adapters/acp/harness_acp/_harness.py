@@ -20,7 +20,7 @@ from harness_protocol import (
     Support,
 )
 from harness_protocol.errors import SelectionError
-from harness_protocol.transport import configured_support
+from harness_protocol.transport import ReplayRules, configured_support
 
 if TYPE_CHECKING:
     from harness_acp._driver import Driver
@@ -67,6 +67,11 @@ class AcpHarness(Harness):
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
         return configured_support(self.id, self._settings, route, pinned=pinned)
+
+    def replay_rules(self) -> ReplayRules:
+        from harness_acp._replay_rules import AcpRules
+
+        return AcpRules()
 
     async def open(self, context: HarnessContext) -> None:
         self._context = context

@@ -1,5 +1,7 @@
 """The harness as the host sees it. The driver is imported only when the harness is opened."""
 
+from typing import TYPE_CHECKING
+
 from harness_claude._program import find_command, how_to_install
 from harness_protocol import (
     ACCESS_LEVELS,
@@ -15,6 +17,9 @@ from harness_protocol import (
     Route,
     Support,
 )
+
+if TYPE_CHECKING:
+    from harness_protocol.transport import ReplayRules
 
 
 class ClaudeHarness(Harness):
@@ -60,6 +65,11 @@ class ClaudeHarness(Harness):
             return Support(False, reason="cannot send the route's params")
         missing = None if find_command(self._settings) else how_to_install(self._settings)
         return Support(True, self._settings.priority, "an Anthropic Messages route", missing)
+
+    def replay_rules(self) -> "ReplayRules":
+        from harness_claude._replay_rules import ClaudeRules
+
+        return ClaudeRules()
 
     async def open(self, context: HarnessContext) -> None:
         from harness_claude._driver import Driver

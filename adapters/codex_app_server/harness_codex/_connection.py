@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import anyio
 import msgspec
@@ -78,7 +78,7 @@ class CodexConnection(Connection):
         self, launch: Launch, guard: Guard, *, context: HarnessContext, settings: HarnessSettings
     ) -> None:
         self._relay = None
-        if guard.hooked:
+        if guard.hooked and not context.playback:  # A recording has the calls of the hooks.
             from harness_codex._relay import Relay
 
             self._relay = Relay(self._judge)
@@ -244,6 +244,9 @@ class CodexConnection(Connection):
             return await listener.serve(method, params)
         raise RpcError(INVALID_REQUEST, "no turn of the host is running on this thread")
 
+    async def serve_side(self, request: Any) -> None:
+        await self._judge(msgspec.convert(request, _wire.HookInput))
+
     def on_noise(self, line: bytes) -> None:
         self.warnings.on_noise(line)
 
@@ -362,9 +365,10 @@ class CodexConnection(Connection):
         return listener
 
     async def _judge(self, hook: _wire.HookInput) -> Verdict:
-        if listener := await self._listener_for(hook.session_id, hook.turn_id):
-            return await listener.permissions.judge(hook)
-        return Verdict(False, "no turn of the host is running on this thread")
+        with self.wiretap.side_request(hook):
+            if listener := await self._listener_for(hook.session_id, hook.turn_id):
+                return await listener.permissions.judge(hook)
+            return Verdict(False, "no turn of the host is running on this thread")
 
 
 def is_routine(method: str) -> bool:

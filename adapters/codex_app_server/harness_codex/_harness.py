@@ -21,6 +21,7 @@ from harness_protocol import (
 
 if TYPE_CHECKING:
     from harness_codex._driver import Driver
+    from harness_protocol.transport import ReplayRules
 
 # Codex accepts a host tool with one of these names, and then may run its own.
 _NATIVE_NAMES = (
@@ -84,6 +85,11 @@ class CodexHarness(Harness):
             return Support(False, reason=reason)
         missing = None if self._find_program() else why_missing(self._settings)
         return Support(True, 100, "Codex runs this Responses route", missing)
+
+    def replay_rules(self) -> "ReplayRules":
+        from harness_codex._replay_rules import CodexRules
+
+        return CodexRules()
 
     async def open(self, context: HarnessContext) -> None:
         from harness_codex._eraser import Eraser

@@ -22,6 +22,7 @@ from harness_embedded._folders import Folders
 from harness_embedded._history import from_history, provider_data
 from harness_embedded._instructions import instructions, read_instructions
 from harness_embedded._model import Model
+from harness_embedded._outside import Outside
 from harness_embedded._pool import ConnectionPool
 from harness_embedded._settings import Settings
 from harness_embedded._shell import open_shell
@@ -66,7 +67,7 @@ class EmbeddedAttempt:
         context: HarnessContext,
     ) -> None:
         self._attempt, self._host, self._pool, self._settings = attempt, host, pool, settings
-        self._context = context
+        self._context, self._outside = context, _outside_for(attempt.plan.harness, context)
         self._tools: Toolbox | None = None
         self._from_files = ""
         self._past: Sequence[Entry] = ()
@@ -93,7 +94,9 @@ class EmbeddedAttempt:
         try:
             endpoint = Endpoint.of(route, is_tenants=self._attempt.credentials)
             async with self._pool.lease(route.provider, endpoint) as connection:
-                self._model = Model(self._attempt, self._host, connection, endpoint, self._settings)
+                self._model = Model(
+                    self._attempt, self._host, connection, endpoint, self._settings, self._outside
+                )
                 self._binds_thoughts = endpoint.api.binds_thoughts(route.model)
                 self._trimmer = Trimmer(
                     self._turn, self._model.warn, binds_thoughts=self._binds_thoughts
@@ -122,7 +125,7 @@ class EmbeddedAttempt:
         shell = await open_shell(attempt, folders)
         for warning in warnings:
             self._model.warn(warning)
-        return Toolbox(attempt, self._host, folders, shell)
+        return Toolbox(attempt, self._host, folders, shell, self._outside)
 
     def _take_up(self, continuation: Continuation) -> None:
         """Go on from a parked turn's own messages, which end with its calls and their results."""
@@ -280,3 +283,15 @@ class EmbeddedAttempt:
         self._set_past([Entry("compaction", summary)])
         self._host.emit(events.Compaction("finished", summary))
         return True
+
+
+def _outside_for(harness: str, context: HarnessContext) -> Outside:
+    if context.playback is not None:
+        from harness_embedded._replayed import ReplayedOutside
+
+        return ReplayedOutside(harness, context.playback)
+    if context.tap is not None:
+        from harness_embedded._recorded import RecordedOutside
+
+        return RecordedOutside(harness, context)
+    return Outside()

@@ -8,6 +8,8 @@ import importlib
 import re
 import ssl
 import time
+from contextvars import ContextVar
+from functools import partial
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
@@ -17,6 +19,7 @@ import httpx2
 from harness_embedded._apis import Reader
 from harness_embedded._endpoint import Endpoint, Server
 from harness_embedded._failures import http_failure, should_retry
+from harness_embedded._outside import Outside
 from harness_protocol import keep_from_forks
 from harness_protocol.errors import (
     AuthError,
@@ -35,6 +38,9 @@ _CLASSES = {"openai": "AsyncOpenAI", "anthropic": "AsyncAnthropic"}
 _PROXY_REFUSALS = "^40[137]|(?i:auth|password)"
 _NEUTRAL_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version", "x-stainless-")
 
+# All attempts share one client, and the SDK passes nothing of ours on to it.
+_outside: ContextVar[Outside] = ContextVar("outside")
+
 
 class EmbeddedConnection:
     """A vendor SDK's client for one server. Making one blocks, since it imports the SDK."""
@@ -52,7 +58,7 @@ class EmbeddedConnection:
                 api_key="unused",  # Given no key, an SDK would look for the user's own.
                 base_url=server.api.root(base_url),
                 max_retries=0,
-                http_client=self._sdk.DefaultAsyncHttpxClient(
+                http_client=_through_outside(self._sdk.DefaultAsyncHttpxClient)(
                     follow_redirects=False,
                     cookies=cookies,
                     event_hooks={"request": [_trace]},
@@ -71,9 +77,16 @@ class EmbeddedConnection:
         await self._client.close()
 
     async def stream(
-        self, endpoint: Endpoint, body: bytes, reader: Reader, stall_seconds: float
+        self,
+        endpoint: Endpoint,
+        body: bytes,
+        reader: Reader,
+        stall_seconds: float,
+        outside: Outside,
     ) -> None:
         """Feed the reply's events to `reader`. Raises a `HostError` that names the cause."""
+        outside.reply_id = reader.id
+        _outside.set(outside)
         try:
             response = await self._post(endpoint, body, stall_seconds)
             try:
@@ -149,6 +162,16 @@ class EmbeddedConnection:
         return OverloadedError(
             f"{failed}; check that the server is up{proxy} and that baseUrl is right"
         )
+
+
+def _through_outside(client: Any) -> Any:
+    """An SDK's HTTP client class, changed so that the attempt's `Outside` sends its requests."""
+
+    class Client(client):  # type: ignore[misc]
+        async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+            return await _outside.get().send(request, partial(super().send, request, **options))
+
+    return Client
 
 
 def _certificate_error(error: BaseException | None) -> BaseException | None:

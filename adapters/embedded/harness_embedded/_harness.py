@@ -22,6 +22,7 @@ from harness_protocol.errors import HostError, SelectionError
 
 if TYPE_CHECKING:
     from harness_embedded._attempt import EmbeddedAttempt
+    from harness_protocol.transport import ReplayRules
 
 
 class EmbeddedHarness(Harness):
@@ -62,6 +63,11 @@ class EmbeddedHarness(Harness):
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
         return Support(pinned, reason="" if pinned else "runs what no other runtime claims")
+
+    def replay_rules(self) -> "ReplayRules":
+        from harness_embedded._replayed import EmbeddedRules
+
+        return EmbeddedRules()
 
     async def open(self, context: HarnessContext) -> None:
         self._pool = ConnectionPool(context.secrets)

@@ -14,6 +14,7 @@ from harness_embedded._conversation import User, reasoning_tokens, tokens
 from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import Refusal
 from harness_embedded._model_calls import reported
+from harness_embedded._outside import Outside
 from harness_embedded._settings import Settings
 from harness_protocol import Attempt, HostLink, TokenUsage, events, plain_json, run_in_thread
 from harness_protocol.errors import HostError, InvalidOutputError, ModelError, OverloadedError
@@ -39,10 +40,11 @@ class Model:
         connection: "EmbeddedConnection",
         endpoint: Endpoint,
         settings: Settings,
+        outside: Outside,
     ) -> None:
         self._route, self._host, self._settings = attempt.route, host, settings
         self._traced, self._has_budget = attempt.traced, attempt.max_tokens is not None
-        self._connection, self._endpoint = connection, endpoint
+        self._connection, self._endpoint, self._outside = connection, endpoint, outside
         self._adjustments = Adjustments(endpoint.api, attempt.route, self.warn)
         self._has_estimated = False
         self._usage = TokenUsage()
@@ -84,7 +86,7 @@ class Model:
             body = self._encode(request)
         try:
             await self._connection.stream(
-                self._endpoint, body, reader, self._settings.stall_seconds
+                self._endpoint, body, reader, self._settings.stall_seconds, self._outside
             )
         finally:
             is_unreported = reader.reply.parts and not reader.usage.total_tokens

@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, cast
 
 import anyio
 
@@ -27,7 +27,7 @@ from harness_host._spec import (
 from harness_host.config import load_config
 from harness_host.plugins._registry import Handler, Registry
 from harness_host.selection._selector import Selection, Selector
-from harness_protocol import Plugin, Secrets, Tasks, TokenUsage, TurnResult, open_tasks
+from harness_protocol import Harness, Plugin, Secrets, Tasks, TokenUsage, TurnResult, open_tasks
 from harness_protocol.errors import InputError
 
 # A host that is never opened needs none of these, and `harness-host status` should start quickly.
@@ -38,10 +38,12 @@ if TYPE_CHECKING:
     from harness_host._handlers import Always, ApprovalRequest, Handlers, InputRequest
     from harness_host.store import SearchHit, SessionInfo
     from harness_host.store._interface import SessionStore
+    from harness_host.telemetry._recorder import Recorder
     from harness_host.turns._branching import Branching
     from harness_host.turns._runner import Runner
     from harness_host.turns._scheduler import Scheduler
     from harness_host.turns._tracker import Tracker
+    from harness_protocol._contract.playback import Playback
 
 StrPath = str | os.PathLike[str]
 
@@ -54,7 +56,8 @@ class Host:
     """Runs turns on harnesses. Use it with `async with`; leaving ends every turn and child.
 
     `config` is a path or a mapping, by default the user's own file. `record` names a file for
-    the children's wire traffic. Raises `ConfigError` for a bad config or plugin.
+    the runtimes' traffic, which `harness_host.testing.Replay` plays.
+    Raises `ConfigError` for a bad config or plugin.
 
     An open host belongs to its process. A forked child makes its own, and using the parent's
     there raises `RuntimeError`.
@@ -85,6 +88,7 @@ class Host:
             capture = research_capture(path, self._secrets)
             self._registry.add_hook("agent_end", Handler("researchCapture", capture))
         self._record = record
+        self._playback: Playback | None = None  # Only a `Replay` sets this.
         self._state: Literal["new", "open", "closed"] = "new"
 
     async def __aenter__(self) -> Self:
@@ -273,7 +277,6 @@ class Host:
         from harness_host.plugins._context_engine import GuardedEngine
         from harness_host.plugins._hooks import Hooks
         from harness_host.store._sqlite._store import SqliteStore
-        from harness_host.telemetry._recorder import Recorder
         from harness_host.turns._eraser import Eraser
         from harness_host.turns._lines import Lines
         from harness_host.turns._prepare import Preparer
@@ -295,7 +298,7 @@ class Host:
             background=self._background,
             require_open=self._require_open,
         )
-        self._recorder = None if self._record is None else Recorder(self._record, secrets)
+        self._recorder = None if self._record is None else self._start_recording(self._record)
         self._harnesses = Harnesses(
             registry.harnesses,
             state_dir=self.state_dir,
@@ -303,6 +306,7 @@ class Host:
             secrets=secrets,
             recorder=self._recorder,
             private_files=(config.path, config.research_capture, self._record),
+            playback=self._playback,
         )
         self._mcp = None
         if config.mcp.servers:
@@ -351,6 +355,18 @@ class Host:
             wakeups=self._wakeups,
             tasks=tasks,
         )
+
+    def _start_recording(self, path: StrPath) -> Recorder:
+        from harness_host.telemetry._recorded import RecordedHarness
+        from harness_host.telemetry._recorder import Recorder
+
+        recorder, harnesses = Recorder(path, self._secrets), self._registry.harnesses
+        for id, harness in harnesses.items():
+            wrapped = RecordedHarness(
+                harness, recorder, self.config, lambda: self._scheduler.all_runners
+            )
+            harnesses[id] = cast(Harness, wrapped)
+        return recorder
 
     async def _close(self) -> None:
         """End the turns, then their hooks, which may still use the host, and then its parts."""

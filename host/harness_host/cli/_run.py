@@ -59,6 +59,12 @@ _WORKERS_OWN = {
     help="Attach this PDF, CSV or the like. Repeatable.",
 )
 @click.option("--output-schema", type=_FILE, help="The answer must match this JSON Schema.")
+@click.option(
+    "--replay",
+    type=click.Path(dir_okay=False),
+    metavar="FILE",
+    help="Play what --record wrote. Needs no prompt, program, key or config.",
+)
 @click.option("--detach", is_flag=True, help="Leave the turn to a worker, and print its id.")
 @click.option(
     "--idempotency-key", metavar="KEY", help="The same key gives the same turn, not a second one."
@@ -72,6 +78,7 @@ def command(
     tool_files: tuple[str, ...],
     credentials_file: str | None,
     record: str | None,
+    replay: str | None,
     output_schema: Path | None,
     detach: bool,
     as_json: bool,
@@ -84,6 +91,13 @@ def command(
     stored, except that --detach and --approve defer give the turn a session of its own.
     """
     form = choose_form(as_json, jsonl)
+    if replay is not None:
+        from harness_host.cli._replay import replay_turns
+
+        runtime = options["runtime"]
+        sys.exit(
+            replay_turns(replay, form, runtime=runtime, tool_files=tool_files, approve=approve)
+        )
     options["output"] = _read_schema(output_schema) if output_schema else None
     if session is None and (detach or approve == "defer"):
         # Another process can reach a turn and its requests only if they are stored.

@@ -61,7 +61,7 @@ _EXECUTION = [
         "--record",
         type=click.Path(dir_okay=False),
         metavar="FILE",
-        help="Write the runtime's wire traffic here, for replay in a test.",
+        help="Write the runtime's traffic here, for `run --replay`.",
     ),
 ]
 _FEATURES = [

@@ -1,6 +1,7 @@
-"""A scripted model on loopback, so that tests run real runtimes with no account."""
+"""A scripted model on loopback and the replay of recordings, for tests with no account."""
 
 from harness_host.testing._model import ScriptedModel
+from harness_host.testing._replay import Replay
 from harness_host.testing._request import Message, ModelRequest
 from harness_protocol.script import (
     Gate,
@@ -27,6 +28,7 @@ __all__ = [
     "Gate",
     "Message",
     "ModelRequest",
+    "Replay",
     "ScriptedModel",
     "call",
     "comment",

@@ -43,7 +43,7 @@ class Reader(ABC):
 
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
-        self._id = uuid.uuid4().hex[:12]
+        self.id = uuid.uuid4().hex[:12]
         self._texts: dict[object, tuple[Text, list[str]]] = {}
         self._may_have_surrogates = False
         self._half_pairs: dict[str, str] = {}
@@ -141,7 +141,7 @@ class Reader(ABC):
 
     def _text(self, key: object) -> Text:
         if key not in self._texts:
-            self._texts[key] = self._add(Text(id=f"message-{self._id}-{len(self._texts)}")), []
+            self._texts[key] = self._add(Text(id=f"message-{self.id}-{len(self._texts)}")), []
         return self._texts[key][0]
 
     def _say(self, key: object, piece: str | None) -> None:
@@ -152,7 +152,7 @@ class Reader(ABC):
                 self._emit(events.TextDelta(item_id, piece))
 
     def _think(self, piece: str | None) -> None:
-        if piece and (piece := self._whole_characters(item_id := f"reasoning-{self._id}", piece)):
+        if piece and (piece := self._whole_characters(item_id := f"reasoning-{self.id}", piece)):
             self.has_reasoned = self.has_reasoned or not piece.isspace()
             self._emit(events.ReasoningDelta(item_id, piece))
 

@@ -54,5 +54,15 @@ class NativeTool(msgspec.Struct):
         raise NotImplementedError
 
 
+class ToolRunner:
+    """Takes the two steps of a call that touch the machine. A replay overrides both."""
+
+    async def approval(self, tool: NativeTool, context: CallContext) -> Approval | None:
+        return tool.approval(context)
+
+    async def run(self, tool: NativeTool, context: CallContext) -> NativeResult:
+        return await tool.run(context)
+
+
 def described(text: str, **constraints: Any) -> msgspec.Meta:
     return msgspec.Meta(description=text, **constraints)

@@ -14,7 +14,7 @@ from harness_embedded._folders import Folders, Refused
 from harness_embedded._shell import Shell
 from harness_embedded._tools._exec import Exec
 from harness_embedded._tools._files import Edit, Read, Write
-from harness_embedded._tools._native import CallContext, NativeResult, NativeTool
+from harness_embedded._tools._native import CallContext, NativeResult, NativeTool, ToolRunner
 from harness_protocol import (
     Attempt,
     HostLink,
@@ -53,9 +53,11 @@ class Toolbox:
     `has_acted` says that a native tool may have run, so the attempt is not safe to replay.
     """
 
-    def __init__(self, attempt: Attempt, host: HostLink, folders: Folders, shell: Shell) -> None:
+    def __init__(
+        self, attempt: Attempt, host: HostLink, folders: Folders, shell: Shell, runner: ToolRunner
+    ) -> None:
         self._attempt, self._host, self._folders, self._shell = attempt, host, folders, shell
-        self.has_acted = False
+        self._runner, self.has_acted = runner, False
         if attempt.skills and self._objection(Read) and self._objection(Exec):
             raise SelectionError(
                 "runtime embedded loads skills with the tool read, which the tool policy denies; "
@@ -115,7 +117,7 @@ class Toolbox:
         try:
             await self._clear(call, tool, context)
             self.has_acted = True
-            done = await tool.run(context)
+            done = await self._runner.run(tool, context)
         except Refused as refusal:
             return self._finish(call.id, "denied", NativeResult(str(refusal)))
         except (OSError, ValueError, CrashedError) as error:
@@ -131,7 +133,7 @@ class Toolbox:
             verdict = await self._host.check_tool(ToolCall(call.id, tool.policy_name, used))
             if not verdict.allowed:
                 raise Refused(verdict.reason or f"The host blocked this use of {call.name}.")
-        approval = tool.approval(context)
+        approval = await self._runner.approval(tool, context)
         if approval and not await self._host.approve(replace(approval, item_id=call.id)):
             raise Refused("This was not approved, and did not run.")
 
