@@ -104,6 +104,7 @@ async def test_config_is_passed_on_as_settings(workspace, home):
             "sandbox.excludedCommands",
         ),
         ({"cleanupPeriodDays": "soon"}, {}, "cleanupPeriodDays"),
+        ({"cleanupPeriodDays": "soon"}, {"os_sandbox": True}, "cleanupPeriodDays"),
     ],
 )
 async def test_config_that_cannot_hold_is_an_error_that_names_it(workspace, config, options, key):

@@ -1,5 +1,6 @@
 """One Claude CLI child: its handshake, and the routing of its messages to the running attempt."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Protocol
@@ -55,6 +56,8 @@ _LONGEST_INTERRUPT_SECONDS = NATIVE_STOP_SECONDS - 1
 _HOOK = {"hookCallbackIds": ["gate"], "onFailure": "block", "timeout": 14 * 24 * 3600}
 _AFTER_GLOB = {"matcher": "Glob", "hookCallbackIds": ["glob"], "onFailure": "block"}
 _BEFORE_MODEL = {"hookCallbackIds": ["meter"]}
+# With a sandbox, one bad setting stops the CLI before the handshake, and only this names it.
+_INVALID = re.compile(r"failed validation[^(]*\(([\w.]+)")
 # The CLI writes a larger result to a file, and shows the model only the path. It accepts no higher
 # limit than this.
 _TOOL_META = {"anthropic/maxResultSizeChars": 500_000}
@@ -235,9 +238,11 @@ class ClaudeConnection(Connection):
         if "sandbox" not in (result.startup_failure_reason or ""):
             self.thread_is_lost = True
             self.fail(HandshakeError(f"{self.name} did not start: {said}"))
-        elif self.launch.sandbox is not None:
+        elif (bad := _INVALID.search(said)) and bad[1].partition(".")[0] in self.launch.config:
+            self.fail(ConfigError(f"the Claude CLI refuses {PLACE}.{bad[1]}: {said}"))
+        elif self.launch.sandbox is not None and not bad:
             self.fail(cannot_start(said))
-        elif "sandbox" in self.launch.config:
+        elif "sandbox" in self.launch.config and not bad:
             self.fail(ConfigError(f"the Claude CLI refuses {PLACE}.sandbox: {said}"))
         else:
             self.fail(bad_settings(self.launch.settings_file, said))

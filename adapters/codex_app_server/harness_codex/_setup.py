@@ -125,7 +125,8 @@ class Setup:
         account, settings = launch.account, connection.settings
         lacks_provider = account.has_own_provider and bool(own.layers) and own.provider != PROVIDER
         own = launch.given.over(own)
-        launch.given.require_agreement(self.for_policy, "the tool policy needs another value")
+        reason = "a tool policy, a budget or os_sandbox needs another value"
+        launch.given.require_agreement(self.for_policy, reason)
         for key in _variables.keys_in(own, account, settings):
             connection.context.secrets.add(key)
         _conflicts.require_policy(own, self.for_policy)
