@@ -1,7 +1,6 @@
 """An attempt's options in ACP's own terms, and the refusal of those that an agent cannot honour."""
 
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,10 @@ from urllib.parse import quote
 
 from harness_acp._connection import AcpConnection
 from harness_acp._modes import SANDBOXED
-from harness_protocol import Attempt, Media, find_skills
+from harness_protocol import Attempt, Media, find_skills, parse_skill
 from harness_protocol.errors import InputError, SelectionError
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---", re.DOTALL | re.MULTILINE)
-_NAME_OR_DESCRIPTION = re.compile(r"(?m)^(?:name|description):.*(?:\n+[ \t].*)*")
 _READ_CHARACTERS = 16_000
-_SHOWN_CHARACTERS = 1200  # A name and a description, as the Agent Skills specification limits them.
 _SKILLS = (
     "These skills have instructions for particular tasks. When a task fits one, read its file "
     "first. The paths in that file are relative to its folder."
@@ -103,8 +99,7 @@ def _embedded(file: Media) -> dict[str, Any]:
 def _entry(file: Path) -> str:
     try:
         with file.open(encoding="utf-8-sig", errors="replace") as source:
-            head = _FRONT_MATTER.match(source.read(_READ_CHARACTERS))
+            name, description, _ = parse_skill(source.read(_READ_CHARACTERS), file.parent)
     except OSError as error:
         raise InputError(f"cannot read the skill {file}: {error.strerror}") from None
-    fields = _NAME_OR_DESCRIPTION.findall(head[1] if head else "")
-    return "\n".join((f"file: {file}", *(field[:_SHOWN_CHARACTERS] for field in fields)))
+    return f"file: {file}\nname: {name}\ndescription: {description}"

@@ -345,6 +345,7 @@ class Host:
             secrets=secrets,
             tasks=tasks,
             background=self._background,
+            state_dir=self.state_dir,
         )
         self._scheduler = Scheduler(
             partial(Runner, **self._runner_parts),

@@ -1,14 +1,11 @@
-"""One try of a turn on one model and one runtime, and the harness's calls back to the host."""
+"""One try of a turn on one model and one runtime."""
 
-from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
-from contextvars import copy_context
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import anyio
 import anyio.lowlevel
-from msgspec import Struct
 from msgspec.structs import replace
 
 from harness_host._handlers import Credentials
@@ -23,49 +20,28 @@ from harness_host.turns._budget import Budget
 from harness_host.turns._changes import Changes
 from harness_host.turns._credentials import fetch_key
 from harness_host.turns._event_log import EventLog
+from harness_host.turns._link import Link
 from harness_host.turns._observer import Observer
 from harness_host.turns._prepare import Preparer
 from harness_host.turns._projection import Projection
 from harness_host.turns._transcript import Transcript
 from harness_host.turns._writer import TurnWriter
 from harness_protocol import (
-    Answers,
     Approval,
     Attempt,
     AttemptResult,
     AttemptSummary,
-    Binding,
-    Entry,
-    Question,
     Secrets,
-    ToolCall,
-    ToolResult,
-    Verdict,
     Waits,
     classify_outcome,
-    is_too_deep,
-    parse_answers,
 )
-from harness_protocol.deadlines import CALL_STOP_SECONDS
-from harness_protocol.errors import AbortedError, HostError, ProtocolError
-from harness_protocol.events import HarnessEvent
+from harness_protocol.errors import HostError, ProtocolError
 from harness_protocol.hooks import OutputEvent, PromptEvent, TurnContext
 
 if TYPE_CHECKING:
     from harness_host.telemetry._spans import TurnTrace
     from harness_host.tools.search._router import ToolRouter
     from harness_host.turns._resumption import Resumption
-
-A = TypeVar("A")
-R = TypeVar("R")
-
-_OVER = "the attempt has ended"
-_NO_RESULT = ToolResult(f"No result: {_OVER}.", is_error=True)
-_PARKED = ToolResult(
-    "No result yet: the turn was paused. What became of this call, or of each call that it made, "
-    "will follow.",
-    is_error=True,
-)
 
 
 class AttemptRunner:
@@ -128,7 +104,7 @@ class AttemptRunner:
         if resumption is not None:
             self._catch_up = partial(resumption.catch_up, self._pipeline, observer)
         self._router: ToolRouter | None = None
-        self._link: _Link | None = None
+        self._link: Link | None = None
         self._waits = Waits(events.warn)
         self._own_key: str | None = None
 
@@ -200,7 +176,7 @@ class AttemptRunner:
         if self._trace is not None:
             attempt = replace(attempt, traced=True)
             self._trace.begin_attempt(attempt, wants_json=self._settings.output is not None)
-        self._link = _Link(
+        self._link = Link(
             emit=self.projection.emit,
             thread=self.thread,
             approvals=self._approvals,
@@ -247,7 +223,6 @@ class AttemptRunner:
         """Cancel the tool calls, approvals and questions that the harness has open."""
         self._waits.is_stopping = True
         if self._link is not None:
-            self._link.no_result = _PARKED if self._approvals.stopper.is_parking else _NO_RESULT
             self._link.cancel()
 
     async def close(self) -> None:
@@ -272,7 +247,7 @@ class AttemptRunner:
             output = OutputEvent(self.context, seen.messages.answer_text, seen.usage)
             self._hook_queue.add("llm_output", output)
 
-    async def _call_harness(self, attempt: Attempt, link: "_Link") -> AttemptResult:
+    async def _call_harness(self, attempt: Attempt, link: Link) -> AttemptResult:
         self.began = True
         # Otherwise the harness has to make a thread first, and `bind` tells us when it has.
         if not self.thread.is_native or attempt.binding is not None:
@@ -284,122 +259,3 @@ class AttemptRunner:
         raise ProtocolError(
             f"runtime {self.harness.id} must return an AttemptResult, with any error in it"
         )
-
-
-class _Call(Struct):
-    """A call of a host tool, remembered so that a repeat of it gets the same result."""
-
-    call: ToolCall
-    result: ToolResult | None = None
-    done: anyio.Event | None = None  # Made only if a repeat of the call has to wait for it.
-
-
-class _Link:
-    """The `HostLink` of one attempt. No request made through it outlives the attempt.
-
-    After `cancel`, requests that are open and any new ones get a refusal.
-    """
-
-    def __init__(
-        self,
-        *,
-        emit: Callable[[HarnessEvent], None],
-        thread: ThreadBinding,
-        approvals: Approvals,
-        call_tool: Callable[[ToolCall], Awaitable[ToolResult]],
-        check_tool: Callable[[ToolCall], Awaitable[Verdict]],
-        approve: Callable[[Approval], Awaitable[bool]],
-        on_bound: Callable[[], None],
-    ) -> None:
-        self.emit = emit  # Every delta comes this way, so we spare it a method call.
-        self._thread, self._approvals, self._on_bound = thread, approvals, on_bound
-        self._call_tool, self._check_tool, self._approve = call_tool, check_tool, approve
-        self._calls: dict[str, _Call] = {}
-        self._open: set[anyio.CancelScope] = set()
-        self._unwound = anyio.Event()
-        self._cancelled = False
-        self.no_result = _NO_RESULT
-        self._variables = copy_context()
-
-    async def bind(self, binding: Binding, /) -> None:
-        await self._refuse_if_over()
-        await self._thread.bind(binding)
-        self._on_bound()
-
-    async def history(self) -> Sequence[Entry]:
-        await self._refuse_if_over()
-        return await self._thread.history()
-
-    async def call_tool(self, call: ToolCall, /) -> ToolResult:
-        if earlier := self._calls.get(call.id):
-            if not is_too_deep(call.arguments) and earlier.call == call:
-                # The harness sent the same call twice. It runs once.
-                while earlier.result is None:
-                    earlier.done = earlier.done or anyio.Event()
-                    await earlier.done.wait()
-                return earlier.result
-            call = replace(call, id=f"{call.id}-{len(self._calls)}")
-        running = self._calls[call.id] = _Call(call)
-        result = None
-        self._approvals.calls_began[call.id] = len(self._approvals.transcript.entries)
-        try:
-            result = await self._serve(self._call_tool, call, result)
-        finally:
-            self._approvals.calls_began.pop(call.id, None)
-            running.result = result or self.no_result
-            if running.done is not None:
-                running.done.set()
-        return running.result
-
-    async def check_tool(self, call: ToolCall, /) -> Verdict:
-        return await self._serve(self._check_tool, call, Verdict(False, _OVER))
-
-    async def approve(self, approval: Approval, /) -> bool:
-        return await self._serve(self._approve, approval, False)
-
-    async def ask(self, questions: Sequence[Question], /) -> Answers:
-        return await self._serve(self._approvals.ask, questions, parse_answers(questions, {}))
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        for scope in self._open:
-            scope.cancel()
-
-    async def aclose(self) -> None:
-        """Cancel open calls, and give them a moment to report that before the turn ends."""
-        self.cancel()
-        if self._open:
-            with anyio.move_on_after(CALL_STOP_SECONDS):
-                await self._unwound.wait()
-
-    async def _refuse_if_over(self) -> None:
-        if self._cancelled:
-            # A harness that was interrupted should get its cancellation, and not this error.
-            await anyio.lowlevel.checkpoint()
-            raise AbortedError(_OVER)
-
-    async def _serve(self, work: Callable[[A], Awaitable[R]], argument: A, refusal: R) -> R:
-        if self._cancelled:
-            return await _after_the_stop(refusal)
-        # The request arrives on a task of the child's connection. The user's tools and handlers
-        # expect the context variables of whoever started the turn.
-        for variable, value in self._variables.items():
-            variable.set(value)
-        self._open.add(scope := anyio.CancelScope())
-        try:
-            with scope:
-                return await work(argument)
-            return await _after_the_stop(refusal)
-        finally:
-            self._open.remove(scope)
-            if self._cancelled and not self._open:
-                self._unwound.set()
-
-
-async def _after_the_stop(refusal: R) -> R:
-    """Let a cancelled harness interrupt its program first, which a reply would send on its way.
-
-    Both tasks were woken together, and trio runs such tasks in any order.
-    """
-    await anyio.lowlevel.cancel_shielded_checkpoint()
-    return refusal

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from harness_protocol import Record, Secrets
+from harness_protocol import ErrorInfo, Record, Secrets, TurnResult
 
 R = TypeVar("R", bound=Record)
 
@@ -36,6 +36,16 @@ def masked(record: R, secrets: Secrets) -> R:
         if clean is not value:
             changes[name] = clean
     return replace(record, **changes) if changes else record
+
+
+def with_errors_masked(result: TurnResult, secrets: Secrets) -> TurnResult:
+    """The result with no secret in its errors, which may quote a key."""
+
+    def clean(error: ErrorInfo | None) -> ErrorInfo | None:
+        return error and replace(error, message=secrets.redact(error.message))
+
+    attempts = tuple(replace(attempt, error=clean(attempt.error)) for attempt in result.attempts)
+    return replace(result, error=clean(result.error), attempts=attempts)
 
 
 @cache

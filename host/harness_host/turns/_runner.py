@@ -4,6 +4,7 @@ import os
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
@@ -31,13 +32,14 @@ from harness_host.turns._event_log import EventLog
 from harness_host.turns._fallback import Fallback, as_failed
 from harness_host.turns._identity import identified, new_id, terms_of
 from harness_host.turns._life import NEXT_STATES, State
+from harness_host.turns._masking import with_errors_masked
 from harness_host.turns._prepare import Preparer
 from harness_host.turns._requests import Requests
 from harness_host.turns._stream import Stream
 from harness_host.turns._transcript import Transcript
 from harness_host.turns._usage import total_usage
 from harness_host.turns._writer import TurnWriter
-from harness_protocol import Entry, ErrorInfo, Secrets, Tasks, TokenUsage, TurnResult, events
+from harness_protocol import Entry, Secrets, Tasks, TokenUsage, TurnResult, events
 from harness_protocol.deadlines import STORE_LOCK_SECONDS
 from harness_protocol.errors import ConfigError, HostError, InputError, StorageError
 from harness_protocol.hooks import EndEvent, TurnContext
@@ -70,6 +72,7 @@ class Runner:
         secrets: Secrets,
         tasks: Tasks,
         background: Background,
+        state_dir: Path,
         turn: NewTurn | None = None,
     ) -> None:
         self.id = turn.id if turn else new_id()
@@ -101,7 +104,7 @@ class Runner:
         self._states = [State.NEW]
         self._state_changed = anyio.Event()
         self._fallback: Fallback | None = None
-        self._changes = Changes(preparer._harnesses._state_dir, self.events.warn)
+        self._changes = Changes(state_dir, self.events.warn)
         self._store_late: Callable[[], Awaitable[None]] | None = None
 
     @property
@@ -347,7 +350,7 @@ class Runner:
         self._begin_settling()
         if self.stopper.failure is not None:
             result = self._failed(result, self.stopper.failure)
-        result = _redacted(result, self._secrets)
+        result = with_errors_masked(result, self._secrets)
         try:
             if (diff := await self._diff()) is not None:
                 result = replace(result, diff=diff)
@@ -440,7 +443,7 @@ class Runner:
                 self._hook_queue.add("agent_end", EndEvent(context, entries, result, seconds))
 
     def _failed(self, result: TurnResult, error: HostError) -> TurnResult:
-        return _redacted(as_failed(result, error.info), self._secrets)
+        return with_errors_masked(as_failed(result, error.info), self._secrets)
 
     def _announce(self, model: str | None, runtime: str | None) -> None:
         self.events.start(events.TurnStarted(self.id, self.spec.session, model, runtime))
@@ -462,13 +465,3 @@ def _agent_id(config: Config, spec: TurnSpec) -> str | None:
         with suppress(ConfigError):
             return config.agent(spec.agent).id
     return None
-
-
-def _redacted(result: TurnResult, secrets: Secrets) -> TurnResult:
-    """The result with no secret in its errors, which may quote a key."""
-
-    def clean(error: ErrorInfo | None) -> ErrorInfo | None:
-        return error and replace(error, message=secrets.redact(error.message))
-
-    attempts = tuple(replace(attempt, error=clean(attempt.error)) for attempt in result.attempts)
-    return replace(result, error=clean(result.error), attempts=attempts)
