@@ -8,6 +8,13 @@ from harness_protocol._data.result import ErrorInfo
 from harness_protocol.errors import HostError
 
 
+class ChildStarted(Record, frozen=True, tag="child_started"):
+    """A child was started. `name` is what messages call it, and is used for nothing else."""
+
+    child: int
+    name: str
+
+
 class ChildFailed(Record, frozen=True, tag="child_failed"):
     """A child exited, or was given up as stalled. Its wire does not show either."""
 
@@ -30,7 +37,7 @@ class SideAnswer(Record, frozen=True, tag="side_answer"):
     id: int
 
 
-ChildNote = ChildFailed | SideRequest | SideAnswer
+ChildNote = ChildStarted | ChildFailed | SideRequest | SideAnswer
 
 
 class Listener(Protocol):

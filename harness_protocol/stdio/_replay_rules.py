@@ -9,7 +9,7 @@ class StdioRules(ReplayRules):
     prompts = ("turn/run", "session/compact")
     interrupts = ("turn/interrupt",)
     cues = ("turn/steer",)
-    own_ids = ("id",)
+    own_ids = ("attemptId",)
     sandboxes_itself = True
 
     def is_greeting(self, head: Head) -> bool:

@@ -103,6 +103,7 @@ class Connection(Peer):
             self.pipe = cast(LinePipe, PlaybackPipe(playback(self.harness, self)))
             return
         self._child = child = Child(self.command, env=self._env, cwd=self._cwd, piped=self._piped)
+        self.wiretap.started(self.name)
         self.attach(child.stdout, child.stdin)
         self.tasks.spawn(self._run, child)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 from harness_protocol._contract.context import HarnessContext
-from harness_protocol._contract.playback import ChildFailed, SideAnswer, SideRequest
+from harness_protocol._contract.playback import ChildFailed, ChildStarted, SideAnswer, SideRequest
 from harness_protocol.errors import HostError
 from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, Dialect, Fault, RequestId
 
@@ -26,6 +26,9 @@ class Wiretap:
     def line(self, sent: bool, line: bytes) -> None:
         if self._tap:
             self._tap(self._harness, self._child, "host" if sent else "harness", line)
+
+    def started(self, name: str) -> None:
+        self._note(ChildStarted(self._child, name))
 
     def failed(self, failure: HostError) -> None:
         self._note(ChildFailed(self._child, failure.info))

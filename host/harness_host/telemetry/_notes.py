@@ -1,9 +1,13 @@
 """What a recording holds besides the wire: the host's own part in each attempt."""
 
+from contextvars import ContextVar
 from typing import Literal
 
 from harness_protocol import Access, Answers, ErrorInfo, Record, Thinking, ToolResult, Verdict
 from harness_protocol._contract.playback import ChildNote
+
+current_attempt: ContextVar[str | None] = ContextVar("recorded attempt", default=None)
+"""The id, in the recording, of the attempt for which this task works."""
 
 
 class OfferedTool(Record, frozen=True):

@@ -13,6 +13,7 @@ from harness_host.telemetry._notes import (
     OfferedTool,
     Steered,
     Stopped,
+    current_attempt,
 )
 from harness_host.telemetry._recorder import Recorder
 from harness_protocol import (
@@ -92,6 +93,7 @@ class RecordedHarness(HarnessWrapper):
 
         recorder.note(self._describe(attempt, runner))
         recorder.watchers.append(note_stop)
+        current_attempt.set(attempt.id)
         try:
             return await work(attempt, _RecordedLink(host, attempt.id, recorder))
         finally:

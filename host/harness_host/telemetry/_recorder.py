@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from harness_host._files import open_private
-from harness_host.telemetry._notes import AttemptBegan, Note
+from harness_host.telemetry._notes import AttemptBegan, Note, current_attempt
 from harness_protocol import Secrets, keep_from_forks, plain_json
 from harness_protocol.errors import ConfigError
 
@@ -23,7 +23,8 @@ class Recorder:
     `text` takes the place of `message`. Notes get no rows of their own, so that every row is a line
     of a wire. They go into the next row's `before`, and the last ones into the last row's `after`.
 
-    `rows` counts each harness's rows. Each of the `watchers` is called before anything is added.
+    `rows` counts each harness's rows. Each running attempt has one of the `watchers`, which are
+    called before anything is added. While there are several, the host's rows name their `attempt`.
     """
 
     def __init__(self, path: str | os.PathLike[str], secrets: Secrets) -> None:
@@ -46,6 +47,8 @@ class Recorder:
         except (ValueError, RecursionError):
             content = {"text": self._secrets.redact(line.decode(errors="replace"))}
         row = {"harness": harness, "child": child, "from": sender, **content}
+        if sender == "host" and len(self.watchers) > 1 and (attempt := current_attempt.get()):
+            row["attempt"] = attempt
         if self._notes:
             row["before"], self._notes = self._notes, []
         self.rows[harness] += 1

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from harness_host.telemetry._notes import current_attempt
 from harness_host.testing._replay._file import Row
 from harness_host.testing._replay._names import Names
 from harness_protocol._contract.playback import Listener
@@ -43,7 +44,8 @@ class RecordedChild:
         """Match a cue, an interrupt or a reply. False if the recording has no more of it."""
         if not (due := self._due[_key(live)]):
             return False
-        self._take(row := due.popleft(), live)
+        due.remove(row := _first(filter(is_ours, due)) or due[0])
+        self._take(row, live)
         self.is_cued |= live.method is not None
         self.is_interrupted |= live.method in self.rules.interrupts
         if isinstance(row.head.params, dict) and isinstance(live.params, dict):
@@ -60,7 +62,7 @@ class RecordedChild:
         The best row is one that is about to be played, and the next best one that was passed over.
         While no turn is under way, any row will do, and is answered out of its order.
         """
-        alike = [row for row in self._requests if self._stands_for(live, row)]
+        alike = [row for row in self._requests if self._stands_for(live, row) and is_ours(row)]
         free = [row for row in alike if row.live is None]
         waited_for = (due[0].index for due in self._due.values() if due)
         horizon = min((index for index in waited_for if index >= position), default=None)
@@ -110,6 +112,11 @@ class RecordedChild:
     def _feed(self, line: bytes) -> None:
         if self.listener is not None:
             self.listener.feed(self._names.live(line))
+
+
+def is_ours(row: Row) -> bool:
+    """Whether the attempt that is sending a message may have sent this row."""
+    return None in (row.attempt, ours := current_attempt.get()) or row.attempt == ours
 
 
 def _key(head: Head) -> object:

@@ -27,6 +27,7 @@ class Row(Struct, kw_only=True, eq=False):
     sender: Literal["host", "harness"]
     message: Any
     text: str | None
+    attempt: str | None
     line: int
     head: Head = Head()
     index: int = 0
@@ -51,6 +52,7 @@ class _Stored(Struct, kw_only=True):
     sender: Literal["host", "harness"] = field(name="from")
     message: Any = UNSET
     text: str | None = None
+    attempt: str | None = None
     before: tuple[Note, ...] = ()
     after: tuple[Note, ...] = ()
 
@@ -90,6 +92,7 @@ def _steps_in(line: bytes, number: int) -> list[Step]:
         sender=stored.sender,
         message=None if stored.message is UNSET else stored.message,
         text=stored.text,
+        attempt=stored.attempt,
         line=number,
     )
     return [

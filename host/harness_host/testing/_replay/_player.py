@@ -10,7 +10,7 @@ import anyio.lowlevel
 import msgspec
 
 from harness_host.telemetry._notes import AttemptBegan, Steered, Stopped
-from harness_host.testing._replay._child import RecordedChild
+from harness_host.testing._replay._child import RecordedChild, is_ours
 from harness_host.testing._replay._file import Noted, Row, Step
 from harness_host.testing._replay._names import Names
 from harness_host.testing._replay._script import Rules, read_head
@@ -18,6 +18,7 @@ from harness_host.testing._replay._turns import Turns
 from harness_protocol import Tasks
 from harness_protocol._contract.playback import (
     ChildFailed,
+    ChildStarted,
     Listener,
     SideAnswer,
     SideRequest,
@@ -72,12 +73,15 @@ class Player:
                 raise CrashedError(f"{self._place}: {problem}")
         except HostError as error:
             self.fail(error)
+        except Exception as error:  # The task would end in silence, and leave the turns waiting.
+            self.fail(CrashedError(f"{self._place}: playing this line raised {error!r}"))
 
     def connect(self, harness: str, listener: Listener) -> Callable[[bytes], None]:
         """The `Playback` of every harness."""
         limit = self._find(self._turns.is_new_turn)
         own = [child for child in self._children.values() if child.harness == harness]
         unused = (c for c in own if c.listener is None and c.rows[0].index < limit)
+        unused = (child for child in unused if is_ours(child.rows[0]))
         # The adapter may have started the last one only to greet it.
         greeted = (c for c in reversed(own) if c.listener is not None and not c.is_cued)
         child = next(unused, None) or next(greeted, None)
@@ -110,7 +114,7 @@ class Player:
                 self._tasks.spawn(_answer, child, row, live)
         elif not child.take_due(live) and live.method is not None:
             is_repeat = child.is_interrupted and live.method in child.rules.interrupts
-            if is_repeat or self._turns.was_stopped or self._stop_is_coming():
+            if is_repeat or self._is_stopping():
                 return
             error = self._departure(f"it sent {child.harness} one {live.method} too many")
             if self._position >= len(self._steps) - 1:
@@ -120,9 +124,10 @@ class Player:
             self.fail(error)
             listener.fail(error)
 
-    def _stop_is_coming(self) -> bool:
+    def _is_stopping(self) -> bool:
+        """Whether the recording stops this turn. The host may get a little further before that."""
         stop = self._find(lambda note: isinstance(note, Stopped))
-        return stop < self._find(self._turns.is_new_turn)
+        return self._turns.was_stopped or stop < self._find(self._turns.is_new_turn)
 
     def _find(self, is_wanted: Callable[[object], bool]) -> int:
         """The index of the next such note, or else one past the last step."""
@@ -147,6 +152,8 @@ class Player:
         elif row.head.id is not None:
             what = f"answer the request {row.head.id!r:.100}"
             await self._require(lambda: bool(row.live) or child.is_gone, what, outlasts_turn=True)
+            if row.live and row.live.is_error and not (row.head.is_error or self._is_stopping()):
+                raise self._departure(f"it refused the request {row.head.id!r:.100}")
 
     async def _wait_for_optional(self, child: RecordedChild, row: Row) -> None:
         """Before a prompt, one request leads to the next. Later ones depend on timing."""
@@ -172,6 +179,8 @@ class Player:
                 await anyio.sleep(_SETTLE_SECONDS)  # The adapter first takes in what came before.
                 self._turns.act(note)
                 await anyio.sleep(_POLL_SECONDS)
+            case ChildStarted() if child := self._children.get(note.child):
+                self._names.show_as(f"{child.harness} (replay)", note.name)
             case ChildFailed() | SideRequest() | SideAnswer() if note.child in self._children:
                 await self._play_childs_note(self._children[note.child], note)
 
@@ -194,8 +203,8 @@ class Player:
         request = msgspec.json.decode(self._names.live(msgspec.json.encode(note.request)))
         try:
             await listener.serve_side(request)
-        except (HostError, msgspec.ValidationError) as error:
-            self.fail(ProtocolError(f"{place}: the request cannot be served: {error}"))
+        except Exception as error:
+            self.fail(ProtocolError(f"{place}: the request cannot be served: {error!r}"))
         self._served.add((note.child, note.id))
 
     async def _require(

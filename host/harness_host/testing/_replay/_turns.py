@@ -11,7 +11,14 @@ from msgspec.structs import replace
 from harness_host._api.host import Host
 from harness_host._api.turn import OwnTurn, Turn
 from harness_host._spec import make_spec, narrow
-from harness_host.telemetry._notes import Answered, AttemptBegan, Steered, Stopped, turn_of
+from harness_host.telemetry._notes import (
+    Answered,
+    AttemptBegan,
+    Steered,
+    Stopped,
+    current_attempt,
+    turn_of,
+)
 from harness_host.telemetry._recorded import HarnessWrapper, Work
 from harness_host.testing._replay._answers import RecordedAnswers, UserCode
 from harness_host.testing._replay._config import SERVER, agent_of
@@ -110,6 +117,7 @@ class Turns:
             self.fail(error := ProtocolError(f"{self._path}:{line}: {problem}"))
             raise error
         recorded = untried.popleft()
+        current_attempt.set(recorded.id)
         self._names.show_as(SERVER, recorded.server or SERVER)
         attempt = replace(
             attempt,
