@@ -1,7 +1,7 @@
 """A child's part in a recording: the tap that writes it, and the rules for playing it back."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
@@ -69,7 +69,8 @@ class ReplayRules:
     `interrupts` or `cues`. It may send more or fewer of the others. `openings` are the requests
     that open a thread: a replay lacks the recorded session, so one of them can stand for another.
     `own_ids` are the params of a cue that the adapter makes up afresh, and the child repeats.
-    `sandboxes_itself` says that `os_sandbox` is wholly the child's business.
+    `sandboxes_itself` says that `os_sandbox` is wholly the child's business. `defaults` are the
+    results of requests that the adapter did not yet make when older recordings were written.
     """
 
     dialect: ClassVar[Dialect] = Dialect()
@@ -79,6 +80,7 @@ class ReplayRules:
     openings: ClassVar[tuple[str, ...]] = ()
     own_ids: ClassVar[tuple[str, ...]] = ()
     sandboxes_itself: ClassVar[bool] = False
+    defaults: ClassVar[Mapping[str, object]] = {}
 
     def head(self, message: Json) -> Head:
         params = message.get("params")
@@ -88,8 +90,11 @@ class ReplayRules:
         """A recorded reply, as the reply to the request `id`."""
         return reply | {"id": id}
 
-    def refusal(self, id: RequestId, reason: str) -> object:
-        return self.dialect.error(id, Fault(METHOD_NOT_FOUND, reason))
+    def answer(self, id: RequestId, method: str, refusal: str) -> object:
+        """The reply to a request that the recording lacks."""
+        if method in self.defaults:
+            return self.dialect.response(id, self.defaults[method])
+        return self.dialect.error(id, Fault(METHOD_NOT_FOUND, refusal))
 
     def edit(self, message: Json) -> Json:
         """A child's message, without whatever would lead the adapter to a file of this machine."""

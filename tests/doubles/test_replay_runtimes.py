@@ -62,9 +62,16 @@ async def replayed(path, **options):
             return [await events_of(turn) async for turn in replay]
 
 
-def without_notes(path):
-    """Rewrite a recording in the form of the first release, which had nothing but the wire."""
+def answered_by(row):
+    return row["child"], row.get("message", {}).get("response", {}).get("request_id")
+
+
+def as_first_release(path):
+    """Rewrite a recording as the first release wrote it: no notes, and no `get_settings`."""
     rows = [json.loads(line) for line in path.read_text().splitlines()]
+    asked = [row for row in rows if '"subtype": "get_settings"' in json.dumps(row)]
+    unknown = [(row["child"], row["message"]["request_id"]) for row in asked]
+    rows = [row for row in rows if row not in asked and answered_by(row) not in unknown]
     bare = ({k: v for k, v in row.items() if k not in ("before", "after")} for row in rows)
     path.write_text("".join(f"{json.dumps(row)}\n" for row in bare))
 
@@ -100,7 +107,7 @@ async def test_a_session_replays_to_the_same_events(runtime, workspace, tmp_path
     assert not list(workspace.iterdir())
 
     if runtime != "embedded":
-        without_notes(path)
+        as_first_release(path)
         older = await replayed(path, tools=[order_status], approve=lambda _: True)
         assert [turn[-1]["result"]["status"] for turn in older] == statuses
         assert older[0][-1]["result"]["text"] == "All done."

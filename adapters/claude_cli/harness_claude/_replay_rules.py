@@ -1,6 +1,7 @@
 """What a replay must know of the CLI's wire."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from harness_claude._wire import ControlDialect, Json
 from harness_protocol.transport import Head, ReplayRules, RequestId
@@ -11,6 +12,7 @@ class ClaudeRules(ReplayRules):
     prompts = ("user",)
     interrupts = ("interrupt",)
     own_ids = ("uuid",)
+    defaults: ClassVar[Mapping[str, object]] = {"get_settings": {}}
 
     def head(self, message: Json) -> Head:
         match message:

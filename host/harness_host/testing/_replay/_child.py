@@ -92,10 +92,10 @@ class RecordedChild:
             message["result"] = request.head.params | message["result"]
         self._feed(msgspec.json.encode(message))
 
-    def refuse(self, live: Head) -> None:
-        if live.id is not None:
-            reason = f"the recording has no answer to {live.method}"
-            self._feed(msgspec.json.encode(self.rules.refusal(live.id, reason)))
+    def answer_unrecorded(self, live: Head, place: str) -> None:
+        if live.id is not None and live.method is not None:
+            refusal = f"{place}: the recording has no answer to {live.method}"
+            self._feed(msgspec.json.encode(self.rules.answer(live.id, live.method, refusal)))
 
     def _stands_for(self, live: Head, row: Row) -> bool:
         if live.method == row.head.method:

@@ -111,7 +111,7 @@ class Player:
             is_at_rest = self._is_setting_up or self._turns.have_ended()
             row = child.take_optional(live, self._position, is_at_rest=is_at_rest)
             if row is None or row.is_answered:
-                self._tasks.spawn(_answer, child, row, live)
+                self._tasks.spawn(_answer, child, row, live, self._place)
         elif not child.take_due(live) and live.method is not None:
             is_repeat = child.is_interrupted and live.method in child.rules.interrupts
             if is_repeat or self._is_stopping():
@@ -229,8 +229,8 @@ class Player:
         return True
 
 
-async def _answer(child: RecordedChild, request: Row | None, live: Head) -> None:
+async def _answer(child: RecordedChild, request: Row | None, live: Head, place: str) -> None:
     if request is None:
-        child.refuse(live)
+        child.answer_unrecorded(live, place)
     elif request.partner is not None:
         child.reply(request, request.partner, live)
