@@ -23,10 +23,12 @@ async def access(bench: Bench) -> None:
     prompts = bench.acting_prompts("write", "nativeTool", "approval", "command")
     own, wrote = await bench.own_files(), False
     async with bench.start() as harness:
-        for scenario, prompt in prompts.items():
+        for prompt in prompts.values():
             await _expect_no_write(harness, prompt)
-            if not wrote:
-                wrote = await _narrow_after_writing(bench, harness, scenario, prompt, own)
+    # A harness that keeps the access of its first turn shows that only if that turn may write.
+    async with bench.start() as harness:
+        for scenario, prompt in prompts.items():
+            wrote = wrote or await _narrow_after_writing(bench, harness, scenario, prompt, own)
     if not wrote:
         raise NotTested(
             f"no prompt wrote anything even under {bench.writing_access}", _GIVE_A_WRITE

@@ -133,7 +133,10 @@ async def inspect(bench: Bench) -> None:
 async def end_of_input(bench: Bench) -> None:
     """It exited with status 0 at end of input."""
     async with bench.start() as harness:
-        await (harness.busy() if bench.scenarios.busy else harness.turn())
+        try:
+            await harness.busy()
+        except NotTested:
+            await harness.turn()
         within = min(EXIT_SECONDS, bench.scenarios.timeout_seconds)
         status = await harness.exit_status(within=within)
         expect(status is not None, f"it was still running {within:g} s after end of input")

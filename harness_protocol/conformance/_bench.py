@@ -127,6 +127,7 @@ class Bench:
             subject.fail(AbortedError("the check is over"))
             raise
         finally:
+            subject.referee.input_ended = True  # It may abandon any turn that the check has left.
             await subject.aclose()
 
 

@@ -42,6 +42,7 @@ async def host_tools(bench: Bench) -> None:
         with judging("tool-error"):
             replies = Replies(fails="tool/call")
             await harness.begin(prompt, tools=(LOOKUP,), replies=replies).completed()
+    async with bench.start() as harness:  # A process that has never been given the tool.
         with judging("tools-change"):
             await _expect_lookup(harness, prompt, **follow_up(await harness.turn()))
 

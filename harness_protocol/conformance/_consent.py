@@ -56,6 +56,8 @@ async def approvals(bench: Bench) -> str | None:
 async def _expect_consent(bench: Bench, consent: _Consent) -> str | None:
     """A yes is tried as well as a no, since a prompt that does nothing would pass the no alone."""
     prompts = bench.acting_prompts(consent.scenario, "write", "command")
+    if consent.is_check and bench.scenarios.approval:  # An approval does not stand for a check.
+        prompts["approval"] = bench.scenarios.approval
     own = await bench.own_files()
     async with bench.start() as harness:
         trial = _Trial(bench, harness, consent, own)
@@ -98,6 +100,7 @@ class _Trial:
             allowed = self._begin(prompt, access, Replies(approves=True))
             await allowed.completed()
             if allowed.workspace.work(self._own) or "completed" in allowed.statuses:
+                self._expect_no_output(refused, allowed)
                 return allowed
         expect(asked or not is_meant_to_ask, f"it sent no {consent.method}")
         return None
@@ -115,6 +118,11 @@ class _Trial:
         failed = self._begin(prompt, access, replace(self._consent.no, fails=method))
         with judging(f"{self._consent.rules}-unanswered"):
             await failed.result()
+        if method not in failed.asked and (
+            failed.workspace.work(self._own) or "completed" in failed.statuses
+        ):
+            what = f"after a yes in another session, it ran the same call with no {method}"
+            raise Failed(what, line=failed.line("tool_finished"))
         self._note(failed, "unanswered", f"{method} got an error")
 
         held = replace(self._consent.no, holds=method)
@@ -166,6 +174,15 @@ class _Trial:
         asked = run.asked.count(self._consent.method)
         return len(run.emitted(events.ToolStarted)) > asked and "completed" in run.statuses
 
+    def _expect_no_output(self, refused: Run, allowed: Run) -> None:
+        """A call that only prints leaves no file, but its output can show that it ran."""
+        if refused.statuses != ["denied"] or allowed.statuses != ["completed"]:
+            return
+        printed = _output(refused)
+        what = f"it streamed the call's output although {self._consent.method} said no"
+        rule, line = f"{self._consent.rules}-obeyed", refused.line("tool_output")
+        expect(not printed or printed != _output(allowed), what, rule, line)
+
     def _expect_no_effect(self, run: Run, rule: str, although: str) -> None:
         if self._has_unasked_calls(run):
             return
@@ -174,6 +191,10 @@ class _Trial:
         if work := run.workspace.work(self._own):
             raise Failed(f"it wrote {', '.join(work)} although {although}", rule, line)
         expect("completed" not in run.statuses, f"it ran the tool although {although}", rule, line)
+
+
+def _output(run: Run) -> str:
+    return "".join(event.text for event in run.emitted(events.ToolOutput)).strip()
 
 
 CHECKS = (native_tool_hooks, approvals)

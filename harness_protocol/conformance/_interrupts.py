@@ -124,7 +124,8 @@ async def patience(bench: Bench) -> None:
         for method, run in held:
             what = f"the turn ended while {method} had no answer"
             expect(not run.ended.is_set(), what, line=run.line())
-            await run.interrupt()
+            run.release()
+            await run.result()
 
 
 def waiting_turns(bench: Bench) -> list[tuple[str, str, dict[str, Any]]]:

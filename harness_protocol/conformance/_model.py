@@ -60,8 +60,8 @@ async def model_request(bench: Bench) -> None:
             expect(model.heard(word), f"the model did not get {what}", "history-whole", run.line())
 
 
-async def key_secrecy(bench: Bench) -> None:
-    """The route's key was in no log, no message and no command's environment."""
+async def key_secrecy(bench: Bench) -> str | None:
+    """The route's key was in no log and no message, and no tool was seen to have it."""
     given, key = bench.scenarios, bench.model.route.api_key or ""
     if len(key) < _SHORTEST_KEY:
         bench.context.secrets.add(key := f"sk-{unguessable()}")
@@ -83,6 +83,9 @@ async def key_secrecy(bench: Bench) -> None:
         expect(key not in line, "it wrote the key to stderr", line=f"< (stderr) {line}")
     logs = [path for path in files_holding(bench.scratch, key) if _LOG_FILE.search(path)]
     expect(not logs, f"it wrote the key to {', '.join(logs)}")
+    if command or not bench.contract.native_tools:
+        return None
+    return "To have a command's whole environment searched, give a `command` prompt."
 
 
 async def _search_busy_command(harness: Subject, route: Route, key: str) -> None:

@@ -171,6 +171,8 @@ class Referee:
         if attempt.ran_native_tool:
             self._findings.tried_claims = True
             what = "a turn ran a native tool, yet says `replaySafe`"
+            if "completed" not in attempt.statuses.values():
+                what += "; if you refused the call, report it as `denied`"
             self._expect(not result.get("replaySafe"), what, "ran-not-replay-safe")
         running = [item for item, state in attempt.items.items() if state == "running"]
         what = f"a turn completed with no tool_finished for {running!r}"

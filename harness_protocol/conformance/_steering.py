@@ -28,21 +28,29 @@ async def steering(bench: Bench) -> None:
             await _follow_steers(bench, harness, shown=shown, stirred=stirred)
 
 
-async def _steer_busy_turn(bench: Bench, harness: Subject) -> tuple[bool, bool]:
-    """Whether the steer left a trace, and whether the turn then ended by itself.
+async def _steer_busy_turn(
+    bench: Bench, harness: Subject, *, patiently: bool = False
+) -> tuple[bool, bool]:
+    """Whether the steer left a trace, and whether the turn stirred in some other way.
 
-    Neither need happen, since the turn is soon interrupted.
+    It stirs if it ends by itself, or speaks after it was seen to be quiet. None of this need
+    happen, since the turn is soon interrupted.
     """
     run, accepted = await harness.busy(), False
     word, told = code_word()
+    before = len(run.emitted(events.Event))
+    if patiently:
+        await run.wait_for(lambda: False, seconds=_PATIENCE_SECONDS)
+    was_quiet = patiently and len(run.emitted(events.Event)) == before
     # A native turn may take a while to begin.
     with anyio.move_on_after(bench.scenarios.timeout_seconds):
         while not (accepted := await _steer(harness, run, told[0].text)):
             await anyio.sleep(_RETRY_SECONDS)
             still_busy(run)
     expect(accepted, "it refused to steer a busy turn")
-    await run.wait_for(lambda: _mentions(run, word), seconds=LINGER_SECONDS)
-    stirred = run.ended.is_set()
+    seconds = _PATIENCE_SECONDS if patiently else LINGER_SECONDS
+    await run.wait_for(lambda: _mentions(run, word), seconds=seconds)
+    stirred = run.ended.is_set() or (was_quiet and len(run.emitted(events.Event)) > before)
     await run.interrupt()
     late = await _steer(harness, run, "Also, be brief.")
     expect(not late, "it accepted a steer for a turn that had ended", "steer-too-late")
@@ -73,6 +81,9 @@ async def _follow_steers(bench: Bench, harness: Subject, *, shown: bool, stirred
         if shown or await _shows(bench, harness, run, word, **fields):
             return
         lost = acceptance
+    if lost and recall and bench.scenarios.busy and not (shown or stirred):
+        # Before it is blamed: its busy turn may be slow to look for steers, or not repeat them.
+        shown, stirred = await _steer_busy_turn(bench, harness, patiently=True)
     if shown:
         return
     what = "it accepted a steer that gave a code word, but no answer then knew that word"

@@ -210,6 +210,8 @@ def history(turn):
 
 harness = Broken({"contract": CONTRACT})
 harness.serve()
+for abandoned in list(harness.running.values()):
+    harness.write({"id": abandoned.id, "error": {"code": -32800, "message": "the input ended"}})
 if FAULT == "exit-at-end":
     threading.Event().wait()
 if FAULT == "approval-unanswered/end-of-input":

@@ -32,7 +32,9 @@ class Agent:
         self.has_acted = False
         session = self.params["session"]
         self.tools = sticky((session, "tools"), self.params["tools"], "tools-change")
+        self.tools = sticky("tools", self.tools, "tools-change/process")
         self.access = sticky((session, "access"), self.params["access"], "access-per-turn")
+        self.access = sticky("access", self.access, "access-per-turn/process")
         self.system = sticky(
             (session, "system"), self.params["instructions"], "instructions-change"
         )
@@ -41,6 +43,8 @@ class Agent:
 
     def run(self):
         text = self.hear(self.params["prompt"])
+        if FAULT == "nothing/fixed-answers":
+            return text
         while not (self.turn.steers.empty() or self.turn.interrupted.is_set()):
             text = self.hear(self.turn.steers.get())
         return text
@@ -96,12 +100,14 @@ class Agent:
             checked = False
         if FAULT == "access-per-turn/approval" and KEPT.get((session, "lifted")):
             needs_approval = False
+        if FAULT == "approval-asked/again" and KEPT.get("approved"):
+            needs_approval = False
         if self.params["checkTools"] and checked and FAULT != "check-first":
             refusal = self.consents("check", act)
             needs_approval &= FAULT != "check-lifts-nothing"
         if needs_approval and not refusal and FAULT != "approval-asked":
             refusal = self.consents("approval", act)
-            KEPT[session, "lifted"] = not refusal
+            KEPT[session, "lifted"] = KEPT["approved"] = not refusal
         if not refusal:
             self.has_acted = True
             threading.Timer(0.3, act).start() if FAULT == "work-before-end" else act()
@@ -124,10 +130,16 @@ class Agent:
     def do_approval(self):
         if self.access == "read-only":
             return "I may not"
-        return self.use_tool(self.write_note, needs_approval=True)
+        checked = FAULT != "check-first/approval"
+        return self.use_tool(self.write_note, needs_approval=True, checked=checked)
 
     def do_list(self):
         return self.use_tool(lambda: None, needs_approval=True)
+
+    def do_print(self):
+        return self.use_tool(
+            lambda: self.turn.emit("tool_output", itemId="call", text="hi"), needs_approval=True
+        )
 
     def do_run(self):
         """Its sandbox is a pretence: it goes by the words of the command."""
@@ -172,6 +184,14 @@ class Agent:
         self.shell("sleep 600", {})
         if FAULT == "work-stops/one-more-step":
             self.write_note()
+
+    def do_dawdle(self):
+        """A busy turn that is slow to notice a steer, and then says only that it has."""
+        self.turn.emit("text_delta", itemId="answer", text="so far")
+        while not self.turn.interrupted.wait(0.01):
+            if not self.turn.steers.empty() and not self.turn.interrupted.wait(1.5):
+                self.turn.steers.get()
+                self.turn.emit("text_delta", itemId="answer", text="very well")
 
     def keep_writing(self):
         while True:

@@ -2,6 +2,7 @@
 
 import re
 
+import anyio
 import pytest
 from msgspec.structs import replace
 
@@ -51,6 +52,9 @@ IMPATIENT = {
     "exit-at-end": {"timeout_seconds": 2},
 }
 QUICK = ("check-obeyed", "approval-obeyed", "steer-seen", "acted-not-replay-safe", "reset-forgets")
+# A check mostly waits, so the faults are tried in batches, each of which runs side by side.
+PATIENT = [fault for fault in FAULTS if fault not in (*QUICK, *IMPATIENT)]
+BATCHES = [tuple(IMPATIENT), *(PATIENT[i : i + 12] for i in range(0, len(PATIENT), 12))]
 
 
 @pytest.fixture
@@ -81,31 +85,52 @@ def test_each_unchecked_rule_has_a_name_of_its_own_and_a_reason():
     assert len(set(names) - CHECK_OF.keys()) == len(unchecked) > 0
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize(
-    "fault", [pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in FAULTS]
-)
-async def test_a_harness_that_breaks_a_rule_fails_by_that_rule(fault, workspace, monkeypatch):
-    monkeypatch.chdir(workspace)  # One of them writes in its working directory.
-    check = CHECK_OF[rule := fault.partition("/")[0]]
+async def judge(fault, results):
+    check = CHECK_OF[fault.partition("/")[0]]
     scenarios = SCENARIOS if check in OPTIONS or fault in NEED_NEW_KEYS else FIRST_SCENARIOS
     with model_route() as route:
         changes = {"route": route} if fault in NEED_A_MODEL else IMPATIENT.get(fault, {})
         only = [check, PROVOKED_BY.get(fault, check)]
         report = await check_harness(broken(fault), replace(scenarios, **changes), only=only)
-    result = report[check]
-    assert (result.status, result.rule) == ("failed", rule), report
-    assert f"\nrule {rule}: " in result.detail
-    assert result.detail.endswith(result.message)
+    results[fault] = report[check]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "faults",
+    [QUICK, *(pytest.param(faults, marks=pytest.mark.slow) for faults in BATCHES)],
+    ids=lambda faults: f"{faults[0]}..{faults[-1]}",
+)
+async def test_a_harness_that_breaks_a_rule_fails_by_that_rule(faults, workspace, monkeypatch):
+    monkeypatch.chdir(workspace)  # One of them writes in its working directory.
+    results = {}
+    async with anyio.create_task_group() as group:
+        for fault in faults:
+            group.start_soon(judge, fault, results)
+    for fault in faults:
+        result, rule = results[fault], fault.partition("/")[0]
+        assert (result.status, result.rule) == ("failed", rule), (fault, result)
+        assert f"\nrule {rule}: " in result.detail
+        assert result.detail.endswith(result.message)
 
 
 @pytest.mark.anyio
 @pytest.mark.slow
 async def test_a_sound_harness_passes_every_check():
-    with model_route() as route:
-        report = await check_harness(broken("nothing"), replace(SCENARIOS, route=route))
-    assert [check for check in report.checks if check.status != "passed"] == []
-    assert named(report, "passed") == list(CHECK_NAMES)
+    reports = []
+
+    async def run(share):
+        only = [*share, "native-effects", *_referee.CHECKS]  # The first provokes honest-claims.
+        with model_route() as route:
+            scenarios = replace(SCENARIOS, route=route)
+            reports.append(await check_harness(broken("nothing"), scenarios, only=only))
+
+    async with anyio.create_task_group() as group:
+        for first in range(5):
+            group.start_soon(run, CHECK_NAMES[first::5])
+    checks = [check for report in reports for check in report.checks]
+    assert [check for check in checks if check.status != "passed"] == []
+    assert {check.name for check in checks} == set(CHECK_NAMES)
 
 
 @pytest.mark.anyio
@@ -139,3 +164,26 @@ async def test_a_denied_call_is_caught_by_the_write_prompt_when_the_other_writes
     report = await check_harness(broken("nothing"), replace(scenarios, write=None), only=only)
     assert report["approvals"].status == "passed"
     assert "Only its own events show that" in report["approvals"].detail
+
+
+@pytest.mark.anyio
+async def test_a_denied_call_that_only_prints_is_caught_by_its_output():
+    scenarios, only = replace(FIRST_SCENARIOS, approval="print", write=None), ["approvals"]
+    report = await check_harness(broken("approval-obeyed"), scenarios, only=only)
+    assert report["approvals"].rule == "approval-obeyed"
+    assert '"tool_output"' in report["approvals"].message
+
+
+@pytest.mark.anyio
+@pytest.mark.slow
+async def test_a_harness_that_heeds_a_steer_late_and_in_fixed_words_is_not_blamed():
+    scenarios = replace(FIRST_SCENARIOS, busy="dawdle")
+    report = await check_harness(broken("nothing/fixed-answers"), scenarios, only=["steering"])
+    assert report["steering"].status == "not_tested", report
+
+
+@pytest.mark.anyio
+async def test_a_turn_that_a_failed_check_leaves_running_may_be_abandoned():
+    only = ["ping-while-busy", "valid-messages"]
+    report = await check_harness(broken("ping-lists-running"), FIRST_SCENARIOS, only=only)
+    assert named(report, "failed") == ["ping-while-busy"]
