@@ -10,7 +10,14 @@ from runtimes.parking import PROMPT, wait_requests
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 
-@pytest.mark.parametrize(("name", "thread"), [("scripted", "rebuilt"), ("OpenCode", "resumed")])
+@pytest.mark.parametrize(
+    ("name", "thread"),
+    [
+        ("scripted", "rebuilt"),
+        ("@agentclientprotocol/claude-agent-acp", "rebuilt"),
+        ("OpenCode", "resumed"),
+    ],
+)
 async def test_only_an_agent_that_keeps_a_stopped_prompt_is_not_sent_it_again(home, name, thread):
     asking = asks("c", kind="execute", rawInput={"command": "ls"})
     agent = Scripted(home, [asking], [says("Done.")], can=RESUMES, name=name)

@@ -86,7 +86,7 @@ _AGENTS = {
         ),
         session_meta=_launch.claude_meta,
         pins_system_prompt=True,
-        keeps_stopped_turns=True,
+        keeps_stopped_turns=False,  # It writes with a delay, so a kill can lose a tool's result.
         launch=_launch.for_claude,
         drops_instructions=True,
         takes_key=True,
