@@ -17,7 +17,7 @@ from harness_host.testing import call, patch, say, shell, together, usage
 from puppet import events_of, of_type
 from runtimes.support import ACP_AGENTS, CONFIGS
 
-pytestmark = pytest.mark.anyio
+pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
 
 PDF = b"%PDF-1.4\n\xff\x00 the word is quince\n%%EOF\n"
 REFUSED = {

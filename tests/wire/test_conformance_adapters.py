@@ -78,12 +78,12 @@ def conform(runtime, only=()):
 @pytest.fixture(autouse=True)
 def scratch_in_the_home(home, monkeypatch):
     (home / "scratch").mkdir()
-    monkeypatch.setattr(
-        "tempfile.tempdir", str(home / "scratch")
-    )  # Codex may always write in /tmp.
+    # Codex may always write in /tmp.
+    monkeypatch.setattr("tempfile.tempdir", str(home / "scratch"))
 
 
 @pytest.mark.repeat
+@pytest.mark.timeout(600)
 def test_codex_passes_every_check():
     assert [check for check in conform("codex").checks if check.status != "passed"] == []
 
