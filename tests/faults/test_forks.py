@@ -119,15 +119,19 @@ async def test_a_fork_holds_no_pipe_socket_or_recording_of_the_host(home):
         config = {**fake.config(), "tools": {"deny": ["exec"]}}
         async with Host(config, record=home / "wire.jsonl") as host:
             await host.run("hi")
-            own = held("self") - before
+            # The fake has a connection to its process, and may not yet have closed one for steps.
+            with open("/proc/net/unix") as table:
+                rows = [line.split() for line in table]
+            address = fake._listener.getsockname()
+            of_the_fake = {f"socket:[{row[6]}]" for row in rows if row[-1] == address}
+            own = held("self") - before - of_the_fake
             if not (pid := os.fork()):
                 (home / "held").write_text(json.dumps(list(held("self"))))
                 os._exit(0)
             os.waitpid(pid, 0)
     kept = own.intersection(json.loads((home / "held").read_text()))
-    assert len(own) >= 6
-    assert len(kept) == 1  # The fake's own connection to its process.
-    assert kept.pop().startswith("socket:")
+    assert len(own) >= 5
+    assert kept == set()
 
 
 async def test_a_fork_that_cleans_up_leaves_the_child_and_the_socket_alone():
