@@ -24,7 +24,7 @@ class Harnesses:
         tasks: Tasks,
         secrets: Secrets,
         recorder: Recorder | None,
-        private_files: Iterable[str | os.PathLike[str] | None] = (),
+        private_files: Iterable[str | os.PathLike[str] | None],
         playback: Playback | None = None,
     ) -> None:
         self._playback = playback

@@ -11,7 +11,6 @@ from acp_agents.support import only, wait_until, watch
 from harness_host import Host
 from harness_host.testing import (
     Gate,
-    ScriptedModel,
     call,
     fail,
     patch,
@@ -31,12 +30,6 @@ both = pytest.mark.parametrize("agent", CONFIGS)
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
 
 
 @pytest.fixture

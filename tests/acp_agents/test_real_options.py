@@ -10,7 +10,7 @@ from acp_agents.real import claude_acp_config, codex_acp_config, gemini_config, 
 from acp_agents.schema import check_recording
 from acp_agents.support import only, watch
 from harness_host import Host, Media, errors, tool
-from harness_host.testing import ScriptedModel, call, fail, patch, say, shell
+from harness_host.testing import call, fail, patch, say, shell
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives, pytest.mark.timeout(300)]
 
@@ -35,12 +35,6 @@ every = pytest.mark.parametrize("agent", CONFIGS)
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
-
-
-@pytest.fixture
-def model():
-    with ScriptedModel() as model:
-        yield model
 
 
 @pytest.fixture

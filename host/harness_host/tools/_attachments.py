@@ -83,6 +83,10 @@ class Attachments(Struct, frozen=True):
         return "\n".join(filter(None, lines)), tuple(kept)
 
 
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
 def label(media: Media) -> str:
     size = f"{len(media.data)} bytes"
     if media.name:

@@ -11,7 +11,7 @@ import anyio
 from msgspec.structs import replace
 
 from harness_host._scratch import Scratch
-from harness_host.tools._attachments import label, text_of
+from harness_host.tools._attachments import label, paragraphs, text_of
 from harness_protocol import Attempt, Media, plain_text, run_in_thread
 from harness_protocol.errors import StorageError
 
@@ -41,10 +41,10 @@ async def with_files(
             problem = f"cannot put the attached files in a temporary folder: {error}"
             raise StorageError(f"{problem}; make room there, or set TMPDIR") from None
         if continuation:
-            continuation = replace(continuation, prompt=_joined(continuation.prompt, note))
+            continuation = replace(continuation, prompt=paragraphs(continuation.prompt, note))
         yield replace(
             attempt,
-            prompt=_joined(attempt.prompt, note),
+            prompt=paragraphs(attempt.prompt, note),
             continuation=continuation,
             files=unread,
             readable=(*attempt.readable, str(scratch.path)),
@@ -79,7 +79,7 @@ def _write(
     if earlier := [file for file in earlier if file not in new]:
         places = (place(number, file) for number, file in enumerate(earlier, len(new) + 1))
         parts.append("\n".join((_EARLIER, *places)))
-    return plain_text(_joined(*parts)), tuple(unread)
+    return plain_text(paragraphs(*parts)), tuple(unread)
 
 
 def _quoted(where: str, text: str, shown: int) -> str:
@@ -93,7 +93,3 @@ def _quoted(where: str, text: str, shown: int) -> str:
 def _name(file: Media) -> str:
     name = file.name or f"attachment{mimetypes.guess_extension(file.mime_type) or ''}"
     return _NOT_IN_A_NAME.sub("_", name)[-_LONGEST_NAME:]
-
-
-def _joined(*paragraphs: str) -> str:
-    return "\n\n".join(filter(None, paragraphs))

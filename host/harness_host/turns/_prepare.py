@@ -15,7 +15,7 @@ from harness_host.config._tool_policy import matches_tool
 from harness_host.plugins._context_engine import GuardedEngine
 from harness_host.plugins._hooks import Hooks
 from harness_host.selection._selector import Choice, Selector
-from harness_host.tools._attachments import Attachments
+from harness_host.tools._attachments import Attachments, paragraphs
 from harness_host.tools._pipeline import Pipeline
 from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._budget import Budget
@@ -120,7 +120,7 @@ class Preparer:
             access=settings.access,
             session=context.session,
             images=images,
-            instructions=_paragraphs(
+            instructions=paragraphs(
                 built.instructions,
                 self._mcp.instructions(built.tools) if self._mcp else "",
                 router.instructions if router else "",
@@ -179,17 +179,17 @@ class Preparer:
             # The hook with the highest priority is applied last, so that its instructions win and
             # its context is the outermost.
             for change in reversed(await self._hooks.before_prompt_build(asked)):
-                before = _paragraphs(change.prepend_context, before)
-                after = _paragraphs(after, change.append_context)
+                before = paragraphs(change.prepend_context, before)
+                after = paragraphs(after, change.append_context)
                 instructions = instructions if change.instructions is None else change.instructions
                 if change.tools_allow is not None:
                     tools = tuple(name for name in tools if matches_tool(name, change.tools_allow))
         if settings.output is not None and not harness.contract.output_schema:
             schema = msgspec.json.encode(settings.output.schema).decode()
-            after = _paragraphs(after, f"Answer with JSON alone, matching this schema:\n{schema}")
+            after = paragraphs(after, f"Answer with JSON alone, matching this schema:\n{schema}")
 
         def in_context(text: str) -> str:
-            return plain_text(_paragraphs(before, text, after))
+            return plain_text(paragraphs(before, text, after))
 
         return PromptEvent(context, in_context(prompt), plain_text(instructions), tools), in_context
 
@@ -207,7 +207,3 @@ async def _tool_router(
     return ToolRouter(
         tools, agent, pipeline.call, reserved, pipeline.call_whole, pipeline.for_model
     )
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
