@@ -1,6 +1,7 @@
 """What is particular to the models that call their tools from scripts."""
 
 import json
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from codex.support import (
     ON_SCRIPT_MODELS,
     events_of,
+    frozen,
     hooking,
     is_subagent,
     only,
@@ -31,6 +33,21 @@ def named(name):
     return tool(lambda: name, name=name, description="Say its name.")
 
 
+STARTING = "tools.exec_command({cmd: 'touch started; exec sleep 654', login: false})"
+YIELDING = call("exec", f"const run = {STARTING}; yield_control(); await run")
+
+
+async def command_started(workspace):
+    """Returns well before Codex announces the command, which takes it some 150 ms."""
+    with anyio.fail_after(20):
+        while not (workspace / "started").exists():
+            await anyio.sleep(0.001)
+
+
+async def calls_of(session):
+    return [str(entry.call.arguments) for entry in await session.transcript() if entry.call]
+
+
 async def test_a_script_is_no_tool_call_of_its_own(open_host, model):
     model.script(call("exec", "text(6 * 7)"), default=fail(400))
     async with open_host(config={"tools": {"deny": ["exec"]}}, access="full") as host:
@@ -44,18 +61,81 @@ async def test_a_script_is_no_tool_call_of_its_own(open_host, model):
 async def test_under_a_policy_an_interrupt_records_a_scripts_commands_and_not_the_script(
     open_host, model, workspace
 ):
-    started = workspace / "started"
     plugins = [hooking("before_tool_call", lambda event: None)]
     async with open_host(plugins=plugins, access="full") as host:
         model.script(call("exec_command", cmd="touch started; exec sleep 654", login=False))
         turn = await host.session("s").start("go")
-        with anyio.fail_after(20):
-            while not started.exists():  # Codex announces a command only some time later.
-                await anyio.sleep(0.001)
+        await command_started(workspace)
         await turn.interrupt()
         await until(lambda: not sleepers())
         (ran,) = (entry.call for entry in await host.session("s").transcript() if entry.call)
     assert ran.arguments["command"] == "touch started; exec sleep 654"
+
+
+SERVER = call("exec_command", cmd="exec sleep 653", login=False, yield_time_ms=250)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [YIELDING, wait(Gate())],
+        [SERVER, call("exec", f"await {STARTING}")],
+        [call("exec", "text(1)"), call("exec", "throw 1"), call("exec", f"await {STARTING}")],
+    ],
+    ids=["the-script-has-yielded", "an-earlier-command-still-runs", "earlier-scripts-ended"],
+)
+async def test_an_interrupt_records_a_scripts_newest_command(open_host, model, workspace, steps):
+    model.script(*steps)
+    async with open_host(access="full") as host:
+        turn = await host.session("s").start("go")
+        await command_started(workspace)
+        await turn.interrupt()
+        calls = await calls_of(host.session("s"))
+    assert ["touch started" in each for each in calls] == [False] * steps.count(SERVER) + [True]
+
+
+async def test_an_interrupt_records_the_newest_command_of_a_subagent_that_is_waited_for(
+    open_host, model, workspace
+):
+    theirs = [call("exec", f"await {STARTING}")]
+    model.script(default=parent_and_subagent([SPAWNING, call("wait_agent")], theirs))
+    async with open_host(access="full") as host:
+        turn = await host.session("s").start("go")
+        await command_started(workspace)
+        await turn.interrupt()
+        assert sum("touch started" in each for each in await calls_of(host.session("s"))) == 1
+
+
+@pytest.mark.parametrize("hooked", [False, True], ids=["no-policy", "policy"])
+@pytest.mark.parametrize(("end", "text"), [(say("Done."), "Done."), (fail(400), "")])
+async def test_a_command_that_a_script_starts_as_the_turn_ends_is_on_record_and_dead(
+    open_host, model, workspace, end, text, hooked
+):
+    gate = Gate()
+    plugins = [hooking("before_tool_call", lambda event: None)] * hooked
+    model.script(YIELDING, wait(gate), end)
+    async with open_host(access="full", plugins=plugins) as host:
+        turn = await host.session("s").start("go")
+        await command_started(workspace)
+        gate.open()
+        with suppress(errors.ModelError):
+            await turn.wait()
+        with frozen():  # So that unloading the thread cannot be what ends it.
+            await until(lambda: not sleepers())
+        assert ["touch started" in each for each in await calls_of(host.session("s"))] == [True]
+    assert (turn.result.text, turn.result.replay_safe) == (text, False)
+
+
+async def test_a_script_does_not_outlive_a_turn_whose_next_model_call_fails(open_host, model, home):
+    record = home / "record"
+    idling = call("exec", "yield_control(); await new Promise((go) => setTimeout(go, 1e6))")
+    model.script(idling, fail(400), say("ok"))
+    async with open_host(access="full", record=record) as host:
+        with pytest.raises(errors.ModelError) as raised:
+            await host.session("s").run("go")
+        await host.session("s").run("more")
+    assert not raised.value.result.replay_safe
+    assert "thread/resume" in record.read_text()  # The thread was unloaded in between.
 
 
 async def test_the_policy_and_the_events_name_every_tool_alike(open_host, model):

@@ -68,6 +68,7 @@ class CodexAttempt:
             host.emit,
             access=attempt.access,
             hooked=connection.guard.hooked,
+            has_scripts=connection.is_modern,
             # An older Codex counts tokens in a race with its tools, so its calls blur together.
             calls=ModelCalls(host.emit) if attempt.traced and connection.is_modern else None,
             change_of_model=_change_of_model(attempt),
@@ -309,7 +310,13 @@ class CodexAttempt:
             seen.fail(StalledError("the turn was stopped"))
             self._update()
         is_cut_short = not self._stopped or (self._begun and not seen.ran_to_its_end)
-        has_commands = is_cut_short or seen.has_open_calls
+        if not is_cut_short and not seen.has_open_calls and seen.may_have_script:
+            # A script that has yielded may have started a command just now. Codex announces
+            # that one when it dies.
+            with anyio.CancelScope(shield=True):
+                has_killed = await self._connection.killer.kill(self._thread.id)
+            seen.expects_command = has_killed and not seen.has_open_calls
+        has_commands = is_cut_short or seen.has_open_calls or seen.expects_command
         if not (has_commands or self.subagents.any):
             self._detach()
             seen.close()
@@ -323,7 +330,8 @@ class CodexAttempt:
             if not self.quiet.is_set():
                 await self._connection.killer.kill(self._thread.id, *self._thread.subagents)
             if is_cut_short:
-                seen.report_unannounced(await read_commands(self._thread.path, [self.turn_id]))
+                turn_ids = set(self.permissions.turn_ids)
+                seen.report_unannounced(await read_commands(self._thread.path, turn_ids))
         if is_cut_short and self._steers and seen.user_messages <= self._steers:
             Waits.current().warn("the turn ended early, so Codex may not have kept a steer")
         seen.close()

@@ -14,13 +14,13 @@ import msgspec
 from msgspec import Struct
 
 from harness_codex._params import history_items, new_call_id, output_of
-from harness_codex._tools import as_arguments, image_message, is_from_script
+from harness_codex._scripts import is_from_script, is_script_end, text_of
+from harness_codex._tools import as_arguments, image_message
 from harness_codex._wire import Json
 from harness_protocol import Entry, Media, ToolCall, ToolStatus
 
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
-_SCRIPT_ENDS = ("Script completed", "Script failed")
 _STATUSES: dict[str, ToolStatus] = {"completed": "completed", "declined": "denied"}
 _PAUSED = (
     "This turn was paused to wait for a person, and now goes on. Nobody cancelled it, whatever is "
@@ -92,7 +92,7 @@ class _StoppedTurn:
                     self.outputs.pop(id, None)
                     self._ends.pop(id, None)
                 case {"type": kind, "call_id": str(id), "output": output} if kind in _OUTPUTS:
-                    self._add_output(id, _text_of(output))
+                    self._add_output(id, text_of(output))
                 case {"type": "item_completed", "item": ended}:
                     self._add_end(ended)
                 case {"type": "turn_aborted"}:
@@ -116,7 +116,7 @@ class _StoppedTurn:
             self.was_aborted = True
             return
         self.unseen.pop(id, None)
-        if output.startswith(_SCRIPT_ENDS):
+        if is_script_end(output):
             self.unseen = {id: end for id, end in self.unseen.items() if not is_from_script(id)}
 
     def _add_end(self, item: object) -> None:
@@ -181,12 +181,6 @@ def _repeat(result: Entry, call: Json | None) -> Iterator[Json]:
 
 def _output(call: Json, text: str) -> Json:
     return {"type": f"{call['type']}_output", "call_id": call["call_id"], "output": text}
-
-
-def _text_of(output: object) -> str:
-    if isinstance(output, list):
-        return "\n".join(str(part.get("text", "")) for part in output if isinstance(part, dict))
-    return str(output)
 
 
 def _is_aborted(output: str) -> bool:

@@ -7,7 +7,8 @@ from msgspec import UNSET, Raw
 
 from harness_codex._connection import CodexConnection
 from harness_codex._late import LateNews
-from harness_codex._tools import image_message, is_from_script, offered_names
+from harness_codex._scripts import is_from_script
+from harness_codex._tools import image_message, offered_names
 from harness_codex._translator import Translator
 from harness_codex._wire import Json, ToolRequest
 from harness_protocol import HostLink, ToolCall, ToolResult, ToolSpec

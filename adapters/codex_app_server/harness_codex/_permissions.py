@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from harness_codex import _wire
 from harness_codex._late import LateNews
 from harness_codex._sandbox import is_sealed
+from harness_codex._scripts import is_from_script
 from harness_codex._tools import (
     as_arguments,
     hooked_call,
-    is_from_script,
     is_host_tool,
     script_of,
     unified_diff,

@@ -3,22 +3,31 @@
 It is the only place that shows three things. When Codex cannot write the file, it goes on as if it
 had, and later resumes the thread from whatever is there. Codex announces a command only some time
 after starting it, so a turn that is cut short in between has no item for it. And a turn that was
-stopped leaves each of its calls with a result, with the word `aborted`, or with nothing.
+stopped leaves each of its calls with a result, with word of the stop, or with nothing.
 
 The file may be out of our reach, as when the program is a stand-in or runs on another machine.
 """
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from harness_codex._scripts import is_script_end, text_of, yielded_cell
 from harness_codex._wire import Json
 from harness_protocol import run_in_thread
 from harness_protocol.events import ToolStarted
 
 _STARTS, _ENDS = ("task_started", "turn_started"), ("task_complete", "turn_complete")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+
+
+class Command(NamedTuple):
+    """A command, or a script that did not run to its end and may have started any."""
+
+    call: ToolStarted
+    has_yielded: bool = False
 
 
 class _Payload(msgspec.Struct):
@@ -51,8 +60,8 @@ async def count_ends(path: str | None) -> int | None:
     return None if path is None else await run_in_thread(_count_ends, path)
 
 
-async def read_commands(path: str | None, turn_ids: Collection[object]) -> list[ToolStarted]:
-    """The commands of these turns, and those of their scripts that got no result."""
+async def read_commands(path: str | None, turn_ids: Collection[object]) -> list[Command]:
+    """The commands of these turns, and those of their scripts that did not run to their end."""
     return [] if path is None else await run_in_thread(_read_commands, path, turn_ids)
 
 
@@ -84,33 +93,45 @@ def _count_ends(path: str) -> int | None:
     return sum(line.type == "event_msg" and line.payload.type in _ENDS for line in lines)
 
 
-def _read_commands(path: str, turn_ids: Collection[object]) -> list[ToolStarted]:
-    calls: dict[str, ToolStarted] = {}
+def _read_commands(path: str, turn_ids: Collection[object]) -> list[Command]:
+    commands: dict[str, Command] = {}
+    cells: dict[str, str] = {}  # The script that runs in each cell.
+    awaited: dict[str, str] = {}  # The script that each call's output will be about.
     is_wanted = False
     for item in (line.payload for line in _lines(path)):
         if item.type in _STARTS:
             is_wanted = item.turn_id in turn_ids
-        elif is_wanted and isinstance(item.call_id, str):
-            if call := _as_command(item):
-                calls[item.call_id] = call
-            elif item.type == "custom_tool_call_output" and not _was_aborted(bytes(item.output)):
-                calls.pop(item.call_id, None)
-    return list(calls.values())
+        elif not (is_wanted and isinstance(id := item.call_id, str)):
+            continue
+        elif (item.type, item.name) == ("custom_tool_call", "exec"):
+            commands[id] = Command(ToolStarted(id, "exec", {"script": item.input}))
+            awaited[id] = id
+        elif item.type == "function_call" and item.name in ("exec_command", "shell_command"):
+            if given := _arguments(item):
+                text = str(given.get("cmd") or given.get("command") or "")
+                commands[id] = Command(ToolStarted(id, "exec", {"command": text}, text))
+        elif (item.type, item.name) == ("function_call", "wait"):
+            awaited[id] = cells.get(str(_arguments(item).get("cell_id")), "")
+        elif item.type in _OUTPUTS and (script := awaited.pop(id, "")) in commands:
+            output = _output(item)
+            if is_script_end(output):
+                del commands[script]
+            elif cell := yielded_cell(output):
+                cells[cell] = script
+                commands[script] = Command(commands[script].call, has_yielded=True)
+    return list(commands.values())
 
 
-def _as_command(item: _Payload) -> ToolStarted | None:
-    if (item.type, item.name) == ("custom_tool_call", "exec"):
-        return ToolStarted(item.call_id, "exec", {"script": item.input})
-    if item.type == "function_call" and item.name in ("exec_command", "shell_command"):
-        with suppress(ValueError, TypeError, RecursionError):
-            given = msgspec.json.decode(item.arguments, type=dict[str, Any])
-            command = str(given.get("cmd") or given.get("command") or "")
-            return ToolStarted(item.call_id, "exec", {"command": command}, command)
-    return None
+def _arguments(call: _Payload) -> Json:
+    with suppress(ValueError, TypeError, RecursionError):
+        return msgspec.json.decode(call.arguments, type=Json)
+    return {}
 
 
-def _was_aborted(output: bytes) -> bool:
-    return len(output) < 200 and b"aborted" in output
+def _output(item: _Payload) -> str:
+    with suppress(ValueError, RecursionError):
+        return text_of(msgspec.json.decode(item.output))
+    return ""
 
 
 def _lines(path: str) -> Iterator[_Line]:

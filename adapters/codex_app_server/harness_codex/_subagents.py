@@ -7,7 +7,6 @@ from typing import Protocol
 import anyio
 import msgspec
 from msgspec import Raw
-from msgspec.structs import replace
 
 from harness_codex import _wire
 from harness_codex._rollout import read_commands
@@ -59,7 +58,7 @@ class Subagents:
             total = counts.total.input_tokens + counts.total.output_tokens
             # Codex repeats the latest count, even that of an earlier turn.
             if turn_id in self._turns and total != totals.get(thread_id):
-                self._translator.add_usage(counts.last)
+                self._translator.add_usage(counts.last, thread_id)
             totals[thread_id] = total
         elif method == "hook/completed":
             self._translator.feed(method, params)
@@ -94,7 +93,7 @@ class Subagents:
                 pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
         await connection.kill_commands(thread_id)
         commands = await read_commands(path, set(self._turns))
-        self._translator.report_unannounced([replace(c, subagent=thread_id) for c in commands])
+        self._translator.report_unannounced(commands, thread_id)
 
 
 class Strays:

@@ -76,10 +76,6 @@ def offered_names(tools: Sequence[ToolSpec]) -> dict[str, str]:
     return offered
 
 
-def is_from_script(call_id: str) -> bool:
-    return call_id.startswith("exec-")
-
-
 def image_message(tool: str, media: Sequence[Media]) -> Json:
     """A message that shows the model the images in a tool's result."""
     label = {"type": "input_text", "text": f'<tool_images tool="{tool}" />'}

@@ -10,7 +10,9 @@ from msgspec.json import Decoder
 
 from harness_codex import _failures, _wire
 from harness_codex._model_calls import ModelCalls
-from harness_codex._tools import is_from_script, is_tool, tool_finished, tool_started
+from harness_codex._rollout import Command
+from harness_codex._scripts import ScriptCalls, is_from_script
+from harness_codex._tools import is_tool, tool_finished, tool_started
 from harness_protocol import Access, AttemptResult, HostError, PlanStep, TokenUsage, errors, events
 from harness_protocol.transport import Notices
 
@@ -32,9 +34,10 @@ class Translator:
 
     `total` is the thread's token count before the turn. With `total_comes_first` we do not know
     that count, and Codex will report it before the model's first word. `hooked` says that every
-    command passes our hook first. `change_of_model` is the notice to give if the turn begins with a
-    compaction. `doubts_images` says that the server may not take images, and the caller sets
-    `has_new_images` when it adds one to the thread.
+    command passes our hook first, and `has_scripts` that this Codex can run scripts.
+    `change_of_model` is the notice to give if the turn begins with a compaction. `doubts_images`
+    says that the server may not take images, and the caller sets `has_new_images` when it adds one
+    to the thread.
 
     If `must_go_on` says so when Codex completes its turn, there is no result yet, and `is_paused`
     is set. Either `complete` follows, or `reopen` and the notifications of a further Codex turn.
@@ -46,6 +49,7 @@ class Translator:
         *,
         access: Access,
         hooked: bool = False,
+        has_scripts: bool = False,
         change_of_model: str | None = None,
         doubts_images: bool = False,
         calls: ModelCalls | None = None,
@@ -53,6 +57,7 @@ class Translator:
         total_comes_first: bool = False,
     ) -> None:
         self._emit, self._access, self._hooked = emit, access, hooked
+        self._has_scripts, self._script_calls = has_scripts, ScriptCalls()
         self.calls = calls  # Only in a turn that is traced.
         self.total, self._total_comes_first = total, total_comes_first
         self.result: AttemptResult | None = None
@@ -60,6 +65,8 @@ class Translator:
         self.ran_to_its_end = False
         self.acted = False
         self.has_subagents = False
+        self.expects_command = False
+        """The caller sets this when it knows of a command that Codex has yet to announce."""
         self.user_messages = 0
         self.must_go_on: Callable[[], bool] = lambda: False
         self.is_paused = False
@@ -92,7 +99,7 @@ class Translator:
         self._model: str | None = None
         self._usage = TokenUsage()
         self._model_calls = 0
-        self._harmless_calls = 0
+        self._tool_calls = self._harmless_calls = 0
         self._broke_a_reply = False
 
     @property
@@ -102,7 +109,7 @@ class Translator:
 
     @property
     def has_running_commands(self) -> bool:
-        return not self._commands <= self._finished
+        return self.expects_command or not self._commands <= self._finished
 
     @property
     def is_completed(self) -> bool:
@@ -128,7 +135,14 @@ class Translator:
     @property
     def may_have_used_tools(self) -> bool:
         """Whether a tool may have been called. A script's only trace is a further model call."""
-        return self._model_calls > 1 or not self.ran_to_its_end
+        has_further_call = self._model_calls > self.is_completed or self._broke_a_reply
+        return has_further_call or not self.ran_to_its_end
+
+    @property
+    def may_have_script(self) -> bool:
+        """Whether a script has made a call, or may be behind a model call that no tool explains."""
+        explained = self.is_completed + self._tool_calls + self._harmless_calls
+        return self._script_calls.any or (self._has_scripts and self._model_calls > explained)
 
     def feed(self, method: str, params: Raw) -> None:
         if self.result is not None and method != "turn/completed":
@@ -162,7 +176,9 @@ class Translator:
 
     def feed_late(self, method: str, params: Raw) -> None:
         """Take a notification that comes after the result, to record what still happened."""
-        if self.is_completed:
+        if self.is_completed and self._held_answer:
+            self.feed_tool(method, params)
+        elif self.is_completed:
             # Only ends count now. A new call would turn the answer into commentary.
             if method == "item/completed":
                 item = msgspec.json.decode(params, type=_wire.ItemLinksReport).item
@@ -175,8 +191,10 @@ class Translator:
         else:
             self.feed_tool(method, params)
 
-    def add_usage(self, call: _wire.Tokens) -> None:
-        """Add the tokens of one model call."""
+    def add_usage(self, call: _wire.Tokens, subagent: str | None = None) -> None:
+        """Add the tokens of one model call. Codex counts them once the call's tools have run."""
+        if self.result is None:  # A later count is for a call that was cut short.
+            self._script_calls.end_model_call(subagent)
         if spent := call.input_tokens + call.output_tokens:
             self._model_calls += 1
             usage = TokenUsage(
@@ -226,13 +244,20 @@ class Translator:
         else:
             self._unlisted.append((started, finished))
 
-    def report_unannounced(self, calls: list[events.ToolStarted]) -> None:
-        """Report the commands of a turn that was cut short, unless Codex has announced them."""
-        for call in calls:
+    def report_unannounced(self, commands: list[Command], subagent: str | None = None) -> None:
+        """Report the commands of a thread that was cut short, unless Codex has announced them."""
+        for call, has_yielded in commands:
             # A script's own calls have other ids. If one was left open, it stands for the script.
             # With a hook we know all of them, and `close` reports those that have no item.
-            if "script" not in call.arguments or not (self._open_calls or self._hooked):
-                self._report_call(call, events.ToolFinished(call.item_id, "unknown"))
+            if "script" in call.arguments and (
+                self._hooked
+                or self._script_calls.has_any_of(
+                    self._open_calls, subagent, has_yielded=has_yielded
+                )
+            ):
+                continue
+            started = msgspec.structs.replace(call, subagent=subagent)
+            self._report_call(started, events.ToolFinished(call.item_id, "unknown"))
 
     def fail(self, error: HostError, *, replay_safe: bool = False) -> None:
         """End the turn on our side."""
@@ -288,13 +313,16 @@ class Translator:
         """Whether we are certain that no native tool ran.
 
         Codex sends no item for a command that its sandbox blocked, although part of that command
-        may have run. The only trace is one more model call than we can explain.
+        may have run, and none yet for one that a script has only just started. The only trace is
+        one more model call than we can explain.
         """
         if self.acted:
             return False
-        if self._hooked or self._access == "full":
+        if self._hooked:
             return True
         unexplained = self._model_calls - completed
+        if self._access == "full":
+            return not self._has_scripts or unexplained <= self._harmless_calls
         # A host tool or a plan also explains a further model call. A blocked command may have been
         # called together with it, but under `read-only` that command cannot have changed anything.
         if self._access == "read-only":
@@ -352,10 +380,13 @@ class Translator:
             self.retrying = None
         if is_tool(item) or item.type == "dynamicToolCall":
             self._open_calls.add(item.id)
+            self._script_calls.add(item.id, item.subagent)
         if item.type == "commandExecution":
             self._commands.add(item.id)
+            self.expects_command = False
         if is_tool(item):
             self.acted = True
+            self._tool_calls += 1
             self.has_new_images |= item.type == "imageView"
             # An activity does not tell its tool for certain, nor the arguments.
             known = self.cleared.get(item.id) if item.type == "subAgentActivity" else None
@@ -421,7 +452,7 @@ class Translator:
         message = events.Message(item.id, "\n".join(lines), "final" if final else "commentary")
         # The host takes a message that a tool call follows for commentary, and a subagent or a
         # script may still call a tool after the answer.
-        if final and (self.has_subagents or any(map(is_from_script, self._started))):
+        if final and (self.has_subagents or self.may_have_script):
             self._release_answer()
             self._held_answer = message
         else:
