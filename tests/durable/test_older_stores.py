@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import anyio
 import pytest
 
 from durable.support import Threads, client, kinds, log_of, on_disk, refund_tool, said_in, worker
@@ -80,6 +81,27 @@ async def test_a_session_of_format_1_is_forked_and_rewound():
         assert (await session.run("again")).thread == "rebuilt"
         assert await said_in(session) == ["draw", "again"]
     assert model.attempts[0].branch is None
+
+
+@pytest.mark.parametrize("prompt", ["die", "waiting"])
+@pytest.mark.parametrize("action", ["fork", "submit"])
+async def test_a_dead_turn_counts_as_ended_while_another_host_stores_its_end(prompt, action):
+    async with client() as host, client() as other, anyio.create_task_group() as group:
+        before = await (session := host.session("acme:42")).transcript()
+        (id,) = (entry.turn_id for entry in before if entry.text == prompt)
+        taken = await other._tracker.take(id)
+        assert await session.transcript() == before
+
+        async def end_once_awaited():
+            while not host._tracker._seen:
+                await anyio.sleep(0.001)
+            await other._tracker.hand_back(taken)
+
+        group.start_soon(end_once_awaited)
+        if action == "fork":
+            assert await (await session.fork("whole")).transcript() == before
+        else:
+            assert await (await session.submit("next", if_busy="reject")).state() == "queued"
 
 
 async def test_a_store_of_format_2_opens_whole_and_its_parked_turn_goes_on(database, home):

@@ -61,6 +61,11 @@ def must_end(turn: StoredTurn) -> bool:
     return turn.has_acted and not (turn.open_requests or turn.answered_requests)
 
 
+def is_being_ended(turn: StoredTurn) -> bool:
+    """Whether a host has taken a turn over, and has done so only to store its end."""
+    return turn.is_owned and turn.fence > 0 and turn.state != "running" and must_end(turn)
+
+
 class OpenItems(Struct):
     """What a turn's log has begun and not ended. `usage` is the last report past `after`."""
 

@@ -72,10 +72,15 @@ class Tracker:
         return (await self._turns.find([id])).get(id)
 
     async def end_abandoned(self, session: str) -> None:
-        """End those of a session's turns that may not go on."""
+        """End those of a session's turns that may not go on, or wait for whoever is doing so."""
+        from harness_host.turns._saved import is_being_ended
+
         for turn in await self._turns.unended(session):
-            if not turn.is_owned and (turn.has_begun or not turn.is_submitted):
-                await self.look(turn.id)
+            may_end = not turn.is_owned and (turn.has_begun or not turn.is_submitted)
+            fresh = await self.look(turn.id) if may_end else turn
+            if fresh and is_being_ended(fresh):
+                with anyio.move_on_after(HOST_STOP_SECONDS):
+                    await self.wait(turn.id, lambda turn: not is_being_ended(turn))
 
     async def wait(self, id: str, until: Callable[[StoredTurn], bool]) -> StoredTurn | None:
         """Wait until the turn meets a condition, or has ended."""

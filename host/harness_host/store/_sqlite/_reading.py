@@ -218,15 +218,16 @@ class TranscriptPages:
         found = db.execute("SELECT id, epoch, rewinds FROM sessions WHERE key = ?", [self._key])
         session, epoch, _ = conversation = found.fetchone() or (0, 0, 0)
         unended = db.execute(
-            """SELECT turn, submitted, owner, state FROM states
+            """SELECT turn, submitted, owner, state, fence FROM states
                WHERE session = ? AND state != 'ended'""",
             [session],
         ).fetchall()
         busy, alive = busy or self._is_busy(self._key), alive | self._alive()
+        # A turn that was not submitted changes hands only so that its end can be stored.
         living = {
             turn
-            for turn, is_submitted, owner, state in unended
-            if is_submitted or (owner in alive and (busy or state != "running"))
+            for turn, is_submitted, owner, state, fence in unended
+            if is_submitted or (not fence and owner in alive and (busy or state != "running"))
         }
         if conversation != self._conversation:  # After a reset, rewind or delete, we start again.
             self._conversation, self.entries = conversation, []
