@@ -69,6 +69,13 @@ def hooking(name, hook):
     return Plugin("hooks", Manifest(), lambda api: api.register_hook(name, hook))
 
 
+async def command_started(workspace):
+    """Returns well before Codex announces the command, which takes it some 150 ms."""
+    with anyio.fail_after(20):
+        while not (workspace / "started").exists():
+            await anyio.sleep(0.001)
+
+
 def sleepers():
     return descendants(lambda argv: argv == ["sleep", "654"])
 

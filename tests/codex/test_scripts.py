@@ -3,11 +3,11 @@
 import json
 from contextlib import suppress
 
-import anyio
 import pytest
 
 from codex.support import (
     ON_SCRIPT_MODELS,
+    command_started,
     events_of,
     frozen,
     hooking,
@@ -35,13 +35,6 @@ def named(name):
 
 STARTING = "tools.exec_command({cmd: 'touch started; exec sleep 654', login: false})"
 YIELDING = call("exec", f"const run = {STARTING}; yield_control(); await run")
-
-
-async def command_started(workspace):
-    """Returns well before Codex announces the command, which takes it some 150 ms."""
-    with anyio.fail_after(20):
-        while not (workspace / "started").exists():
-            await anyio.sleep(0.001)
 
 
 async def calls_of(session):

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from codex.support import frozen, only, sleepers, until
+from codex.support import command_started, frozen, only, sleepers, until
 from harness_host import events, tool
 from harness_host.testing import Gate, call, patch, say, shell, usage, wait
 from harness_protocol.deadlines import NATIVE_STOP_SECONDS
@@ -119,10 +119,7 @@ async def test_a_command_is_on_record_and_dead_however_soon_it_is_interrupted(
     async with open_host(access="full") as host:
         for count in range(1, 4):
             turn = await host.session("s").start("go")
-            # Codex announces a command only some 150 ms after it has started it.
-            with anyio.fail_after(20):
-                while not started.exists():
-                    await anyio.sleep(0.001)
+            await command_started(workspace)
             await turn.interrupt()
             started.unlink()
             await until(lambda: not sleepers())

@@ -16,11 +16,10 @@ from msgspec import Struct
 from harness_codex._params import history_items, new_call_id, output_of
 from harness_codex._scripts import is_from_script, is_script_end, text_of
 from harness_codex._tools import as_arguments, image_message
-from harness_codex._wire import Json
+from harness_codex._wire import OUTPUT_TYPES, Json
 from harness_protocol import Entry, Media, ToolCall, ToolStatus
 
 _CALLS = ("function_call", "custom_tool_call")
-_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _STATUSES: dict[str, ToolStatus] = {"completed": "completed", "declined": "denied"}
 _PAUSED = (
     "This turn was paused to wait for a person, and now goes on. Nobody cancelled it, whatever is "
@@ -91,7 +90,7 @@ class _StoppedTurn:
                     # Some servers use one id again and again.
                     self.outputs.pop(id, None)
                     self._ends.pop(id, None)
-                case {"type": kind, "call_id": str(id), "output": output} if kind in _OUTPUTS:
+                case {"type": kind, "call_id": str(id), "output": output} if kind in OUTPUT_TYPES:
                     self._add_output(id, text_of(output))
                 case {"type": "item_completed", "item": ended}:
                     self._add_end(ended)

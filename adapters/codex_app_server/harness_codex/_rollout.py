@@ -15,12 +15,11 @@ from typing import Any, NamedTuple
 import msgspec
 
 from harness_codex._scripts import is_script_end, text_of, yielded_cell
-from harness_codex._wire import Json
+from harness_codex._wire import OUTPUT_TYPES, Json
 from harness_protocol import run_in_thread
 from harness_protocol.events import ToolStarted
 
 _STARTS, _ENDS = ("task_started", "turn_started"), ("task_complete", "turn_complete")
-_OUTPUTS = ("function_call_output", "custom_tool_call_output")
 
 
 class Command(NamedTuple):
@@ -112,7 +111,7 @@ def _read_commands(path: str, turn_ids: Collection[object]) -> list[Command]:
                 commands[id] = Command(ToolStarted(id, "exec", {"command": text}, text))
         elif (item.type, item.name) == ("function_call", "wait"):
             awaited[id] = cells.get(str(_arguments(item).get("cell_id")), "")
-        elif item.type in _OUTPUTS and (script := awaited.pop(id, "")) in commands:
+        elif item.type in OUTPUT_TYPES and (script := awaited.pop(id, "")) in commands:
             output = _output(item)
             if is_script_end(output):
                 del commands[script]

@@ -10,6 +10,9 @@ from harness_protocol.forms import Form
 
 Json = dict[str, Any]
 
+OUTPUT_TYPES = ("function_call_output", "custom_tool_call_output")
+"""The types of the items that hold a call's output in a thread's history."""
+
 MUTED = (
     "account/rateLimits/updated",
     "hook/started",
