@@ -40,6 +40,8 @@ WORK = "work"
 """There may be a turn for a worker to take."""
 MAIL = "mail"
 """Some turn has an interrupt, a steer or an answer."""
+ERASE = "erase"
+"""A reset or a delete has left erasures, perhaps for another node."""
 
 
 class Lease(Protocol):
@@ -68,6 +70,9 @@ class Hosts(Protocol):
         """Count this host as a worker until the block ends."""
 
     async def has_worker(self) -> bool: ...
+
+    async def worker_nodes(self) -> set[str]:
+        """The nodes that have a live worker. Empty if the store has no `node`."""
 
 
 class Turns(Protocol):
@@ -141,8 +146,13 @@ class Turns(Protocol):
     async def check_duplicate(self, turn: NewTurn) -> None:
         """Raise as `add` would for the turn's idempotency key."""
 
-    async def ready(self, limit: int, skip: Collection[str]) -> list[StoredTurn]:
-        """The oldest turns that are next in their sessions, have no owner, and are not parked."""
+    async def ready(
+        self, limit: int, skip: Collection[str], session: str | None = None
+    ) -> list[StoredTurn]:
+        """The oldest turns that are next in their sessions, have no owner, and are not parked.
+
+        With the key of a `session`, only that one is looked at.
+        """
 
     async def log(self, id: str, after: int) -> LogPage | None:
         """The turn's next events after a sequence number. None if it is not stored."""
@@ -203,6 +213,14 @@ class SessionStore(Protocol):
     @property
     def location(self) -> str:
         """Where the store is, for messages."""
+
+    @property
+    def node(self) -> str | None:
+        """The id of our state directory if machines can share the store, and otherwise None.
+
+        Native threads are files of one node. So a host is given only the bindings, the branch
+        points and the erasures of its own.
+        """
 
     @property
     def is_locked(self) -> bool:

@@ -78,7 +78,8 @@ class SessionState(Record, frozen=True):
     `Turns.begin` sets it. `has_submitted` says that it has a submitted turn that has not ended.
     `has_files` says that a message of the conversation has `files_of`. `allowed` are the hashes of
     the actions that need no more approval. From a fork or a rewind until a turn begins, `branches`
-    has the point from which the runtime of the last kept turn can go on.
+    has the point from which the runtime of the last kept turn can go on. `node` is where the last
+    turn began, if machines can share the store.
     """
 
     channel: str | None = None
@@ -93,26 +94,32 @@ class SessionState(Record, frozen=True):
     has_files: bool = False
     allowed: frozenset[str] = frozenset()
     branches: dict[str, Branch] = {}
+    node: str | None = None
 
 
 class Erasure(Record, frozen=True):
     """A call of `Harness.reset` that has yet to succeed.
 
     It is `postponed` while the session's new conversation has a thread on the same runtime, which
-    the call might erase too.
+    the call might erase too. `node` has the thread's files, if machines can share the store.
     """
 
     session: str
     runtime: str
     binding: Binding | None
     postponed: bool
+    node: str | None = None
 
 
 class Leftovers(Record, frozen=True):
-    """What resets and deletes have left to do. `deleted` has the ids of sessions to `wipe`."""
+    """What resets and deletes have left to do. `deleted` has the ids of sessions to `wipe`.
+
+    `erasures` are those of our own node, and `elsewhere` those that only other nodes can carry out.
+    """
 
     erasures: tuple[Erasure, ...]
     deleted: tuple[int, ...]
+    elsewhere: tuple[Erasure, ...] = ()
 
 
 class History(Record, frozen=True):

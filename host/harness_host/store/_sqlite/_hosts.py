@@ -65,6 +65,9 @@ class SqliteHosts:
     async def has_worker(self) -> bool:
         return bool(self._held(_WORKER))
 
+    async def worker_nodes(self) -> set[str]:
+        return set()
+
     async def listen(self, hear: Callable[[str], None]) -> None:
         self._hear = hear
         if not _HAS_SOCKETS:

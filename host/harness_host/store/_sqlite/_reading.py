@@ -28,6 +28,8 @@ from harness_host.store._records import (
 )
 from harness_host.store._sqlite._content import Loader
 from harness_host.store._sqlite._slots import data_in
+from harness_host.store._sqlite._states import unended
+from harness_host.store._turn_states import is_abandoned
 from harness_host.store._words import buckets
 from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, entry_text
 
@@ -217,18 +219,9 @@ class TranscriptPages:
         busy, alive = self._is_busy(self._key), self._alive()
         found = db.execute("SELECT id, epoch, rewinds FROM sessions WHERE key = ?", [self._key])
         session, epoch, _ = conversation = found.fetchone() or (0, 0, 0)
-        unended = db.execute(
-            """SELECT turn, submitted, owner, state, fence FROM states
-               WHERE session = ? AND state != 'ended'""",
-            [session],
-        ).fetchall()
         busy, alive = busy or self._is_busy(self._key), alive | self._alive()
-        # A turn that was not submitted changes hands only so that its end can be stored.
-        living = {
-            turn
-            for turn, is_submitted, owner, state, fence in unended
-            if is_submitted or (not fence and owner in alive and (busy or state != "running"))
-        }
+        turns = unended(db, self._key, sys.maxsize, alive.__contains__)
+        abandoned = {turn.id for turn in turns if is_abandoned(turn, is_busy=busy)}
         if conversation != self._conversation:  # After a reset, rewind or delete, we start again.
             self._conversation, self.entries = conversation, []
             self._after = (0 if self._archived else epoch, 0, 0)
@@ -250,7 +243,7 @@ class TranscriptPages:
                 time=_date(at),
                 model=model,
                 runtime=runtime,
-                turn_status="interrupted" if status == "running" and turn not in living else status,
+                turn_status="interrupted" if id in abandoned else status,
                 turn_error=error and msgspec.json.decode(error, type=ErrorInfo),
                 archived=its_epoch < epoch or bool(is_undone),
             )

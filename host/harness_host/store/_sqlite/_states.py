@@ -1,8 +1,4 @@
-"""The queries on where turns are in their lives, and on who owns them.
-
-A row's `state` is `new` while a submit is under way, then `queued`, `running`, `parked` or `ended`.
-A parked turn is kept apart from the queued ones so that an idle worker need not look at it.
-"""
+"""The queries on where turns are in their lives, and on who owns them."""
 
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
@@ -23,8 +19,8 @@ from harness_host.store._turn_records import (
     NewTurn,
     Saved,
     StoredTurn,
-    TurnState,
 )
+from harness_host.store._turn_states import public_state
 from harness_protocol.errors import BusyError, InputError
 
 IsAlive = Callable[[str | None], bool]
@@ -147,7 +143,9 @@ def unended(db: Connection, key: str | None, limit: int, is_alive: IsAlive) -> l
         return list(islice(turns, limit))
 
 
-def ready(db: Connection, limit: int, skip: Collection[str], is_alive: IsAlive) -> list[StoredTurn]:
+def ready(
+    db: Connection, limit: int, skip: Collection[str], key: str | None, is_alive: IsAlive
+) -> list[StoredTurn]:
     where = """state IN ('new', 'queued', 'running') AND (begun OR NOT EXISTS (
                    SELECT 1 FROM states AS other WHERE other.session = states.session
                    AND other.state != 'ended' AND other.place < states.place
@@ -155,7 +153,10 @@ def ready(db: Connection, limit: int, skip: Collection[str], is_alive: IsAlive) 
                    SELECT 1 FROM states AS other WHERE other.session = states.session
                    AND other.state != 'ended' AND other.begun
                ))"""
-    with closing(_select(db, where, [], is_alive)) as turns:
+    values = []
+    if key is not None:
+        where, values = f"{_OF_SESSION} AND state != 'ended' AND {where}", [key]
+    with closing(_select(db, where, values, is_alive)) as turns:
         return list(islice((t for t in turns if not (t.is_owned or t.id in skip)), limit))
 
 
@@ -178,7 +179,7 @@ def _select(
             yield StoredTurn(
                 id=id,
                 session=key,
-                state=_public_state(state, is_owned=is_owned, waits=bool(unanswered)),
+                state=public_state(state, is_owned=is_owned, waits=bool(unanswered)),
                 is_new=state == "new",
                 is_submitted=bool(submitted),
                 is_owned=is_owned,
@@ -194,11 +195,3 @@ def _select(
                 terms=terms,
                 reason=reason,
             )
-
-
-def _public_state(state: str, *, is_owned: bool, waits: bool) -> TurnState:
-    if state == "ended":
-        return "ended"
-    if waits:
-        return "waiting"
-    return "running" if state == "running" and is_owned else "queued"

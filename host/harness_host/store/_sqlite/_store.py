@@ -34,6 +34,8 @@ from harness_protocol.errors import HostError, StorageError
 class SqliteStore:
     """The sessions of one state directory. The work runs in threads."""
 
+    node = None
+
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / "sessions.db"
         self.location = str(self.path)

@@ -116,8 +116,10 @@ class SqliteTurns:
     async def check_duplicate(self, turn: NewTurn) -> None:
         await self._main.read(_states.check_duplicate, turn)
 
-    async def ready(self, limit: int, skip: Collection[str]) -> list[StoredTurn]:
-        return await self._main.read(_states.ready, limit, skip, self._hosts.is_alive)
+    async def ready(
+        self, limit: int, skip: Collection[str], session: str | None = None
+    ) -> list[StoredTurn]:
+        return await self._main.read(_states.ready, limit, skip, session, self._hosts.is_alive)
 
     async def log(self, id: str, after: int) -> LogPage | None:
         return await self._browsing.read(_log.read, id, after)
