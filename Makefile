@@ -9,7 +9,7 @@ CONDA := micromamba create --quiet --yes --override-channels --channel conda-for
 # Without cached bytecode, every worker would compile pytest's plugins and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup natives demo test test-all test-natives lint bench
+.PHONY: setup natives cluster demo test test-all test-natives test-cluster lint bench
 
 setup: .venv/.dev
 
@@ -69,17 +69,26 @@ natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.lla
 	$(BIN)/python $< $(@D)/source $@.part
 	mv $@.part $@
 
+cluster: setup .natives/.cluster
+
+.natives/.cluster: Makefile
+	$(CONDA) .natives/cluster postgresql=18 temporalio-cli=1.7
+	touch $@
+
 demo: setup
 	$(BIN)/harness-host demo
 
 test: setup
-	$(PYTEST) -n $(WORKERS) -m 'not (natives or repeat or slow)'
+	$(PYTEST) -n $(WORKERS) -m 'not (natives or repeat or slow or cluster)'
 
 test-all: natives
-	$(PYTEST) -n auto
+	$(PYTEST) -n auto -m 'not cluster'
 
 test-natives: natives
-	$(PYTEST) -n auto -m natives
+	$(PYTEST) -n auto -m 'natives and not cluster'
+
+test-cluster: natives cluster
+	$(PYTEST) -n 3 -m cluster
 
 lint: setup
 	$(BIN)/ruff check

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import programs
+import servers
 
 
 def pytest_configure():
@@ -59,6 +60,27 @@ def workspace(home):
     path = home / "workspace"
     path.mkdir()
     return path
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A PostgreSQL server that tests share. A test that stops one starts its own."""
+    with servers.Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    """The URL of a new, empty database."""
+    with postgres.database() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    """A Temporal server that tests share, each with a task queue of its own."""
+    with servers.Temporal() as server:
+        yield server
 
 
 @pytest.fixture(params=programs.CODEX_RELEASES)

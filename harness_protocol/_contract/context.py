@@ -10,6 +10,7 @@ from harness_protocol._contract.playback import ChildNote, Playback
 from harness_protocol._data.record import Record
 from harness_protocol._kit.secrets import Secrets
 from harness_protocol._kit.tasks import Tasks
+from harness_protocol._kit.watchdog import Watchdog
 from harness_protocol.deadlines import NATIVE_STOP_SECONDS
 
 Seconds = Annotated[float, Meta(gt=0)]
@@ -22,7 +23,8 @@ Tap = Callable[[str, int, Literal["host", "harness"], bytes], None]
 class HarnessSettings(Record, frozen=True, kw_only=True):
     """One entry of the config's `harnesses`. An empty `command` means the harness's default.
 
-    `config` holds settings in the program's own terms, which are passed on to it.
+    `config` holds settings in the program's own terms, which are passed on to it. With a
+    `launcher`, such as `ssh box`, the adapter runs on the far side of that command.
     """
 
     kind: str | None = None
@@ -39,6 +41,7 @@ class HarnessSettings(Record, frozen=True, kw_only=True):
     max_children: Count = 16
     max_threads: Count = 512
     config: dict[str, Any] = {}
+    launcher: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"HarnessSettings(kind={self.kind!r}, command={self.command!r})"  # `env` is secret.
@@ -54,6 +57,9 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
 
     `tap` and `note` are set while the host records. With a `playback`, the host replays a
     recording, and the harness must reach nothing but that.
+
+    A host that can lose its lease on its turns has a `watchdog`. A `Connection` uses it by itself,
+    and any other `Child` that can act for a turn must be given it.
     """
 
     state_dir: Path
@@ -65,3 +71,4 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
     private_files: tuple[Path, ...] = ()
     note: Callable[[ChildNote], None] | None = None
     playback: Playback | None = None
+    watchdog: Watchdog | None = None

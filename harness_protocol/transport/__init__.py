@@ -1,6 +1,7 @@
 """What every adapter reuses to talk to a program: the child, the JSON-RPC peer and the pool."""
 
 from harness_protocol._contract.playback import Playback
+from harness_protocol._kit.watchdog import Watchdog
 from harness_protocol.transport._bubblewrap import sandbox_problem
 from harness_protocol.transport._child import Child, inherited_environment
 from harness_protocol.transport._connection import Connection
@@ -58,6 +59,7 @@ __all__ = [
     "ReplayRules",
     "RequestId",
     "RpcError",
+    "Watchdog",
     "Wiretap",
     "configured_support",
     "decode",

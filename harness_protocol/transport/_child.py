@@ -13,6 +13,7 @@ from contextlib import suppress
 import anyio
 
 from harness_protocol._kit.forks import delay_forks, keep_from_forks
+from harness_protocol._kit.watchdog import Watchdog
 from harness_protocol.deadlines import KILL_GRACE_SECONDS
 from harness_protocol.errors import CrashedError
 
@@ -46,6 +47,8 @@ class Child:
     `piped` is for short secrets, which the program's own children could read from its environment.
     Each value is written to a pipe, and its variable holds only that pipe's file descriptor.
 
+    With a `watchdog`, the tree is also killed when that one's deadline passes.
+
     The program belongs to the process that started it: a fork can neither reach it nor end it.
     """
 
@@ -58,10 +61,12 @@ class Child:
         env: Mapping[str, str],
         cwd: str | None = None,
         piped: Mapping[str, str] | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
         self._lifeline, far_end = socket.socketpair()
         pipes: dict[str, int] = {}
         try:
+            shared, told = ([], "-") if watchdog is None else watchdog._for_guardian()
             for name, value in (piped or {}).items():
                 pipes[name] = _filled_pipe(value)
             self._guardian = subprocess.Popen(
@@ -71,6 +76,7 @@ class Child:
                     _GUARDIAN,
                     f"{far_end.fileno()}",
                     f"{os.getpid()}",
+                    told,
                     *command,
                 ],
                 stdin=subprocess.PIPE,
@@ -79,7 +85,7 @@ class Child:
                 bufsize=0,
                 env={**inherited_environment(), **env, **{n: f"{e}" for n, e in pipes.items()}},
                 cwd=cwd,
-                pass_fds=[far_end.fileno(), *pipes.values()],
+                pass_fds=[far_end.fileno(), *shared, *pipes.values()],
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:

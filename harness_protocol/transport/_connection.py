@@ -102,7 +102,13 @@ class Connection(Peer):
         if playback := self.context.playback:
             self.pipe = cast(LinePipe, PlaybackPipe(playback(self.harness, self)))
             return
-        self._child = child = Child(self.command, env=self._env, cwd=self._cwd, piped=self._piped)
+        self._child = child = Child(
+            self.command,
+            env=self._env,
+            cwd=self._cwd,
+            piped=self._piped,
+            watchdog=self.context.watchdog,
+        )
         self.wiretap.started(self.name)
         self.attach(child.stdout, child.stdin)
         self.tasks.spawn(self._run, child)

@@ -11,6 +11,7 @@ from harness_host.telemetry._recorder import Recorder
 from harness_protocol import Binding, Harness, HarnessContext, Secrets, Tasks
 from harness_protocol._contract.playback import Playback
 from harness_protocol.deadlines import HOST_STOP_SECONDS, SLOW_STOP_SECONDS
+from harness_protocol.transport import Watchdog
 
 
 class Harnesses:
@@ -26,8 +27,9 @@ class Harnesses:
         recorder: Recorder | None,
         private_files: Iterable[str | os.PathLike[str] | None],
         playback: Playback | None = None,
+        watchdog: Watchdog | None = None,
     ) -> None:
-        self._playback = playback
+        self._playback, self._watchdog = playback, watchdog
         self._private_files = tuple(Path(os.path.realpath(path)) for path in private_files if path)
         self._registered, self._state_dir = registered, state_dir
         self._tasks, self._secrets, self._recorder = tasks, secrets, recorder
@@ -77,4 +79,5 @@ class Harnesses:
             private_files=self._private_files,
             note=self._recorder.note if self._recorder else None,
             playback=self._playback,
+            watchdog=self._watchdog,
         )

@@ -122,7 +122,7 @@ class EmbeddedAttempt:
             return folders, read_instructions(attempt, folders, warnings.append)
 
         folders, self._from_files = await run_in_thread(read, abandon_on_cancel=True)
-        shell = await open_shell(attempt, folders)
+        shell = await open_shell(attempt, folders, self._context.watchdog)
         for warning in warnings:
             self._model.warn(warning)
         return Toolbox(attempt, self._host, folders, shell, self._outside)

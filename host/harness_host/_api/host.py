@@ -82,6 +82,8 @@ class Host:
             self._secrets.add(os.environ.get(provider.key_env or ""))
         for entry in self.config.providers.values():
             self._secrets.add(entry.api_key)
+        if self.config.temporal:
+            self._secrets.add(self.config.temporal.api_key)
         if path := self.config.research_capture:
             from harness_host.plugins._capture import research_capture
 
@@ -276,7 +278,7 @@ class Host:
         from harness_host._harnesses import Harnesses
         from harness_host.plugins._context_engine import GuardedEngine
         from harness_host.plugins._hooks import Hooks
-        from harness_host.store._sqlite._store import SqliteStore
+        from harness_host.store._open import open_store
         from harness_host.turns._eraser import Eraser
         from harness_host.turns._lines import Lines
         from harness_host.turns._prepare import Preparer
@@ -284,11 +286,13 @@ class Host:
         from harness_host.turns._scheduler import Scheduler
         from harness_host.turns._tracker import Tracker
         from harness_host.turns._wakeups import Wakeups
+        from harness_protocol.transport import Watchdog
 
         config, registry, secrets = self.config, self._registry, self._secrets
         hooks, engine = Hooks(registry, secrets), GuardedEngine(registry.engine)
         self._tasks, self._background, self._closed = tasks, Background(tasks), anyio.Event()
-        self._store: SessionStore = SqliteStore(self.state_dir)
+        self._watchdog = Watchdog() if config.store.url else None
+        self._store = open_store(config.store, self.state_dir, self._watchdog)
         self._wakeups = Wakeups(self._store.hosts, tasks)
         self._tracker = Tracker(
             self._store,
@@ -307,12 +311,13 @@ class Host:
             recorder=self._recorder,
             private_files=(config.path, config.research_capture, self._record),
             playback=self._playback,
+            watchdog=self._watchdog,
         )
         self._mcp = None
         if config.mcp.servers:
             from harness_host.tools.mcp._servers import McpServers
 
-            self._mcp = McpServers(config, tasks, secrets)
+            self._mcp = McpServers(config, tasks, secrets, self._watchdog)
         self._preparer = Preparer(
             config=config,
             selector=self._selector,
@@ -392,6 +397,8 @@ class Host:
                                 run_bounded, f"closing {what}", part.aclose, self._secrets
                             )
         finally:
+            if self._watchdog:
+                self._watchdog.close()
             if self._recorder:
                 self._recorder.close()
             self._closed.set()

@@ -3,7 +3,15 @@
 from harness_host.config._agents import Agent, Scope, model_key
 from harness_host.config._config import Config, load_config
 from harness_host.config._schema import config_schema
-from harness_host.config._shape import CodeMode, McpServer, ToolRules, ToolSearch
+from harness_host.config._shape import (
+    CodeMode,
+    McpServer,
+    StoreSettings,
+    TemporalSettings,
+    Tls,
+    ToolRules,
+    ToolSearch,
+)
 
 __all__ = [
     "Agent",
@@ -11,6 +19,9 @@ __all__ = [
     "Config",
     "McpServer",
     "Scope",
+    "StoreSettings",
+    "TemporalSettings",
+    "Tls",
     "ToolRules",
     "ToolSearch",
     "config_schema",

@@ -19,6 +19,7 @@ from harness_host.config._plugins import (
     read_sections,
 )
 from harness_host.config._programs import build_harness, build_mcp
+from harness_host.config._servers import build_temporal, check_store
 from harness_protocol import HarnessSettings
 from harness_protocol.errors import ConfigError
 
@@ -62,6 +63,8 @@ class Config:
         for place, problem in self.unresolved.items():
             if not any(_is_under(place, section) for section in _OWNED):
                 raise mistake(place, problem)
+        self.store = check_store(file.store)
+        self.temporal = build_temporal(file, folder)
 
     def agent(self, name: str | None = None) -> Agent:
         """The named agent, or the default one. Raises `ConfigError` if it cannot be used."""

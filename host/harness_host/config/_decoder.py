@@ -88,7 +88,7 @@ class Decoder:
             elif names_skills(section.cls, key, value, self.folder):
                 self.unused.append(here)
             elif value is not None:
-                if key == "command" and isinstance(value, str):
+                if key in ("command", "launcher") and isinstance(value, str):
                     value = split_command(value, self.folder, here)
                 values[fields[key].name] = self._value(value, fields[key].type, here)
         for key, field in fields.items():

@@ -16,7 +16,15 @@ from harness_host.config._places import Place, mistake, suggest
 from harness_protocol import HarnessSettings
 
 # OpenClaw has no further keys in these, so anything unknown is a mistake.
-_CLOSED = (HarnessSettings, shape.RuntimePin, shape.EmbeddedHarness)
+_CLOSED = (
+    HarnessSettings,
+    shape.RuntimePin,
+    shape.EmbeddedHarness,
+    shape.StoreSettings,
+    shape.Engine,
+    shape.TemporalSettings,
+    shape.Tls,
+)
 
 _APPROVAL_KEYS = ("needsapproval", "requireapproval", "requiresapproval")
 
@@ -48,6 +56,8 @@ _HOMES = {
     "needsApproval": "mcp.servers.<name>",
     "harnesses": "the top level",
     "runtimeSelection": "the top level",
+    "temporal": "engine.temporal",
+    "launcher": "harnesses.<id>",
 }
 
 # Sections whose entries belong one level further down: what an entry holds, and where it goes.

@@ -208,6 +208,41 @@ class Mcp(Section, frozen=True, kw_only=True):
     servers: dict[str, McpServer] = {}
 
 
+class StoreSettings(Section, frozen=True, kw_only=True):
+    """Where sessions are kept: in the PostgreSQL database at `url`, or else in SQLite.
+
+    A host that has not reached PostgreSQL for `leaseSeconds` counts as dead.
+    """
+
+    url: str | None = None
+    lease_seconds: Annotated[float, Meta(ge=2, le=3600)] = 10
+
+
+class Tls(Section, frozen=True, kw_only=True):
+    """PEM files: the authority to trust, and a client's certificate with its private key."""
+
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    server_name: str | None = None
+
+
+class TemporalSettings(Section, frozen=True, kw_only=True):
+    """A Temporal server. An `apiKey` turns TLS on, unless `tls` is false."""
+
+    address: str = "localhost:7233"
+    namespace: str = "default"
+    task_queue: str = "harness-host"
+    api_key: str | None = None
+    tls: bool | Tls | None = None
+
+
+class Engine(Section, frozen=True, kw_only=True):
+    """What hands submitted turns to workers. Without one, workers take them from the store."""
+
+    temporal: TemporalSettings | None = None
+
+
 class ConfigFile(Section, frozen=True, kw_only=True):
     """The config of harness-host."""
 
@@ -217,5 +252,7 @@ class ConfigFile(Section, frozen=True, kw_only=True):
     tools: Tools = Tools()
     plugins: Plugins = Plugins()
     mcp: Mcp = Mcp()
+    store: StoreSettings = StoreSettings()
+    engine: Engine = Engine()
     research_capture: str | None = None
     runtime_selection: Literal["model", "session"] = "model"

@@ -8,7 +8,7 @@ import anyio
 
 from harness_protocol import Tasks, open_tasks
 from harness_protocol.errors import ProtocolError
-from harness_protocol.transport import Child, LinePipe
+from harness_protocol.transport import Child, LinePipe, Watchdog
 
 
 class LineProcess:
@@ -52,11 +52,16 @@ class LineProcess:
 
 @asynccontextmanager
 async def open_process(
-    command: Sequence[str], *, env: Mapping[str, str], cwd: str | None = None
+    command: Sequence[str],
+    *,
+    env: Mapping[str, str],
+    cwd: str | None = None,
+    watchdog: Watchdog | None = None,
 ) -> AsyncIterator[LineProcess]:
     """Start a program. Leaving the block kills it and every process that it started."""
     async with open_tasks() as tasks:
-        program = LineProcess(child := Child(command, env=env, cwd=cwd), tasks)
+        child = Child(command, env=env, cwd=cwd, watchdog=watchdog)
+        program = LineProcess(child, tasks)
         tasks.spawn(child.watch)
         tasks.spawn(program.read)
         try:

@@ -17,7 +17,7 @@ from harness_embedded._shell._mounts import mount_arguments
 from harness_embedded._shell._seccomp import MACHINES, seccomp_filter
 from harness_protocol import Attempt, run_in_thread
 from harness_protocol.errors import CrashedError, SelectionError
-from harness_protocol.transport import Child, inherited_environment, sandbox_problem
+from harness_protocol.transport import Child, Watchdog, inherited_environment, sandbox_problem
 
 _LAUNCHER = os.path.join(os.path.dirname(__file__), "_launcher.py")
 _ARGUMENTS_FD, _FILTER_FD = 20, 21
@@ -29,8 +29,8 @@ _TRIAL_SECONDS = 30
 class Shell:
     """Runs commands in the workspace, with no input. Whatever a command starts ends with it."""
 
-    def __init__(self, attempt: Attempt, folders: Folders) -> None:
-        self._attempt, self._folders = attempt, folders
+    def __init__(self, attempt: Attempt, folders: Folders, watchdog: Watchdog | None) -> None:
+        self._attempt, self._folders, self._watchdog = attempt, folders, watchdog
         self.is_sandboxed = attempt.os_sandbox
         self._has_network = attempt.access == "full" if attempt.network is None else attempt.network
 
@@ -51,7 +51,12 @@ class Shell:
         if "\0" in command:
             raise ValueError("A command cannot hold a NUL character.")
         launch = await run_in_thread(self._launch, command, abandon_on_cancel=True)
-        child = Child([sys.executable, "-IS", _LAUNCHER], env={}, cwd=self._attempt.workspace)
+        child = Child(
+            [sys.executable, "-IS", _LAUNCHER],
+            env={},
+            cwd=self._attempt.workspace,
+            watchdog=self._watchdog,
+        )
         with child.stdin, child.stdout:
             async with anyio.create_task_group() as group:
                 group.start_soon(_write, child.stdin, launch)
@@ -100,9 +105,9 @@ class Shell:
         return marshal.dumps((argv, {}, files))
 
 
-async def open_shell(attempt: Attempt, folders: Folders) -> Shell:
+async def open_shell(attempt: Attempt, folders: Folders, watchdog: Watchdog | None) -> Shell:
     """Raises `SelectionError` if commands could not be confined as the attempt asks."""
-    shell = Shell(attempt, folders)
+    shell = Shell(attempt, folders, watchdog)
     if attempt.os_sandbox:
         if problem := await _trial(shell):
             # The general check knows the remedy, and the trial knows of this attempt's folders.

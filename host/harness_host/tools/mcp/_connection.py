@@ -28,6 +28,7 @@ from harness_host.tools.mcp._results import read_result
 from harness_protocol import Tasks, ToolResult, __version__, open_tasks, run_in_thread
 from harness_protocol.errors import ConfigError
 from harness_protocol.http import Network
+from harness_protocol.transport import Watchdog
 
 START_SECONDS = 30
 PROBE_SECONDS = 5
@@ -46,7 +47,10 @@ class McpConnection:
     settings or the environment.
     """
 
-    def __init__(self, settings: McpServer, mode: str, tasks: Tasks) -> None:
+    def __init__(
+        self, settings: McpServer, mode: str, tasks: Tasks, watchdog: Watchdog | None
+    ) -> None:
+        self._watchdog = watchdog
         self._settings, self._mode, self._tasks = settings, mode, tasks
         self._life = anyio.CancelScope(deadline=anyio.current_time() + START_SECONDS)
         self._closing, self._closed = anyio.Event(), anyio.Event()
@@ -241,7 +245,9 @@ class McpConnection:
         heard, incoming = anyio.create_memory_object_stream[SessionMessage](math.inf)
         outgoing, said = anyio.create_memory_object_stream[SessionMessage](math.inf)
         async with (
-            open_process(settings.command, env=settings.env, cwd=settings.cwd) as program,
+            open_process(
+                settings.command, env=settings.env, cwd=settings.cwd, watchdog=self._watchdog
+            ) as program,
             open_tasks() as tasks,
         ):
             tasks.spawn(self._listen, program, heard)

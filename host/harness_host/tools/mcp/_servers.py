@@ -25,7 +25,7 @@ from harness_protocol import (
 from harness_protocol.errors import AbortedError, ConfigError, HandshakeError, HostError
 from harness_protocol.hooks import TurnContext
 from harness_protocol.http import Network
-from harness_protocol.transport import Origin, is_installed
+from harness_protocol.transport import Origin, Watchdog, is_installed
 
 if TYPE_CHECKING:
     from harness_host.tools.mcp._connection import McpConnection
@@ -40,8 +40,12 @@ _CONNECTION_MODULE = "harness_host.tools.mcp._connection"
 class McpServers:
     """The config's MCP servers, which are started when their tools are first needed."""
 
-    def __init__(self, config: Config, tasks: Tasks, secrets: Secrets) -> None:
-        self._servers = [_Server(name, config, tasks, secrets) for name in config.mcp.servers]
+    def __init__(
+        self, config: Config, tasks: Tasks, secrets: Secrets, watchdog: Watchdog | None
+    ) -> None:
+        self._servers = [
+            _Server(name, config, tasks, secrets, watchdog) for name in config.mcp.servers
+        ]
         self._has_sdk = False
 
     async def tools(self) -> list[Tool]:
@@ -127,7 +131,10 @@ class _Server:
     kept until the attempts that have called it are over.
     """
 
-    def __init__(self, name: str, config: Config, tasks: Tasks, secrets: Secrets) -> None:
+    def __init__(
+        self, name: str, config: Config, tasks: Tasks, secrets: Secrets, watchdog: Watchdog | None
+    ) -> None:
+        self._watchdog = watchdog
         self.name, self._config, self._tasks, self._secrets = name, config, tasks, secrets
         self._settings = settings = config.mcp.servers[name]
         self._start: _Start | None = None
@@ -227,7 +234,8 @@ class _Server:
             if self._connection is not None:
                 await self._connection.aclose()  # It may hold a port or a lock.
             self._check_settings()
-            connection = self._connection = McpConnection(self._settings, mode, self._tasks)
+            connection = McpConnection(self._settings, mode, self._tasks, self._watchdog)
+            self._connection = connection
             self._tasks.spawn(connection.hold)
             await connection.settled.wait()
             if not connection.is_over:
