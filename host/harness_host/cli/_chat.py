@@ -11,14 +11,14 @@ import click
 from anyio.from_thread import BlockingPortal, start_blocking_portal
 
 from harness_host import Host
-from harness_host._chat_history import history_path
+from harness_host._chat_history import history_path, lines_of, note_lines
 from harness_host._spec import check_values
 from harness_host.cli._chat_commands import HELP, ChatCommands, is_command
 from harness_host.cli._exit import INTERRUPTED, exit_code, turn_exit_code
 from harness_host.cli._interrupts import Interrupts
 from harness_host.cli._line_editor import LineEditor, PipedLines
 from harness_host.cli._options import config_path, examples
-from harness_host.cli._print import print_error, print_line, print_note
+from harness_host.cli._print import print_error, print_line, print_note, print_warning
 from harness_host.cli._python_files import load_code
 from harness_host.cli._stage import Stage
 from harness_host.cli._streams import divert_stdout
@@ -104,9 +104,19 @@ class _Chat:
 
     def _say(self, text: str) -> int:
         if self._interactive:
+            self._note_typed(text)
             print_line()
         stream = self._commands.session.stream(text)
         return self._turn(lambda stop: self._stage.play(self._host, stream, stop))
+
+    def _note_typed(self, text: str) -> None:
+        state_dir = self._host.state_dir
+        try:
+            if self._host.config.store.url:
+                note_lines(state_dir, self._commands.session.key, lines_of([text]))
+        except OSError as error:
+            risk = f"a delete on another machine will leave this line in {history_path(state_dir)}"
+            print_warning(f"{risk}: {error.strerror}")
 
     def _compact(self) -> int:
         code = self._turn(lambda stop: self._stage.compact(self._commands.session, stop))

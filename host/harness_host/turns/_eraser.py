@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,11 @@ from harness_host._background import Background
 from harness_host._chat_history import blank_out, history_path
 from harness_host._harnesses import Harnesses
 from harness_host.store import Erasure
-from harness_host.store._interface import SessionStore
+from harness_host.store._interface import ERASE, SessionStore
 from harness_host.turns._lines import Lines, Ticket
+from harness_host.turns._node_files import erase_node_files, messages_of
 from harness_host.turns._tracker import Tracker
+from harness_host.turns._wakeups import Wakeups
 from harness_protocol import Secrets, Tasks, run_in_thread
 from harness_protocol.errors import BusyError, HostError, StorageError
 
@@ -25,6 +27,8 @@ _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 300
 _LEASE_WAIT_SECONDS = 0.1  # Long enough for someone who only looks whether the session is busy.
 _PRUNED_AT_ONCE = 100
+_ERASED_AT_ONCE = 100
+_WATCH_SECONDS = 2.0  # How often we look for other machines' deletes, since a wake-up can get lost.
 DELTA_LIFE = timedelta(hours=1)  # From the end of their turn.
 _TRIM_SECONDS = 600
 
@@ -37,6 +41,9 @@ class Eraser:
     The store records what is left to do, in the same transaction as the reset or delete, so any
     later host can finish it. Harnesses are asked to erase only under the session's lease. Without
     it, a turn of another process could write the text again, or lose its new thread.
+
+    Where machines share the store, each node erases its own files. Only that node's turns are in
+    the way then, so it leaves the session's lease to the others, and takes a lock of its own.
     """
 
     def __init__(
@@ -50,14 +57,21 @@ class Eraser:
         secrets: Secrets,
         tasks: Tasks,
         background: Background,
+        wakeups: Wakeups | None = None,
     ) -> None:
         self._store, self._harnesses, self._lines = store, harnesses, lines
         self._secrets, self._tasks, self._background = secrets, tasks, background
-        self._state_dir, self._tracker = state_dir, tracker
+        self._state_dir, self._tracker, self._wakeups = state_dir, tracker, wakeups
+        self._failed: set[str] = set()  # The sessions that wait for the next retry.
         self._trimmed_at = -math.inf
         self._has_resumed = self._will_retry = False
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self.retries = True
+
+    def watch(self) -> None:
+        """If machines share the store, erase here what they reset or delete, until we close."""
+        if self._store.node is not None:
+            self._tasks.spawn(self._watch)
 
     def resume(self) -> None:
         """Take up what earlier hosts left undone. Later calls drop old deltas now and then."""
@@ -101,6 +115,18 @@ class Eraser:
 
         `warn` is told of each failure.
         """
+        if self._store.node is not None:
+            runtime = None  # This node may have been down, and so have had no try at the others.
+        with await self._lock_node(session):
+            await self._erase(session, await self._store.erasures(session), warn, runtime)
+
+    async def _erase(
+        self,
+        session: str,
+        recorded: Sequence[Erasure],
+        warn: Callable[[str], None],
+        runtime: str | None = None,
+    ) -> None:
         done: list[Erasure] = []
 
         async def attempt(erasure: Erasure) -> None:
@@ -111,14 +137,20 @@ class Eraser:
                 reason = error.message if isinstance(error, HostError) else repr(error)
                 warn(_not_erased(session, f"{erasure.runtime} failed: {reason}"))
 
-        recorded = await self._store.erasures(session)
         due = [each for each in recorded if self._is_due(each) and runtime in (None, each.runtime)]
         async with anyio.create_task_group() as group:
             for erasure in due:
                 group.start_soon(attempt, erasure)
+        if recorded and self._store.node is not None:
+            try:
+                await erase_node_files(self._store, self._state_dir, session)
+            except OSError as error:
+                warn(_not_erased(session, f"cannot use {error.filename}: {error.strerror}"))
+                done.clear()  # They are our only record that there is something to erase.
         if done:
             await self._store.clear_erasures(done)
         if len(done) < len(due):
+            self._failed.add(session)
             self._retry_later()
 
     async def _reset(self, ticket: Ticket[Any]) -> bool:
@@ -151,9 +183,7 @@ class Eraser:
         history = history_path(self._state_dir)
         try:
             if history.exists():
-                entries = await self._store.transcript(session, archived=True)
-                messages = [entry.text for entry in entries if entry.role == "user"]
-                await run_in_thread(blank_out, history, messages)
+                await run_in_thread(blank_out, history, await messages_of(self._store, session))
         except (OSError, StorageError) as error:
             self._warn(f"{history} may still hold lines of session {session} ({error}); remove it")
 
@@ -164,22 +194,45 @@ class Eraser:
                 if erasure.binding and erasure.runtime not in self._harnesses.ids:
                     self._warn_of(session, f"this host has no runtime {erasure.runtime}")
 
-    async def _erase_unless_busy(self, session: str) -> None:
-        deadline = anyio.current_time() + _LEASE_WAIT_SECONDS
+    async def _erase_unless_busy(self, session: str, *, quiet: bool = False) -> None:
+        """With `quiet`, the caller will come again, so a busy session or store is no news."""
+        try:
+            with await self._lock_node(session) as held:
+                await self._erase(session, await self._erasures_if_idle(session, held), self._warn)
+        except HostError as error:
+            if not quiet:
+                self._warn_of(session, error.message)
+                self._retry_later()
+
+    async def _lock_node(self, session: str) -> ExitStack:
+        """Keep the node's other hosts from erasing a session. On SQLite its own lease does that."""
+        held = ExitStack()
+        if (node := self._store.node) is not None:
+            name = f"\0erase\0{node}\0{session}"
+            lock = await self._store.leases.acquire(name, anyio.lowlevel.checkpoint)
+            held.callback(lock.release)
+        return held
+
+    async def _erasures_if_idle(self, session: str, held: ExitStack) -> Sequence[Erasure]:
+        """The erasures that no turn can disturb during `held`. Raises `BusyError` if one could."""
+        leases, deadline = self._store.leases, anyio.current_time() + _LEASE_WAIT_SECONDS
 
         async def on_wait() -> None:
             if anyio.current_time() > deadline:
                 raise BusyError("another process is using it")
 
-        try:
-            lease = await self._store.leases.acquire(session, on_wait)
-            try:
-                await self.erase(session, self._warn)
-            finally:
-                lease.release()
-        except HostError as error:
-            self._warn_of(session, error.message)
-            self._retry_later()
+        if self._store.node is None:
+            held.callback((await leases.acquire(session, on_wait)).release)
+            return await self._store.erasures(session)
+        # A turn that begins here after the second look finds these erasures, and waits for our
+        # lock. The first look rules out one that gets a new thread and ends while we read them.
+        while True:
+            if not await leases.is_held_here(session):
+                recorded = await self._store.erasures(session)
+                if not await leases.is_held_here(session):
+                    return recorded
+            await on_wait()
+            await anyio.sleep(_LEASE_WAIT_SECONDS)
 
     async def _wipe(self, deleted: int | None, warn: Callable[[str], None]) -> None:
         """Wipe a deleted session, or with None only the log, which names erased sessions."""
@@ -197,29 +250,49 @@ class Eraser:
         with suppress(StorageError):  # Whoever uses the store is told of that.
             await self._store.turns.drop_deltas(datetime.now(UTC) - DELTA_LIFE)
 
+    async def _watch(self) -> None:
+        assert self._wakeups is not None
+        await anyio.sleep(_WATCH_SECONDS)  # A quick command need not connect for this.
+        with self._wakeups.alarm(ERASE) as alarm:
+            while self.retries:
+                with suppress(StorageError):  # Whoever uses the store is told of that.
+                    sessions = self._due_sessions((await self._store.leftovers()).erasures)
+                    if (new := sessions - self._failed) and self.retries:
+                        await self._background.run(partial(self._erase_all, new, quiet=True))
+                await alarm.wait(_WATCH_SECONDS)
+
     async def _sweep(self) -> None:
+        self._failed.clear()
         try:
             left = await self._store.leftovers()
         except StorageError:  # Whoever uses the store is told of that.
             self._retry_later()
             return
-        sessions = {erasure.session for erasure in left.erasures if self._is_due(erasure)}
+        sessions = self._due_sessions(left.erasures)
         if not (sessions or left.deleted):
             self._retry_seconds = _FIRST_RETRY_SECONDS
             return
-        async with anyio.create_task_group() as group:
-            for session in sessions:
-                group.start_soon(self._erase_unless_in_line, session)
+        await self._erase_all(sessions)
         for deleted in left.deleted or [None]:
             await self._wipe(deleted, partial(log.warning, "deleted text is not erased yet: %s"))
 
-    async def _erase_unless_in_line(self, session: str) -> None:
+    async def _erase_all(self, sessions: set[str], *, quiet: bool = False) -> None:
+        async def work() -> None:
+            while sessions:
+                await self._erase_unless_in_line(sessions.pop(), quiet=quiet)
+
+        async with anyio.create_task_group() as group:
+            for _ in range(min(len(sessions), _ERASED_AT_ONCE)):
+                group.start_soon(work)
+
+    async def _erase_unless_in_line(self, session: str, *, quiet: bool) -> None:
         if self._lines.of(session):
-            self._retry_later()
+            if not quiet:
+                self._retry_later()
             return
         ticket = self._lines.join(session)
         try:
-            await self._erase_unless_busy(session)
+            await self._erase_unless_busy(session, quiet=quiet)
         finally:
             self._lines.leave(ticket)
 
@@ -234,6 +307,9 @@ class Eraser:
         if self.retries and not self._will_retry:
             self._will_retry = True
             self._tasks.spawn(wait)
+
+    def _due_sessions(self, erasures: Iterable[Erasure]) -> set[str]:
+        return {erasure.session for erasure in erasures if self._is_due(erasure)}
 
     def _is_due(self, erasure: Erasure) -> bool:
         return not erasure.postponed and erasure.runtime in self._harnesses.ids
