@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harness_host.doctor._finding import Finding
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import StoredTurn
-from harness_host.turns._saved import must_end
+from harness_host.store._turn_states import must_end
 
 _MOST_NAMED = 3
 

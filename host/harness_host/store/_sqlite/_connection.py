@@ -10,6 +10,7 @@ from pathlib import Path
 from harness_host.store._sqlite._format import is_outdated, migrate
 from harness_host.store._sqlite._lease import FileLock
 from harness_host.store._sqlite._locks import Locks, UpkeepError, inode_of
+from harness_host.store._sqlite._retired import refuse_if_retired
 from harness_host.store._words import buckets
 from harness_protocol.errors import StorageError
 
@@ -23,7 +24,7 @@ class Connection:
     """
 
     def __init__(self, path: Path, inode: int) -> None:
-        self._path = path
+        self._path, self._state_dir = path, path.parent
         if inode and inode_of(path) != inode:
             raise _replaced(path)
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -56,6 +57,7 @@ class Connection:
     def writing(self) -> Iterator[sqlite3.Connection]:
         with self._locks.writing(), self.db:
             self._check_files()
+            refuse_if_retired(self._state_dir)
             self.db.execute("BEGIN IMMEDIATE")
             yield self.db
 

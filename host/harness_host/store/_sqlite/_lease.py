@@ -13,6 +13,7 @@ from pathlib import Path
 import anyio
 
 from harness_host.store._sqlite._fork import close_descriptor, open_descriptor
+from harness_host.store._sqlite._retired import refuse_if_retired
 from harness_protocol.errors import StorageError
 
 _POLL_SECONDS = 0.02
@@ -101,6 +102,7 @@ class Leases:
 def lock_folder(folder: Path) -> Iterator[None]:
     """A block that makes locks in the folder. A failure to do so is a `StorageError`."""
     try:
+        refuse_if_retired(folder.parent)
         if not folder.is_dir():
             folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             folder.mkdir(mode=0o700, exist_ok=True)

@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from harness_host.store._sqlite._fork import close_descriptor, open_descriptor
 
 # The start and length of SQLite's locks, from https://sqlite.org/walformat.html.
-_DATABASE_IN_USE = (0x40000002, 510)  # In the database. Keeps the log from being removed.
+DATABASE_IN_USE = (0x40000002, 510)  # In the database. Keeps the log from being removed.
 _INDEX_IN_USE = (128, 1)  # In the -shm file. Keeps that file from being emptied.
 _NO_CHECKPOINT = (123, 1)  # In the -shm file. Keeps the pages that a reader sees as they are.
 
@@ -48,7 +48,7 @@ class Locks:
 
     def hold_database(self) -> None:
         """Call this before SQLite opens the log."""
-        _set_lock(self._database, fcntl.F_RDLCK, _DATABASE_IN_USE)
+        _set_lock(self._database, fcntl.F_RDLCK, DATABASE_IN_USE)
 
     def hold_log(self) -> None:
         """Call this once SQLite has opened the log."""
@@ -83,7 +83,7 @@ class Locks:
 
     def let_go(self) -> None:
         """Allow the last connection that closes to fold the log into the database."""
-        _set_lock(self._database, fcntl.F_UNLCK, _DATABASE_IN_USE)
+        _set_lock(self._database, fcntl.F_UNLCK, DATABASE_IN_USE)
         if self._index is not None:
             _set_lock(self._index, fcntl.F_UNLCK, _INDEX_IN_USE)
 
