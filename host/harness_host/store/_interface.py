@@ -60,6 +60,13 @@ class Leases(Protocol):
 class Hosts(Protocol):
     """The hosts that share the store."""
 
+    @property
+    def losses(self) -> int:
+        """How often this host has lost its lease, and with it every claim and session that it had.
+
+        This looks at the clock, so it is right even in the first instant after a freeze.
+        """
+
     async def listen(self, hear: Callable[[str], None]) -> None:
         """Until cancelled, call `hear` with a topic after a commit of any host that bears on it.
 

@@ -26,6 +26,8 @@ class SqliteHosts:
     in another network namespace, which finds the change when it next looks.
     """
 
+    losses = 0
+
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "locks"
         self.id = ""  # Until we join.

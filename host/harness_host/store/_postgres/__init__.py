@@ -1,0 +1,1 @@
+"""The store that machines share: one schema of a PostgreSQL database."""
