@@ -71,7 +71,7 @@ class Machine:
         if self._init is None:
             return
         self.cut(*self._links)
-        _send([self._init], signal.SIGKILL)
+        self._lifeline.shutdown(socket.SHUT_RDWR)
         for process in self._started:
             process.wait()
         self._unshare.wait()
@@ -87,9 +87,10 @@ class Machine:
         for server in servers:
             self._links[server].cut()
 
-    def mend(self):
-        for link in self._links.values():
-            link.mend()
+    def mend(self, *servers):
+        """Mend its links to these servers, or to all."""
+        for server in servers or self._links:
+            self._links[server].mend()
 
     def freeze(self):
         """Stop all its processes, the guardians too, as when a virtual machine is paused."""
