@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
@@ -27,6 +28,12 @@ STDERR_TAIL_BYTES = 4096
 
 _GUARDIAN = os.path.join(os.path.dirname(__file__), "_guardian.py")
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_running: "dict[Child, str]" = {}
+
+
+def running_programs() -> Counter[str]:
+    """How many children this process has, by their programs' names. Safe from any thread."""
+    return Counter(name for child, name in _running.copy().items() if child._parent == os.getpid())
 
 
 def inherited_environment() -> dict[str, str]:
@@ -105,6 +112,7 @@ class Child:
         self._tail = b""
         self.status: int | None = None
         self.exited = anyio.Event()
+        _running[self] = os.path.basename(command[0])
 
     @property
     def stderr_tail(self) -> str:
@@ -152,6 +160,7 @@ class Child:
             with suppress(OSError):
                 os.killpg(self._guardian.pid, signal.SIGKILL)
             self._guardian.wait()
+        _running.pop(self, None)
         self._lifeline.close()
         self._stderr.close()
         self.status = int(report or -signal.SIGKILL)

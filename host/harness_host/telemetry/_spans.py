@@ -1,15 +1,18 @@
 """A turn's OpenTelemetry spans, in the GenAI conventions.
 
 The turn is an `invoke_agent` span. Its children are a `chat` span for each model call that the
-runtime reports, and an `execute_tool` span for each tool call.
+runtime reports, and an `execute_tool` span for each tool call. A submitted turn's parent is the
+`submit` span of the process that stored it.
 """
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import msgspec
 from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
 from harness_host.telemetry import _attributes
@@ -17,6 +20,7 @@ from harness_host.telemetry._attributes import Attributes
 from harness_protocol import (
     Attempt,
     Entry,
+    HostError,
     Route,
     Secrets,
     TurnResult,
@@ -26,6 +30,25 @@ from harness_protocol import (
 )
 
 CAPTURE_CONTENT = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+# Not the program's own propagators, which would also put its baggage in the store.
+_HEADERS = TraceContextTextMapPropagator()
+
+
+@contextmanager
+def submit_span(session: str) -> Iterator[dict[str, str]]:
+    attributes = {"gen_ai.conversation.id": session}
+    tracer = trace.get_tracer("harness_host", __version__)
+    span = tracer.start_span("submit", kind=trace.SpanKind.PRODUCER, attributes=attributes)
+    headers: dict[str, str] = {}
+    _HEADERS.inject(headers, trace.set_span_in_context(span))
+    kind = None
+    try:
+        yield headers
+    except HostError as error:
+        kind = error.info.kind
+        raise
+    finally:
+        _end(span, kind)
 
 
 class TurnTrace:
@@ -35,8 +58,14 @@ class TurnTrace:
     """
 
     def __init__(
-        self, turn_id: str, session: str | None, agent: str | None, secrets: Secrets
+        self,
+        turn_id: str,
+        session: str | None,
+        agent: str | None,
+        secrets: Secrets,
+        parent: Mapping[str, str] | None,
     ) -> None:
+        self._parent = _HEADERS.extract(parent) if parent else None
         self._secrets = secrets
         self._tracer = trace.get_tracer("harness_host", __version__)
         self._common: Attributes = {"gen_ai.agent.name": agent, "gen_ai.conversation.id": session}
@@ -124,7 +153,7 @@ class TurnTrace:
         is_turn = operation == "invoke_agent"
         return self._tracer.start_span(
             f"{operation} {subject}" if subject else operation,
-            context=None if is_turn else trace.set_span_in_context(self.span),
+            context=self._parent if is_turn else trace.set_span_in_context(self.span),
             kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
             attributes=_known({"gen_ai.operation.name": operation, **self._common, **more}),
             start_time=at,

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -14,19 +15,39 @@ if TYPE_CHECKING:
 
 
 def start_trace(
-    turn_id: str, session: str | None, agent: str | None, secrets: Secrets
+    turn_id: str,
+    session: str | None,
+    agent: str | None,
+    secrets: Secrets,
+    parent: Mapping[str, str] | None = None,
 ) -> "tuple[Span, TurnTrace | None]":
-    """Start a turn's span. The trace is None if nobody records the span."""
-    # Importing OpenTelemetry is slow. Tracing can be on only if the program has already imported
-    # it, or the environment names a provider.
-    if "opentelemetry.trace" not in sys.modules and "OTEL_PYTHON_TRACER_PROVIDER" not in os.environ:
+    """Start a turn's span. The trace is None if nobody records the span.
+
+    `parent` is what `trace_submit` gave. Without one, the current span is the parent.
+    """
+    if not _is_on():
         return UNTRACED, None
     from harness_host.telemetry._spans import TurnTrace
 
-    turn = TurnTrace(turn_id, session, agent, secrets)
+    turn = TurnTrace(turn_id, session, agent, secrets, parent)
     # A span that was sampled out is still made current, so that those under it are left out too.
     span = Span(turn.span) if turn.span.get_span_context().is_valid else UNTRACED
     return span, turn if turn.span.is_recording() else None
+
+
+def trace_submit(session: str) -> AbstractContextManager[dict[str, str]]:
+    """A span around the storing of a turn. It gives the headers that lead a worker back to it."""
+    if not _is_on():
+        return nullcontext({})
+    from harness_host.telemetry._spans import submit_span
+
+    return submit_span(session)
+
+
+def _is_on() -> bool:
+    # Importing OpenTelemetry is slow. Tracing can be on only if the program has already imported
+    # it, or the environment names a provider.
+    return "opentelemetry.trace" in sys.modules or "OTEL_PYTHON_TRACER_PROVIDER" in os.environ
 
 
 class Span:

@@ -1,7 +1,7 @@
 """The life of one turn, from its spec to its stored result."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from harness_host.selection._selector import Choice, Selector
 from harness_host.store import SessionState
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import DuplicateTurnError, Ending, NewTurn
+from harness_host.telemetry._measuring import count_turn, record_queue_wait, watch_requests
 from harness_host.telemetry._tracing import start_trace
 from harness_host.turns._approvals import Approvals
 from harness_host.turns._attempt import AttemptRunner
@@ -74,6 +75,7 @@ class Runner:
         background: Background,
         state_dir: Path,
         turn: NewTurn | None = None,
+        parent_span: Mapping[str, str] | None = None,
     ) -> None:
         self.id = turn.id if turn else new_id()
         if turn is None and spec.session is not None:
@@ -99,7 +101,9 @@ class Runner:
         self._last_event: events.TurnEnded | None = None
         self._hook_queue = HookQueue(hooks, background)
         agent = _agent_id(config, spec)
-        self._span, self._trace = start_trace(self.id, spec.session, agent, self._secrets)
+        self._span, self._trace = start_trace(
+            self.id, spec.session, agent, self._secrets, parent_span
+        )
         self._asked_at = anyio.current_time()
         self._states = [State.NEW]
         self._state_changed = anyio.Event()
@@ -187,6 +191,7 @@ class Runner:
             # The caller has its error. What ran is still worth storing, if the lock goes soon.
             with suppress(StorageError), anyio.move_on_after(STORE_LOCK_SECONDS):
                 await self._store_late()
+                count_turn(result)
 
     def _advance(self, state: State) -> None:
         if state not in NEXT_STATES[self._states[-1]]:
@@ -215,6 +220,9 @@ class Runner:
         if self.stopper.stopped:
             return TurnResult(status="interrupted")
         self._advance(State.STARTING)
+        self._record_queue_wait()
+        if spec.session is not None:
+            watch_requests(self._store, self._tasks)
         if spec.kind == "prompt":
             self._changes.follow(settings.workspace)
         self._fallback = Fallback(
@@ -227,6 +235,9 @@ class Runner:
             tasks=self._tasks,
         )
         return await self._fallback.run(self._models(settings), partial(self._begin, settings))
+
+    def _record_queue_wait(self) -> None:
+        record_queue_wait(anyio.current_time() - self._asked_at, is_submitted=False)
 
     async def _prepare_message(self, settings: TurnSettings) -> TurnSettings:
         if self.spec.kind == "prompt":
@@ -379,13 +390,18 @@ class Runner:
                     await self.writer.store_waiting()
             await self.writer.end(*self._ending(result, heard), bindings)
         except HostError as failure:
-            if not self.is_stored and result.error:
-                return result  # It timed out before anything ran, and its caller has the message.
-            result = self._failed(result, failure)
-            ending = self._ending(result, heard)
-            if self.is_stored and self._store.is_locked and not self.writer.is_submitted:
-                self.writer.mask_unwritten()
-                self._store_late = partial(self.writer.end_late, *ending, bindings)
+            if self.is_stored:  # Whoever stores its end will count it.
+                result = self._failed(result, failure)
+                ending = self._ending(result, heard)
+                if self._store.is_locked and not self.writer.is_submitted:
+                    self.writer.mask_unwritten()
+                    self._store_late = partial(self.writer.end_late, *ending, bindings)
+                return result
+            # Else it may have timed out before anything ran, and its caller has the message.
+            result = result if result.error else self._failed(result, failure)
+            self._last_event = None
+        if self.duplicate_of is None:
+            count_turn(result)
         return result
 
     def _ending(self, result: TurnResult, heard: bool) -> tuple[Ending, events.TurnEnded]:

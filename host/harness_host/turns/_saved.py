@@ -16,13 +16,23 @@ from harness_host.store._turn_records import (
     Saved,
     StoredTurn,
 )
+from harness_host.store._turn_states import is_being_ended, must_end  # noqa: F401
+from harness_host.telemetry._measuring import count_turn
+from harness_host.telemetry._tracing import start_trace
 from harness_host.turns._approvals import UNANSWERED
 from harness_host.turns._usage import add_usage, total_usage
-from harness_protocol import Access, Entry, Media, Record, TokenUsage, TurnResult, events
+from harness_protocol import Access, Entry, Media, Record, Secrets, TokenUsage, TurnResult, events
 from harness_protocol.errors import CrashedError
 from harness_protocol.events import AnyEvent
 
 MOST_RESTARTS = 10  # The turn itself may be what kills its workers.
+
+
+class Submission(Record, frozen=True, kw_only=True):
+    """When a turn was submitted, and under which span. These keys are stored among its spec's."""
+
+    submitted_at: float | None = None
+    trace: dict[str, str] = {}
 
 
 class Progress(Record, frozen=True, kw_only=True):
@@ -48,22 +58,6 @@ class Progress(Record, frozen=True, kw_only=True):
     must_rebuild: bool = False
     untold: int | None = None
     diff: str | None = None
-
-
-def must_end(turn: StoredTurn) -> bool:
-    """Whether a turn that has no owner may not go on. This is the rule for a dead worker.
-
-    A turn that waits for a person goes on from there, whatever it did before. Any other would have
-    to start again, which it may only if it has not acted.
-    """
-    if turn.is_interrupted or not turn.is_submitted:
-        return True
-    return turn.has_acted and not (turn.open_requests or turn.answered_requests)
-
-
-def is_being_ended(turn: StoredTurn) -> bool:
-    """Whether a host has taken a turn over, and has done so only to store its end."""
-    return turn.is_owned and turn.fence > 0 and turn.state != "running" and must_end(turn)
 
 
 class OpenItems(Struct):
@@ -147,13 +141,18 @@ class SavedTurn(Struct, kw_only=True):
         )
 
     @property
+    def submission(self) -> Submission:
+        return msgspec.json.decode(self.saved.spec or b"{}", type=Submission)
+
+    @property
     def must_end(self) -> bool:
         is_worn_out = self.progress.restarts >= MOST_RESTARTS and not self.saved.requests
         return must_end(self.stored) or is_worn_out
 
     async def end(self, turns: Turns) -> None:
         """End the turn without running it any further."""
-        stored, entries, result = self.stored, self.saved.entries, self._last_result()
+        stored, entries = self.stored, self.saved.entries
+        result = outcome = self._last_result()
         last: list[AnyEvent] = [*self.open_items.close(entries), events.TurnEnded(result)]
         if not self.open_items.has_started:
             last.insert(
@@ -167,6 +166,13 @@ class SavedTurn(Struct, kw_only=True):
         await turns.end(
             self.claim, Changes(entries=steers, events=last, after=stored.last_seq), ending
         )
+        count_turn(outcome)
+        if parent := self.submission.trace:  # A worker that died has exported no span.
+            _, trace = start_trace(
+                stored.id, stored.session, self.progress.agent, Secrets(), parent
+            )
+            if trace is not None:
+                trace.end(outcome)
 
     def _last_result(self) -> TurnResult:
         stored = self.stored

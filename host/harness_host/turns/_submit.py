@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 
 import msgspec
 from msgspec.structs import replace
@@ -18,8 +19,10 @@ from harness_host.store._turn_records import (
     Entries,
     NewTurn,
 )
+from harness_host.telemetry._tracing import trace_submit
 from harness_host.turns._identity import identified, new_id, terms_of
 from harness_host.turns._masking import masked
+from harness_host.turns._saved import Submission
 from harness_host.turns._tracker import Tracker
 from harness_protocol import Entry, Secrets, TurnResult
 from harness_protocol.errors import StorageError
@@ -52,14 +55,31 @@ async def submit(
     )
     turn = identified(turn, settings)
     entries = {0: masked(Entry("user", spec.prompt, settings.media), secrets)}
-    options = msgspec.json.encode(_as_data(spec, settings, secrets))
-    if spec.if_busy == "reject":
-        await tracker.end_abandoned(spec.session)
-    running = await tracker.current(spec.session) if spec.if_busy == "steer" else None
+    with trace_submit(spec.session) as headers:
+        submission = Submission(submitted_at=time.time(), trace=headers)
+        data = msgspec.to_builtins(_as_data(spec, settings, secrets)) | submission.to_dict()
+        if spec.if_busy == "reject":
+            await tracker.end_abandoned(spec.session)
+        may_steer = spec.if_busy == "steer" and not settings.media
+        options = msgspec.json.encode(data)
+        id = await _store_once(turn, entries, options, may_steer, store, tracker, background)
+    return id, settings
+
+
+async def _store_once(
+    turn: NewTurn,
+    entries: Entries,
+    options: bytes,
+    may_steer: bool,
+    store: SessionStore,
+    tracker: Tracker,
+    background: Background,
+) -> str:
+    running = await tracker.current(turn.session) if may_steer else None
 
     async def write() -> None:
         try:
-            if running and running.terms == turn.terms and not settings.media:
+            if running and running.terms == turn.terms:
                 await _steer_or_submit(running.id, turn, entries, options, store, tracker)
             else:
                 await store.turns.submit(turn, None, entries, options)
@@ -70,14 +90,14 @@ async def submit(
     while True:
         try:
             await background.run(write)
-            return turn.id, settings
+            return turn.id
         except DuplicateTurnError as earlier:
             # If that submit is still under way, it may yet fail, and so give up its key.
             await tracker.wait(earlier.id, lambda stored: not stored.is_new)
         try:
             await store.turns.check_duplicate(turn)
         except DuplicateTurnError as earlier:
-            return earlier.id, settings
+            return earlier.id
 
 
 def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSpec:

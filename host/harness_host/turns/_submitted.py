@@ -1,6 +1,7 @@
 """A worker's run of a submitted turn, which may end, be parked or go back in line."""
 
 import math
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ from harness_host._handlers import Handlers
 from harness_host._spec import TurnSettings, TurnSpec
 from harness_host.selection._selector import Choice
 from harness_host.store._turn_records import NewTurn, Request
+from harness_host.telemetry._measuring import record_queue_wait
 from harness_host.turns._grants import Grants
 from harness_host.turns._life import State
 from harness_host.turns._resumption import Resumption, take_steers
@@ -45,7 +47,10 @@ class SubmittedRunner(Runner):
     def __init__(self, turn: SavedTurn, spec: TurnSpec, handlers: Handlers, **parts: Any) -> None:
         stored, requests = turn.stored, turn.saved.requests
         new = NewTurn(id=stored.id, session=stored.session, is_submitted=True, terms=stored.terms)
-        super().__init__(spec, handlers, stream=False, turn=new, **parts)
+        self._submission = submission = turn.submission
+        super().__init__(
+            spec, handlers, stream=False, turn=new, parent_span=submission.trace, **parts
+        )
         self._turn, self._progress = turn, turn.progress
         self.obstacle: str | None = None
         self._is_closing = False
@@ -128,6 +133,11 @@ class SubmittedRunner(Runner):
                 self._transcript.put(position, replace(entry, phase="commentary"))
         for event in turn.open_items.close(entries, keep=turn.saved.requests):
             self.events.put(event)
+
+    def _record_queue_wait(self) -> None:
+        submitted_at = self._submission.submitted_at
+        if submitted_at is not None and not self._turn.stored.has_begun:
+            record_queue_wait(time.time() - submitted_at, is_submitted=True)
 
     async def _prepare_message(self, settings: TurnSettings) -> TurnSettings:
         self.requests.park_seconds = settings.agent.park_seconds
