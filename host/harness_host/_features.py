@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from harness_host.config import Agent
 from harness_protocol import Access
@@ -16,6 +17,7 @@ _SWITCHES = ("project_instructions", "os_sandbox", "network")
 _BUDGETS = ("max_tokens", "max_tool_calls")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _NOT_IN_A_VALUE = re.compile("[\0\ud800-\udfff]")
+_NOT_IN_A_PATH = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")  # The rest stand for raw bytes.
 _MOST_ENV_BYTES = 100_000  # Linux starts no program that has a variable or an argument of 128 KiB.
 
 
@@ -62,7 +64,7 @@ def check_features(options: Mapping[str, Any]) -> None:
 
 
 def resolve_features(options: Mapping[str, Any], agent: Agent, access: Access) -> Features:
-    """Fill the gaps in checked options from the agent, and make sure that the folders exist."""
+    """Fill the gaps in checked options from the agent. The folders are left as given."""
     values = {
         name: getattr(agent, name) if options[name] is None else options[name] for name in FEATURES
     }
@@ -71,7 +73,7 @@ def resolve_features(options: Mapping[str, Any], agent: Agent, access: Access) -
         _check_env(values["env"])
     values["env"] = dict(values["env"])
     for name in FOLDER_LISTS:
-        values[name] = tuple(dict.fromkeys(_folder(path, name) for path in values[name]))
+        values[name] = tuple(map(os.fspath, values[name]))
     if options["writable"] and access == "read-only":
         raise InputError("writable folders need access workspace-write, but access is read-only")
     if access == "read-only":  # That outranks the agent's folders.
@@ -79,12 +81,34 @@ def resolve_features(options: Mapping[str, Any], agent: Agent, access: Access) -
     return Features(**{name: value for name, value in values.items() if value is not None})
 
 
-def _folder(given: str, option: str) -> str:
-    """A sandbox is told of a folder by its real path."""
-    path = os.path.expanduser(given)
-    if _NOT_IN_A_VALUE.search(path) or not os.path.isdir(path):
-        raise InputError(f"{option} has {path!r}, which is not a directory; create it, or mend it")
-    return os.path.realpath(path)
+def find_workspace(given: object, *, check: bool = True) -> str:
+    """The workspace's absolute path on this machine. With `check`, it must exist."""
+    if not isinstance(given, str | os.PathLike | None):
+        raise InputError(f"the workspace must be a path, not {type(given).__name__}")
+    path = os.path.expanduser(given or os.curdir)
+    if _NOT_IN_A_PATH.search(path) or (check and not os.path.isdir(path)):
+        raise InputError(f"the workspace {path} is not a directory; create it, or give another")
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError:
+        raise InputError("the working directory no longer exists; give a workspace") from None
+
+
+def find_folders(features: Features, *, check: bool = True) -> Features:
+    """The features with the folders' real paths, which a sandbox needs. See `find_workspace`."""
+
+    def find(given: str, option: str) -> str:
+        path = os.path.expanduser(given)
+        if _NOT_IN_A_VALUE.search(path) or (check and not os.path.isdir(path)):
+            problem = f"{option} has {path!r}, which is not a directory"
+            raise InputError(f"{problem}; create it, or mend it")
+        return os.path.realpath(path)
+
+    found = {
+        name: tuple(dict.fromkeys(find(path, name) for path in getattr(features, name)))
+        for name in FOLDER_LISTS
+    }
+    return replace(features, **found)
 
 
 def _check_env(env: object) -> None:

@@ -11,14 +11,23 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast, get_args
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from harness_host._features import FOLDER_LISTS, Features, check_features, resolve_features
+from harness_host._features import (
+    FOLDER_LISTS,
+    Features,
+    check_features,
+    find_folders,
+    find_workspace,
+    resolve_features,
+)
 from harness_host._handlers import Approve, Ask, Credentials, Handlers
 from harness_host._media import load_media
 from harness_host.config import Agent, Config
+from harness_host.config._agents import Paths
+from harness_host.selection._selector import Selector
 from harness_protocol import ACCESS_LEVELS, Access, Media, Record, Thinking, Tool, run_in_thread
-from harness_protocol.errors import ConfigError, InputError
+from harness_protocol.errors import ConfigError, HostError, InputError
 
 if TYPE_CHECKING:
     from harness_host.tools._output import OutputSchema
@@ -110,7 +119,11 @@ class TurnSpec(Record, frozen=True, kw_only=True):
 
 
 class TurnSettings(Struct, frozen=True, kw_only=True):
-    """What a turn runs with: its spec, checked, with the agent's settings filling the gaps."""
+    """What a turn runs with: its spec, checked, with the agent's settings filling the gaps.
+
+    Its paths are those of this machine. `launched` are the runtimes that have a launcher, and
+    those are given the `written` paths instead.
+    """
 
     spec: TurnSpec
     agent: Agent
@@ -126,6 +139,17 @@ class TurnSettings(Struct, frozen=True, kw_only=True):
     output: "OutputSchema | None"
     features: Features
     credentials: Credentials | None
+    written: Paths = Paths()
+    launched: frozenset[str] = frozenset()
+
+    def on(self, runtime: str | None) -> "TurnSettings":
+        """The settings with the paths that this runtime is to be given."""
+        return self.at(self.written) if runtime in self.launched else self
+
+    def at(self, paths: Paths) -> "TurnSettings":
+        env = {**self.features.env, **paths.env}
+        features = replace(self.features, writable=paths.writable, skills=paths.skills, env=env)
+        return replace(self, workspace=paths.workspace or os.curdir, features=features)
 
     @property
     def media(self) -> tuple[Media, ...]:
@@ -192,8 +216,14 @@ def make_spec(options: TurnOptions, **fields: Any) -> tuple[TurnSpec, Handlers]:
     return TurnSpec(**data), handlers
 
 
-async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSettings:
-    """Check a spec, before anything runs or is stored. Raises `InputError` or `ConfigError`."""
+async def resolve(
+    config: Config, spec: TurnSpec, handlers: Handlers, *, check_folders: bool = True
+) -> TurnSettings:
+    """Check a spec, before anything runs or is stored. Raises `InputError` or `ConfigError`.
+
+    Without `check_folders`, the workspace, `writable` and `skills` need not exist here. Nor need
+    they if any runtime has a launcher: each attempt then checks them where it runs.
+    """
     check_values(options := asdict(spec))
     if not (handlers.credentials is None or callable(handlers.credentials)):
         raise InputError("credentials must be a function from a TurnContext to that turn's key")
@@ -201,7 +231,9 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
         raise InputError("an idempotency_key needs a session, since a one-off turn is not stored")
     agent = config.agent(spec.agent)
     access = spec.access or agent.access
-    features = resolve_features(options, agent, access)
+    launched = _launched(config)
+    check = check_folders and not launched
+    features = find_folders(resolve_features(options, agent, access), check=check)
     images, files = await load_media(spec.images or (), spec.files or ())
     if spec.kind == "prompt":
         check_prompt(spec.prompt, has_media=bool(images or files))
@@ -218,7 +250,7 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
     return TurnSettings(
         spec=spec,
         agent=agent,
-        workspace=_resolve_workspace(spec.workspace or agent.workspace),
+        workspace=find_workspace(spec.workspace or agent.workspace, check=check),
         access=access,
         instructions=agent.instructions if spec.instructions is None else spec.instructions,
         thinking=spec.thinking or agent.thinking,
@@ -230,6 +262,38 @@ async def resolve(config: Config, spec: TurnSpec, handlers: Handlers) -> TurnSet
         output=output,
         features=features,
         credentials=handlers.credentials,
+        written=_as_written(spec, agent.written, access),
+        launched=launched,
+    )
+
+
+def launched_runtime(config: Config, selector: Selector, spec: TurnSpec) -> str | None:
+    """The runtime that a turn would try first, if that has a launcher.
+
+    This is for use before the turn has its session, so a model that the session chose is not seen.
+    """
+    if not (launched := _launched(config)):
+        return None
+    try:
+        agent = config.agent(spec.agent)
+        model = spec.model or spec.default_model or agent.model
+        runtime = selector.select(model, agent=agent, runtime=spec.runtime).harness.id
+    except HostError:
+        return None  # The turn reports that when it runs.
+    return runtime if runtime in launched else None
+
+
+def _launched(config: Config) -> frozenset[str]:
+    return frozenset(id for id, settings in config.harnesses.items() if settings.launcher)
+
+
+def _as_written(spec: TurnSpec, agents: Paths, access: Access) -> Paths:
+    writable = agents.writable if spec.writable is None else spec.writable
+    return Paths(
+        workspace=os.fspath(spec.workspace) if spec.workspace else agents.workspace,
+        writable=() if access == "read-only" else tuple(map(os.fspath, writable)),
+        skills=tuple(map(os.fspath, agents.skills if spec.skills is None else spec.skills)),
+        env={name: value for name, value in agents.env.items() if name not in (spec.env or {})},
     )
 
 
@@ -276,15 +340,3 @@ def check_prompt(prompt: str, *, has_media: bool = False) -> None:
 
 def _plain_path(value: object) -> object:
     return str(value) if isinstance(value, PurePath) else value
-
-
-def _resolve_workspace(given: object) -> str:
-    if not isinstance(given, str | os.PathLike | None):
-        raise InputError(f"the workspace must be a path, not {type(given).__name__}")
-    path = os.path.expanduser(given or os.curdir)
-    if not os.path.isdir(path):
-        raise InputError(f"the workspace {path} is not a directory; create it, or give another")
-    try:
-        return os.path.abspath(path)
-    except FileNotFoundError:
-        raise InputError("the working directory no longer exists; give a workspace") from None

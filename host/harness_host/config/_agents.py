@@ -31,11 +31,25 @@ class Scope(Struct, frozen=True):
     keys: Mapping[str, str]
 
 
+class Paths(Struct, frozen=True, kw_only=True):
+    """The settings that name places on a machine, as they were written.
+
+    `env` holds the variables whose values begin with `~/`. The far side of a launcher resolves all
+    of these for itself.
+    """
+
+    workspace: str | None = None
+    writable: tuple[str, ...] = ()
+    skills: tuple[str, ...] = ()
+    env: Mapping[str, str] = {}
+
+
 class Agent(Struct, frozen=True, kw_only=True, dict=True):
     """An agent's settings, with the defaults merged in.
 
     `id` is None for the agent that is only `agents.defaults`. `tool_search` and `code_mode` are
-    None when off. `scopes` holds the agent's own section first, then the defaults.
+    None when off. `scopes` holds the agent's own section first, then the defaults. `written` has
+    the paths before they were resolved for this machine.
     """
 
     id: str | None
@@ -61,6 +75,7 @@ class Agent(Struct, frozen=True, kw_only=True, dict=True):
     skills: tuple[str, ...] = ()
     max_tokens: int | None = None
     max_tool_calls: int | None = None
+    written: Paths = Paths()
 
     @cached_property
     def tool_policy(self) -> ToolPolicy:
@@ -129,6 +144,8 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
     park_seconds = _first(layer.park_seconds for layer in layers)
     writable = _first(layer.writable for layer in layers) or ()
     skills = _first(layer.skills for layer in layers) or ()
+    env = {name: value for layer in reversed(layers) for name, value in layer.env.items()}
+    in_home = {name: value for name, value in env.items() if value.startswith("~/")}
     return Agent(
         id=name,
         model=_first(chain.primary for chain in chains) or DEFAULT_MODEL,
@@ -144,7 +161,7 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
         os_sandbox=_first(layer.os_sandbox for layer in layers),
         network=_first(layer.network for layer in layers),
         writable=tuple(resolve_path(path, folder) for path in writable),
-        env=resolve_env({k: v for layer in reversed(layers) for k, v in layer.env.items()}),
+        env=resolve_env(env),
         skills=tuple(resolve_path(path, folder) for path in skills),
         max_tokens=_first(layer.max_tokens for layer in layers),
         max_tool_calls=_first(layer.max_tool_calls for layer in layers),
@@ -153,6 +170,7 @@ def _merge(name: str | None, scopes: tuple[Scope, ...], tools: shape.Tools, fold
         code_mode=_code_mode(tool_layers),
         local_model_lean=bool(_first(layer.experimental.local_model_lean for layer in layers)),
         scopes=scopes,
+        written=Paths(workspace=workspace or None, writable=writable, skills=skills, env=in_home),
     )
 
 
