@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.real_soak.durable import records
-from benchmarks.real_soak.durable.checks import JOB_CHECKS, RUN_CHECKS, judge
+from benchmarks.real_soak.durable.checks import CHECKS
 from benchmarks.real_soak.durable.ledger import INSPECTOR, Fault, Ledger, Life, Request
 from benchmarks.real_soak.durable.plan import FAULTS, KINDS, Call, Job, blows, make_plan
-from benchmarks.real_soak.durable.report import describe, figures
+from benchmarks.real_soak.durable.report import describe, figures, verdicts
 from benchmarks.real_soak.plan import RUNTIMES
 from benchmarks.real_soak.records import StoredEntry, Transcript
 from benchmarks.real_soak.words import Word, answer_to, word
@@ -18,6 +18,7 @@ from harness_protocol import ErrorInfo
 
 CALL = Call("soak0x1c0", "guarded_mark")
 READER = "reader"
+LOCKED = "database is locked"
 
 
 class Run:
@@ -96,7 +97,7 @@ class Run:
         self.story.requests.sort()
 
     def findings(self):
-        return "\n".join(finding.message for finding in judge(self.ledger))
+        return "\n".join(finding.message for finding in CHECKS.judge(self.ledger))
 
 
 def swap_the_first_two_events(run):
@@ -165,7 +166,8 @@ PLANTED = {
     "for request, its log has ApprovalRequested": lambda run: run.edit(events.ApprovalDecided),
     "the final messages []": lambda run: run.edit(events.Message),
     "the process 7: codex was left": lambda run: run.ledger.survivors.append("7: codex"),
-    "desk was locked out": lambda run: run.ledger.add("desk", records.LockedOut(at=104)),
+    "desk was locked out": lambda run: run.ledger.add("desk", records.LockedOut(LOCKED, at=104)),
+    "got the error 'disk full'": lambda run: run.ledger.add("desk", records.LockedOut("disk full")),
     "took 60 s over a drain": lambda run: run.first.faults.append(Fault("drain", 200, 260)),
     "desk got an error": lambda run: run.ledger.add("desk", records.Raised("KeyError")),
     "1 turns were never submitted": lambda run: run.story.submitted.clear(),
@@ -190,8 +192,8 @@ def test_every_check_has_a_planted_fault():
     broken = set()
     for plant in PLANTED.values():
         plant(run := Run())
-        broken |= {finding.check for finding in judge(run.ledger)}
-    assert broken == {*JOB_CHECKS, *RUN_CHECKS}
+        broken |= {finding.check for finding in CHECKS.judge(run.ledger)}
+    assert broken == set(CHECKS.names)
 
 
 @pytest.mark.parametrize(
@@ -249,7 +251,7 @@ def test_a_freeze_excuses_a_locked_store_and_a_long_drain():
     run = Run()
     run.first.faults.append(Fault("freeze in a commit", 200, 220))
     run.second.faults.append(Fault("drain", 201, 222))
-    run.ledger.add("desk", records.LockedOut(at=206))
+    run.ledger.add("desk", records.LockedOut(LOCKED, at=206))
     assert run.findings() == ""
 
 
@@ -257,10 +259,10 @@ def test_the_report_places_a_finding_and_counts_its_turn():
     run = Run()
     run.second.faults.append(Fault("freeze", 107, 108))
     run.end("failed", "storage")
-    [finding] = findings = judge(run.ledger)
+    [finding] = findings = CHECKS.judge(run.ledger)
     for fact in ("turn turn-1", "+4.000 second takes it", "+6.000 freeze: second", "went wrong"):
         assert fact in describe(run.ledger, finding)
-    lines = list(figures(run.ledger, findings))
+    lines = [*figures(run.ledger), *verdicts(CHECKS, findings)]
     assert "| codex | 2 | 1 | 0 | 0 | 1 | 1 | 0 |" in lines
     assert "| A turn is cut short only for a reason | 1 |" in lines
 

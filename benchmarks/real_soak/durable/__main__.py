@@ -3,17 +3,14 @@
 Exits 1 if a promise breaks. It needs Linux, `make natives`, and a network of loopback alone.
 """
 
-import shutil
-import sys
 import time
 
-from benchmarks.real_soak.command_line import new_folder, new_parser, parse_arguments, show
-from benchmarks.real_soak.durable.checks import judge
+from benchmarks.real_soak.command_line import new_folder, new_parser, parse_arguments
+from benchmarks.real_soak.durable.checks import CHECKS
 from benchmarks.real_soak.durable.ledger import Ledger
 from benchmarks.real_soak.durable.plan import blows, make_plan
-from benchmarks.real_soak.durable.report import describe, figures
+from benchmarks.real_soak.durable.report import conclude, figures
 from benchmarks.real_soak.durable.supervisor import Supervisor
-from benchmarks.real_soak.supervisor import COMMANDS
 
 
 def main() -> None:
@@ -25,17 +22,11 @@ def main() -> None:
     args = parse_arguments(parser)
     if args.workers < 1 or not args.gap > 0:
         parser.error("--workers and --gap must be more than 0")
-    commands = {name: COMMANDS[name]() for name in args.runtimes if name in COMMANDS}
     ledger = Ledger(make_plan(args.sessions, args.turns, args.runtimes, args.seed))
     folder, began = new_folder(), time.monotonic()
-    Supervisor(ledger, folder, commands, args.seed).run(args.workers, blows(args.seed, args.gap))
-    findings = judge(ledger)
-    show(((finding.check, describe(ledger, finding)) for finding in findings), folder)
-    print(*figures(ledger, findings), sep="\n")
-    print(f"\nSeed {args.seed}, {time.monotonic() - began:.0f} s.")
-    if findings:
-        sys.exit(f"The soak failed. findings.txt, the logs and the state are in {folder}")
-    shutil.rmtree(folder)
+    Supervisor(ledger, folder, args.seed).run(args.workers, blows(args.seed, args.gap))
+    last_line = f"Seed {args.seed}, {time.monotonic() - began:.0f} s."
+    conclude(ledger, CHECKS, figures(ledger), folder, last_line)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
 """The judge. Each check reads the ledger, and says in a sentence what broke a promise."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
-from benchmarks.real_soak.durable.ledger import INSPECTOR, Ledger, Life, Story
+from benchmarks.real_soak.durable.ledger import INSPECTOR, Fault, Ledger, Life, Story
 from benchmarks.real_soak.durable.plan import Call
 from benchmarks.real_soak.durable.records import Saw
 from benchmarks.real_soak.words import answer_to, word, words_in
@@ -21,14 +21,25 @@ class Finding(NamedTuple):
     message: str
 
 
-def judge(ledger: Ledger) -> list[Finding]:
-    findings = []
-    for name, check in JOB_CHECKS.items():
-        for story in ledger.submitted():
-            findings += [Finding(name, story, text) for text in dict.fromkeys(check(ledger, story))]
-    for name, check in RUN_CHECKS.items():
-        findings += [Finding(name, None, text) for text in check(ledger)]
-    return findings
+class Checks(NamedTuple):
+    """A soak's checks by name: those of each job, and those of the whole run."""
+
+    of_jobs: Mapping[str, Callable[..., Iterable[str]]]
+    of_run: Mapping[str, Callable[..., Iterable[str]]]
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.of_jobs, *self.of_run]
+
+    def judge(self, ledger: Ledger) -> list[Finding]:
+        findings = []
+        for name, check in self.of_jobs.items():
+            for story in ledger.submitted():
+                texts = dict.fromkeys(check(ledger, story))
+                findings += [Finding(name, story, text) for text in texts]
+        for name, check in self.of_run.items():
+            findings += [Finding(name, None, text) for text in check(ledger)]
+        return findings
 
 
 def ends_once(ledger: Ledger, story: Story) -> Iterator[str]:
@@ -53,7 +64,7 @@ def ends_for_a_reason(ledger: Ledger, story: Story) -> Iterator[str]:
                 yield f"its answer is {story.result.text!r}"
         case "crashed":
             if not (
-                worker and (worker.first("kill") < story.end or _left_locked_out(ledger, worker))
+                worker and (story.runs[-1].lost_at < story.end or _left_locked_out(ledger, worker))
             ):
                 yield "it ended as crashed, though its worker was not killed"
             elif story.result.replay_safe:
@@ -223,14 +234,21 @@ def leaves_no_process(ledger: Ledger) -> Iterator[str]:
 
 def waits_only_for_a_freeze(ledger: Ledger) -> Iterator[str]:
     freezes = ledger.freezes()
-    for client, at in ledger.lockouts:
-        if not any(freeze.at < at < freeze.until + STORE_LOCK_SECONDS for freeze in freezes):
-            yield f"at {at:.3f}, {client} was locked out, though no worker was frozen"
-    for life, fault in ledger.faults():
-        frozen = sum(f.until - f.at for f in freezes if f.at < fault.until and fault.at < f.until)
-        seconds = fault.until - fault.at
-        if fault.kind == "drain" and seconds > life.drain + HOST_STOP_SECONDS + frozen:
-            yield f"{life.name} took {seconds:.0f} s over a drain of {life.drain} s"
+    for client, error in ledger.lockouts:
+        if "database is locked" not in error.message:
+            yield f"at {error.at:.3f}, {client} got the error {error.message!r}"
+        elif not any(f.at < error.at < f.until + STORE_LOCK_SECONDS for f in freezes):
+            yield f"at {error.at:.3f}, {client} was locked out, though no worker was frozen"
+    for life in ledger.lives.values():
+        yield from slow_drain(life, freezes)
+
+
+def slow_drain(life: Life, hindrances: list[Fault]) -> Iterator[str]:
+    """A drain may be late by the length of each of the `hindrances` that came in its time."""
+    for drain in (fault for fault in life.faults if fault.kind == "drain"):
+        held_up = sum(each.seconds for each in hindrances if each.overlaps(drain))
+        if drain.seconds > life.drain + HOST_STOP_SECONDS + held_up:
+            yield f"{life.name} took {drain.seconds:.0f} s over a drain of {life.drain} s"
 
 
 def goes_as_planned(ledger: Ledger) -> Iterator[str]:
@@ -258,8 +276,8 @@ JOB_CHECKS = {
     "Each session keeps its order and its history": keeps_its_place,
     "Every reader gets the same, whole log": has_one_log,
 }
-RUN_CHECKS = {
-    "No process is left": leaves_no_process,
-    "Only a freeze locks the store or prolongs a drain": waits_only_for_a_freeze,
-    "The run goes as planned": goes_as_planned,
-}
+RUN_CHECKS = {"No process is left": leaves_no_process, "The run goes as planned": goes_as_planned}
+CHECKS = Checks(
+    JOB_CHECKS,
+    {"Only a freeze locks the store or prolongs a drain": waits_only_for_a_freeze, **RUN_CHECKS},
+)

@@ -26,6 +26,7 @@ T = TypeVar("T")
 Log = AsyncIterator[tuple[int, events.AnyEvent]]
 
 RESTLESS = "restless-reader"
+RETRY_SECONDS = 0.5
 MOMENTS = {
     "text": events.TextDelta,
     "tool": events.ToolStarted,
@@ -34,14 +35,15 @@ MOMENTS = {
 
 
 async def insist(call: Callable[[], Awaitable[T]]) -> T:
-    """Make a call again for as long as a frozen worker keeps the store locked."""
+    """Make a call again while the store fails it. The checks look for each failure's cause."""
     while True:
         try:
             return await call()
         except HostError as error:
-            if error.kind != "storage" or "database is locked" not in error.message:
+            if error.kind != "storage":
                 raise
-            report(records.LockedOut())
+            report(records.LockedOut(error.message))
+        await anyio.sleep(RETRY_SECONDS)
 
 
 async def next_of(log: Log, kind: type[T]) -> T | None:

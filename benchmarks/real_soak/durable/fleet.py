@@ -4,7 +4,7 @@ import itertools
 import signal
 import time
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -33,9 +33,9 @@ class Fleet:
         self._numbers = itertools.count()
         self._running: dict[str, Member | None] = {}
 
-    def hire(self) -> None:
+    def hire(self, place: int) -> None:
         number = next(self._numbers)
-        life = Life(f"worker-{number}", DRAINS[number % len(DRAINS)])
+        life = Life(f"worker-{number}", DRAINS[number % len(DRAINS)], place)
         self._ledger.lives[life.name], self._running[life.name] = life, None
         self._group.start_soon(self._live, life, LOOPS[number % len(LOOPS)])
 
@@ -44,9 +44,7 @@ class Fleet:
             while len(self._ledger.ended) < blow.turns:
                 await anyio.sleep(0.05)
             await anyio.sleep(blow.pause)
-            while not (well := self._well()):
-                await anyio.sleep(0.05)
-            life, member = well[int(blow.victim * len(well))]
+            life, member = await self._choose_victim(blow)
             with anyio.CancelScope(shield=True):  # Or a worker could be left frozen.
                 await self._strike(life, member, blow)
 
@@ -56,6 +54,14 @@ class Fleet:
             for life, member in self._well():
                 self._signal(life, member, "drain", signal.SIGTERM)
             await anyio.sleep(0.05)
+
+    async def _choose_victim(self, blow: Blow) -> tuple[Life, Member]:
+        while not (well := self._well()):
+            await anyio.sleep(0.05)
+        return well[int(blow.victim * len(well))]
+
+    def _open(self, life: Life, setup: records.Setup) -> AbstractAsyncContextManager[Member]:
+        return open_member("worker", setup)
 
     def _well(self) -> list[tuple[Life, Member]]:
         now, lives = time.time(), self._ledger.lives
@@ -67,7 +73,7 @@ class Fleet:
 
     async def _live(self, life: Life, loop: str) -> None:
         setup = replace(self._setup, name=life.name, loop=loop, drain=life.drain)
-        async with open_member("worker", setup) as member:
+        async with self._open(life, setup) as member:
             self._running[life.name] = member
             try:
                 status = await member.listen(partial(self._ledger.add, life.name))
@@ -77,27 +83,30 @@ class Fleet:
                     fault.until = min(fault.until, time.time())
                 raise
         del self._running[life.name]
-        if not member.ready.is_set():
+        if not (member.ready.is_set() or life.ending):
             raise GivenUp(f"{life.name} could not start")
-        fault = life.faults[-1] if life.faults else None
-        if fault is None or fault.kind.startswith("freeze"):
+        if life.ending is None:
             self._ledger.mishaps.append(f"{life.name} ended by itself, with status {status}")
-            self.hire()
-        elif fault.kind == "drain" and status != 0:
+            self.hire(life.place)
+        elif life.ending.kind == "drain" and status != 0:
             self._ledger.mishaps.append(f"{life.name} ended its drain with status {status}")
-        if fault is not None:
+        for fault in life.faults:
             fault.until = min(fault.until, time.time())
 
     async def _strike(self, life: Life, member: Member, blow: Blow) -> None:
         kind = blow.kind.split()[0]
         if "commit" in blow.kind and await _stop_in_a_commit(member):
             kind = blow.kind
+        self._hit(life, member, kind, blow.seconds)
+        self._ledger.dealt[kind] += 1
+
+    def _hit(self, life: Life, member: Member, kind: str, seconds: float) -> None:
         if kind.startswith("freeze"):
             fault = self._signal(life, member, kind, signal.SIGSTOP)
-            self._group.start_soon(self._thaw, member, fault, blow.seconds)
+            self._group.start_soon(self._thaw, member, fault, seconds)
         else:
             self._signal(life, member, kind, signal.SIGTERM if kind == "drain" else signal.SIGKILL)
-            self.hire()
+            self.hire(life.place)
 
     def _signal(self, life: Life, member: Member, kind: str, sent: signal.Signals) -> Fault:
         life.faults.append(fault := Fault(kind, time.time()))

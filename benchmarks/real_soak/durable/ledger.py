@@ -1,7 +1,7 @@
 """Everything that is known of a run, gathered job by job. Only `final` comes from the store."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -14,6 +14,8 @@ from benchmarks.real_soak.words import Word
 from harness_host import TurnResult, events
 
 INSPECTOR = "inspector"
+LAPSE = "lapse"
+"""The fault of a worker that was out of touch for so long that it may have lost its lease."""
 
 
 class Request(NamedTuple):
@@ -33,14 +35,30 @@ class Fault:
     at: float
     until: float = math.inf
 
+    @property
+    def seconds(self) -> float:
+        return self.until - self.at
+
+    def overlaps(self, other: "Fault") -> bool:
+        return self.at < other.until and other.at < self.until
+
 
 @dataclass
 class Life:
-    """One worker process. `drain` is the time that it gives its turns after SIGTERM."""
+    """One worker process. `drain` is the time that it gives its turns after SIGTERM.
+
+    In a cluster, `place` is the number of its machine.
+    """
 
     name: str
     drain: float
+    place: int = 0
     faults: list[Fault] = field(default_factory=list)
+
+    @property
+    def ending(self) -> Fault | None:
+        """The last kill or drain that it was dealt."""
+        return next((f for f in self.faults[::-1] if f.kind.startswith(("kill", "drain"))), None)
 
     @property
     def closes_at(self) -> float:
@@ -57,6 +75,12 @@ class Run(NamedTuple):
 
     at: float
     worker: Life
+
+    @property
+    def lost_at(self) -> float:
+        """When its worker was killed, or began to lose its lease. That may be never."""
+        lapses = (f.at for f in self.worker.faults if f.kind == LAPSE and self.at < f.until)
+        return min([self.worker.first("kill"), *lapses])
 
 
 @dataclass
@@ -120,9 +144,9 @@ class Story:
         return [event.status for event in finished if event.item_id in ids]
 
     def was_cut_off(self, after: float) -> bool:
-        """Whether, past that time, a run followed one whose worker was killed or had to close."""
+        """Whether, past that time, a run followed one whose worker was lost or had to close."""
         return any(
-            min(run.worker.first("kill"), run.worker.closes_at) < following.at
+            min(run.lost_at, run.worker.closes_at) < following.at
             for run, following in pairwise(self.runs)
             if following.at > after
         )
@@ -137,7 +161,9 @@ class Ledger:
         self.ended: set[str] = set()
         """The jobs whose end a reader has seen."""
         self.lives: dict[str, Life] = {}
-        self.lockouts: list[tuple[str, float]] = []
+        self.dealt: Counter[str] = Counter()
+        """How many faults of each kind there were."""
+        self.lockouts: list[tuple[str, records.LockedOut]] = []
         self.survivors: list[str] = []
         self.mishaps: list[str] = []
         """What went wrong outside any job, such as a process that crashed."""
@@ -153,6 +179,12 @@ class Ledger:
     def faults(self) -> list[tuple[Life, Fault]]:
         return [(life, fault) for life in self.lives.values() for fault in life.faults]
 
+    def faults_around(self, story: Story) -> Iterator[tuple[str, Fault]]:
+        """The faults that could bear on a turn, if they came in its time, and whom they hit."""
+        for life, fault in self.faults():
+            if "commit" in fault.kind or any(run.worker is life for run in story.runs):
+                yield f"{life.name} (drain {life.drain} s)", fault
+
     def freezes(self) -> list[Fault]:
         return [fault for _, fault in self.faults() if fault.kind.startswith("freeze")]
 
@@ -161,7 +193,7 @@ class Ledger:
             case records.Raised(traceback):
                 self.mishaps.append(f"{sender} got an error {traceback}")
             case records.LockedOut():
-                self.lockouts.append((sender, record.at))
+                self.lockouts.append((sender, record))
             case records.Submitted(job):
                 (story := self.stories[job]).submitted.append(record)
                 story.runs = self._runs[story.turn_id]

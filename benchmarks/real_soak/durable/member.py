@@ -1,5 +1,7 @@
 """One of the soak's processes, as the supervisor holds it."""
 
+import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -16,6 +18,8 @@ from tests import programs
 
 LONGEST_LINE = 1 << 24
 
+Popen = Callable[..., subprocess.Popen]
+
 
 class GivenUp(Exception):
     """The run cannot go on, because a process hung or ended without being told to."""
@@ -24,42 +28,52 @@ class GivenUp(Exception):
 class Member:
     """A running process. `ready` is set once a worker has opened its host."""
 
-    def __init__(self, process: anyio.abc.Process) -> None:
+    def __init__(self, process: subprocess.Popen, stream: anyio.abc.SocketStream) -> None:
         self.process, self.ready = process, anyio.Event()
-        self._sending = anyio.Lock()
+        self._stream, self._sending = stream, anyio.Lock()
 
     async def send(self, message: records.Setup | records.Order) -> None:
         async with self._sending:
             with suppress(anyio.BrokenResourceError):  # Its exit status tells of that.
-                await self.process.stdin.send(msgspec.json.encode(message) + b"\n")
+                await self._stream.send(msgspec.json.encode(message) + b"\n")
+
+    async def dismiss(self) -> None:
+        """End its input."""
+        async with self._sending:
+            await self._stream.send_eof()
 
     async def listen(self, hear: Callable[[records.AnyRecord], None]) -> int:
         """Pass on its records until it has ended, and return its exit status."""
-        lines = BufferedByteReceiveStream(self.process.stdout)
-        with suppress(anyio.IncompleteRead):
+        lines = BufferedByteReceiveStream(self._stream)
+        with suppress(anyio.IncompleteRead, anyio.BrokenResourceError):
             while True:
                 line = await lines.receive_until(b"\n", LONGEST_LINE)
                 hear(record := msgspec.json.decode(line, type=records.AnyRecord))
                 if isinstance(record, records.Ready):
                     self.ready.set()
-        return await self.process.wait()
+        while (status := self.process.poll()) is None:
+            await anyio.sleep(0.01)
+        return status
 
 
 @asynccontextmanager
-async def open_member(module: str, setup: records.Setup) -> AsyncIterator[Member]:
+async def open_member(
+    module: str, setup: records.Setup, popen: Popen = subprocess.Popen
+) -> AsyncIterator[Member]:
     """Run a module of this package, with a bare environment. Leaving kills it."""
-    folder = Path(setup.folder)
-    with (folder / "logs" / f"{setup.name}.log").open("ab") as log:
-        process = await anyio.open_process(
-            [sys.executable, "-m", f"{__package__}.{module}"],
+    folder, (ours, theirs) = Path(setup.folder), socket.socketpair()
+    with theirs, (folder / "logs" / f"{setup.name}.log").open("ab") as log:
+        process = popen(
+            ["env", f"--chdir={programs.ROOT}", sys.executable, "-m", f"{__package__}.{module}"],
+            stdin=theirs,
+            stdout=theirs,
             stderr=log,
-            cwd=programs.ROOT,
             env=bare_environment(folder),
         )
-    async with process:
-        try:
-            await (member := Member(process)).send(setup)
+    try:
+        async with await anyio.abc.UNIXSocketStream.from_socket(ours) as stream:
+            await (member := Member(process, stream)).send(setup)
             yield member
-        finally:
-            if process.returncode is None:
-                process.kill()
+    finally:
+        process.kill()
+        process.wait()

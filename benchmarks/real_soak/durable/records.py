@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from pathlib import Path
 
 import msgspec
 from msgspec import Struct
@@ -18,11 +17,8 @@ class Setup(records.Setup):
 
     name: str
     seed: int
+    state_dir: str
     drain: float = 0
-
-    @property
-    def state_dir(self) -> Path:
-        return Path(self.folder) / "state"
 
 
 def read_setup() -> Setup:
@@ -72,7 +68,9 @@ class Raised(Record):
 
 
 class LockedOut(Record):
-    """A call failed because the store was locked, and is made again."""
+    """A call failed with a `storage` error, and is made again."""
+
+    message: str
 
 
 class Submitted(Record):

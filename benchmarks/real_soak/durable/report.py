@@ -1,12 +1,15 @@
 """Prints a run's findings, with what is needed to debug them, and its figures."""
 
 import math
+import shutil
+import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
-from benchmarks.real_soak.durable.checks import JOB_CHECKS, RUN_CHECKS, Finding
+from benchmarks.real_soak.command_line import show
+from benchmarks.real_soak.durable.checks import Checks, Finding
 from benchmarks.real_soak.durable.ledger import INSPECTOR, Ledger, Story
-from benchmarks.real_soak.durable.plan import FAULTS
 from benchmarks.real_soak.plan import RUNTIMES
 from benchmarks.real_soak.report import row
 from harness_host import events
@@ -49,14 +52,9 @@ def _timeline(ledger: Ledger, story: Story) -> Iterator[tuple[float, str]]:
     for saw in max(story.logs.get(INSPECTOR, []), *story.logs.values(), [], key=len):
         if not isinstance(saw.event, _UNSHOWN):
             yield first_seen[saw.seq], f"log {saw.seq}: {_in_short(saw.event)}"
-    for life, fault in ledger.faults():
-        if (
-            fault.at < story.end
-            and fault.until > story.submitted[0].at
-            and ("commit" in fault.kind or any(run.worker is life for run in story.runs))
-        ):
-            lasted = fault.until - fault.at
-            yield fault.at, f"{fault.kind}: {life.name} (drain {life.drain} s), for {lasted:.2f} s"
+    for victim, fault in ledger.faults_around(story):
+        if fault.at < story.end and fault.until > story.submitted[0].at:
+            yield fault.at, f"{fault.kind}: {victim}, for {fault.seconds:.2f} s"
 
 
 def _in_short(event: events.AnyEvent) -> str:
@@ -66,7 +64,7 @@ def _in_short(event: events.AnyEvent) -> str:
     return repr(event)[:200]
 
 
-def figures(ledger: Ledger, findings: list[Finding]) -> Iterator[str]:
+def figures(ledger: Ledger) -> Iterator[str]:
     """The lines of a summary in Markdown."""
     stories = list(ledger.submitted())
     yield row("Runtime", *COLUMNS)
@@ -75,20 +73,23 @@ def figures(ledger: Ledger, findings: list[Finding]) -> Iterator[str]:
         if own := [story for story in stories if story.job.runtime == runtime]:
             yield row(runtime, *_counts(own))
     yield row("All", *_counts(stories))
-    dealt = Counter(fault.kind for _, fault in ledger.faults())
+    dealt = ", ".join(f"{kind} {count}" for kind, count in sorted(ledger.dealt.items()))
     answers = Counter(answer.was_first for story in stories for answer in story.answers)
     steers = Counter(story.steered.was_taken for story in stories if story.steered)
-    yield f"\nWorkers: {len(ledger.lives)}. Faults: {', '.join(f'{k} {dealt[k]}' for k in FAULTS)}."
+    yield f"\nWorkers: {len(ledger.lives)}. Faults: {ledger.dealt.total()} ({dealt})."
     yield (
         f"Turns submitted twice: {sum(len(story.submitted) > 1 for story in stories)}. "
         f"Tools that ran: {sum(len(story.marks) for story in stories)}. "
         f"Answers: {answers[True]} first, {answers[False]} late. "
         f"Steers: {steers[True]} taken, {steers[False]} refused. "
-        f"Calls made again on a locked store: {len(ledger.lockouts)}."
+        f"Calls made again after a storage error: {len(ledger.lockouts)}."
     )
+
+
+def verdicts(checks: Checks, findings: list[Finding]) -> Iterator[str]:
     broken = Counter(finding.check for finding in findings)
     yield f"\n{row('Check', 'Findings')}\n|---|--:|"
-    for check in (*JOB_CHECKS, *RUN_CHECKS):
+    for check in checks.names:
         yield row(check, broken[check])
 
 
@@ -106,3 +107,15 @@ def _counts(stories: list[Story]) -> list[int]:
 def _was_restarted(story: Story) -> bool:
     notices = (event for event in story.final if isinstance(event, events.Notice))
     return any("starts again" in notice.message for notice in notices)
+
+
+def conclude(
+    ledger: Ledger, checks: Checks, summary: Iterable[str], folder: Path, last_line: str
+) -> None:
+    """Judge a run and print the outcome. Exit 1 if it failed, and otherwise remove its folder."""
+    findings = checks.judge(ledger)
+    show(((finding.check, describe(ledger, finding)) for finding in findings), folder)
+    print(*summary, *verdicts(checks, findings), f"\n{last_line}", sep="\n")
+    if findings:
+        sys.exit(f"The soak failed. findings.txt, the logs and the state are in {folder}")
+    shutil.rmtree(folder)

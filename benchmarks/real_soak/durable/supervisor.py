@@ -1,7 +1,8 @@
 """Has the clients play the plan against the fleet, and gathers the evidence in the ledger."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import anyio
@@ -17,7 +18,7 @@ from benchmarks.real_soak.durable.member import GivenUp, Member, open_member
 from benchmarks.real_soak.durable.model import SoakModel
 from benchmarks.real_soak.durable.plan import PARK_SECONDS, Blow
 from benchmarks.real_soak.processes import adopt_orphans, end_survivors
-from benchmarks.real_soak.supervisor import ORPHAN_SECONDS, host_config
+from benchmarks.real_soak.supervisor import COMMANDS, ORPHAN_SECONDS, host_config
 
 SUBMITTERS = ("submitter-0", "submitter-1")
 DESKS = ("desk-0", "desk-1")
@@ -29,10 +30,10 @@ HANG_SECONDS = 120
 class Supervisor:
     """Runs one soak in `folder`."""
 
-    def __init__(
-        self, ledger: Ledger, folder: Path, commands: dict[str, list[str]], seed: int
-    ) -> None:
-        self._ledger, self._folder, self._commands, self._seed = ledger, folder, commands, seed
+    def __init__(self, ledger: Ledger, folder: Path, seed: int) -> None:
+        self._ledger, self._folder, self._seed = ledger, folder, seed
+        self._runtimes = {stories[0].job.runtime for stories in ledger.sessions}
+        self._commands = {name: COMMANDS[name]() for name in self._runtimes if name in COMMANDS}
         self._clients: dict[str, Member] = {}
 
     def run(self, workers: int, blows: Iterable[Blow]) -> None:
@@ -43,18 +44,30 @@ class Supervisor:
         for stories in ledger.sessions:
             marks.make_workspace(folder, stories[0].job.key)
         with SoakModel(ledger) as model:
-            runtimes = {stories[0].job.runtime for stories in ledger.sessions}
-            config = host_config(model, runtimes, self._commands)
-            config["agents"] = {"defaults": {"parkSeconds": PARK_SECONDS}}
-            setup = records.Setup("asyncio", str(folder), config, self._commands, "", self._seed)
-            self._run_stage(self._play, setup, workers, blows)
+            with self._open_site(model, workers) as config:
+                place = (str(folder), config, self._commands, "", self._seed, str(folder / "state"))
+                setup = records.Setup("asyncio", *place)
+                self._run_stage(self._play, setup, workers, blows)
+                self._run_stage(self._inspect, setup)
             ledger.survivors += end_survivors((), ORPHAN_SECONDS)
-        self._run_stage(self._inspect, setup)
         for mark in marks.read_marks(folder):
             ledger.add_mark(*mark)
         for log in sorted((folder / "logs").iterdir()):
             if "Traceback" in (text := log.read_text(errors="replace")):
                 ledger.mishaps.append(f"{log.name} has a traceback, and ends:\n{text[-1500:]}")
+
+    @contextmanager
+    def _open_site(self, model: SoakModel, workers: int) -> Iterator[dict[str, object]]:
+        """Set up whatever the hosts share, and give their config."""
+        config = host_config(model, self._runtimes, self._commands)
+        yield config | {"agents": {"defaults": {"parkSeconds": PARK_SECONDS}}}
+
+    def _new_fleet(self, setup: records.Setup, processes: anyio.abc.TaskGroup) -> Fleet:
+        return Fleet(self._ledger, setup, processes)
+
+    async def _wait_to_submit(self, story: Story) -> None:
+        if (job := story.job).number >= job.lead:
+            await self._wait_end(self._ledger.sessions[job.session][job.number - job.lead])
 
     def _run_stage(self, stage: Callable, *arguments: object) -> None:
         try:
@@ -64,15 +77,15 @@ class Supervisor:
 
     async def _play(self, setup: records.Setup, workers: int, blows: Iterable[Blow]) -> None:
         async with anyio.create_task_group() as processes:
-            fleet = Fleet(self._ledger, setup, processes)
-            for _ in range(workers):
-                fleet.hire()
+            fleet = self._new_fleet(setup, processes)
+            for place in range(workers):
+                fleet.hire(place)
             for number, name in enumerate((*SUBMITTERS, *DESKS, *READERS)):
                 own = replace(setup, name=name, loop=LOOPS[number % len(LOOPS)])
                 await processes.start(self._keep_client, own)
             async with anyio.create_task_group() as faults:
                 faults.start_soon(fleet.torment, blows)
-                faults.start_soon(self._show_progress)
+                faults.start_soon(self._watch)
                 async with anyio.create_task_group() as sessions:
                     for stories in self._ledger.sessions:
                         sessions.start_soon(self._converse, stories)
@@ -94,8 +107,7 @@ class Supervisor:
         async with anyio.create_task_group() as group:
             for story in stories:
                 job = story.job
-                if job.number >= job.lead:
-                    await self._wait_end(stories[job.number - job.lead])
+                await self._wait_to_submit(story)
                 for name in SUBMITTERS[: 2 if job.repeat == "at once" else 1]:
                     await self._give(name, records.Submit(job))
                 await self._until(lambda s=story: s.submitted, f"{job.id} was never submitted")
@@ -134,10 +146,11 @@ class Supervisor:
 
     async def _dismiss_clients(self) -> None:
         for member in list(self._clients.values()):
-            await member.process.stdin.aclose()
+            await member.dismiss()
         await self._until(lambda: not self._clients, "a client never finished its calls")
 
-    async def _show_progress(self) -> None:
+    async def _watch(self) -> None:
+        """Runs for as long as the turns do."""
         while True:
             await anyio.sleep(20)
             ended, planned = len(self._ledger.ended), len(self._ledger.stories)

@@ -7,6 +7,7 @@ import anyio
 
 from benchmarks.real_soak import marks
 from benchmarks.real_soak.durable import records
+from benchmarks.real_soak.durable.clients import insist
 from benchmarks.real_soak.worker import floor_plugins, report
 from harness_host import DEFER, Host, Tool, tool
 from harness_protocol import Manifest, Plugin
@@ -64,7 +65,7 @@ async def work(setup: records.Setup) -> None:
             group.start_soon(drain_on_sigterm)
             group.start_soon(drain_if_orphaned)
             report(records.Ready())
-            await host.work(CONCURRENCY)
+            await insist(lambda: host.work(CONCURRENCY))  # It may start while a server is down.
             group.cancel_scope.cancel()
 
 
