@@ -61,9 +61,9 @@ class Pipeline(Struct, kw_only=True):
 
     A call is recorded as not run for as long as it waits for a hook or a person. `approve` is told
     whether the call is a host tool's, and `count` whether it is a native one. `commit` waits until
-    what is recorded is on disk. `acted` says that a tool which is not replay-safe may have run, and
-    `for_child` that results go to a child process. `aliases` gives a tool's own name for one that
-    its provider made us change.
+    what is recorded is on disk, and `require_lease` raises if the turn is no longer this host's.
+    `acted` says that a tool which is not replay-safe may have run, and `for_child` that results go
+    to a child process. `aliases` gives a tool's own name for one that its provider made us change.
     """
 
     turn: TurnContext
@@ -74,6 +74,7 @@ class Pipeline(Struct, kw_only=True):
     record: CallRecord
     commit: Callable[[], Awaitable[None]]
     span_of: Callable[[str], Span]
+    require_lease: Callable[[], None] = lambda: None
     tools: Mapping[str, Tool] = {}
     aliases: Mapping[str, str] = {}
     attachments: Attachments = Attachments()
@@ -180,6 +181,7 @@ class Pipeline(Struct, kw_only=True):
                 await self.commit()
             # A hook or a handler may have answered after the turn was stopped.
             await anyio.lowlevel.checkpoint_if_cancelled()
+            self.require_lease()
         except BaseException as error:
             if was_held:
                 self.record.hold(item_id)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Collection
-from contextlib import ExitStack
-from contextvars import ContextVar
+from contextlib import ExitStack, suppress
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Protocol
 
@@ -22,9 +22,10 @@ from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import POLL_SECONDS, Wakeups
 from harness_protocol import Tasks
 from harness_protocol.deadlines import HOST_STOP_SECONDS
-from harness_protocol.errors import BusyError
+from harness_protocol.errors import BusyError, StorageError
 
 _DRAIN_LOOK_SECONDS = 0.02
+_LEASE_LOOK_SECONDS = 0.1
 
 _current: "ContextVar[Scheduler | None]" = ContextVar("scheduler", default=None)
 
@@ -58,6 +59,7 @@ class Scheduler:
         self._eraser, self._tracker, self._tasks = eraser, tracker, tasks
         self._runners: set[Runner] = set()
         self._mailbox = Mailbox(store.inbox, self._runners, wakeups, tasks)
+        self._watches_lease = False
         self.takes_turns = True
         self.closes_at = math.inf
 
@@ -84,6 +86,9 @@ class Scheduler:
         if runner.spec.session is not None:
             self._eraser.resume()
             self._mailbox.watch()
+        if runner.writer.has_lease and not self._watches_lease:
+            self._watches_lease = True
+            Context().run(self._tasks.spawn, self._watch_lease, self._store.hosts.losses)
 
     def runners(self, session: str) -> list[Runner]:
         """A session's turns in this process: the running one, then those that wait."""
@@ -109,6 +114,18 @@ class Scheduler:
         with anyio.move_on_after(HOST_STOP_SECONDS):
             for runner in list(self._runners):
                 await runner.wait_for(State.ENDED)
+
+    async def _watch_lease(self, losses: int) -> None:
+        """Stop the turns when the host loses its lease, even those that write nothing just then."""
+        try:
+            while self._runners:
+                await anyio.sleep(_LEASE_LOOK_SECONDS)
+                if losses != (losses := self._store.hosts.losses):
+                    for runner in self._runners:
+                        with suppress(StorageError):
+                            runner.writer.require_lease()
+        finally:
+            self._watches_lease = False
 
     async def _run(self, runner: Runner, ticket: Ticket[Runner] | None) -> None:
         _current.set(self)

@@ -11,6 +11,7 @@ import anyio
 from harness_host._background import Background
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import Changes, Claim, ClaimLostError, LogPage, StoredTurn
+from harness_host.store._turn_states import is_being_ended, must_end
 from harness_host.turns._wakeups import POLL_SECONDS, Alarm, Wakeups
 from harness_protocol import Secrets, Tasks, TurnResult, Waits
 from harness_protocol.deadlines import CALL_STOP_SECONDS, HOST_STOP_SECONDS
@@ -48,6 +49,8 @@ class Tracker:
         self._seen: dict[Alarm, StoredTurn] = {}
         self._is_polling = False
         self._reading = 0  # The waiters that are not asleep.
+        # Told the session of each turn that we end without running it, as the next may be ready.
+        self.on_end: Callable[[str], None] = lambda session: None
 
     async def let_readers_finish(self) -> None:
         """Before the host closes, let those who wait for its last turns see their ends."""
@@ -57,8 +60,6 @@ class Tracker:
                 await anyio.sleep(0.002)
 
     async def look(self, id: str) -> StoredTurn | None:
-        from harness_host.turns._saved import must_end
-
         self._require_open()
         turn = (await self._turns.find([id])).get(id)
         if turn is None or turn.state == "ended" or turn.is_owned or not must_end(turn):
@@ -73,8 +74,6 @@ class Tracker:
 
     async def end_abandoned(self, session: str) -> None:
         """End those of a session's turns that may not go on, or wait for whoever is doing so."""
-        from harness_host.turns._saved import is_being_ended
-
         for turn in await self._turns.unended(session):
             may_end = not turn.is_owned and (turn.has_begun or not turn.is_submitted)
             fresh = await self.look(turn.id) if may_end else turn
@@ -199,6 +198,7 @@ class Tracker:
             with suppress(ClaimLostError):
                 if saved.must_end:
                     await saved.end(self._turns)
+                    self.on_end(saved.stored.session)
                 else:
                     await self._turns.release(saved.claim, Changes(), reason)
         except BaseException:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from harness_host.selection._selector import Selection
 from harness_host.store import SessionState
 from harness_host.store._interface import SessionStore
+from harness_host.store._lost_lease import lost_lease
 from harness_host.store._turn_records import (
     Answer,
     Bindings,
@@ -44,11 +45,12 @@ class TurnWriter:
     """Collects a turn's changes, and stores them with secrets masked. A one-off has no `turn`.
 
     Once the turn has a `claim`, changes are written in the background, and the methods that wait
-    take along whatever is unwritten. If the claim is lost, the turn is stopped.
+    take along whatever is unwritten. If the claim or the host's lease is lost, the turn is stopped.
 
     Even a turn that is stopped stores what it has, so writes are shielded from cancellation. But
-    once it is stopped, they wait only briefly for another program's lock. A submitted turn has no
-    caller to hear of a locked store, so it goes on trying up to the time `patient_until`.
+    once it is stopped, they wait only briefly for another program's lock or for a server that is
+    away. A submitted turn has no caller to hear of that, so it goes on trying up to the time
+    `patient_until`.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class TurnWriter:
         self._in_order = anyio.Lock(fast_acquire=True)  # Or an old entry could replace a newer one.
         self._pause: anyio.CancelScope | None = None  # The background task's, while there is one.
         self._due_at, self._rested_at, self._burst_ends_at = math.inf, -math.inf, -math.inf
+        self._losses = store.hosts.losses
         if turn is not None:
             events.on_event = partial(self._write_within, _EVENT_GAP_SECONDS)
 
@@ -83,6 +86,18 @@ class TurnWriter:
         if self.turn is None or self.is_done:
             return None
         return self.claim or (self.turn.first_claim if self._has_failed else None)
+
+    @property
+    def has_lease(self) -> bool:
+        """Whether the turn depends on a lease that can run out while this process lives."""
+        return self.turn is not None and self._store.node is not None
+
+    def require_lease(self) -> None:
+        """Stop the turn and raise `ClaimLostError`, if the host has since lost its lease."""
+        if self.turn is not None and self._store.hosts.losses != self._losses:
+            self.is_done = True
+            self._stopper.stop(error := lost_lease(self._store.location))
+            raise error
 
     def open(self, claim: Claim) -> None:
         self.claim, self.is_open = claim, True
@@ -124,12 +139,14 @@ class TurnWriter:
             await self.flush(acted=True)
         elif not may_go_on:
             await self.flush()
+        self.require_lease()
         self._burst_ends_at = anyio.current_time() + _COMMIT_GAP_SECONDS
 
     async def reserve(self) -> None:
         """Store the turn, but not its message yet. This takes its idempotency key."""
         assert self.turn is not None
         with self._store.insisting(self._is_hurried):
+            self.require_lease()
             self.open(await self._store.turns.add(self.turn, {}))
 
     async def store_waiting(self) -> None:
@@ -236,6 +253,7 @@ class TurnWriter:
     async def _write(self, write: Callable[[Changes], Awaitable[T]], is_last: bool = False) -> T:
         """Give `write` all that is unwritten. If it fails, that stays unwritten."""
         async with self._in_order:
+            self.require_lease()
             entries, changes, self._changes = dict(self._entries), self._changes, Changes()
             self._stored_as_denied |= {at for at in entries if entries[at].status == "denied"}
             events = self._events.unwritten(is_final=is_last)

@@ -1,0 +1,87 @@
+"""The hosts that share a PostgreSQL store: which are alive, and how they wake each other."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import anyio
+
+from harness_host.store._lost_lease import lost_lease
+from harness_host.store._node import node_id
+from harness_host.store._postgres._database import Connection, Database, insisting_since
+from harness_host.store._postgres._heartbeat import Heartbeat
+from harness_protocol import run_in_thread
+from harness_protocol.transport import Watchdog
+
+_MOST_ENTRIES = 4
+
+
+class PostgresHosts:
+    """A host is alive while its lease lasts. One that only reads takes none."""
+
+    def __init__(self, db: Database, state_dir: Path, watchdog: Watchdog | None) -> None:
+        self._db, self._state_dir = db, state_dir
+        self.heartbeat = Heartbeat(db, lambda: self.node, watchdog)
+
+    @cached_property
+    def node(self) -> str:
+        return node_id(self._state_dir)
+
+    @property
+    def losses(self) -> int:
+        return self.heartbeat.losses
+
+    async def join(self) -> str:
+        """Count as alive from now on, and return our id. That is a new one after a lost lease.
+
+        A block of `insisting` never gets a later id than it began with, but `ClaimLostError`. Its
+        turn would otherwise begin under the new id, without the session's lease.
+        """
+        for _ in range(_MOST_ENTRIES):
+            self._db.require_usable()
+            id = self.heartbeat.id
+            if self.heartbeat.lost_at >= insisting_since.get():
+                raise lost_lease(self._db.location)
+            if id is not None:
+                return id
+            await anyio.sleep(max(0, self.heartbeat.may_enter_at - Watchdog.now()))
+            try:
+                self.heartbeat.confirm(*await self._db.write(self.heartbeat.enter))
+            finally:
+                if self._db.server.was_reached:  # We may have a row, even if we were cancelled.
+                    self.heartbeat.beat_soon()
+        raise self._db.server.error("it answers too slowly; raise store.leaseSeconds")
+
+    def notify(self, connection: Connection, *topics: str) -> None:
+        """Have every host hear these topics, if the connection's transaction commits."""
+        connection.topics += topics
+
+    async def listen(self, hear: Callable[[str], None]) -> None:
+        await self._db.notifications.listen(hear)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self.heartbeat.workers += 1
+        self.heartbeat.beat_soon()
+        try:
+            yield
+        finally:
+            self.heartbeat.workers -= 1
+            self.heartbeat.beat_soon()
+
+    async def has_worker(self) -> bool:
+        return bool(self.heartbeat.workers or await self.worker_nodes())
+
+    async def worker_nodes(self) -> set[str]:
+        def others(db: Connection) -> set[str]:
+            query = "SELECT DISTINCT node FROM live_hosts WHERE is_worker AND id <> %s"
+            return {node for (node,) in db.execute(query, [self.heartbeat.id or ""])}
+
+        # Our own row can be a moment behind.
+        return await self._db.read(others) | ({self.node} if self.heartbeat.workers else set())
+
+    async def aclose(self) -> None:
+        """Give up the lease, and with it every claim and session."""
+        with anyio.CancelScope(shield=True):
+            await run_in_thread(self.heartbeat.close)

@@ -1,0 +1,105 @@
+"""Leases, which give a session to one host at a time.
+
+Each host that wants a session has a row in `leases`, and the rows are served in order. A row counts
+only while its host is alive.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+
+from harness_host.store._postgres._database import Connection, Database
+from harness_host.store._postgres._heartbeat import SESSION_TOPIC, Heartbeat
+from harness_host.store._postgres._hosts import PostgresHosts
+from harness_host.store._postgres._text import hashed
+
+_FIRST_POLL_SECONDS, _POLL_SECONDS = 0.01, 0.25
+# A release reaches the server just after its turn's end, and a caller can be quicker than that.
+_RELEASE_SECONDS = 0.2
+
+# Whether a row is void. Our own releases count at once, before the heartbeat has stored them.
+_IS_VOID = """(
+    host NOT IN (SELECT id FROM live_hosts)
+    OR host = %(id)s AND token <= %(last)s AND token <> ALL (%(kept)s::bigint[])
+)"""
+_LOCK = "SELECT pg_advisory_xact_lock(%(lock)s)"
+_CLEAR = f"DELETE FROM leases WHERE key_hash = %(hash)s AND {_IS_VOID}"
+_JOIN_LINE = """
+INSERT INTO leases (host, token, key_hash)
+SELECT id, %(token)s, %(hash)s FROM hosts WHERE id = %(id)s AND expires_at > clock_timestamp()
+FOR KEY SHARE
+ON CONFLICT DO NOTHING
+"""
+_TAKE = """
+UPDATE leases SET is_held = true
+WHERE host = %(id)s AND token = %(token)s
+    AND place = (SELECT min(place) FROM leases WHERE key_hash = %(hash)s)
+"""
+_HOLDER = f"""
+SELECT node FROM leases JOIN hosts ON id = host
+WHERE key_hash = %(hash)s AND is_held AND NOT {_IS_VOID}
+"""
+
+
+class PostgresLease:
+    """A place in a session's line, and then its lease."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat, self.token = heartbeat, heartbeat.new_token()
+
+    def release(self) -> None:
+        self._heartbeat.drop_token(self.token)
+
+
+class PostgresLeases:
+    def __init__(self, db: Database, hosts: PostgresHosts) -> None:
+        self._db, self._hosts, self._heartbeat = db, hosts, hosts.heartbeat
+
+    async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> PostgresLease:
+        self._db.require_usable()
+        lease, key_hash = PostgresLease(self._heartbeat), hashed(key)
+        pause, busy_at = _FIRST_POLL_SECONDS, None
+        try:
+            while True:
+                with self._db.notifications.expecting(SESSION_TOPIC + key_hash.hex()) as released:
+                    id = await self._hosts.join()
+                    is_taken = await self._db.write(self._try, id, key_hash, lease.token)
+                    if is_taken and id == self._heartbeat.id:
+                        return lease
+                    busy_at = busy_at or anyio.current_time() + _RELEASE_SECONDS
+                    if anyio.current_time() >= busy_at:
+                        await on_wait()
+                    with anyio.move_on_after(pause):
+                        await released.wait()
+                pause = min(2 * pause, _POLL_SECONDS)
+        except BaseException:
+            lease.release()
+            raise
+
+    async def is_held(self, key: str) -> bool:
+        return await self._db.read(self.is_held_in, key)
+
+    async def is_held_here(self, key: str) -> bool:
+        return await self._db.read(self._holder, key) == (self._hosts.node,)
+
+    def is_held_in(self, connection: Connection, key: str) -> bool:
+        return self._holder(connection, key) is not None
+
+    def _holder(self, connection: Connection, key: str) -> tuple[Any, ...] | None:
+        """The row with the node of the host that has the lease."""
+        ours = self._ours(self._heartbeat.id or "", hashed(key))
+        return connection.execute(_HOLDER, ours).fetchone()
+
+    def _try(self, connection: Connection, id: str, key_hash: bytes, token: int) -> bool:
+        lock = int.from_bytes(key_hash[:8], signed=True)
+        values = {**self._ours(id, key_hash), "token": token, "lock": lock}
+        with connection.pipeline():
+            # Under the lock, places are committed in the order in which they are given out.
+            for statement in (_LOCK, _CLEAR, _JOIN_LINE):
+                connection.execute(statement, values)
+            taken = connection.execute(_TAKE, values)
+        return bool(taken.rowcount)
+
+    def _ours(self, id: str, key_hash: bytes) -> dict[str, Any]:
+        return {"id": id, "hash": key_hash, **self._heartbeat.tokens._asdict()}
