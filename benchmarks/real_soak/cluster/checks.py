@@ -1,0 +1,78 @@
+"""The checks that a cluster adds to those of submitted turns."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+from benchmarks.real_soak.cluster.ledger import RECOVERY_SECONDS, ClusterLedger, Size
+from benchmarks.real_soak.durable.checks import JOB_CHECKS, RUN_CHECKS, Checks, slow_drain
+from benchmarks.real_soak.durable.ledger import Story
+
+# A process that was sampled less often than this was still warming up.
+FEWEST_SAMPLES = 40
+SLACK = Size(descriptors=16, threads=16, memory_mib=32)
+
+
+def is_silent_once_lost(ledger: ClusterLedger, story: Story) -> Iterator[str]:
+    """A worker that is out of touch can still reach the model, which hears of it if it runs on."""
+    was_lost = any(run.lost_at < story.end for run in story.runs)
+    if was_lost and story.outcome != "interrupted" and story.requests:
+        late = story.requests[-1].at - story.end
+        if late > 0:
+            yield f"the model was asked {late:.2f} s after the turn's end"
+
+
+def waits_only_for_an_outage(ledger: ClusterLedger) -> Iterator[str]:
+    outages, first_runs = ledger.all_outages(), {}
+    for run in (run for story in ledger.submitted() for run in story.runs):
+        first_runs[run.worker.name] = min(run.at, first_runs.get(run.worker.name, math.inf))
+    for sender, error in ledger.lockouts:
+        own = ledger.lives[sender].faults if sender in ledger.lives else []
+        if first_runs.get(sender, math.inf) < error.at:
+            yield f"at {error.at:.3f}, {sender} stopped working: {error.message}"
+        elif not any(f.at < error.at < f.until + RECOVERY_SECONDS for f in (*outages, *own)):
+            yield f"at {error.at:.3f}, with both servers up, {sender} got: {error.message}"
+    for life in ledger.lives.values():
+        yield from slow_drain(life, [*outages, *(f for f in life.faults if f.kind != "drain")])
+
+
+def growths(ledger: ClusterLedger) -> Iterator[tuple[str, Size]]:
+    """How each process grew from the second quarter of its life to the last.
+
+    What it holds rises and falls with its work, so each quarter counts with its least.
+    """
+    for name, sizes in ledger.sizes.items():
+        if len(sizes) >= FEWEST_SAMPLES:
+            quarter = len(sizes) // 4
+            measures = zip(*sizes, strict=True)
+            yield name, Size(*(min(m[-quarter:]) - min(m[quarter : 2 * quarter]) for m in measures))
+
+
+def does_not_leak(ledger: ClusterLedger) -> Iterator[str]:
+    yield from ledger.left_on_servers
+    for name, growth in growths(ledger):
+        for what, grown, slack in zip(Size._fields, growth, SLACK, strict=True):
+            if grown > slack:
+                yield f"{name} grew by {grown:.0f} in {what}"
+
+
+def tells_temporal_nothing(ledger: ClusterLedger) -> Iterator[str]:
+    if texts := sorted(ledger.told_to_temporal):
+        yield f"Temporal's database holds {len(texts)} private texts, such as {texts[0]}"
+
+
+def deals_its_faults(ledger: ClusterLedger) -> Iterator[str]:
+    for kind, count in (Counter(blow.kind for blow in ledger.blows) - ledger.dealt).items():
+        yield f"{count} faults of the kind {kind!r} were never dealt"
+
+
+CHECKS = Checks(
+    {**JOB_CHECKS, "A worker that lost a turn does not ask the model": is_silent_once_lost},
+    {
+        "Only an outage fails a call or prolongs a drain": waits_only_for_an_outage,
+        "Nothing piles up in a process or a server": does_not_leak,
+        "Temporal is told no text and no key": tells_temporal_nothing,
+        "Every planned fault is dealt": deals_its_faults,
+        **RUN_CHECKS,
+    },
+)
