@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import anyio
 
 from harness_host._api.arguments import check_count, seconds_of, time_ago, time_since
+from harness_host._api.parts import HostParts, StrPath
 from harness_host._spec import (
     Options,
     TurnOptions,
@@ -27,32 +28,25 @@ from harness_host._spec import (
 from harness_host.config import load_config
 from harness_host.plugins._registry import Handler, Registry
 from harness_host.selection._selector import Selection, Selector
-from harness_protocol import Harness, Plugin, Secrets, Tasks, TokenUsage, TurnResult, open_tasks
-from harness_protocol.errors import InputError
+from harness_protocol import Plugin, Secrets, TokenUsage, TurnResult, open_tasks
+from harness_protocol.errors import InputError, StorageError
 
 # A host that is never opened needs none of these, and `harness-host status` should start quickly.
 if TYPE_CHECKING:
-    from harness_host._api.inventory import HarnessInfo, Inventory, ModelInfo
+    from harness_host._api.inventory import HarnessInfo, ModelInfo
     from harness_host._api.session import Session
     from harness_host._api.turn import Turn
     from harness_host._handlers import Always, ApprovalRequest, Handlers, InputRequest
     from harness_host.store import SearchHit, SessionInfo
-    from harness_host.store._interface import SessionStore
-    from harness_host.telemetry._recorder import Recorder
-    from harness_host.turns._branching import Branching
     from harness_host.turns._runner import Runner
-    from harness_host.turns._scheduler import Scheduler
     from harness_host.turns._tracker import Tracker
-    from harness_protocol._contract.playback import Playback
-
-StrPath = str | os.PathLike[str]
 
 MAX_SEARCH_CHARACTERS = 1024
 
 log = logging.getLogger("harness_host")
 
 
-class Host:
+class Host(HostParts):
     """Runs turns on harnesses. Use it with `async with`; leaving ends every turn and child.
 
     `config` is a path or a mapping, by default the user's own file. `record` names a file for
@@ -76,6 +70,10 @@ class Host:
         self.config = load_config(config)
         self.state_dir = _resolve_state_dir(state_dir)
         self._registry = Registry(self.config, plugins)
+        if any(settings.launcher for settings in self.config.harnesses.values()):
+            from harness_host._launcher import use_launchers
+
+            use_launchers(self._registry, self.config)
         self._selector = Selector(self.config, self._registry)
         self._secrets = Secrets()
         for provider in self._registry.providers.values():
@@ -90,8 +88,8 @@ class Host:
             capture = research_capture(path, self._secrets)
             self._registry.add_hook("agent_end", Handler("researchCapture", capture))
         self._record = record
-        self._playback: Playback | None = None  # Only a `Replay` sets this.
-        self._state: Literal["new", "open", "closed"] = "new"
+        self._playback = None  # Only a `Replay` sets this.
+        self._state = "new"
 
     async def __aenter__(self) -> Self:
         if self._state != "new":
@@ -173,24 +171,7 @@ class Host:
         the others where they set none. Cancelling takes no more turns, and leaves those that are
         running to the host.
         """
-        from harness_host.turns._submitted import SubmittedRunner
-        from harness_host.turns._worker import Worker
-
-        check_count(concurrency, "concurrency")
-        check_values(own := narrow(self._options, options))
-        store, (defaults, handlers) = self._open_store(), make_spec(own)
-        await Worker(
-            concurrency=concurrency,
-            defaults=defaults,
-            handlers=handlers,
-            new_runner=partial(SubmittedRunner, **self._runner_parts),
-            store=store,
-            scheduler=self._scheduler,
-            tracker=self._tracker,
-            wakeups=self._wakeups,
-            background=self._background,
-        ).run()
-        await self._closed.wait()
+        await self._work(concurrency, options)
 
     async def requests(self, session: str | None = None) -> list[ApprovalRequest | InputRequest]:
         """The approvals and questions that wait for an answer, oldest first."""
@@ -206,7 +187,8 @@ class Host:
         """
         from harness_host.turns._answers import answer
 
-        return await answer(id, value, self._open_store().inbox, self._scheduler.all_runners)
+        inbox = self._open_store().inbox
+        return await answer(id, value, inbox, self._scheduler.all_runners, self._wake)
 
     def select(self, model: str | None = None, **options: Any) -> Selection:
         """What a turn with these options, such as `agent`, would run on. Starts no process."""
@@ -272,172 +254,38 @@ class Host:
         """Every runtime. This starts each program, for its version, login and models."""
         return await self._open_inventory().harnesses()
 
-    def _build_parts(self, tasks: Tasks) -> None:
-        """Make the parts of an open host, and give each of them the others that it uses."""
-        from harness_host._background import Background
-        from harness_host._harnesses import Harnesses
-        from harness_host.plugins._context_engine import GuardedEngine
-        from harness_host.plugins._hooks import Hooks
-        from harness_host.store._open import open_store
-        from harness_host.turns._eraser import Eraser
-        from harness_host.turns._lines import Lines
-        from harness_host.turns._prepare import Preparer
-        from harness_host.turns._runner import Runner
-        from harness_host.turns._scheduler import Scheduler
-        from harness_host.turns._tracker import Tracker
-        from harness_host.turns._wakeups import Wakeups
-        from harness_protocol.transport import Watchdog
+    async def _work(
+        self, concurrency: int, options: Options, on_ready: Callable[[], None] = lambda: None
+    ) -> None:
+        from harness_host.telemetry._measuring import watch_requests
+        from harness_host.turns._submitted import SubmittedRunner
+        from harness_host.turns._worker import Worker
 
-        config, registry, secrets = self.config, self._registry, self._secrets
-        hooks, engine = Hooks(registry, secrets), GuardedEngine(registry.engine)
-        self._tasks, self._background, self._closed = tasks, Background(tasks), anyio.Event()
-        self._watchdog = Watchdog() if config.store.url else None
-        self._store = open_store(config.store, self.state_dir, self._watchdog)
-        self._wakeups = Wakeups(self._store.hosts, tasks)
-        self._tracker = Tracker(
-            self._store,
-            wakeups=self._wakeups,
-            secrets=secrets,
-            tasks=tasks,
-            background=self._background,
-            require_open=self._require_open,
-        )
-        self._recorder = None if self._record is None else self._start_recording(self._record)
-        self._harnesses = Harnesses(
-            registry.harnesses,
-            state_dir=self.state_dir,
-            tasks=tasks,
-            secrets=secrets,
-            recorder=self._recorder,
-            private_files=(config.path, config.research_capture, self._record),
-            playback=self._playback,
-            watchdog=self._watchdog,
-        )
-        self._mcp = None
-        if config.mcp.servers:
-            from harness_host.tools.mcp._servers import McpServers
-
-            self._mcp = McpServers(config, tasks, secrets, self._watchdog)
-        self._preparer = Preparer(
-            config=config,
+        check_count(concurrency, "concurrency")
+        check_values(own := narrow(self._options, options))
+        store, (defaults, handlers) = self._open_store(), make_spec(own)
+        watch_requests(store, self._tasks)
+        worker = Worker(
+            concurrency=concurrency,
+            defaults=defaults,
+            handlers=handlers,
+            new_runner=partial(SubmittedRunner, **self._runner_parts),
+            on_ready=on_ready,
+            config=self.config,
             selector=self._selector,
-            harnesses=self._harnesses,
-            hooks=hooks,
-            engine=engine,
-            plugin_tools=registry.tools,
-            mcp=self._mcp,
-            secrets=secrets,
-        )
-        lines = Lines[Runner]()
-        self._eraser = Eraser(
-            store=self._store,
-            state_dir=self.state_dir,
-            tracker=self._tracker,
-            harnesses=self._harnesses,
-            lines=lines,
-            secrets=secrets,
-            tasks=tasks,
-            background=self._background,
-        )
-        self._runner_parts: dict[str, Any] = dict(  # noqa: C408
-            config=config,
-            selector=self._selector,
-            preparer=self._preparer,
-            hooks=hooks,
-            engine=engine,
-            store=self._store,
-            eraser=self._eraser,
-            secrets=secrets,
-            tasks=tasks,
-            background=self._background,
-            state_dir=self.state_dir,
-        )
-        self._scheduler = Scheduler(
-            partial(Runner, **self._runner_parts),
-            store=self._store,
-            lines=lines,
-            eraser=self._eraser,
+            store=store,
+            scheduler=self._scheduler,
             tracker=self._tracker,
             wakeups=self._wakeups,
-            tasks=tasks,
+            background=self._background,
         )
-
-    def _start_recording(self, path: StrPath) -> Recorder:
-        from harness_host.telemetry._recorded import RecordedHarness
-        from harness_host.telemetry._recorder import Recorder
-
-        recorder, harnesses = Recorder(path, self._secrets), self._registry.harnesses
-        for id, harness in harnesses.items():
-            wrapped = RecordedHarness(
-                harness, recorder, self.config, lambda: self._scheduler.all_runners
-            )
-            harnesses[id] = cast(Harness, wrapped)
-        return recorder
-
-    async def _close(self) -> None:
-        """End the turns, then their hooks, which may still use the host, and then its parts."""
-        from harness_host._background import run_bounded
-        from harness_host.plugins._hooks import OBSERVE_SECONDS
-
         try:
-            with anyio.CancelScope(shield=True):
-                self._eraser.retries = False
-                self._wakeups.wake_all()  # A worker stops counting as one.
-                await self._scheduler.close()
-                with anyio.move_on_after(OBSERVE_SECONDS):
-                    await self._background.drain()
-                await self._tracker.let_readers_finish()
-                self._state = "closed"
-                self._wakeups.wake_all()  # Whoever waits for a turn of another process is told.
-                async with anyio.create_task_group() as group:
-                    group.start_soon(self._harnesses.aclose)
-                    for what, part in (("store", self._store), ("MCP servers", self._mcp)):
-                        if part is not None:
-                            group.start_soon(
-                                run_bounded, f"closing {what}", part.aclose, self._secrets
-                            )
-        finally:
-            if self._watchdog:
-                self._watchdog.close()
-            if self._recorder:
-                self._recorder.close()
-            self._closed.set()
-
-    def _require_open(self) -> None:
-        if self._state == "new":
-            raise RuntimeError("the Host is not open; use it as `async with Host(...) as host:`")
-        if self._state == "closed":
-            raise RuntimeError("the Host is closed")
-        if self._pid != os.getpid():
-            raise RuntimeError("the Host was opened before a fork; make a new one in the child")
-
-    def _open_scheduler(self) -> Scheduler:
-        self._require_open()
-        return self._scheduler
-
-    def _open_tracker(self) -> Tracker:
-        self._require_open()
-        return self._tracker
-
-    def _open_store(self, *, tidy: bool = True) -> SessionStore:
-        """The store. With `tidy`, the erasures of earlier hosts go on in the background."""
-        self._require_open()
-        if tidy:
-            self._eraser.resume()
-        return self._store
-
-    def _open_branching(self) -> Branching:
-        from harness_host.turns._branching import Branching
-
-        return Branching(self._open_store(), self._scheduler, self._tracker, self._background)
-
-    def _open_inventory(self) -> Inventory:
-        from harness_host._api.inventory import Inventory
-
-        self._require_open()
-        return Inventory(
-            self.config, self._registry, self._selector, self._harnesses, self._secrets
-        )
+            await worker.check_store()
+            await (worker.run() if self._engine is None else self._engine.work(worker))
+        except (StorageError, RuntimeError):
+            if self._scheduler.takes_turns:  # Otherwise we have closed the store or the engine.
+                raise
+        await self._closed.wait()
 
     def _open_turn(
         self, prompt: str, options: TurnOptions, *, stream: bool
@@ -455,7 +303,8 @@ class Host:
         from harness_host.turns._submit import submit
 
         store = self._open_store()
-        return await submit(
+        store_turn = partial(
+            submit,
             spec,
             handlers,
             config=self.config,
@@ -464,6 +313,10 @@ class Host:
             background=self._background,
             secrets=Secrets(self._secrets),  # The keys, without any session's secret answers.
         )
+        if self._engine is None:
+            return await store_turn()
+        assert spec.session is not None
+        return await self._engine.submit(spec.session, store_turn)
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection:
         check_values(options)

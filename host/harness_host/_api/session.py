@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Protocol, Unpack
 
 from msgspec.structs import asdict
@@ -29,7 +29,7 @@ from harness_host.turns._runner import Runner
 from harness_host.turns._scheduler import Scheduler
 from harness_host.turns._tracker import Tracker
 from harness_protocol import TokenUsage, TurnResult
-from harness_protocol.errors import InputError
+from harness_protocol.errors import InputError, StorageError
 from harness_protocol.events import AnyEvent
 
 MAX_KEY_CHARACTERS = 1024
@@ -112,7 +112,8 @@ class Session:
         is_typed = settings.spec.output_schema is None
         turn = Turn(id, self.key, tracker, output=settings.output if is_typed else None)
         if settings.spec.idempotency_key is not None or settings.spec.if_busy == "steer":
-            await turn.status()  # If it has ended, `result` is there from the start.
+            with suppress(StorageError):  # The turn is stored, so the caller must get its handle.
+                await turn.status()  # If it has ended, `result` is there from the start.
         return turn
 
     async def compact(self, on_event: Callable[[AnyEvent], object] | None = None) -> TurnResult:

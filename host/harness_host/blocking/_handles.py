@@ -8,7 +8,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack, cast
 
 from harness_host._api.host import Host as AsyncHost
-from harness_host._api.host import StrPath
+from harness_host._api.parts import StrPath
 from harness_host._api.session import Session as AsyncSession
 from harness_host._api.turn import Turn as AsyncTurn
 from harness_host._spec import Options, TurnOptions, narrow

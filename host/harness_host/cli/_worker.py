@@ -152,8 +152,8 @@ async def _work(
     host: Host, news: _News, interrupts: Interrupts, concurrency: int, drain: float
 ) -> None:
     async def announce() -> None:
-        # Another worker would make even a broken one look ready. `work` reports the failure.
-        while not await _is_writable(store):
+        await is_working.wait()
+        while not await _is_writable(store):  # `work` waits out a lock.
             await anyio.sleep(_READY_LOOK_SECONDS)
         while not await store.hosts.has_worker():
             await anyio.sleep(_READY_LOOK_SECONDS)
@@ -175,10 +175,10 @@ async def _work(
         await host.aclose()
 
     async with host, open_tasks() as tasks:
-        store = host._open_store()
+        store, is_working = host._open_store(), anyio.Event()
         tasks.spawn(announce)
         tasks.spawn(stop)
-        await host.work(concurrency)
+        await host._work(concurrency, {}, is_working.set)
 
 
 async def _is_writable(store: SessionStore) -> bool:

@@ -1,6 +1,6 @@
 """Answering a request from outside its turn."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -26,7 +26,10 @@ async def open_requests(
     return list(map(public_form, requests))
 
 
-async def answer(id: str, value: object, inbox: Inbox, runners: Iterable[Runner]) -> bool:
+async def answer(
+    id: str, value: object, inbox: Inbox, runners: Iterable[Runner], wake: Callable[[str], None]
+) -> bool:
+    """Store an answer. `wake` is then given its session, whose turn may be ready to go on."""
     check_text(id, "a request's id")
     for runner in runners:
         if runner.spec.session is None and runner.has_asked(id):
@@ -37,7 +40,11 @@ async def answer(id: str, value: object, inbox: Inbox, runners: Iterable[Runner]
     request = await inbox.request(id)
     if request is False:
         raise InputError(f"there is no request {id!r}; `harness-host requests list` shows them")
-    return request is not True and await inbox.answer(id, _checked(request, value))
+    if request is True or not await inbox.answer(id, _checked(request, value)):
+        return False
+    assert request.session is not None
+    wake(request.session)
+    return True
 
 
 def _of_one_offs(runners: Iterable[Runner]) -> list[Wait]:

@@ -1,7 +1,9 @@
 """Taking submitted turns from the store, and running them."""
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import anyio
@@ -11,7 +13,9 @@ from msgspec.structs import replace
 from harness_host._background import Background
 from harness_host._features import FEATURES
 from harness_host._handlers import Handlers
-from harness_host._spec import TurnSpec
+from harness_host._spec import TurnSpec, launched_runtime
+from harness_host.config import Config
+from harness_host.selection._selector import Selector
 from harness_host.store._interface import WORK, SessionStore
 from harness_host.turns._life import State
 from harness_host.turns._saved import SavedTurn
@@ -20,22 +24,35 @@ from harness_host.turns._submitted import SubmittedRunner
 from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import Wakeups
 from harness_protocol import HostError
-from harness_protocol.errors import StorageError
+from harness_protocol.errors import ConfigError, StorageError
 
-_IDLE_POLL_SECONDS = 0.5
+IDLE_POLL_SECONDS = 0.5
+LEFT_SECONDS = 30  # An MCP server, and so a tool, can come back.
 _RETRY_SECONDS = 1
-_LEFT_SECONDS = 30  # An MCP server, and so a tool, can come back.
 _OWN_FIELDS = ("agent", "channel", "runtime", "workspace", "access", "instructions", "thinking")
 _PINNED = ("agent", "model", "runtime", "workspace", "access")
 
 log = logging.getLogger("harness_host")
 
 
+class Job(msgspec.Struct):
+    """A worker's try at one turn. It has no `runner` if the turn was not ours to run.
+
+    Once it is `done`, the turn `is_left` to other workers if this one lacks something that it
+    needs. The job `has_failed` if the store could not be used.
+    """
+
+    done: anyio.Event
+    runner: SubmittedRunner | None = None
+    is_left: bool = False
+    has_failed: bool = False
+
+
 class Worker:
     """One call of `Host.work`. A turn that waits for a person or a turn uses no `concurrency`.
 
     `defaults` and `handlers` hold the host's own options. The first fills the gaps in each turn's
-    spec.
+    spec. The turns come from the store's line, with `run`, or else an engine has it `start` each.
     """
 
     def __init__(
@@ -45,6 +62,9 @@ class Worker:
         defaults: TurnSpec,
         handlers: Handlers,
         new_runner: Callable[[SavedTurn, TurnSpec, Handlers], SubmittedRunner],
+        on_ready: Callable[[], None],
+        config: Config,
+        selector: Selector,
         store: SessionStore,
         scheduler: Scheduler,
         tracker: Tracker,
@@ -52,59 +72,90 @@ class Worker:
         background: Background,
     ) -> None:
         self._concurrency, self._defaults, self._handlers = concurrency, defaults, handlers
-        self._new_runner = new_runner
+        self._new_runner, self._on_ready = new_runner, on_ready
+        self._config, self._selector = config, selector
         self._store, self._scheduler, self._tracker = store, scheduler, tracker
         self._wakeups, self._background = wakeups, background
-        self._taken: dict[str, SubmittedRunner | None] = {}
+        self._jobs: dict[str, Job] = {}
         self._left_until: dict[str, float] = {}
         self._problem: str | None = None
 
-    async def run(self) -> None:
-        """Take turns until the host begins to close. Cancelling leaves those that run running."""
+    @property
+    def room(self) -> int:
+        """How many more turns may start now."""
+        busy = sum(job.runner is None or not job.runner.is_aside for job in self._jobs.values())
+        return self._concurrency - busy if self._scheduler.takes_turns else 0
+
+    async def check_store(self) -> None:
+        """Raise `StorageError` if the store takes no writes, for a reason that will not pass."""
         try:
             await self._store.check_writable()
         except StorageError as error:
-            if not self._scheduler.takes_turns:  # The host has closed the store under us.
-                return
             if not self._store.is_locked:  # A lock goes by itself, but no other cause does.
                 raise
-            self._report(error)
-        with self._store.hosts.working(), self._wakeups.alarm(WORK) as alarm:
+            self.report(error)
+
+    async def run(self) -> None:
+        """Take turns from the store's line until the host begins to close.
+
+        Cancelling leaves those that run running.
+        """
+        with self.working(), self._wakeups.alarm(WORK) as alarm:
             while self._scheduler.takes_turns:
                 try:
                     await self._take_turns()
                 except HostError as error:
-                    self._report(error)
-                await alarm.wait(_IDLE_POLL_SECONDS)
+                    self.report(error)
+                await alarm.wait(IDLE_POLL_SECONDS)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Count as a worker until the block ends."""
+        with self._store.hosts.working():
+            self._on_ready()
+            yield
+
+    async def wait_closing(self) -> None:
+        with self._wakeups.alarm(WORK) as alarm:
+            while self._scheduler.takes_turns:
+                await alarm.wait()
+
+    def start(self, id: str) -> Job:
+        """Claim a turn and run it, in a task of the host. If we are at it already, join that."""
+        if id not in self._jobs:
+            self._background.spawn(partial(self._work_on, id, job := Job(anyio.Event())))
+            self._jobs[id] = job
+        return self._jobs[id]
+
+    def report(self, error: Exception) -> None:
+        """Log a failure once, however long it lasts."""
+        if (problem := str(error) or repr(error)) != self._problem and self._scheduler.takes_turns:
+            self._problem = problem
+            log.error("the worker cannot take a turn, and keeps trying: %s", problem)
 
     async def _take_turns(self) -> None:
-        busy = sum(runner is None or not runner.is_aside for runner in self._taken.values())
-        if busy >= self._concurrency:
-            return
-        now = anyio.current_time()
-        self._left_until = {id: until for id, until in self._left_until.items() if until > now}
-        skip = {*self._taken, *self._left_until}
-        for turn in await self._store.turns.ready(self._concurrency - busy, skip):
-            if self._scheduler.takes_turns:
-                self._taken[turn.id] = None
-                self._background.spawn(partial(self._work_on, turn.id))
+        if (room := self.room) > 0:
+            for turn in await self._store.turns.ready(room, {*self._jobs, *self._left()}):
+                if self._scheduler.takes_turns:
+                    self.start(turn.id)
 
-    async def _work_on(self, id: str) -> None:
+    async def _work_on(self, id: str, job: Job) -> None:
         try:
             with anyio.CancelScope(shield=True):
-                runner = self._taken[id] = await self._start(id)
+                runner = job.runner = await self._start(id)
             if runner is not None:
                 await runner.wait_for(State.ENDED)
                 if runner.obstacle is not None:
                     self._give_up(id, runner.obstacle)
                 elif not runner.writer.is_done:
-                    self._leave(id, _RETRY_SECONDS)
+                    self._fail(id)
             self._problem = None
         except Exception as error:
-            self._leave(id, _RETRY_SECONDS)
-            self._report(error)
+            self._fail(id)
+            self.report(error)
         finally:
-            del self._taken[id]
+            del self._jobs[id]
+            job.done.set()
             self._wakeups.wake(WORK)
 
     async def _start(self, id: str) -> SubmittedRunner | None:
@@ -112,18 +163,36 @@ class Worker:
             return None
         obstacle = None
         try:
-            if self._scheduler.takes_turns and not turn.must_end:
-                runner = self._new_runner(turn, self._spec_of(turn), self._handlers)
-                self._scheduler.start(runner)
-                return runner
+            if not turn.must_end:
+                obstacle = await self._missing_workspace(spec := self._spec_of(turn))
+                if obstacle is None and self._scheduler.takes_turns:
+                    runner = self._new_runner(turn, spec, self._handlers)
+                    self._scheduler.start(runner)
+                    return runner
         except msgspec.DecodeError as error:
             obstacle = f"cannot read its options, which a later release may have stored: {error}"
-            self._give_up(id, obstacle)
         except BaseException:
             self._tracker.disown(turn.claim)
             raise
+        if obstacle is not None:
+            self._give_up(id, obstacle)
         await self._tracker.hand_back(turn, obstacle)
         return None
+
+    async def _missing_workspace(self, spec: TurnSpec) -> str | None:
+        """The obstacle, if the turn's workspace is not on this machine and may be on another."""
+        if self._store.node is None or spec.session is None:
+            return None
+        try:
+            path = spec.workspace or self._config.agent(spec.agent).workspace
+        except ConfigError:
+            return None  # The turn reports that when it runs.
+        if not path or os.path.isdir(os.path.expanduser(path)):
+            return None
+        model = spec.model or (await self._store.session_state(spec.session)).chosen_model
+        if launched_runtime(self._config, self._selector, replace(spec, model=model)):
+            return None  # The workspace is on the launcher's far side.
+        return f"lacks the workspace {path}"
 
     def _spec_of(self, turn: SavedTurn) -> TurnSpec:
         spec, own = msgspec.json.decode(turn.saved.spec or b"", type=TurnSpec), self._defaults
@@ -147,14 +216,17 @@ class Worker:
         return replace(spec, **pinned)
 
     def _give_up(self, id: str, obstacle: str) -> None:
-        self._leave(id, _LEFT_SECONDS)
-        log.warning("turn %s is left to another worker, because this one %s", id, obstacle)
+        self._jobs[id].is_left = True
+        if id not in self._left():
+            self._left_until[id] = anyio.current_time() + LEFT_SECONDS
+            log.warning("turn %s is left to another worker, because this one %s", id, obstacle)
 
-    def _leave(self, id: str, seconds: float) -> None:
-        self._left_until[id] = anyio.current_time() + seconds
+    def _fail(self, id: str) -> None:
+        self._jobs[id].has_failed = True
+        self._left()[id] = anyio.current_time() + _RETRY_SECONDS
 
-    def _report(self, error: Exception) -> None:
-        """Log a failure once, however long it lasts."""
-        if (problem := str(error) or repr(error)) != self._problem and self._scheduler.takes_turns:
-            self._problem = problem
-            log.error("the worker cannot take a turn, and keeps trying: %s", problem)
+    def _left(self) -> dict[str, float]:
+        """The turns that we could not run just now, with the time at which to try again."""
+        now = anyio.current_time()
+        self._left_until = {id: until for id, until in self._left_until.items() if until > now}
+        return self._left_until

@@ -1,0 +1,188 @@
+"""What a worker does for Temporal's activities. All of it runs on the host's event loop."""
+
+import os
+import random
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import anyio
+
+from harness_host._temporal._messages import Outcome, Wake
+from harness_host._temporal._names import Names
+from harness_host.store._interface import WORK, SessionStore
+from harness_host.store._turn_records import StoredTurn
+from harness_host.turns._tracker import Tracker
+from harness_host.turns._wakeups import Wakeups
+from harness_host.turns._worker import IDLE_POLL_SECONDS, Job, Worker
+
+NODE_SECONDS = 2
+"""How long a turn waits for its node before any worker may have it."""
+_MOST_SWEPT = 100_000
+# In a long backlog most ready turns have had their signal, and more would only slow the server.
+_MOST_REMINDERS = 500
+_REMINDED_SECONDS = 30
+_SIGNALS_AT_ONCE = 8
+
+
+async def preferred_node(store: SessionStore, session: str) -> str | None:
+    """The node that has the session's thread, if it has a worker."""
+    node = (await store.session_state(session)).node
+    return node if node is not None and node in await store.hosts.worker_nodes() else None
+
+
+class Dispatcher:
+    """Finds the next turn of a workflow's session in the store, and gives it to a `Worker`.
+
+    An activity names its session only by `turns`, the ids of some of its turns. Cancelling a method
+    leaves a turn that it has started running.
+    """
+
+    def __init__(
+        self,
+        worker: Worker,
+        names: Names,
+        signal: Callable[[str, Wake], Awaitable[None]],
+        *,
+        store: SessionStore,
+        tracker: Tracker,
+        wakeups: Wakeups,
+    ) -> None:
+        self._worker, self._names, self._signal = worker, names, signal
+        self._store, self._tracker, self._wakeups = store, tracker, wakeups
+        self._id = os.urandom(8).hex()
+        self._arriving = 0
+        self._reminded: dict[tuple[str, int], float] = {}
+
+    async def wait_room(self) -> None:
+        """Wait until there is room for a turn, beyond those that have been offered already."""
+        await self._wait_until(lambda: self._worker.room > self._arriving)
+
+    async def run_turn(self, workflow: str, turns: list[str]) -> Outcome:
+        """Run the session's next turn, if it has one that is ready."""
+        with self._reporting():
+            with self._counting_arrival():
+                if (session := await self._session_of(workflow, turns)) is None:
+                    return Outcome("idle")
+                if (turn := await self._ready(session)) is None:
+                    return Outcome("held" if await self._held(session) else "idle")
+                # Both of our queues can have had a poll open for the last place.
+                with anyio.move_on_after(NODE_SECONDS):
+                    await self._wait_until(lambda: self._worker.room > 0)
+                if self._worker.room <= 0:
+                    return Outcome("full")
+                job = self._worker.start(turn.id)
+            return await self._after(job, session)
+        return Outcome("failed")
+
+    async def settle(self, workflow: str, turns: list[str]) -> Outcome:
+        """Wait until no live host has the session's turn, and apply the rule for a dead worker.
+
+        The turn may be one whose activity was lost, or one from `run`, `stream` or `start`.
+        """
+        with self._reporting():
+            if (session := await self._session_of(workflow, turns)) is None:
+                return Outcome("idle")
+            while (turn := await self._ready(session)) is None or not turn.is_submitted:
+                if (held := turn or await self._held(session)) is None:
+                    return Outcome("idle")
+                await self._tracker.wait(held.id, lambda turn: not turn.is_owned)
+            await self._tracker.look(turn.id)  # Ending a turn takes no room.
+            node = await preferred_node(self._store, session)
+            # Going back through a queue could lose more time, to a frozen worker's open poll.
+            if node in (None, self._store.node) and self._worker.room > self._arriving:
+                return await self._after(self._worker.start(turn.id), session)
+            return Outcome("ready", turn.id, node)
+        return Outcome("failed")
+
+    async def sweep(self) -> None:
+        """Signal the sessions whose turns are ready, in case their own signals were never sent."""
+        with self._reporting():
+            now = anyio.current_time()
+            self._reminded = {key: until for key, until in self._reminded.items() if until > now}
+            ready = await self._store.turns.ready(_MOST_SWEPT, ())
+            due = [turn for turn in ready if (turn.id, turn.fence) not in self._reminded]
+            await self._for_each(random.sample(due, min(len(due), _MOST_REMINDERS)), self._remind)
+
+    async def announce(self) -> None:
+        """Ask for the turns that other workers have left, since this new one may be able to run
+        them, and for those that were stored with no signal while no worker ran.
+        """
+
+        async def ask_for(turn: StoredTurn) -> None:
+            await self._signal(turn.session, Wake(turn.id, self._store.node))
+
+        with self._reporting():
+            ready = await self._store.turns.ready(_MOST_SWEPT, ())
+            await self._for_each([turn for turn in ready if turn.reason], ask_for)
+        await self.sweep()
+
+    async def _remind(self, turn: StoredTurn) -> None:
+        node = await preferred_node(self._store, turn.session)
+        await self._signal(turn.session, Wake(turn.id, node, is_reminder=True))
+        self._reminded[turn.id, turn.fence] = anyio.current_time() + _REMINDED_SECONDS
+
+    async def _for_each(
+        self, turns: Sequence[StoredTurn], send: Callable[[StoredTurn], Awaitable[None]]
+    ) -> None:
+        async def send_some() -> None:
+            with self._reporting():
+                for turn in remaining:
+                    await send(turn)
+
+        remaining = iter(turns)
+        async with anyio.create_task_group() as group:
+            for _ in turns[:_SIGNALS_AT_ONCE]:
+                group.start_soon(send_some)
+
+    async def _after(self, job: Job, session: str) -> Outcome:
+        """Wait until the worker has ended a turn or let go of it, and say what comes next."""
+        await job.done.wait()
+        if job.has_failed:
+            return Outcome("failed")
+        if job.is_left:
+            nodes = list(await self._store.hosts.worker_nodes())
+            random.shuffle(nodes)  # Or the first that can would get all such turns.
+            return Outcome("left", node=self._store.node, worker=self._id, nodes=nodes)
+        if (turn := await self._ready(session)) is None:
+            return Outcome("held" if await self._held(session) else "idle")
+        node = self._store.node if job.runner else await preferred_node(self._store, session)
+        return Outcome("ready", turn.id, node)
+
+    async def _session_of(self, workflow: str, turns: list[str]) -> str | None:
+        """None if the session has been deleted. A fork's copies then have its turns' ids."""
+        sessions = {turn.session for turn in (await self._store.turns.find(turns)).values()}
+        return next((key for key in sessions if self._names.workflow(key) == workflow), None)
+
+    async def _ready(self, session: str) -> StoredTurn | None:
+        return next(iter(await self._store.turns.ready(1, (), session)), None)
+
+    async def _held(self, session: str) -> StoredTurn | None:
+        """The turn to wait for when none was ready: the session's next, unless it is parked."""
+        turns = await self._store.turns.unended(session)
+        if not any(turn.is_submitted for turn in turns):
+            return None
+        turn = next((turn for turn in turns if turn.has_begun), turns[0])
+        # Its owner may have let go of it just now.
+        return turn if turn.is_owned else await self._ready(session)
+
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
+        with self._wakeups.alarm(WORK) as alarm:
+            while not condition():
+                await alarm.wait(IDLE_POLL_SECONDS)
+
+    @contextmanager
+    def _counting_arrival(self) -> Iterator[None]:
+        self._arriving += 1
+        try:
+            yield
+        finally:
+            self._arriving -= 1
+            self._wakeups.wake(WORK)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        """Log a failure and go on. Its text must not reach Temporal."""
+        try:
+            yield
+        except Exception as error:
+            self._worker.report(error)
