@@ -8,4 +8,6 @@ sys.path.append(str(ROOT / "tests"))  # The tests' helpers import each other as 
 
 from tests.servers import PASSWORD, Postgres, Server, Temporal
 
-__all__ = ["PASSWORD", "Postgres", "Server", "Temporal"]
+__all__ = ["PASSWORD", "SESSION_WORKFLOW", "Postgres", "Server", "Temporal"]
+
+SESSION_WORKFLOW = "harness-host.session"

@@ -44,6 +44,8 @@ class ClusterFleet(Fleet):
 
     async def retire(self) -> None:
         async with self._deploying:
+            patience = 6 * self._ledger.lease  # The last fault may only just have begun.
+            self._ledger.left_on_servers += await self._site.restless_workflows(patience)
             await super().retire()
 
     @asynccontextmanager

@@ -1,17 +1,19 @@
 """The servers and the machines that the soak runs on."""
 
-import json
 import re
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import anyio
+from temporalio.client import Client, WorkflowExecutionStatus
+
 from benchmarks.real_soak.words import PATTERN
-from benchmarks.servers import PASSWORD, Postgres, Server, Temporal
+from benchmarks.servers import PASSWORD, SESSION_WORKFLOW, Postgres, Server, Temporal
 from harness_host.testing import ScriptedModel
 from harness_protocol import run_in_thread
 from tests.cluster.machine import Machine
@@ -54,8 +56,16 @@ class Site:
         """Stop or start a server or a machine, which blocks."""
         await run_in_thread(self._operator.submit(step, *arguments).result)
 
-    def leftovers(self, patience: float) -> list[str]:
-        """What the servers still hold for hosts that have all gone, after a wait for it to go."""
+    async def restless_workflows(self, patience: float) -> list[str]:
+        """Once every turn has ended, each session's workflow must come to rest, or have ended."""
+        client = await Client.connect(self._temporal.address)
+        deadline = time.monotonic() + patience
+        while (found := [text async for text in _restless(client)]) and time.monotonic() < deadline:
+            await anyio.sleep(1)
+        return found
+
+    def left_in_postgres(self, patience: float) -> list[str]:
+        """What the server still holds for hosts that have all gone, after a wait for it to go."""
         deadline = time.monotonic() + patience
         while (found := list(self._leftovers())) and time.monotonic() < deadline:
             time.sleep(1)
@@ -69,14 +79,19 @@ class Site:
         for what, query in _LEFT_IN_POSTGRES.items():
             if count := self._postgres.sql(query)[0][0]:
                 yield f"PostgreSQL still has {count} {what}"
-        broken = "ExecutionStatus IN ('Failed', 'Terminated', 'TimedOut')"
-        for workflow in self._ask_temporal("workflow", "list", "--query", broken):
-            yield f"the workflow {workflow['execution']['workflowId']} is {workflow['status']}"
 
-    def _ask_temporal(self, *words: str) -> list | dict:
-        done = self._temporal.cli(*words, "--output", "json")
-        done.check_returncode()
-        return json.loads(done.stdout)
+
+async def _restless(client: Client) -> AsyncIterator[str]:
+    runs = [run async for run in client.list_workflows(f"WorkflowType = '{SESSION_WORKFLOW}'")]
+    if not runs:
+        yield "Temporal has no session's workflow, so it scheduled nothing"
+    for run in runs:
+        if run.status is WorkflowExecutionStatus.RUNNING:
+            state = (await client.get_workflow_handle(run.id).describe()).raw_description
+            if state.pending_activities or state.HasField("pending_workflow_task"):
+                yield f"the workflow {run.id} is still at work"
+        elif run.status.name not in ("COMPLETED", "CONTINUED_AS_NEW"):
+            yield f"the workflow {run.id} is {run.status.name}"
 
 
 @contextmanager

@@ -32,7 +32,7 @@ class ClusterSupervisor(Supervisor):
             open_site(self._folder, model, workers) as self._site,
         ):
             yield config | self._site.config(ledger.lease)
-            ledger.left_on_servers = self._site.leftovers(patience=2 * ledger.lease)
+            ledger.left_on_servers += self._site.left_in_postgres(patience=2 * ledger.lease)
             ledger.told_to_temporal = self._site.private_texts_in_temporal()
         ledger.add_lapses()
 
