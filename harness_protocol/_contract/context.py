@@ -24,7 +24,8 @@ class HarnessSettings(Record, frozen=True, kw_only=True):
     """One entry of the config's `harnesses`. An empty `command` means the harness's default.
 
     `config` holds settings in the program's own terms, which are passed on to it. With a
-    `launcher`, such as `ssh box`, the adapter runs on the far side of that command.
+    `launcher`, such as `ssh box`, the adapter runs on the far side of that command, and each
+    side gives up on a link that has been silent for `silenceSeconds`.
     """
 
     kind: str | None = None
@@ -42,6 +43,7 @@ class HarnessSettings(Record, frozen=True, kw_only=True):
     max_threads: Count = 512
     config: dict[str, Any] = {}
     launcher: tuple[str, ...] = ()
+    silence_seconds: Seconds = 8
 
     def __repr__(self) -> str:
         return f"HarnessSettings(kind={self.kind!r}, command={self.command!r})"  # `env` is secret.

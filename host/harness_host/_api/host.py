@@ -308,6 +308,7 @@ class Host(HostParts):
             spec,
             handlers,
             config=self.config,
+            selector=self._selector,
             store=store,
             tracker=self._tracker,
             background=self._background,

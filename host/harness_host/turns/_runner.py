@@ -223,7 +223,7 @@ class Runner:
         self._record_queue_wait()
         if spec.session is not None:
             watch_requests(self._store, self._tasks)
-        if spec.kind == "prompt":
+        if spec.kind == "prompt" and not settings.launched:  # Else each attempt says where it runs.
             self._changes.follow(settings.workspace)
         self._fallback = Fallback(
             select=partial(self._select, settings),
@@ -297,7 +297,7 @@ class Runner:
         self._secret_answers.enter_context(self._secrets.holding(answers))
 
     def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
-        id = f"{self._attempt_prefix}.{number}"
+        id, settings = f"{self._attempt_prefix}.{number}", settings.on(choice.harness.id)
         self._approvals.place = (settings.workspace, settings.access)
         context = TurnContext(
             turn_id=self.id,

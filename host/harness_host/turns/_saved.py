@@ -16,7 +16,7 @@ from harness_host.store._turn_records import (
     Saved,
     StoredTurn,
 )
-from harness_host.store._turn_states import is_being_ended, must_end  # noqa: F401
+from harness_host.store._turn_states import must_end
 from harness_host.telemetry._measuring import count_turn
 from harness_host.telemetry._tracing import start_trace
 from harness_host.turns._approvals import UNANSWERED

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 
 from harness_host._background import Background
 from harness_host._handlers import Handlers
-from harness_host._spec import TurnSettings, TurnSpec, resolve
+from harness_host._spec import TurnSettings, TurnSpec, launched_runtime, resolve
 from harness_host.config import Config
+from harness_host.selection._selector import Selector
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import (
     Changes,
@@ -34,6 +35,7 @@ async def submit(
     handlers: Handlers,
     *,
     config: Config,
+    selector: Selector,
     store: SessionStore,
     tracker: Tracker,
     background: Background,
@@ -45,7 +47,9 @@ async def submit(
     here = spec if spec.workspace is not None else replace(spec, workspace=os.sep)
     if spec.access is None:  # The worker's counts, and may allow what ours would not.
         here = replace(here, access="full")
-    settings = await resolve(config, here, handlers)
+    # If machines share the store, the folders need to exist only on the worker's.
+    settings = await resolve(config, here, handlers, check_folders=config.store.url is None)
+    stored = _as_data(spec, settings.on(launched_runtime(config, selector, spec)), secrets)
     turn = NewTurn(
         id=new_id(),
         session=spec.session,
@@ -57,7 +61,7 @@ async def submit(
     entries = {0: masked(Entry("user", spec.prompt, settings.media), secrets)}
     with trace_submit(spec.session) as headers:
         submission = Submission(submitted_at=time.time(), trace=headers)
-        data = msgspec.to_builtins(_as_data(spec, settings, secrets)) | submission.to_dict()
+        data = msgspec.to_builtins(stored) | submission.to_dict()
         if spec.if_busy == "reject":
             await tracker.end_abandoned(spec.session)
         may_steer = spec.if_busy == "steer" and not settings.media
@@ -108,7 +112,7 @@ def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSp
         prompt="",
         images=(),
         files=("",) * len(settings.files),  # They are the last of the message's media.
-        writable=spec.writable and tuple(map(_absolute, spec.writable)),
+        writable=spec.writable and settings.features.writable,
         skills=spec.skills and settings.features.skills,
         workspace=spec.workspace and settings.workspace,
         instructions=spec.instructions and secrets.redact(spec.instructions),
@@ -117,10 +121,6 @@ def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSp
         if_busy=None,
         idempotency_key=None,
     )
-
-
-def _absolute(path: str) -> str:
-    return os.path.realpath(os.path.expanduser(path))
 
 
 async def _steer_or_submit(

@@ -157,7 +157,7 @@ class SubmittedRunner(Runner):
             agent=settings.agent.id,
             model=choice.route.ref,
             runtime=choice.harness.id,
-            workspace=settings.workspace,
+            workspace=settings.on(choice.harness.id).workspace,
             access=settings.access,
             diff=None,
         )
