@@ -142,7 +142,7 @@ async def test_another_session_runs_between_the_steps_of_a_large_write_or_delete
             seen.append("other")
 
     seen = []
-    monkeypatch.setattr(_content, "PIECE", 1 << 16)
+    monkeypatch.setattr("harness_host.store._content.PIECE", 1 << 16)
     monkeypatch.setattr(_erasing, "_STEP_BYTES", 1 << 16)
     watch(monkeypatch, _writing, "put_piece", seen)
     watch(monkeypatch, _erasing, "wipe_some", seen)

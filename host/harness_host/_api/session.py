@@ -162,7 +162,7 @@ class Session:
             **asdict(selection),
             session=self.key,
             previous_runtime=None if state.runtime == selection.runtime else state.runtime,
-            busy=is_busy or store.leases.is_held(self.key),
+            busy=is_busy or await store.leases.is_held(self.key),
             turns=state.turns,
         )
 

@@ -1,12 +1,13 @@
 """Choosing the part of a transcript that a model is given."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from harness_host.store._records import History
+from harness_host.store._records import History, Omission
 from harness_protocol import Entry, ToolCall, entry_text, estimate_tokens
 
 _CUT_MARK = "\n[The rest was cut to fit.]"
@@ -14,6 +15,37 @@ _NO_TEXT = "[This was left out, because the provider refused it.]"
 _NO_MEDIA = "[An attachment was left out here, because the provider refused it.]"
 _SHORT_ARGUMENT = 200  # Characters. Paths and ids are worth keeping whole.
 _KEPT_ARGUMENTS = 100
+MOST_CHARACTERS_PER_TOKEN = 4
+
+
+class HistoryQuery(NamedTuple):
+    """The arguments of `SessionStore.history`."""
+
+    turn: int
+    own: int
+    after: int
+    tokens: int
+    summaries_of: str | None
+    omissions: Sequence[Omission]
+    data_of: str | None
+
+    def answer(self, newest_first: Iterable[tuple[int, str, Entry]]) -> History:
+        """The history from the entries in the query's range, which are given as for `fit`."""
+        omitted: set[Omission] = set()
+
+        def shown() -> Iterator[tuple[int, str, Entry]]:
+            for number, runtime, entry in newest_first:
+                if entry.provider_data and runtime != self.data_of:
+                    entry = replace(entry, provider_data=None)
+                for omission in self.omissions:
+                    if omission.first <= number <= omission.last:
+                        whole, entry = entry, without(entry, text=omission.text)
+                        if entry is not whole:
+                            omitted.add(omission)
+                yield number, runtime, entry
+
+        found = fit(shown(), self.tokens, summaries_of=self.summaries_of)
+        return replace(found, omitted=frozenset(omitted))
 
 
 def fit(

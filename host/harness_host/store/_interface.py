@@ -54,7 +54,7 @@ class Leases(Protocol):
     async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> Lease:
         """Take a session's lease. At each failed try, `on_wait` is awaited, and may raise."""
 
-    def is_held(self, key: str) -> bool: ...
+    async def is_held(self, key: str) -> bool: ...
 
 
 class Hosts(Protocol):
@@ -188,6 +188,9 @@ class Inbox(Protocol):
     async def requests(self, key: str | None) -> list[Request]:
         """The open requests of one session, or of all, oldest first."""
 
+    async def count_open(self) -> int:
+        """How many open `requests` all sessions have."""
+
     async def request(self, id: str) -> Request | bool:
         """An open request. Otherwise, whether there has been one with this id."""
 
@@ -235,6 +238,9 @@ class SessionStore(Protocol):
 
     def insisting(self, hurried: Callable[[], bool]) -> AbstractContextManager[None]:
         """Shield a block of writes. It waits less for a lock once `hurried` returns True."""
+
+    async def identity(self) -> str:
+        """What tells this store from every other. It is the same for all hosts that share it."""
 
     async def check_writable(self) -> None: ...
 
@@ -329,6 +335,7 @@ class SessionStore(Protocol):
 
     async def clear_erasures(self, done: Iterable[Erasure]) -> None: ...
 
-    async def leftovers(self) -> Leftovers: ...
+    async def leftovers(self, *, elsewhere: bool = False) -> Leftovers:
+        """What is left to erase. That of other nodes is listed only if `elsewhere` is true."""
 
     async def aclose(self) -> None: ...

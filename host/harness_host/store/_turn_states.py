@@ -1,6 +1,44 @@
 """The rules on where a turn is in its life, which every store and every host must share."""
 
-from harness_host.store._turn_records import StoredTurn, TurnState
+from collections.abc import Sequence
+from typing import Any
+
+from harness_host.store._turn_records import (
+    Changes,
+    Claim,
+    ClaimLostError,
+    DuplicateTurnError,
+    NewTurn,
+    StoredTurn,
+    TurnState,
+)
+from harness_protocol import Binding, TurnResult
+from harness_protocol.errors import BusyError, InputError
+
+
+def stored_turn(row: Sequence[Any], *, is_owned: bool) -> StoredTurn:
+    """A turn from a row with the columns that are named below."""
+    id, key, state, submitted, interrupted, begun, acted, fence, last_seq, *rest = row
+    unanswered, answered, model, runtime, terms, reason = rest
+    return StoredTurn(
+        id=id,
+        session=key,
+        state=public_state(state, is_owned=is_owned, waits=bool(unanswered)),
+        is_new=state == "new",
+        is_submitted=bool(submitted),
+        is_owned=is_owned,
+        is_interrupted=bool(interrupted),
+        has_begun=bool(begun),
+        has_acted=bool(acted),
+        fence=fence,
+        last_seq=last_seq,
+        open_requests=unanswered,
+        answered_requests=answered,
+        model=model,
+        runtime=runtime,
+        terms=terms,
+        reason=reason,
+    )
 
 
 def public_state(state: str, *, is_owned: bool, waits: bool) -> TurnState:
@@ -40,3 +78,41 @@ def is_abandoned(turn: StoredTurn, *, is_busy: bool) -> bool:
     if turn.is_submitted:
         return False
     return not turn.is_owned or is_being_ended(turn) or (turn.has_begun and not is_busy)
+
+
+def keeps_its_key(state: str, result: TurnResult) -> bool:
+    """Whether a turn that ends from this state keeps its idempotency key.
+
+    A submit that was cut short never gave its caller a turn, so the caller may try the key again.
+    """
+    return state != "new" or result.steered
+
+
+def branch_point(number: int, last: Changes, result: TurnResult) -> Binding | None:
+    """The binding with which a turn completes, if its thread ends with it and can be branched."""
+    stored = last.bindings.get(result.runtime or "")
+    if result.status != "completed" or stored is None or stored.unsure:
+        return None
+    return stored.binding if stored.can_branch and stored.covered == number else None
+
+
+def key_is_taken(turn: NewTurn, id: str, digest: str) -> Exception:
+    """What to raise if the turn with this id and digest has the new turn's idempotency key."""
+    if digest == turn.digest:
+        return DuplicateTurnError(id)
+    return InputError(
+        f"that idempotency_key belongs to turn {id} of session {turn.session}, which has "
+        "another prompt; use a new key for a new message"
+    )
+
+
+def not_alone(key: str) -> BusyError:
+    return BusyError(f"session {key} has a turn that has not ended; try again when it has")
+
+
+def claim_lost(claim: Claim) -> ClaimLostError:
+    return ClaimLostError(f"turn {claim.id} has ended, or another process has taken it over")
+
+
+def session_deleted(claim: Claim) -> ClaimLostError:
+    return ClaimLostError(f"the session of turn {claim.id} has been deleted")

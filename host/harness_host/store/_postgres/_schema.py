@@ -28,6 +28,8 @@ MIGRATIONS: tuple[str, ...] = (
     CREATE INDEX leases_in_line ON leases (key_hash, place);
     CREATE UNIQUE INDEX leases_held ON leases (key_hash) WHERE is_held;
 
+    CREATE TABLE identity AS SELECT gen_random_uuid()::text AS id;
+
     -- Tells whether a write was committed, if the reply got lost.
     CREATE TABLE receipts (
         writer uuid PRIMARY KEY,
@@ -47,7 +49,6 @@ MIGRATIONS: tuple[str, ...] = (
         model text,
         runtime text,
         node text,  -- where its last turn began
-        nodes text[] NOT NULL DEFAULT '{}',  -- all that may have files of its conversation
         turns integer NOT NULL DEFAULT 0,
         last_turn bigint NOT NULL DEFAULT 0,
         branch_turn bigint,  -- from a fork or a rewind until a turn begins: the last that was kept
@@ -165,6 +166,14 @@ MIGRATIONS: tuple[str, ...] = (
     );
     CREATE INDEX steers_of_turn ON steers (turn);
 
+    -- Each runtime that has had a turn of a session on a node, and so may have files there.
+    CREATE TABLE visits (
+        session bigint NOT NULL REFERENCES sessions ON DELETE CASCADE,
+        node text NOT NULL,
+        runtime text NOT NULL,
+        PRIMARY KEY (session, node, runtime)
+    );
+
     CREATE TABLE bindings (
         session bigint NOT NULL REFERENCES sessions ON DELETE CASCADE,
         node text NOT NULL,
@@ -197,5 +206,18 @@ MIGRATIONS: tuple[str, ...] = (
         binding bytea NOT NULL,  -- JSON's null if there is none
         PRIMARY KEY (node, key_hash, runtime, thread_hash)
     );
+
+    -- The sessions that `store copy` has brought here, as hashes. A row outlives its session, so
+    -- that a second copy does not bring back what has been deleted.
+    CREATE TABLE copied (origin bytea PRIMARY KEY, digest bytea NOT NULL, session bigint);
+
+    -- The planner's statistics keep samples of a column, even of rows that have been deleted.
+    ALTER TABLE turns ALTER spec SET STATISTICS 0, ALTER progress SET STATISTICS 0,
+        ALTER error SET STATISTICS 0, ALTER result SET STATISTICS 0, ALTER reason SET STATISTICS 0;
+    ALTER TABLE entries ALTER body SET STATISTICS 0, ALTER words SET STATISTICS 0;
+    ALTER TABLE pieces ALTER data SET STATISTICS 0;
+    ALTER TABLE events ALTER data SET STATISTICS 0;
+    ALTER TABLE requests ALTER body SET STATISTICS 0, ALTER answer SET STATISTICS 0;
+    ALTER TABLE steers ALTER body SET STATISTICS 0;
     """,
 )

@@ -24,11 +24,8 @@ def put(db: Connection, session: int, runtime: str, stored: StoredBinding) -> No
     db.execute("REPLACE INTO bindings VALUES (?, ?, ?)", [session, runtime, _json(stored)])
 
 
-def keep_for_branching(db: Connection, session: int, turn: int, stored: StoredBinding) -> None:
-    """Record the binding with which a turn has completed, if its thread ends with that turn."""
-    if stored.can_branch and stored.covered == turn and not stored.unsure:
-        row = [turn, session, _json(stored.binding)]
-        db.execute("REPLACE INTO turn_bindings VALUES (?, ?, ?)", row)
+def keep_for_branching(db: Connection, session: int, turn: int, binding: Binding) -> None:
+    db.execute("REPLACE INTO turn_bindings VALUES (?, ?, ?)", [turn, session, _json(binding)])
 
 
 def distrust(db: Connection, session: int) -> None:

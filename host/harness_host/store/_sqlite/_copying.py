@@ -5,38 +5,31 @@ has no key until it is whole. Nobody sees it before then, and if its builder die
 deleted session is.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from sqlite3 import Connection
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from harness_host.store._records import Omission
+from harness_host.store._content import in_steps
+from harness_host.store._going_back import (
+    Source,
+    deleted_meanwhile,
+    key_is_in_use,
+    nothing_to_fork,
+    require_ended,
+)
 from harness_host.store._sqlite._connection import require_room
-from harness_host.store._sqlite._content import PIECE
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._reading import session_state
 from harness_host.store._sqlite._rewinding import KEPT, go_on_from_last_turn, point_of
 from harness_host.store._sqlite._slots import data_in, fill_slots, rows_of
 from harness_host.store._sqlite._steps import Steps
-from harness_protocol.errors import InputError
 
 _STEP_ROWS = 128
 
 Numbers = Mapping[int, int]
 """The number of each turn's copy, by the turn's own number."""
-
-
-class Source(NamedTuple):
-    """What a fork is to copy. The `turns` have ended, so their rows no longer change."""
-
-    key: str
-    session: int
-    turns: list[int]
-    omissions: Sequence[Omission]
 
 
 class _Row(NamedTuple):
@@ -50,12 +43,11 @@ def source_of(db: Connection, key: str, new_key: str, at: str | None) -> Source:
     if at is None:
         found = db.execute("SELECT id, epoch, 1 << 62, 1 FROM sessions WHERE key = ?", [key])
         if (row := found.fetchone()) is None:
-            raise InputError(f"there is no session {key} to fork")
+            raise nothing_to_fork(key)
         *place, is_current = row
     else:
-        *place, is_current, has_ended = point_of(db, key, at)
-        if not has_ended:
-            raise InputError(f"turn {at} has not ended; wait for it, or fork at an earlier turn")
+        require_ended(point := point_of(db, key, at), at)
+        *place, is_current, _ = point
     _require_free(db, new_key)
     turns = db.execute(
         f"""SELECT number FROM {KEPT} WHERE turns.session = ? AND epoch = ? AND number <= ?
@@ -90,7 +82,7 @@ class Copier:
             rows = await browsing.read(self._rows_of, list(numbers))
             # Each step is a commit, so a fork that does not fit would leave the disk full.
             require_room(path, 2 * sum(row.size for row in rows), "fork the session")
-            for batch in _batches(rows):
+            for batch in in_steps(rows, lambda row: row.size, _STEP_ROWS):
                 await steps.write(self._copy_rows, batch, numbers)
         await steps.write(self._finish, key, copies)
 
@@ -168,7 +160,7 @@ class Copier:
                 "fork": self._fork,
             },
         )
-        go_on_from_last_turn(db, self._fork, 0, _renumbered(self._source, copies))
+        go_on_from_last_turn(db, self._fork, 0, self._source.omissions_of(copies))
 
     def _check(self, db: Connection) -> None:
         (usable,) = db.execute(
@@ -177,7 +169,7 @@ class Copier:
             [self._source.session, self._fork],
         ).fetchone()
         if usable < 2:
-            raise InputError(f"session {self._source.key}, or its fork, was deleted meanwhile")
+            raise deleted_meanwhile(self._source.key)
 
 
 def _copy_entries(db: Connection, ids: Sequence[int], numbers: Numbers) -> None:
@@ -197,27 +189,6 @@ def _copy_entries(db: Connection, ids: Sequence[int], numbers: Numbers) -> None:
     )
 
 
-def _batches(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
-    batch: list[_Row] = []
-    size = 0
-    for row in rows:
-        if batch and (size + row.size > PIECE or len(batch) == _STEP_ROWS):
-            yield batch
-            batch, size = [], 0
-        batch.append(row)
-        size += row.size
-    if batch:
-        yield batch
-
-
-def _renumbered(source: Source, copies: Sequence[int]) -> Iterator[Omission]:
-    """The source's omissions, as ranges of the numbers of the copies."""
-    for omission in source.omissions:
-        first = bisect_left(source.turns, omission.first)
-        if first <= (last := bisect_right(source.turns, omission.last) - 1):
-            yield replace(omission, first=copies[first], last=copies[last])
-
-
 def _require_free(db: Connection, key: str) -> None:
     if db.execute("SELECT 1 FROM sessions WHERE key = ?", [key]).fetchone():
-        raise InputError(f"there is already a session {key}; choose another key, or delete that")
+        raise key_is_in_use(key)

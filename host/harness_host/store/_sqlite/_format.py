@@ -5,7 +5,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from harness_host.store._sqlite._content import spaced
+from harness_host.store._content import spaced
 from harness_host.store._sqlite._slots import padded
 from harness_protocol.deadlines import STORE_LOCK_SECONDS
 from harness_protocol.errors import StorageError

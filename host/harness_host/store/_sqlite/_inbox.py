@@ -7,6 +7,7 @@ from sqlite3 import Connection
 import msgspec
 
 from harness_host.store._interface import MAIL, WORK
+from harness_host.store._json import decode_request
 from harness_host.store._sqlite import _requests, _writing
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
@@ -42,6 +43,9 @@ class SqliteInbox:
 
     async def requests(self, key: str | None) -> list[Request]:
         return await self._browsing.read(_open_requests, key, self._hosts.is_alive)
+
+    async def count_open(self) -> int:
+        return len(await self._browsing.read(_open_rows, None, self._hosts.is_alive, "NULL"))
 
     async def request(self, id: str) -> Request | bool:
         return await self._main.read(_request, id, self._hosts.is_alive)
@@ -96,18 +100,21 @@ def _was_steered(db: Connection, steer: int, is_alive: IsAlive) -> bool | None:
 
 
 def _open_requests(db: Connection, key: str | None, is_alive: IsAlive) -> list[Request]:
+    return [decode_request(*row) for row in _open_rows(db, key, is_alive, data_in("body"))]
+
+
+def _open_rows(
+    db: Connection, key: str | None, is_alive: IsAlive, body: str
+) -> list[tuple[bytes, int]]:
+    """For each open request, what the SQL `body` gives, and whether the request is deferred."""
     is_alive = cache(is_alive)
     rows = db.execute(
-        f"""SELECT {data_in("body")}, deferred, submitted, owner FROM {_REQUESTS}
+        f"""SELECT {body}, deferred, submitted, owner FROM {_REQUESTS}
             WHERE requests.state != 'closed' AND requests.state = 'open' AND NOT interrupted
               AND key = coalesce(?, key) ORDER BY number""",
         [key],
     )
-    return [
-        _requests.decode_request(body, is_deferred)
-        for body, is_deferred, is_submitted, owner in rows
-        if is_submitted or is_alive(owner)
-    ]
+    return [row[:2] for row in rows if row[2] or is_alive(row[3])]
 
 
 def _request(db: Connection, id: str, is_alive: IsAlive) -> Request | bool:
@@ -122,7 +129,7 @@ def _request(db: Connection, id: str, is_alive: IsAlive) -> Request | bool:
     is_open, is_submitted, owner, *request = row
     # A turn that was not submitted dies with its process, and its requests with it.
     is_open = is_open and (is_submitted or is_alive(owner))
-    return _requests.decode_request(*request) if is_open else True
+    return decode_request(*request) if is_open else True
 
 
 def _answer(db: Connection, id: str, answer: bytes, is_alive: IsAlive) -> str | None:

@@ -91,7 +91,10 @@ class Leases:
             turnstile.release()
         return lease
 
-    def is_held(self, key: str) -> bool:
+    async def is_held(self, key: str) -> bool:
+        return self.is_held_nowait(key)
+
+    def is_held_nowait(self, key: str) -> bool:
         return FileLock(self._path(key)).is_held()
 
     def _path(self, key: str) -> str:

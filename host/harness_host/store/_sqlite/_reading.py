@@ -15,10 +15,10 @@ from sqlite3 import Connection
 import msgspec
 from msgspec.structs import asdict, replace
 
-from harness_host.store._budget import fit, without
+from harness_host.store._budget import MOST_CHARACTERS_PER_TOKEN, HistoryQuery
+from harness_host.store._json import decode_omissions
 from harness_host.store._records import (
     History,
-    Omission,
     SearchHit,
     SessionInfo,
     SessionState,
@@ -35,7 +35,6 @@ from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, entry_tex
 
 _PAGE_SIZE = 2 << 20  # Of entries that are decoded.
 _SCAN_SIZE = 16 << 20  # Of entries that are searched.
-_MOST_CHARACTERS_PER_TOKEN = 4
 _BODY = data_in("body")
 HAS_PREFIX = "substr(CAST(key AS BLOB), 1, length(:prefix)) = :prefix"  # A key may hold a NUL.
 
@@ -61,7 +60,7 @@ def session_state(db: Connection, key: str) -> SessionState:
     has_submitted, has_files, allowed, branch_turn = rest
     rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [id])
     bindings = {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
-    omissions = msgspec.json.decode(omitted, type=tuple[Omission, ...]) if omitted else ()
+    omissions = decode_omissions(omitted)
     stored = (channel, chosen_model, runtime, turns, last_turn, bindings, omissions)
     return SessionState(
         *stored,
@@ -101,19 +100,9 @@ def sessions(
     ]
 
 
-def history(
-    db: Connection,
-    turn: int,
-    own: int,
-    after: int,
-    tokens: int,
-    summaries_of: str | None,
-    omissions: Sequence[Omission],
-    data_of: str | None,
-    quick: bool,
-) -> History:
+def history(db: Connection, query: HistoryQuery, quick: bool) -> History:
     """The newest entries between two turns that fit. A `quick` read may raise `TooLongError`."""
-    loader = Loader(db, most_text=tokens * _MOST_CHARACTERS_PER_TOKEN)
+    loader = Loader(db, most_text=query.tokens * MOST_CHARACTERS_PER_TOKEN)
     rows = db.execute(
         f"""SELECT number, runtime, session, {_BODY}, content
            FROM turns JOIN entries ON turn = number
@@ -123,30 +112,17 @@ def history(
            ) AND number > :after AND number <= :turn AND (number < :turn OR position < :own)
              AND heard AND NOT undone
            ORDER BY number DESC, position DESC""",
-        {"turn": turn, "own": own, "after": after},
+        {"turn": query.turn, "own": query.own, "after": query.after},
     )
-
-    omitted: set[Omission] = set()
 
     def newest_first() -> Iterator[tuple[int, str, Entry]]:
         for number, runtime, session, body, content in rows:
             if quick and (content is not None or loader.size > _PAGE_SIZE):
                 raise TooLongError
-            entry = loader.load(session, body, content)
-            if entry.provider_data and runtime != data_of:
-                entry = replace(entry, provider_data=None)
-            for omission in omissions:
-                if omission.first <= number <= omission.last:
-                    whole, entry = entry, without(entry, text=omission.text)
-                    if entry is not whole:
-                        omitted.add(omission)
-            yield number, runtime, entry
+            yield number, runtime, loader.load(session, body, content)
 
-    try:
-        found = fit(newest_first(), tokens, summaries_of=summaries_of)
-    finally:
-        rows.close()
-    return replace(found, omitted=frozenset(omitted))
+    with closing(rows):
+        return query.answer(newest_first())
 
 
 def first_failure(db: Connection, turn: int, kind: str) -> int | None:

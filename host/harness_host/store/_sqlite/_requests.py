@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from sqlite3 import Connection
 
 import msgspec
-from msgspec.structs import replace
 
+from harness_host.store._json import decode_answer, decode_request
 from harness_host.store._sqlite._slots import data_in, put
 from harness_host.store._turn_records import Answer, Changes, Request, Steer
 
@@ -53,7 +53,7 @@ def take_answers(
                 WHERE id = ? AND place = ? AND state = 'answered'""",
             [id, place],
         ).fetchall():
-            answers[id], had_secret = _decode_answer(answer), had_secret or bool(is_secret)
+            answers[id], had_secret = decode_answer(answer), had_secret or bool(is_secret)
         db.execute(f"{_CLOSE} WHERE id = ? AND place = ?", [id, place])
     return answers, leftover(db) if had_secret else None
 
@@ -83,14 +83,6 @@ def untaken(db: Connection, place: int) -> list[Request]:
     return [decode_request(*row) for row in rows]
 
 
-def decode_request(body: bytes, is_deferred: int, answer: bytes | None = None) -> Request:
-    return replace(
-        msgspec.json.decode(body, type=Request),
-        is_deferred=bool(is_deferred),
-        answer=None if answer is None else _decode_answer(answer),
-    )
-
-
 def kept_steers(db: Connection, place: int) -> list[Steer]:
     return steers(db, "steers.state = 'kept' AND place = ?", place)
 
@@ -118,8 +110,3 @@ def leftover(db: Connection) -> int | None:
     If that fails now, or we are killed first, it is tried again as for any delete.
     """
     return db.execute("INSERT INTO sessions (created_at, updated_at) VALUES (0, 0)").lastrowid
-
-
-def _decode_answer(data: bytes) -> Answer:
-    answer: Answer = msgspec.json.decode(data, type=Answer)
-    return answer

@@ -7,30 +7,18 @@ and its idempotency key. It only leaves the conversation.
 from collections.abc import Iterable
 from datetime import UTC, datetime
 from sqlite3 import Connection
-from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
+from harness_host.store._going_back import Point, omissions_up_to, point_from, require_current
 from harness_host.store._records import Omission
 from harness_host.store._sqlite import _bindings
 from harness_host.store._sqlite._reading import session_state
 from harness_host.store._turn_records import Rewound
-from harness_protocol.errors import InputError
 
 KEPT = "turns CROSS JOIN states ON turn = number AND NOT undone"
 """The turns that no rewind has undone, with their states."""
 _IS_STEERED = "coalesce(json_extract(result, '$.steered'), 0)"
-
-
-class Point(NamedTuple):
-    """A turn's place. `is_current` says that no reset came after it."""
-
-    session: int
-    epoch: int
-    number: int
-    is_current: bool
-    has_ended: bool
 
 
 def point_of(db: Connection, key: str, id: str) -> Point:
@@ -42,21 +30,12 @@ def point_of(db: Connection, key: str, id: str) -> Point:
             CROSS JOIN sessions ON sessions.id = turns.session WHERE states.id = ? AND key = ?""",
         [id, key],
     ).fetchone()
-    if row is None:
-        raise InputError(f"session {key} has no turn {id!r}; its transcript has the turns' ids")
-    if row[0]:
-        raise InputError(f"turn {id} of session {key} has been undone by a rewind")
-    if row[1]:
-        raise InputError(f"the message of turn {id} joined the turn before it; name that one")
-    return Point(*row[2:])
+    return point_from(row, key, id)
 
 
 def rewind(db: Connection, key: str, id: str) -> Rewound:
     point = point_of(db, key, id)
-    if not point.is_current:
-        raise InputError(
-            f"turn {id} is from before session {key} was reset; fork at a turn to go back there"
-        )
+    require_current(point, key, id)
     place, later = point[:3], "turns.session = ? AND epoch = ? AND number >= ?"
     count, begun = db.execute(
         f"SELECT sum(NOT {_IS_STEERED}), sum(begun) FROM {KEPT} WHERE {later}", place
@@ -86,7 +65,7 @@ def go_on_from_last_turn(
                  WHERE turns.session = ? AND epoch = ? AND {{}} ORDER BY number DESC LIMIT 1"""
     last_turn, *_ = db.execute(newest.format("begun"), [session, epoch]).fetchone() or [0]
     heard = db.execute(newest.format("heard"), [session, epoch]).fetchone() or [None] * 3
-    kept = [replace(o, last=min(o.last, last_turn)) for o in omissions if o.first <= last_turn]
+    kept = omissions_up_to(last_turn, omissions)
     db.execute(
         """UPDATE sessions SET last_turn = ?, omissions = ?, branch_turn = ?, model = ?, runtime = ?
            WHERE id = ?""",

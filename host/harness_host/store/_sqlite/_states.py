@@ -14,14 +14,17 @@ from harness_host.store._sqlite._content import load_entries
 from harness_host.store._sqlite._slots import data_in
 from harness_host.store._turn_records import (
     Claim,
-    ClaimLostError,
-    DuplicateTurnError,
     NewTurn,
     Saved,
     StoredTurn,
 )
-from harness_host.store._turn_states import public_state
-from harness_protocol.errors import BusyError, InputError
+from harness_host.store._turn_states import (
+    claim_lost,
+    key_is_taken,
+    not_alone,
+    session_deleted,
+    stored_turn,
+)
 
 IsAlive = Callable[[str | None], bool]
 
@@ -60,7 +63,7 @@ def held(db: Connection, claim: Claim) -> Held | None:
     if row is None:
         return None
     if row[0] != claim.fence or row[3] == "ended":
-        raise ClaimLostError(f"turn {claim.id} has ended, or another process has taken it over")
+        raise claim_lost(claim)
     return Held(*row[1:])
 
 
@@ -92,7 +95,7 @@ def take(db: Connection, id: str, owner: str, is_alive: IsAlive) -> Claim | None
 
 def saved(db: Connection, claim: Claim) -> Saved:
     if (found := held(db, claim)) is None:
-        raise ClaimLostError(f"the session of turn {claim.id} has been deleted")
+        raise session_deleted(claim)
     spec, progress = db.execute(
         f"SELECT {data_in('spec')}, {data_in('progress')} FROM states WHERE place = ?",
         [found.place],
@@ -113,20 +116,15 @@ def check_duplicate(db: Connection, turn: NewTurn) -> None:
         f"SELECT id, digest FROM states WHERE {_OF_SESSION} AND idempotency = ?",
         [turn.session, turn.idempotency],
     ).fetchone()
-    if row and row[1] != turn.digest:
-        raise InputError(
-            f"that idempotency_key belongs to turn {row[0]} of session {turn.session}, which has "
-            "another prompt; use a new key for a new message"
-        )
     if row:
-        raise DuplicateTurnError(row[0])
+        raise key_is_taken(turn, *row)
 
 
 def require_alone(db: Connection, key: str) -> None:
     if db.execute(
         f"SELECT 1 FROM states WHERE {_OF_SESSION} AND state != 'ended'", [key]
     ).fetchone():
-        raise BusyError(f"session {key} has a turn that has not ended; try again when it has")
+        raise not_alone(key)
 
 
 def find(db: Connection, ids: Collection[str], is_alive: IsAlive) -> dict[str, StoredTurn]:
@@ -165,7 +163,7 @@ def _select(
 ) -> Generator[StoredTurn, None, None]:
     is_alive = cache(is_alive)
     rows = db.execute(
-        f"""SELECT states.id, key, state, owner, submitted, interrupted, begun, acted, fence,
+        f"""SELECT owner, states.id, key, state, submitted, interrupted, begun, acted, fence,
                    last_seq, ({_REQUESTS} AND requests.state = 'open'),
                    ({_REQUESTS} AND requests.state = 'answered'), turns.model, turns.runtime,
                    terms, reason
@@ -173,25 +171,5 @@ def _select(
         values,
     )
     with closing(rows):
-        for id, key, state, owner, submitted, interrupted, begun, acted, *rest in rows:
-            fence, last_seq, unanswered, answered, model, runtime, terms, reason = rest
-            is_owned = is_alive(owner)
-            yield StoredTurn(
-                id=id,
-                session=key,
-                state=public_state(state, is_owned=is_owned, waits=bool(unanswered)),
-                is_new=state == "new",
-                is_submitted=bool(submitted),
-                is_owned=is_owned,
-                is_interrupted=bool(interrupted),
-                has_begun=bool(begun),
-                has_acted=bool(acted),
-                fence=fence,
-                last_seq=last_seq,
-                open_requests=unanswered,
-                answered_requests=answered,
-                model=model,
-                runtime=runtime,
-                terms=terms,
-                reason=reason,
-            )
+        for owner, *row in rows:
+            yield stored_turn(row, is_owned=is_alive(owner))

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, suppress
 from datetime import datetime
 from pathlib import Path
 
+from harness_host.store._budget import HistoryQuery
+from harness_host.store._content import spaced
 from harness_host.store._interface import MAIL, WORK
 from harness_host.store._records import (
     Erasure,
@@ -18,7 +20,6 @@ from harness_host.store._records import (
     TranscriptEntry,
 )
 from harness_host.store._sqlite import _copying, _erasing, _reading, _rewinding, _usage, _writing
-from harness_host.store._sqlite._content import spaced
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
 from harness_host.store._sqlite._inbox import SqliteInbox
@@ -53,6 +54,9 @@ class SqliteStore:
     def insisting(self, hurried: Callable[[], bool]) -> AbstractContextManager[None]:
         return self._main.insisting(hurried)
 
+    async def identity(self) -> str:
+        return self.location
+
     async def check_writable(self) -> None:
         await self._main.write(lambda _: None)
 
@@ -71,7 +75,7 @@ class SqliteStore:
 
     async def transcript(self, key: str, *, archived: bool) -> list[TranscriptEntry]:
         pages = _reading.TranscriptPages(
-            key, self.leases.is_held, self.hosts.alive, archived=archived
+            key, self.leases.is_held_nowait, self.hosts.alive, archived=archived
         )
         while await self._browsing.read(pages.read_next):
             pass
@@ -97,10 +101,10 @@ class SqliteStore:
         data_of: str | None = None,
         own: int = 0,
     ) -> History:
-        query = (turn, own, after, tokens, summaries_of, omissions, data_of)
+        query = HistoryQuery(turn, own, after, tokens, summaries_of, omissions, data_of)
         with suppress(_reading.TooLongError):
-            return await self._main.read(_reading.history, *query, True)
-        return await self._browsing.read(_reading.history, *query, False)
+            return await self._main.read(_reading.history, query, True)
+        return await self._browsing.read(_reading.history, query, False)
 
     async def earlier_files(self, turn: int, most_bytes: int) -> tuple[Media, ...]:
         pages = _reading.FilePages(turn, most_bytes)
@@ -166,7 +170,7 @@ class SqliteStore:
     async def clear_erasures(self, done: Iterable[Erasure]) -> None:
         await self._main.write(_erasing.clear_erasures, done)
 
-    async def leftovers(self) -> Leftovers:
+    async def leftovers(self, *, elsewhere: bool = False) -> Leftovers:
         return await self._main.read(_erasing.leftovers, self.hosts.is_alive)
 
     async def aclose(self) -> None:

@@ -8,11 +8,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from harness_host.store import _event_rows
+from harness_host.store._content import batches, is_small
 from harness_host.store._interface import WORK
 from harness_host.store._records import SessionState
 from harness_host.store._sqlite import _erasing, _log, _states, _writing
 from harness_host.store._sqlite._connection import require_room
-from harness_host.store._sqlite._content import batches, is_small, pack
+from harness_host.store._sqlite._content import pack
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
 from harness_host.store._sqlite._steps import Steps
@@ -73,7 +75,9 @@ class SqliteTurns:
         runtime: str,
     ) -> tuple[Claim, SessionState] | None:
         owner, choice = self._hosts.join(), (channel, model, runtime)
-        if claim is None and not (is_small(changes.entries) and _log.is_small(changes.events)):
+        if claim is None and not (
+            is_small(changes.entries) and _event_rows.is_small(changes.events)
+        ):
             claim = await self.add(turn, {})
         commit = await self.prepare(claim, changes)
         begun = await self._main.write(_writing.begin, turn, claim, owner, commit, *choice)
@@ -147,13 +151,15 @@ class SqliteTurns:
             assert claim is not None
             await self._put_large_entries(claim, changes.entries)
             changes = replace(changes, entries={})
-        if _log.is_small(changes.events):
-            return Commit(changes, pack(changes.entries), _log.pack(changes.events, changes.after))
+        if _event_rows.is_small(changes.events):
+            return Commit(
+                changes, pack(changes.entries), _event_rows.pack(changes.events, changes.after)
+            )
         assert claim is not None
-        rows = await self._steps.compute(_log.pack, changes.events, changes.after)
+        rows = await self._steps.compute(_event_rows.pack, changes.events, changes.after)
         size = sum(len(row.data) for row in rows)
         require_room(self._path, size + _LOG_ROOM_BYTES, "store a large event")
-        for number, batch in enumerate(_log.batches(rows)):
+        for number, batch in enumerate(_event_rows.batches(rows)):
             await self._steps.write(_writing.stage, claim, changes.after, batch, not number)
         return Commit(changes, pack(changes.entries), None)
 

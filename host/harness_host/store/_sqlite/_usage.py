@@ -3,14 +3,11 @@
 from datetime import datetime
 from sqlite3 import Connection
 
-import msgspec
-
+from harness_host.store._json import add_usage
 from harness_host.store._sqlite._reading import HAS_PREFIX
 from harness_protocol import TokenUsage
 
 _USAGE_ROWS = 2000
-
-_decode_usage = msgspec.json.Decoder(dict[str, TokenUsage]).decode
 
 
 class UsagePages:
@@ -30,7 +27,7 @@ class UsagePages:
             self._values | {"after": self._after},
         ).fetchall()
         for self._after, usage in rows:
-            _add_usage(self.by_model, usage)
+            add_usage(self.by_model, usage)
         return len(rows) == _USAGE_ROWS
 
 
@@ -52,10 +49,5 @@ class SessionUsagePages:
         ).fetchall()
         for epoch, number, usage in rows:
             self._after = epoch, number
-            _add_usage(self.by_model, usage)
+            add_usage(self.by_model, usage)
         return len(rows) == _USAGE_ROWS
-
-
-def _add_usage(by_model: dict[str, TokenUsage], stored: str | None) -> None:
-    for model, used in _decode_usage(stored or "{}").items():
-        by_model[model] = by_model.get(model, TokenUsage()).plus(used)

@@ -1,6 +1,5 @@
 """The queries that store a turn. Each runs inside its caller's transaction."""
 
-import json
 import time
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -10,14 +9,17 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from harness_host.store._content import Packed
+from harness_host.store._event_rows import Row, bare
+from harness_host.store._json import encode
 from harness_host.store._records import SessionState
 from harness_host.store._sqlite import _bindings, _log, _requests
-from harness_host.store._sqlite._content import Packed
 from harness_host.store._sqlite._erasing import add_erasure, has_erasures
 from harness_host.store._sqlite._reading import session_state
 from harness_host.store._sqlite._slots import data_in, fill_slots, padded, put, rows_of
 from harness_host.store._sqlite._states import Held, check_duplicate, held, require_alone
 from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn, UndoneError
+from harness_host.store._turn_states import branch_point, keeps_its_key
 
 Rows = Mapping[int, Packed]
 """Some of a turn's entries, by their position in the turn."""
@@ -28,7 +30,7 @@ class Commit(NamedTuple):
 
     changes: Changes
     entries: Rows
-    events: Sequence[_log.Row] | None
+    events: Sequence[Row] | None
 
 
 class _Spec(msgspec.Struct):
@@ -135,24 +137,21 @@ def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[b
     _apply(db, claim, found := held(db, claim), commit)
     if found is None:
         return False, None
-    # The log holds these, in slots, from which they can be erased.
-    result = replace(ending.result, text="", media=(), output=None, diff=None)
+    result = bare(ending.result)  # The log has the rest in slots, from which it can be erased.
     had_env = _has_env(db, found.place)
-    # A submit that was cut short never gave its caller a turn, so the caller may try the key again.
-    keeps_key = found.state != "new" or result.steered
     db.execute(
         """UPDATE states SET state = 'ended', owner = NULL, spec = NULL, progress = NULL,
            reason = NULL, terms = '', ended_at = ?, usage = ?,
            idempotency = iif(?, idempotency, NULL) WHERE place = ?""",
-        [time.time(), _json(ending.usage), keeps_key, found.place],
+        [time.time(), _json(ending.usage), keeps_its_key(found.state, result), found.place],
     )
     db.execute(
         """UPDATE turns SET status = ?, model = ?, runtime = coalesce(?, runtime), heard = ?,
            result = ? WHERE number = ?""",
         [result.status, result.model, result.runtime, ending.heard, _json(result), claim.number],
     )
-    if result.status == "completed" and (last := commit.changes.bindings.get(result.runtime or "")):
-        _bindings.keep_for_branching(db, found.session, claim.number, last)
+    if binding := branch_point(claim.number, commit.changes, result):
+        _bindings.keep_for_branching(db, found.session, claim.number, binding)
     if ending.omissions and found.is_current and not found.is_undone:
         omissions = _json(ending.omissions)
         db.execute("UPDATE sessions SET omissions = ? WHERE id = ?", [omissions, found.session])
@@ -177,9 +176,7 @@ def _has_env(db: Connection, place: int) -> bool:
         return True
 
 
-def stage(
-    db: Connection, claim: Claim, after: int, rows: Sequence[_log.Row], is_first: bool
-) -> None:
+def stage(db: Connection, claim: Claim, after: int, rows: Sequence[Row], is_first: bool) -> None:
     """Store events ahead of their commit. No reader sees them until `last_seq` has passed them."""
     if found := held(db, claim):
         if is_first:
@@ -313,8 +310,4 @@ def _insert_entries(db: Connection, turn: int, rows: Rows) -> None:
 
 
 def _json(value: object) -> str:
-    try:
-        return msgspec.json.encode(value).decode()
-    except UnicodeEncodeError:  # An error's message can quote half a surrogate pair.
-        text = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
-        return text.encode(errors="replace").decode()
+    return encode(value).decode()
