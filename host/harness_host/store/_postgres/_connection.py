@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -17,11 +17,20 @@ SLOW_SECONDS = 120
 """The time limit of a statement that is known to be slow."""
 _REPLY_SECONDS = 1  # For the server to tell us that a statement has run out of time.
 _LOCK_SECONDS = 1
-_HAS_TRANSACTION_TIMEOUT = 170000
-# A plan that was prepared while a table was small would go on scanning it once it is large.
-_SETTINGS = (
-    "SET LOCAL search_path = harness_host; SET LOCAL enable_seqscan = off; SET LOCAL jit = off"
-)
+_APPLICATION = "harness-host transaction"
+# The planner is told to use indexes, because a plan that was prepared while a table was small would
+# otherwise go on scanning it once it is large.
+_SETTINGS = f"""
+SET LOCAL search_path = harness_host; SET LOCAL application_name = '{_APPLICATION}';
+SET LOCAL enable_seqscan = off; SET LOCAL jit = off
+"""
+_END_FROZEN = f"""
+SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+WHERE application_name = '{_APPLICATION}'
+    AND datname = current_database() AND usename = session_user
+    AND wait_event_type = 'Client' AND state_change < now() - make_interval(secs => %(seconds)s)
+    AND pid IN (SELECT pid FROM pg_locks WHERE locktype IN ('transactionid', 'advisory'))
+"""
 
 
 class Connection(psycopg.Connection[TupleRow]):
@@ -45,6 +54,14 @@ class Connection(psycopg.Connection[TupleRow]):
         """Run statements that have no parameters, in one round trip."""
         return self.execute(script.encode(), prepare=False)
 
+    def run_alone(self, query: str, values: Mapping[str, Any]) -> psycopg.ClientCursor[TupleRow]:
+        """Run a statement as a transaction of one message, so that a freeze leaves no lock held."""
+        # The server would go on waiting for a lock after we have hung up.
+        limit = f"SET LOCAL statement_timeout = {self.patience * 1000:.0f}"
+        return (
+            psycopg.ClientCursor(self).execute(f"{limit}; {query}".encode(), values).set_result(1)
+        )
+
     @contextmanager
     def limited(self, mode: str, *, seconds: float, idle_seconds: float) -> Iterator[None]:
         """A transaction that the block must commit, with `seconds` for each statement.
@@ -57,9 +74,6 @@ class Connection(psycopg.Connection[TupleRow]):
             "lock_timeout": min(_LOCK_SECONDS, seconds / 2),
             "idle_in_transaction_session_timeout": idle_seconds,
         }
-        # A process that freezes halfway through sending a statement does not count as idle.
-        if self.info.server_version >= _HAS_TRANSACTION_TIMEOUT:
-            limits["transaction_timeout"] = 2 * seconds + idle_seconds
         settings = "".join(f"; SET LOCAL {name} = {s * 1000:.0f}" for name, s in limits.items())
         self.patience, self.topics = seconds + _REPLY_SECONDS, []
         try:
@@ -72,6 +86,14 @@ class Connection(psycopg.Connection[TupleRow]):
             ):
                 with suppress(psycopg.Error):
                     self.run("ROLLBACK")
+
+    def end_frozen_writers(self, idle_seconds: float) -> None:
+        """End other hosts' transactions that hold locks, and have waited so long for their host.
+
+        The server's own timeout misses a host that froze halfway through a statement, a pipeline or
+        a result.
+        """
+        self.run_alone(_END_FROZEN, {"seconds": idle_seconds})
 
     @property
     def is_reusable(self) -> bool:

@@ -13,6 +13,7 @@ import anyio
 import anyio.from_thread
 import msgspec
 import psycopg
+from psycopg.errors import LockNotAvailable
 
 from harness_host.store._postgres._connection import SLOW_SECONDS, Connection
 from harness_host.store._postgres._notifications import Notifications
@@ -181,6 +182,8 @@ class Database:
                     connection.close()
                     self._main.drop_idle()
                     self._browsing.drop_idle()
+                elif isinstance(error, LockNotAvailable) and connection.is_reusable:
+                    connection.end_frozen_writers(self.server.idle_seconds)
                 raise
             return result, connection.topics
 

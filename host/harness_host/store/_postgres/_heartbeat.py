@@ -22,10 +22,12 @@ SESSION_TOPIC = "session-"
 
 _RETRY_SECONDS = 0.1
 _SWEEP_SECONDS = 60
+_CLOSE_SECONDS = 2
 _KILL_SECONDS = 0.6  # The watchdog takes up to half a second.
 
-# Each statement is a transaction of its own, so that a host which freezes holds no lock on its row.
+# A renewal that arrived late can have kept our former id alive, which would hold up its sessions.
 _ENTER = """
+WITH left_behind AS (DELETE FROM harness_host.hosts WHERE id = %(former)s)
 INSERT INTO harness_host.hosts (id, node, is_worker, expires_at)
 VALUES (%(id)s, %(node)s, %(is_worker)s, clock_timestamp() + make_interval(secs => %(seconds)s))
 ON CONFLICT (id) DO UPDATE SET is_worker = excluded.is_worker, expires_at = excluded.expires_at
@@ -42,11 +44,12 @@ WITH released AS (
         WHERE host = %(id)s AND token <= %(last)s AND token <> ALL (%(kept)s::bigint[])
         FOR UPDATE SKIP LOCKED
     )
-    RETURNING key_hash, token
+    RETURNING key_hash
 )
 SELECT DISTINCT encode(key_hash, 'hex') FROM released JOIN harness_host.leases AS other
 USING (key_hash) WHERE other.host <> %(id)s
 """
+_LEAVE = "DELETE FROM harness_host.hosts WHERE id = %(id)s"
 _SWEEP = """
 DELETE FROM harness_host.hosts WHERE id IN (
     SELECT id FROM harness_host.hosts WHERE expires_at < clock_timestamp() FOR UPDATE SKIP LOCKED
@@ -79,7 +82,7 @@ class Heartbeat:
         self.workers = 0
         self.lost_at = self.may_enter_at = -math.inf
         self._lock, self._pid = threading.RLock(), os.getpid()
-        self._id, self._losses = _new_id(), 0
+        self._id, self._former_id, self._losses = _new_id(), "", 0
         self._deadline: float | None = None  # None until the server has the id.
         self._last_token = 0
         self._tokens: set[int] = set()
@@ -121,7 +124,7 @@ class Heartbeat:
     def enter(self, connection: Connection) -> tuple[str, float]:
         """Store our row. Once that is committed, pass what this returns to `confirm`."""
         id, sent_at = self._id, Watchdog.now()
-        connection.execute(_ENTER, self._row(id))
+        connection.run_alone(_ENTER, self._row(id))
         return id, sent_at
 
     def confirm(self, id: str, sent_at: float) -> None:
@@ -153,7 +156,7 @@ class Heartbeat:
         self._is_closed = True
         if self._thread is not None and self._pid == os.getpid():
             self._wanted.set()
-            self._thread.join(self._db.server.statement_seconds)
+            self._thread.join(_CLOSE_SECONDS)
 
     def _check_clock(self) -> None:
         if self._deadline is not None and Watchdog.now() >= self._deadline:
@@ -167,14 +170,20 @@ class Heartbeat:
             self.lost_at = Watchdog.now()
             expired_at = min(self.lost_at, self._deadline or 0) + self._margin
             self.may_enter_at = max(self.lost_at + _KILL_SECONDS, expired_at)
-            self._id, self._deadline, self._losses = _new_id(), None, self._losses + 1
+            self._id, self._former_id, self._deadline = _new_id(), id, None
+            self._losses += 1
             if self._watchdog is not None:
                 self._watchdog.expire()
         log.warning("this host has lost its lease in %s, because %s", self._db.location, why)
 
     def _row(self, id: str) -> dict[str, object]:
-        seconds = float(self._db.lease_seconds)
-        return {"id": id, "node": self._node(), "is_worker": self.workers > 0, "seconds": seconds}
+        return {
+            "id": id,
+            "former": self._former_id,
+            "node": self._node(),
+            "is_worker": self.workers > 0,
+            "seconds": self._db.lease_seconds,
+        }
 
     def _run(self) -> None:
         while True:
@@ -182,7 +191,7 @@ class Heartbeat:
             # The host's own queries report these, and `_check_clock` what comes of them.
             with suppress(psycopg.Error, StorageError), closing(self._db.server.connect()) as db:
                 self._beat_on(db)
-                db.execute("DELETE FROM harness_host.hosts WHERE id = %s", [self._id])
+                db.run_alone(_LEAVE, {"id": self._id})
                 db.run(self._db.notifications.statements([WORK]))
                 return
             if is_last_try:
@@ -201,7 +210,7 @@ class Heartbeat:
                 renew_at, was_worker = now + self._pause, is_worker
             self._release(connection)
             if now >= sweep_at:
-                connection.run(_SWEEP)
+                connection.run_alone(_SWEEP, {})
                 sweep_at = now + _SWEEP_SECONDS
             if not self._is_closed:
                 self._wanted.wait(renew_at - Watchdog.now())
@@ -211,14 +220,14 @@ class Heartbeat:
         if (id := self.id) is None:
             if sent_at >= self.may_enter_at:
                 self.confirm(*self.enter(connection))
-        elif connection.execute(_RENEW, self._row(id)).rowcount:
+        elif connection.run_alone(_RENEW, self._row(id)).rowcount:
             self.confirm(id, sent_at)
         else:
             self._lose(id, "the server has ended it")
 
     def _release(self, connection: Connection) -> None:
         if (tokens := self.tokens).last:
-            awaited = connection.execute(_RELEASE, {"id": self._id, **tokens._asdict()})
+            awaited = connection.run_alone(_RELEASE, {"id": self._id, **tokens._asdict()})
             if topics := [SESSION_TOPIC + key_hash for (key_hash,) in awaited]:
                 connection.run(self._db.notifications.statements(topics))
 

@@ -28,8 +28,8 @@ _CLEAR = f"DELETE FROM leases WHERE key_hash = %(hash)s AND {_IS_VOID}"
 _JOIN_LINE = """
 INSERT INTO leases (host, token, key_hash)
 SELECT id, %(token)s, %(hash)s FROM hosts WHERE id = %(id)s AND expires_at > clock_timestamp()
+    AND NOT EXISTS (SELECT FROM leases WHERE host = %(id)s AND token = %(token)s)
 FOR KEY SHARE
-ON CONFLICT DO NOTHING
 """
 _TAKE = """
 UPDATE leases SET is_held = true
@@ -45,26 +45,31 @@ WHERE key_hash = %(hash)s AND is_held AND NOT {_IS_VOID}
 class PostgresLease:
     """A place in a session's line, and then its lease."""
 
-    def __init__(self, heartbeat: Heartbeat) -> None:
-        self._heartbeat, self.token = heartbeat, heartbeat.new_token()
+    def __init__(self, db: Database, heartbeat: Heartbeat, key: str) -> None:
+        self._db, self._heartbeat, self.token = db, heartbeat, heartbeat.new_token()
+        self.key_hash = hashed(key)
+        self.topic = SESSION_TOPIC + self.key_hash.hex()
 
     def release(self) -> None:
         self._heartbeat.drop_token(self.token)
+        self._db.notifications.deliver([self.topic])
 
 
 class PostgresLeases:
+    """The leases of all sessions. A release returns at once, and the heartbeat stores it."""
+
     def __init__(self, db: Database, hosts: PostgresHosts) -> None:
         self._db, self._hosts, self._heartbeat = db, hosts, hosts.heartbeat
 
     async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> PostgresLease:
         self._db.require_usable()
-        lease, key_hash = PostgresLease(self._heartbeat), hashed(key)
+        lease = PostgresLease(self._db, self._heartbeat, key)
         pause, busy_at = _FIRST_POLL_SECONDS, None
         try:
             while True:
-                with self._db.notifications.expecting(SESSION_TOPIC + key_hash.hex()) as released:
+                with self._db.notifications.expecting(lease.topic) as released:
                     id = await self._hosts.join()
-                    is_taken = await self._db.write(self._try, id, key_hash, lease.token)
+                    is_taken = await self._db.write(self._try, id, lease)
                     if is_taken and id == self._heartbeat.id:
                         return lease
                     busy_at = busy_at or anyio.current_time() + _RELEASE_SECONDS
@@ -91,14 +96,17 @@ class PostgresLeases:
         ours = self._ours(self._heartbeat.id or "", hashed(key))
         return connection.execute(_HOLDER, ours).fetchone()
 
-    def _try(self, connection: Connection, id: str, key_hash: bytes, token: int) -> bool:
-        lock = int.from_bytes(key_hash[:8], signed=True)
-        values = {**self._ours(id, key_hash), "token": token, "lock": lock}
+    def _try(self, connection: Connection, id: str, lease: PostgresLease) -> bool:
+        lock = int.from_bytes(lease.key_hash[:8], signed=True)
+        values = {**self._ours(id, lease.key_hash), "token": lease.token, "lock": lock}
         with connection.pipeline():
             # Under the lock, places are committed in the order in which they are given out.
-            for statement in (_LOCK, _CLEAR, _JOIN_LINE):
+            _, cleared, _, taken = [
                 connection.execute(statement, values)
-            taken = connection.execute(_TAKE, values)
+                for statement in (_LOCK, _CLEAR, _JOIN_LINE, _TAKE)
+            ]
+        if cleared.rowcount and not taken.rowcount:  # Someone else is first in line now.
+            self._hosts.notify(connection, lease.topic)
         return bool(taken.rowcount)
 
     def _ours(self, id: str, key_hash: bytes) -> dict[str, Any]:

@@ -31,7 +31,6 @@ _TROUBLES: dict[type[psycopg.Error], Trouble] = {
     errors.DeadlockDetected: Trouble.CONTENDED,
     errors.SerializationFailure: Trouble.CONTENDED,
     errors.QueryCanceled: Trouble.SLOW,
-    errors.TransactionTimeout: Trouble.SLOW,
     errors.IdleInTransactionSessionTimeout: Trouble.AWAY,
     errors.ReadOnlySqlTransaction: Trouble.AWAY,  # A failover has made this server a standby.
 }
