@@ -35,7 +35,8 @@ _MARKS = {
 def command(fix: bool, as_json: bool) -> None:
     """Check the config, each agent's models and options, each runtime, the sandbox and the store.
 
-    Starts each runtime's program, but runs no turn. Exits 1 if a turn would fail.
+    Starts each runtime's program, and reaches PostgreSQL and Temporal if the config names them,
+    but runs no turn. Exits 1 if a turn would fail.
     """
     fixed = fix_config(Host(config_path())) if fix else None
     if fix and not as_json:

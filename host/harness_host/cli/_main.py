@@ -29,10 +29,12 @@ _COMMANDS = {
     "harnesses": "List the runtimes, with version, login and contract.",
     "doctor": "Check the config, the programs and the store.",
     "sessions": "List, read, search, export, fork, rewind and clear sessions.",
+    "store": "Copy the SQLite store to PostgreSQL, or forget a machine.",
     "usage": "Add up tokens and cost, by model.",
     "conformance": "Test a harness against the protocol.",
     "scripted-model": "Serve a model that plays a script, for tests.",
     "serve": "Serve the host in JSON-RPC on stdin and stdout.",
+    "adapter": "Serve one runtime to a host at the other end of a launcher.",
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 

@@ -11,9 +11,11 @@ from harness_host.cli._options import config_path
 _Answer = TypeVar("_Answer")
 
 
-def query(ask: Callable[[Host], Awaitable[_Answer]]) -> _Answer:
+def query(ask: Callable[[Host], Awaitable[_Answer]], host: Host | None = None) -> _Answer:
+    """Open `host`, by default one with the command's config, and return what `ask` gives."""
+
     async def opened() -> _Answer:
-        async with Host(config_path()) as host:
-            return await ask(host)
+        async with host or Host(config_path()) as ready:
+            return await ask(ready)
 
     return anyio.run(opened)

@@ -1,4 +1,4 @@
-"""`examine`, which runs every check, and the checks of the config, the tools and the store."""
+"""`examine`, which runs every check, and the checks of the config and the tools."""
 
 import re
 from collections.abc import Iterator
@@ -9,22 +9,19 @@ from msgspec.structs import replace
 from harness_host._api.host import Host
 from harness_host.config import Config
 from harness_host.config._places import spell
+from harness_host.doctor._engine import check_engine
 from harness_host.doctor._finding import Finding
 from harness_host.doctor._options import check_bubblewrap
 from harness_host.doctor._repair import judge_legacy_refs
 from harness_host.doctor._runtimes import RuntimeChecks
-from harness_host.doctor._turns import check_turns
+from harness_host.doctor._store import check_store
 from harness_host.plugins._discovery import discover
 from harness_host.plugins._registry import Registry
 from harness_host.selection._pins import ignored_pins
-from harness_host.store import Erasure
-from harness_host.store._interface import SessionStore
 from harness_host.turns._prepare import Preparer
 from harness_host.turns._schemas import usable_names
 from harness_protocol import Waits
 from harness_protocol.errors import HostError
-
-_RETRY = "run `harness-host sessions list`, which tries again"
 
 
 async def examine(host: Host) -> list[Finding]:
@@ -40,7 +37,8 @@ async def examine(host: Host) -> list[Finding]:
         *await runtimes.run(),
         await check_bubblewrap(),
         *tool_findings,
-        *await _check_store(store),
+        *await check_store(store, config.store, host.state_dir),
+        *await check_engine(host),
     ]
     redacted = (replace(each, message=host._secrets.redact(each.message)) for each in findings)
     return list(dict.fromkeys(redacted))
@@ -88,31 +86,3 @@ async def _check_tools(preparer: Preparer) -> tuple[list[str], list[Finding]]:
         return [], [Finding("tools", "host tools", "error", error.message)]
     findings = [Finding("tools", "host tools", "ok", ", ".join(names))] if names else []
     return names, findings + [Finding("tools", "host tools", "warning", text) for text in warnings]
-
-
-async def _check_store(store: SessionStore) -> list[Finding]:
-    path = store.location
-    try:
-        await store.check_writable()
-        sessions, left = await store.sessions(), await store.leftovers()
-        turns = await check_turns(store)
-    except HostError as error:
-        return [Finding("store", path, "error", error.message)]
-    findings = [Finding("store", path, "ok", f"writable, with {_sessions(len(sessions))}")]
-    if left.deleted:
-        problem = f"the text of {_sessions(len(left.deleted))} is deleted but not erased yet"
-        remedy = f"close any other program that reads the database, and {_RETRY}"
-        findings.append(Finding("store", path, "warning", f"{problem}; {remedy}"))
-    return [*findings, *map(_pending, left.erasures), *turns]
-
-
-def _pending(erasure: Erasure) -> Finding:
-    problem = f"{erasure.runtime} has not erased its earlier conversation yet"
-    remedy = f"with that runtime configured, {_RETRY}"
-    if erasure.postponed:
-        remedy = "erasing now could harm the new conversation, so reset or delete the session again"
-    return Finding("store", f"session {erasure.session}", "warning", f"{problem}; {remedy}")
-
-
-def _sessions(count: int) -> str:
-    return "1 session" if count == 1 else f"{count} sessions"

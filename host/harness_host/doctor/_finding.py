@@ -14,7 +14,9 @@ class Finding(Record, frozen=True):
     the remedy.
     """
 
-    check: Literal["config", "selection", "runtime", "sandbox", "tools", "store", "turns"]
+    check: Literal[
+        "config", "selection", "runtime", "launcher", "sandbox", "tools", "store", "engine", "turns"
+    ]
     subject: str
     status: Status
     message: str

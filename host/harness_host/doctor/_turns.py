@@ -4,11 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness_host.doctor._finding import Finding
+from harness_host.doctor._wording import named
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import StoredTurn
 from harness_host.store._turn_states import must_end
-
-_MOST_NAMED = 3
 
 
 async def check_turns(store: SessionStore) -> list[Finding]:
@@ -35,7 +34,4 @@ async def check_turns(store: SessionStore) -> list[Finding]:
 
 
 def _name(turns: Sequence[StoredTurn]) -> str:
-    ids = ", ".join(turn.id for turn in turns[:_MOST_NAMED])
-    if len(turns) == 1:
-        return f"turn {ids}"
-    return f"{len(turns)} turns ({ids}{', …' if len(turns) > _MOST_NAMED else ''})"
+    return named("turn", [turn.id for turn in turns])

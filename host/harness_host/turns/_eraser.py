@@ -57,7 +57,7 @@ class Eraser:
         secrets: Secrets,
         tasks: Tasks,
         background: Background,
-        wakeups: Wakeups | None = None,
+        wakeups: Wakeups,
     ) -> None:
         self._store, self._harnesses, self._lines = store, harnesses, lines
         self._secrets, self._tasks, self._background = secrets, tasks, background
@@ -69,9 +69,8 @@ class Eraser:
         self.retries = True
 
     def watch(self) -> None:
-        """If machines share the store, erase here what they reset or delete, until we close."""
-        if self._store.node is not None:
-            self._tasks.spawn(self._watch)
+        """Until we close, erase here what the other machines of a shared store reset or delete."""
+        self._tasks.spawn(self._watch)
 
     def resume(self) -> None:
         """Take up what earlier hosts left undone. Later calls drop old deltas now and then."""
@@ -251,7 +250,6 @@ class Eraser:
             await self._store.turns.drop_deltas(datetime.now(UTC) - DELTA_LIFE)
 
     async def _watch(self) -> None:
-        assert self._wakeups is not None
         await anyio.sleep(_WATCH_SECONDS)  # A quick command need not connect for this.
         with self._wakeups.alarm(ERASE) as alarm:
             while self.retries:

@@ -7,28 +7,40 @@ run twice, and two conversations would share one native thread.
 import os
 from pathlib import Path
 
+import msgspec
+
+from harness_protocol import Record
 from harness_protocol.errors import StorageError
 
 _MARK = "sessions.copied"
+
+
+class Mark(Record, frozen=True):
+    """Where the store was copied to. `skipped` counts sessions, and is None until the copy ends."""
+
+    target: str
+    skipped: int | None = None
 
 
 def mark_path(state_dir: Path) -> Path:
     return state_dir / _MARK
 
 
-def retired_to(state_dir: Path) -> str | None:
-    """The location of the database that the store was copied to, if it was."""
+def read_mark(state_dir: Path) -> Mark | None:
     try:
-        return mark_path(state_dir).read_text(errors="replace").strip()
+        return msgspec.json.decode(mark_path(state_dir).read_bytes(), type=Mark)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except (OSError, msgspec.DecodeError):  # That it is there is what counts.
+        return Mark("PostgreSQL")
 
 
-def retire(state_dir: Path, location: str) -> None:
+def retire(state_dir: Path, mark: Mark) -> None:
     """Put the mark on disk. It appears whole, and survives a loss of power."""
     draft = state_dir / f"{_MARK}.new"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        print(location, file=file, flush=True)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(msgspec.json.encode(mark))
+        file.flush()
         os.fsync(file.fileno())
     draft.replace(mark_path(state_dir))
     folder = os.open(state_dir, os.O_RDONLY)
@@ -39,9 +51,10 @@ def retire(state_dir: Path, location: str) -> None:
 
 
 def refuse_if_retired(state_dir: Path) -> None:
-    if os.access(f"{state_dir}/{_MARK}", os.F_OK):  # Each commit asks, so this must be cheap.
+    # Each commit asks, so the first look must be cheap.
+    if os.access(f"{state_dir}/{_MARK}", os.F_OK) and (mark := read_mark(state_dir)):
         raise StorageError(
             f"the store in {state_dir} is read-only, since `harness-host store copy` has copied it "
-            f"to {retired_to(state_dir)}; set store.url to go on there, or remove "
-            f"{mark_path(state_dir)} to use this store again"
+            f"to {mark.target}; set store.url to go on there, or remove {mark_path(state_dir)} to "
+            "use this store again"
         )
