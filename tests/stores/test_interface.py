@@ -1,6 +1,6 @@
 """What every store must do. These tests use nothing but `SessionStore`."""
 
-from contextlib import AsyncExitStack
+import math
 from datetime import UTC, datetime
 
 import anyio
@@ -9,86 +9,33 @@ import pytest
 from harness_host import errors, events
 from harness_host.store import StoredBinding
 from harness_host.store._interface import MAIL, WORK
-from harness_host.store._sqlite._store import SqliteStore
 from harness_host.store._turn_records import (
     Changes,
     ClaimLostError,
     DuplicateTurnError,
     Ending,
     NewTurn,
-    Request,
     Rewound,
     UndoneError,
 )
-from harness_protocol import Approval, Binding, Entry, Media, Question, TokenUsage, TurnResult
+from harness_protocol import Binding, Entry, Media, Question, TokenUsage
+from stores.calls import (
+    CHOICE,
+    DONE,
+    HUGE,
+    asking,
+    begin,
+    end,
+    eventually,
+    ready,
+    said,
+    state_of,
+    submit,
+    whole_log,
+    work_on,
+)
 
 pytestmark = pytest.mark.anyio
-
-STORES = {"sqlite": lambda home: SqliteStore(home / "state")}
-CHOICE = {"channel": None, "model": "p/m", "runtime": "r"}
-DONE = TurnResult(status="completed", text="done", model="p/m", runtime="r")
-HUGE = "é\0" * 600_000
-
-
-@pytest.fixture(params=STORES)
-async def connect(request, home):
-    """Gives a new host's connection to one store. Closing it is that host's death."""
-
-    def connect():
-        stack.push_async_callback((store := STORES[request.param](home)).aclose)
-        return store
-
-    async with AsyncExitStack() as stack:
-        yield connect
-
-
-@pytest.fixture
-def store(connect):
-    return connect()
-
-
-def said(text):
-    return {0: Entry("user", text)}
-
-
-def asking(claim, number=1, **fields):
-    id, fields = f"{claim.id}-{number}", fields or {"approval": Approval(tool="refund")}
-    return Request(id=id, session=claim.session, turn_id=claim.id, is_deferred=True, **fields)
-
-
-async def begin(store, id, claim=None, key="s", **changes):
-    turn = NewTurn(id=id, session=key)
-    return (await store.turns.begin(turn, claim, Changes(**changes), **CHOICE))[0]
-
-
-async def end(store, claim, after=0, **changes):
-    changes = Changes(events=[events.TurnEnded(DONE)], after=after, **changes)
-    ending = Ending(result=DONE, heard=True, usage={"p/m": TokenUsage(1)})
-    return await store.turns.end(claim, changes, ending)
-
-
-async def submit(store, id, key="s", **fields):
-    turn = NewTurn(id=id, session=key, is_submitted=True, **fields)
-    await store.turns.submit(turn, None, said(id), b"{}")
-
-
-async def work_on(store, id):
-    return await begin(store, id, await store.turns.take(id))
-
-
-async def ready(store):
-    return [turn.id for turn in await store.turns.ready(99, ())]
-
-
-async def state_of(store, id):
-    return (await store.turns.find([id]))[id].state
-
-
-async def whole_log(store, id, after=0):
-    log = []
-    while (page := await store.turns.log(id, log[-1][0] if log else after)).events:
-        log += page.events
-    return log
 
 
 async def test_a_turn_becomes_history_and_is_found(store):
@@ -120,7 +67,8 @@ async def test_a_turn_that_is_overtaken_moves_behind_but_keeps_its_place_among_s
 
 async def test_only_the_next_turn_of_each_session_is_ready_and_one_host_gets_it(store, connect):
     async def take(host):
-        claims.append(await host.turns.take("a1"))
+        if claim := await host.turns.take("a1"):
+            claims.append((host, claim))
 
     claims = []
     for id in ("a1", "a2", "b1"):
@@ -129,9 +77,9 @@ async def test_only_the_next_turn_of_each_session_is_ready_and_one_host_gets_it(
     async with anyio.create_task_group() as group:
         for _ in range(4):
             group.start_soon(take, connect())
-    (claim,) = filter(None, claims)
+    ((owner, claim),) = claims
     assert await ready(store) == ["b1"]
-    await end(store, claim)
+    await end(owner, claim)
     assert (await ready(store), await store.turns.take("a1")) == (["a2", "b1"], None)
 
 
@@ -158,7 +106,8 @@ async def test_no_write_passes_with_an_old_fencing_token(loss, text, store, conn
             await whole_log(store, "a"),
         )
 
-    before, turns = await everything(), store.turns
+    writer = store if loss == "death" else owner
+    before, turns = await everything(), writer.turns
     changes = Changes(
         entries={1: Entry("assistant", text)},
         events=[events.Message("m", text)],
@@ -173,7 +122,7 @@ async def test_no_write_passes_with_an_old_fencing_token(loss, text, store, conn
         lambda: turns.submit(NewTurn(id="a", session="s"), old, changes.entries, b"{}"),
         lambda: turns.end(old, changes, Ending(result=DONE, heard=True)),
         lambda: turns.release(old, changes),
-        lambda: store.inbox.take_answers(old, [], changes),
+        lambda: writer.inbox.take_answers(old, [], changes),
     ):
         with pytest.raises(ClaimLostError):
             await write()
@@ -293,26 +242,42 @@ async def test_a_lease_has_one_holder_and_a_worker_counts_while_it_works(store, 
     async def refuse():
         raise errors.BusyError("held")
 
+    async def state():
+        held = await store.leases.is_held("s"), await store.leases.is_held_here("s")
+        return *held, await store.hosts.has_worker()
+
     other = connect()
     lease = await other.leases.acquire("s", refuse)
     with pytest.raises(errors.BusyError):
         await store.leases.acquire("s", refuse)
     with other.hosts.working():
-        assert (store.leases.is_held("s"), await store.hosts.has_worker()) == (True, True)
+        await eventually(state, (True, True, True))
     lease.release()
-    assert (store.leases.is_held("s"), await store.hosts.has_worker()) == (False, False)
+    await eventually(state, (False, False, False))
 
 
 async def test_other_hosts_hear_of_changes(store, connect):
-    sender, heard = anyio.create_memory_object_stream(99)
-    with sender, heard:
+    async def hear(topic):
+        while await heard.receive() != topic:
+            pass
+
+    sender, heard = anyio.create_memory_object_stream(math.inf)
+    await submit(store, "first", key="other")
+    with sender, heard, anyio.fail_after(30):
         async with anyio.create_task_group() as group:
             group.start_soon(connect().hosts.listen, sender.send_nowait)
-            await anyio.wait_all_tasks_blocked()
+            claim = await work_on(store, "first", key="other")
+            while True:  # A host that begins to listen may be told of everything at once.
+                await store.turns.write(claim, Changes(events=[events.Notice("listening?")]))
+                with anyio.move_on_after(0.1):
+                    await hear("first")
+                    break
             await submit(store, "a")
+            await hear(WORK)
             await work_on(store, "a")
+            await hear("a")
             await store.inbox.interrupt("a")
-            assert [await heard.receive() for _ in range(3)] == [WORK, "a", MAIL]
+            await hear(MAIL)
             group.cancel_scope.cancel()
 
 

@@ -56,6 +56,9 @@ class Leases(Protocol):
 
     async def is_held(self, key: str) -> bool: ...
 
+    async def is_held_here(self, key: str) -> bool:
+        """Whether a host of our own node has the lease."""
+
 
 class Hosts(Protocol):
     """The hosts that share the store."""
@@ -86,8 +89,9 @@ class Turns(Protocol):
     """The turns of all sessions, with their event logs.
 
     A method that takes a `Claim` raises `ClaimLostError` if that is out of date, and then changes
-    nothing. If the turn's session has been deleted, it stores nothing, and raises nothing. One
-    that adds a large turn can fail halfway, and its caller must then release the `first_claim`.
+    nothing. A claim is only for the host that was given it. If the turn's session has been deleted,
+    such a method stores nothing, and raises nothing. One that adds a large turn can fail halfway,
+    and its caller must then release the `first_claim`.
     """
 
     async def add(self, turn: NewTurn, entries: Entries) -> Claim:
@@ -234,10 +238,13 @@ class SessionStore(Protocol):
 
     @property
     def is_locked(self) -> bool:
-        """Whether another program's lock has just kept a write out."""
+        """Whether another program's lock, or a server that is away, has just kept a write out."""
 
     def insisting(self, hurried: Callable[[], bool]) -> AbstractContextManager[None]:
-        """Shield a block of writes. It waits less for a lock once `hurried` returns True."""
+        """Shield a block of writes. It waits less for a lock once `hurried` returns True.
+
+        If the host loses its lease meanwhile, the block does not go on under a new one.
+        """
 
     async def identity(self) -> str:
         """What tells this store from every other. It is the same for all hosts that share it."""

@@ -94,6 +94,8 @@ class Leases:
     async def is_held(self, key: str) -> bool:
         return self.is_held_nowait(key)
 
+    is_held_here = is_held
+
     def is_held_nowait(self, key: str) -> bool:
         return FileLock(self._path(key)).is_held()
 
