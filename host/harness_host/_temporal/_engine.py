@@ -155,7 +155,7 @@ class Engine:
         """Give the last signals and the pollers a moment, and then stop in any case."""
         with anyio.move_on_after(_CLOSE_SECONDS):
             await self._pending.drain()
-        self._is_closed = True
+        self._is_closed, self._connection = True, None  # The SDK closes it when it is freed.
         if self._thread is not None:
             await self._thread.aclose()
 
