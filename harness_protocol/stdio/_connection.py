@@ -62,6 +62,10 @@ class StdioConnection(Endpoint, Connection):
             self.name, context.secrets, lambda: [turn.notices for turn in self.attempts.values()]
         )
 
+    @property
+    def interrupt_seconds(self) -> float:
+        return wire.INTERRUPT_GRACE_SECONDS
+
     async def handshake(self) -> None:
         self.hello = await _greet(self)
 
@@ -204,7 +208,7 @@ class StdioConnection(Endpoint, Connection):
 
     async def _interrupt(self, attempt_id: str, turn: StdioAttempt) -> None:
         turn.stopping = True
-        with suppress(HostError), anyio.move_on_after(wire.INTERRUPT_GRACE_SECONDS, shield=True):
+        with suppress(HostError), anyio.move_on_after(self.interrupt_seconds, shield=True):
             self.post("turn/interrupt", wire.AttemptParams(attempt_id))
             self._cancel_requests(turn)
             await turn.released.wait()

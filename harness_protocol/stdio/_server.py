@@ -48,18 +48,13 @@ def serve_harness(harness: Served) -> None:
 
 async def _serve(harness: Served, source: IO[bytes], sink: IO[bytes]) -> None:
     async with open_tasks() as tasks:
-        server = _HarnessServer(harness, tasks)
-        server.attach(source, sink)
-        server.pipe.write(b"")  # Ends any half line that was printed before we took over.
-        try:
-            await server.read()
-        finally:
-            with anyio.CancelScope(shield=True):
-                await server.aclose()
+        await HarnessServer(harness, tasks).serve(source, sink)
 
 
-class _Link:
+class WireLink:
     """A `HostLink` whose host is at the other end of the wire."""
+
+    knows_waits = False
 
     def __init__(self, host: Endpoint, attempt_id: str) -> None:
         self._host, self._id = host, attempt_id
@@ -92,8 +87,8 @@ class _Link:
         return (await self._ask("input/request", params, wire.InputResult)).answers
 
     async def _ask(self, method: str, params: Record, result: type[T]) -> T:
-        # From here we cannot see which of the host's answers wait for a person.
-        may_be_long = not method.startswith("session/")
+        # The plain protocol does not say which of the host's answers wait for a person.
+        may_be_long = not (self.knows_waits or method.startswith("session/"))
         try:
             with self.waits.stepping_aside() if may_be_long else nullcontext():
                 return await self._host.call(method, params, result, lane="waiting")
@@ -103,7 +98,7 @@ class _Link:
             raise
 
 
-class _HarnessServer(Endpoint):
+class HarnessServer(Endpoint):
     """Serves one `Harness` to the host, turning each request into a call of its methods."""
 
     other_side = "host"
@@ -112,19 +107,36 @@ class _HarnessServer(Endpoint):
         super().__init__("the host", tasks)
         self._served = served
         self._secrets = Secrets()
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, WireLink] = {}
         self._opened = False
+
+    async def serve(self, source: IO[bytes], sink: IO[bytes]) -> None:
+        """Serve until the end of input, and then close the harness."""
+        self.attach(source, sink)
+        self.pipe.write(b"")  # Ends any half line that was printed before we took over.
+        try:
+            await self.read()
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self.aclose()
 
     async def aclose(self) -> None:
         await anyio.lowlevel.checkpoint()  # Let the tasks of the last requests start.
         self.fail(AbortedError("the host has closed its end"))
-        with anyio.move_on_after(wire.INTERRUPT_GRACE_SECONDS):
-            for link in list(self._links.values()):
-                await link.ended.wait()
-        if self._opened:
-            await self._harness.aclose()
+        await self.close_harness()
         with anyio.move_on_after(_FLUSH_SECONDS):
             await self.pipe.drain()
+
+    async def close_harness(self) -> None:
+        links = list(self._links.values())
+        for link in links:
+            link.scope.cancel()
+        with anyio.move_on_after(wire.INTERRUPT_GRACE_SECONDS):
+            for link in links:
+                await link.ended.wait()
+        if self._opened:
+            self._opened = False
+            await self._harness.aclose()
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         request: Any = self.parse(method, params)
@@ -149,6 +161,7 @@ class _HarnessServer(Endpoint):
             case "session/reset":
                 await self._harness.reset(request.session, request.binding)
             case "turn/interrupt" if link := self._links.get(request.attempt_id):
+                link.waits.is_stopping = True
                 link.scope.cancel()
         return wire.Empty()
 
@@ -156,16 +169,9 @@ class _HarnessServer(Endpoint):
         served = self._served
         self._harness = harness = served if isinstance(served, Harness) else served(params.config)
         chosen = wire.choose_version(params.protocol_versions, speaker=harness.id)
-        context = HarnessContext(
-            state_dir=Path(params.state_dir),
-            host_state_dir=Path(params.host_state_dir) if params.host_state_dir else None,
-            private_files=tuple(map(Path, params.private_files)),
-            tasks=self.tasks,
-            secrets=self._secrets,
-        )
-        await harness.open(context)
+        await harness.open(self._context(params))
         self._opened = True
-        await harness.negotiate()
+        await self._negotiate_at_start()
         # A harness that was made before the greeting has not seen the host's `config`.
         takes_config = harness.contract.config and harness is not served
         return wire.InitializeResult(
@@ -175,25 +181,46 @@ class _HarnessServer(Endpoint):
             contract=replace(harness.contract, config=takes_config),
         )
 
+    def _context(self, params: wire.InitializeParams) -> HarnessContext:
+        return HarnessContext(
+            state_dir=Path(params.state_dir),
+            host_state_dir=Path(params.host_state_dir) if params.host_state_dir else None,
+            private_files=tuple(map(Path, params.private_files)),
+            tasks=self.tasks,
+            secrets=self._secrets,
+        )
+
+    async def _negotiate_at_start(self) -> None:
+        await self._harness.negotiate()
+
+    def _new_link(self, attempt_id: str) -> WireLink:
+        return WireLink(self, attempt_id)
+
+    def _on_stopped_early(self, attempt_id: str) -> None:
+        """Called for an attempt that was interrupted before its prompt was sent."""
+
     async def _attempt(self, work: Work, attempt: Attempt) -> AttemptResult:
         if attempt.id in self._links:
             raise RpcError(INVALID_PARAMS, f"attempt {attempt.id} is already running")
-        link = self._links[attempt.id] = _Link(self, attempt.id)
+        link = self._links[attempt.id] = self._new_link(attempt.id)
         self._secrets.add(attempt.route.api_key, of_tenant=attempt.credentials)
         self._secrets.add_named(attempt.env, of_tenant=True)
         self._secrets.add_named(attempt.route.headers)
         try:
             with link.scope, link.waits.as_current():
                 # If we were slow to read, the interrupt is right behind. Let it be served first.
-                await anyio.lowlevel.checkpoint()
-                await anyio.lowlevel.checkpoint_if_cancelled()
+                with link.waits.before_prompt():
+                    await anyio.lowlevel.checkpoint()
+                    await anyio.lowlevel.checkpoint_if_cancelled()
                 return await self._settle(work, attempt, link)
+            if link.waits.was_stopped_early:
+                self._on_stopped_early(attempt.id)
             return AttemptResult(status="interrupted")
         finally:
             del self._links[attempt.id]
             link.ended.set()
 
-    async def _settle(self, work: Work, attempt: Attempt, link: HostLink) -> AttemptResult:
+    async def _settle(self, work: Work, attempt: Attempt, link: WireLink) -> AttemptResult:
         """Run the attempt, and turn an exception into a failed result, as the protocol requires."""
         try:
             support = self._harness.supports(attempt.route, pinned=True)

@@ -200,7 +200,7 @@ class Connection(Peer):
             self.wiretap.failed(crash)
         self.fail(crash)
 
-    def _crash(self, child: Child) -> CrashedError:
+    def _crash(self, child: Child) -> HostError:
         if child.status is None:
             what = "closed its output"
         elif child.status < 0:

@@ -5,8 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 
+from msgspec.structs import replace
+
 from harness_protocol._contract.context import HarnessContext
-from harness_protocol._contract.playback import ChildFailed, ChildStarted, SideAnswer, SideRequest
+from harness_protocol._contract.playback import (
+    ChildFailed,
+    ChildNote,
+    ChildStarted,
+    SideAnswer,
+    SideRequest,
+)
 from harness_protocol.errors import HostError
 from harness_protocol.transport._jsonrpc import METHOD_NOT_FOUND, Dialect, Fault, RequestId
 
@@ -32,6 +40,10 @@ class Wiretap:
 
     def failed(self, failure: HostError) -> None:
         self._note(ChildFailed(self._child, failure.info))
+
+    def add(self, note: ChildNote) -> None:
+        """Record a note that another process made of this child, under its own number."""
+        self._note(replace(note, child=self._child))
 
     @contextmanager
     def side_request(self, request: object) -> Iterator[None]:

@@ -231,7 +231,7 @@ async def resolve(
         raise InputError("an idempotency_key needs a session, since a one-off turn is not stored")
     agent = config.agent(spec.agent)
     access = spec.access or agent.access
-    launched = _launched(config)
+    launched = launched_ids(config)
     check = check_folders and not launched
     features = find_folders(resolve_features(options, agent, access), check=check)
     images, files = await load_media(spec.images or (), spec.files or ())
@@ -272,7 +272,7 @@ def launched_runtime(config: Config, selector: Selector, spec: TurnSpec) -> str 
 
     This is for use before the turn has its session, so a model that the session chose is not seen.
     """
-    if not (launched := _launched(config)):
+    if not (launched := launched_ids(config)):
         return None
     try:
         agent = config.agent(spec.agent)
@@ -283,7 +283,8 @@ def launched_runtime(config: Config, selector: Selector, spec: TurnSpec) -> str 
     return runtime if runtime in launched else None
 
 
-def _launched(config: Config) -> frozenset[str]:
+def launched_ids(config: Config) -> frozenset[str]:
+    """The ids of the runtimes that have a launcher."""
     return frozenset(id for id, settings in config.harnesses.items() if settings.launcher)
 
 

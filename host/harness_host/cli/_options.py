@@ -32,6 +32,7 @@ def add_shared_options(command: _Command) -> _Command:
             ["--config"],
             type=click.Path(readable=False),
             metavar="FILE",
+            is_eager=True,  # It says whether the folders of other flags are on this machine.
             help="The config. Default: $HARNESS_HOST_CONFIG, else the user's own.",
         ),
         click.Option(["--verbose"], is_flag=True, help="Log the selection and the child's stderr."),

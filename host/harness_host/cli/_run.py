@@ -14,6 +14,7 @@ import msgspec
 from click.core import ParameterSource
 
 from harness_host import Host
+from harness_host._spec import TurnSpec, launched_runtime
 from harness_host.cli._exit import turn_exit_code
 from harness_host.cli._input_files import read_limited
 from harness_host.cli._interrupts import Interrupts
@@ -146,8 +147,11 @@ def _submit(words: tuple[str, ...], session: str, options: dict[str, Any], form:
     with divert_stdout():
         host = Host(config_path())
     # Left out, the workspace would be the worker's, and not the one that `run` uses.
-    workspace = options["workspace"] or host.config.agent(options["agent"]).workspace or os.curdir
-    options = {**options, "workspace": workspace}
+    agent = host.config.agent(options["agent"])
+    spec = TurnSpec(agent=agent.id, model=options["model"], runtime=options["runtime"])
+    is_far = launched_runtime(host.config, host._selector, spec) is not None
+    agents = agent.written.workspace if is_far else agent.workspace
+    options = {**options, "workspace": options["workspace"] or agents or os.curdir}
     prompt = read_prompt(words)
     warn_of_unread_input()
 

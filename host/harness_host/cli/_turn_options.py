@@ -1,10 +1,12 @@
 """The flags that say where and how a turn runs."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
 import click
 
+from harness_host.cli._options import config_path
 from harness_protocol import ACCESS_LEVELS, Thinking
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -21,7 +23,22 @@ def _variables(_: click.Context, __: click.Parameter, given: tuple[str, ...]) ->
     return dict(pair.split("=", 1) for pair in given) or None
 
 
-_FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True)
+class _Folder(click.Path):
+    """A folder of this machine, unless the config has a launcher. Each attempt then checks it."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        from harness_host._spec import launched_ids
+        from harness_host.config import load_config
+        from harness_host.config._document import find_config
+
+        path = find_config(config_path())
+        # A config that comes through a pipe can be read only once, and the host needs it.
+        if path and (not os.path.isfile(path) or launched_ids(load_config(path))):
+            return value
+        return super().convert(value, param, ctx)
+
+
+_FOLDER = _Folder(exists=True, file_okay=False, resolve_path=True)
 _PYTHON_FILE = click.Path(exists=True, dir_okay=False)
 _SELECTION = [
     click.option("--model", metavar="PROVIDER/MODEL", help="Use this model, and no fallback."),

@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 import anyio
 from msgspec.structs import replace
 
 from harness_host._api.inventory import HarnessInfo, Inventory
+from harness_host._features import find_workspace
 from harness_host._handlers import Handlers
-from harness_host._spec import TurnSettings, TurnSpec, resolve
+from harness_host._spec import TurnSettings, TurnSpec, launched_ids, resolve
 from harness_host.config import Agent, Config
 from harness_host.doctor._finding import Finding, Status
 from harness_host.doctor._options import check_folders, check_options, check_sandbox
 from harness_host.selection._selector import Choice, Selector
 from harness_host.turns._prepare import Preparer
-from harness_protocol import Harness, Route
+from harness_protocol import Harness, Route, __version__
 from harness_protocol.errors import HostError
 
 
@@ -42,6 +44,7 @@ class RuntimeChecks:
     ) -> None:
         self._config, self._harnesses, self._selector = config, harnesses, selector
         self._inventory, self._preparer, self._tools = inventory, preparer, tools
+        self._launched = launched_ids(config)
         self._findings: list[Finding] = []
         self._uses: list[_Use] = []
         self._pinned: set[str] = set()
@@ -61,7 +64,8 @@ class RuntimeChecks:
     async def _select_for(self, agent: Agent) -> None:
         if (settings := await self._settings(agent)) is None:
             return
-        chain = (agent.model, *agent.fallbacks)
+        chain, first = (agent.model, *agent.fallbacks), len(self._findings)
+        runtimes: set[str] = set()
         for ref in dict.fromkeys((*chain, *_pinned_refs(self._config, agent))):
             subject = f"{ref} (agent {agent.id})" if agent.id and ref in chain else ref
             try:
@@ -73,29 +77,30 @@ class RuntimeChecks:
             if ref in chain:
                 self._uses.append(_Use(subject, settings, choice))
                 self._findings.append(_selected(subject, choice))
+                runtimes.add(choice.harness.id)
+        if not runtimes or runtimes - self._launched:
+            self._findings[first:first] = _check_folders_here(agent)
 
     async def _settings(self, agent: Agent) -> TurnSettings | None:
-        """The agent's settings. A missing folder is reported, but holds up no other check."""
-        subject = f"agent {agent.id}" if agent.id else "agents.defaults"
-        self._findings += check_folders(subject, agent)
-        writable = agent.writable if agent.access == "workspace-write" else ()
-        spec = TurnSpec(
-            prompt="Hello.",
-            agent=agent.id,
-            writable=tuple(filter(os.path.isdir, writable)),
-            skills=tuple(filter(os.path.isdir, agent.skills)),
-        )
-        for workspace in (None, "/"):
+        """The agent's settings. Its folders are checked apart, and hold up no other check."""
+        writable = None if agent.access == "workspace-write" else ()
+        spec = TurnSpec(prompt="Hello.", agent=agent.id, writable=writable)
+        for workspace in (None, "/"):  # The working directory may be gone.
             try:
-                return await resolve(self._config, replace(spec, workspace=workspace), Handlers())
+                spec = replace(spec, workspace=workspace)
+                return await resolve(self._config, spec, Handlers(), check_folders=False)
             except HostError as error:
-                self._findings.append(Finding("selection", subject, "error", error.message))
+                self._findings.append(Finding("selection", _subject(agent), "error", error.message))
         return None
 
     async def _greet(self, harness: Harness) -> None:
         """Inspect a harness once for each provider that it serves, since logins differ by route."""
         findings = self._greeted[harness.id] = []
         uses = [use for use in self._uses if use.choice.harness is harness]
+        if harness.id in self._launched:
+            findings += await self._check_launcher(harness, uses)
+            if findings[0].status != "ok":
+                return
         if not uses:
             info = await self._inventory.inspect(harness, None)
             findings.append(_idle_runtime(info, pinned=harness.id in self._pinned))
@@ -107,6 +112,24 @@ class RuntimeChecks:
                 findings.append(_used_runtime(infos[info_key], route))
             if infos[info_key].error is None:
                 findings += await self._check_contract(use, infos[info_key])
+
+    async def _check_launcher(self, harness: Harness, uses: list[_Use]) -> list[Finding]:
+        """Reach the far side, and look there for the folders of the agents that would run there."""
+        async with AsyncExitStack() as cleanup:
+            try:
+                visit = await self._preparer.visit(os.urandom(8).hex(), harness, cleanup)
+            except HostError as error:
+                status: Status = "error" if harness.id in self._pinned else "warning"
+                return [Finding("launcher", harness.id, status, error.message)]
+            reached = f"harness-host {__version__} on {visit.link.machine}"
+            findings = [Finding("launcher", harness.id, "ok", f"{visit.link.launcher}: {reached}")]
+            for settings in {use.settings.agent.id: use.settings for use in uses}.values():
+                try:
+                    await visit.locate(settings.written)
+                except HostError as error:
+                    subject = f"{harness.id} for {_subject(settings.agent)}"
+                    findings.append(Finding("launcher", subject, "error", error.message))
+        return findings
 
     async def _check_contract(self, use: _Use, info: HarnessInfo) -> list[Finding]:
         harness, policy = use.choice.harness, use.settings.agent.tool_policy
@@ -121,6 +144,18 @@ class RuntimeChecks:
         except HostError as error:
             findings.append(Finding("runtime", subject, "error", error.message))
         return findings
+
+
+def _subject(agent: Agent) -> str:
+    return f"agent {agent.id}" if agent.id else "agents.defaults"
+
+
+def _check_folders_here(agent: Agent) -> Iterator[Finding]:
+    yield from check_folders(_subject(agent), agent)
+    try:
+        find_workspace(agent.workspace)
+    except HostError as error:
+        yield Finding("selection", _subject(agent), "error", error.message)
 
 
 def _reachable_agents(config: Config) -> list[Agent]:

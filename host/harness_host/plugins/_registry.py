@@ -32,11 +32,12 @@ class Registry:
 
     Making it loads the enabled plugins. `unavailable` says why each other plugin, and each
     configured harness that is switched off, is missing. `engine` is the chosen context engine, or
-    None for the default.
+    None for the default. `harness_plugins` gives the id of the plugin that registered each harness.
     """
 
     def __init__(self, config: Config, plugins: Sequence[Plugin] = ()) -> None:
         self.harnesses: dict[str, Harness] = {}
+        self.harness_plugins: dict[str, str] = {}
         self.providers: dict[str, Provider] = {}
         self.tools: dict[str, Tool] = {}
         self.engines: dict[str, ContextEngine] = {}
@@ -103,6 +104,7 @@ class _Api:
         if id != id.strip().lower() or id in ("auto", "default"):
             raise ConfigError(f"a harness cannot be called {id!r}; use another, in lower case")
         _add(self._registry.harnesses, id, harness, "harness")
+        self._registry.harness_plugins[id] = self._plugin.id.lower()
 
     def register_provider(self, provider: Provider) -> None:
         _require(provider, Provider)

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Protocol
 
 import anyio
 from msgspec.structs import replace
@@ -21,25 +22,61 @@ _NOT_IN_A_NAME = re.compile(r"[^\w.+-]+")  # So that a model can put the path in
 _LONGEST_NAME = 50  # A character takes up to 4 bytes, and a file's name up to 255.
 
 
-@asynccontextmanager
-async def with_files(
-    attempt: Attempt, new: Sequence[Media], earlier: Sequence[Media], room: int
-) -> AsyncIterator[Attempt]:
-    """The attempt with the files of its message, and those of the conversation so far.
+class Folder(Protocol):
+    """Where an attempt's files are kept, on the machine of its agent."""
 
-    They are in a folder until the block ends. That cannot be in the state directory, which is
-    hidden from agents. The prompt gets up to `room` bytes of their text.
-    """
-    if continuation := attempt.continuation:  # The model has had the turn's message already.
-        new, earlier = (), tuple(dict.fromkeys((*new, *earlier)))
-    scratch = None
-    try:
+    async def put(self, name: str, data: bytes) -> str:
+        """Write a file, and return the folder's path. Raises `StorageError`."""
+
+    async def empty(self) -> None:
+        """Remove the folder with its files."""
+
+
+class TemporaryFolder:
+    """A `Folder` on this machine. It cannot be in the state directory, which agents do not see."""
+
+    def __init__(self) -> None:
+        self._scratch: Scratch | None = None
+        self._in_use = anyio.Lock()
+
+    async def put(self, name: str, data: bytes) -> str:
         try:
-            scratch = await run_in_thread(Scratch, Path(tempfile.gettempdir()))
-            note, unread = await run_in_thread(_write, scratch.path, new, earlier, room)
+            async with self._in_use:
+                return await run_in_thread(self._write, name, data)
         except OSError as error:
             problem = f"cannot put the attached files in a temporary folder: {error}"
             raise StorageError(f"{problem}; make room there, or set TMPDIR") from None
+
+    async def empty(self) -> None:
+        with anyio.CancelScope(shield=True):
+            async with self._in_use:
+                if self._scratch is not None:
+                    await run_in_thread(self._scratch.close)
+
+    def _write(self, name: str, data: bytes) -> str:
+        self._scratch = self._scratch or Scratch(Path(tempfile.gettempdir()))
+        (self._scratch.path / name).write_bytes(data)
+        return str(self._scratch.path)
+
+
+@asynccontextmanager
+async def with_files(
+    attempt: Attempt, new: Sequence[Media], earlier: Sequence[Media], room: int, folder: Folder
+) -> AsyncIterator[Attempt]:
+    """The attempt with the files of its message, and those of the conversation so far.
+
+    There must be at least one. They are in the folder until the block ends. The prompt gets up to
+    `room` bytes of their text.
+    """
+    if continuation := attempt.continuation:  # The model has had the turn's message already.
+        new, earlier = (), tuple(dict.fromkeys((*new, *earlier)))
+    try:
+        places = []
+        for number, file in enumerate((*new, *(each for each in earlier if each not in new)), 1):
+            # The number also keeps a runtime from taking a file such as AGENTS.md for instructions.
+            path = await folder.put(name := f"{number}-{_name(file)}", file.data)
+            places.append(f"{label(file)}, at {path}/{name}")
+        note, unread = await run_in_thread(_describe, new, places, room)
         if continuation:
             continuation = replace(continuation, prompt=paragraphs(continuation.prompt, note))
         yield replace(
@@ -47,28 +84,21 @@ async def with_files(
             prompt=paragraphs(attempt.prompt, note),
             continuation=continuation,
             files=unread,
-            readable=(*attempt.readable, str(scratch.path)),
+            readable=(*attempt.readable, path),
         )
     finally:
-        if scratch is not None:
-            with anyio.CancelScope(shield=True):
-                await run_in_thread(scratch.close)
+        await folder.empty()
 
 
-def _write(
-    folder: Path, new: Sequence[Media], earlier: Sequence[Media], room: int
+def _describe(
+    new: Sequence[Media], places: Sequence[str], room: int
 ) -> tuple[str, tuple[Media, ...]]:
-    """Returns what the model is told of the files, and the new ones that are not text."""
+    """Returns what the model is told of the files, and the new ones that are not text.
 
-    def place(number: int, file: Media) -> str:
-        # The number also keeps a runtime from taking a file such as AGENTS.md for instructions.
-        path = folder / f"{number}-{_name(file)}"
-        path.write_bytes(file.data)
-        return f"{label(file)}, at {path}"
-
+    `places` says where each new file is, and then each earlier one.
+    """
     parts, unread = [_NEW] if new else [], []
-    for number, file in enumerate(new, 1):
-        where = place(number, file)
+    for file, where in zip(new, places, strict=False):
         if (text := text_of(file)) is None:
             unread.append(file)
             parts.append(where)
@@ -76,9 +106,8 @@ def _write(
             shown = len(text) * room // max(len(file.data), 1)
             parts.append(_quoted(where, text, shown))
             room = max(room - len(file.data), 0)
-    if earlier := [file for file in earlier if file not in new]:
-        places = (place(number, file) for number, file in enumerate(earlier, len(new) + 1))
-        parts.append("\n".join((_EARLIER, *places)))
+    if earlier := places[len(new) :]:
+        parts.append("\n".join((_EARLIER, *earlier)))
     return plain_text(paragraphs(*parts)), tuple(unread)
 
 

@@ -98,6 +98,7 @@ class AttemptRunner:
             count=budget.admit,
             record=self.projection,
             commit=self._before_acting,
+            require_lease=writer.require_lease,
             span_of=observer.span_of,
         )
         self._catch_up = None
@@ -160,6 +161,8 @@ class AttemptRunner:
                 await self._run(cleanup)
 
     async def _run(self, cleanup: AsyncExitStack) -> None:
+        if self._settings.launched:  # The last attempt may have been on another machine.
+            await self._changes.forget()
         attempt, self._router = await self._preparer.prepare(
             self.id,
             self.choice,
@@ -169,6 +172,7 @@ class AttemptRunner:
             pipeline=self._pipeline,
             budget=self._budget,
             secrets=self._secrets,
+            changes=self._changes,
             cleanup=cleanup,
             catch_up=self._catch_up,
         )
@@ -192,7 +196,7 @@ class AttemptRunner:
             if attempt.access != "read-only" and self.harness.contract.native_tools:
                 await self._changes.watch()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        if self._writer.is_submitted and self.harness.contract.native_tools:
+        if self.harness.contract.native_tools:
             attempt = await self._guard_native_tools(attempt)
         self.result = await self._call_harness(attempt, self._link)
 
@@ -206,14 +210,18 @@ class AttemptRunner:
         await self._writer.before_acting()
 
     async def _guard_native_tools(self, attempt: Attempt) -> Attempt:
-        """See to it that the store knows, before any of the runtime's own tools can act.
+        """See to it that the runtime's own tools act only once the store knows, and under a lease.
 
         A child process may act without asking, or while its host dies, whatever its contract says.
+        If the lease is lost, the watchdog kills it.
         """
+        writer = self._writer
         if self.harness.contract.native_tool_hooks and self.harness.placement == "in-process":
-            return replace(attempt, check_tools=True)
-        await self._writer.before_acting()
-        await anyio.lowlevel.checkpoint_if_cancelled()
+            is_checked = attempt.check_tools or writer.is_submitted or writer.has_lease
+            return replace(attempt, check_tools=is_checked)
+        if writer.is_submitted:
+            await writer.before_acting()
+            await anyio.lowlevel.checkpoint_if_cancelled()
         return attempt
 
     def fail(self, error: HostError) -> None:

@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 from msgspec.structs import asdict, replace
 
+from harness_host._features import find_folders, find_workspace
 from harness_host._harnesses import Harnesses
 from harness_host._spec import TurnSettings, by_name
 from harness_host.config import Config
@@ -19,6 +20,7 @@ from harness_host.tools._attachments import Attachments, paragraphs
 from harness_host.tools._pipeline import Pipeline
 from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._budget import Budget
+from harness_host.turns._changes import Changes
 from harness_host.turns._credentials import fetch_key
 from harness_host.turns._requirements import Requirements, require_credentials
 from harness_host.turns._schemas import plan_attempt, usable_names, with_plain_roots
@@ -26,6 +28,7 @@ from harness_protocol import Attempt, Continuation, Harness, Route, Secrets, Too
 from harness_protocol.hooks import PromptEvent, TurnContext
 
 if TYPE_CHECKING:
+    from harness_host._launcher import LaunchedHarness, Visit
     from harness_host.tools.mcp._servers import McpServers
     from harness_host.tools.search._router import ToolRouter
 
@@ -66,6 +69,7 @@ class Preparer:
         pipeline: Pipeline,
         budget: Budget,
         secrets: Secrets,
+        changes: Changes,
         cleanup: AsyncExitStack,
         catch_up: CatchUp | None = None,
     ) -> tuple[Attempt, "ToolRouter | None"]:
@@ -79,6 +83,9 @@ class Preparer:
         own_key = await fetch_key(settings.credentials, context) if settings.credentials else None
         secrets.add(own_key, of_tenant=True)
         route = await self._open_route(choice, own_key)
+        visit = None
+        if settings.launched:  # Only now do we know on which machine the turn runs.
+            settings, visit = await self._place(id, harness, settings, changes, cleanup)
         tools = await self.tools(settings.tools)
         allowed = await usable_names(
             [tool for name, tool in tools.items() if not policy.refusal(name)]
@@ -142,9 +149,10 @@ class Preparer:
         if harness.contract.files and settings.spec.kind == "prompt":
             earlier = await thread.transcript.earlier_files()
             if settings.files or earlier:
-                from harness_host.turns._attached import with_files
+                from harness_host.turns._attached import TemporaryFolder, with_files
 
-                attaching = with_files(attempt, settings.files, earlier, pipeline.attachments.room)
+                room, folder = pipeline.attachments.room, visit or TemporaryFolder()
+                attaching = with_files(attempt, settings.files, earlier, room, folder)
                 attempt = await cleanup.enter_async_context(attaching)
         return attempt, router
 
@@ -152,6 +160,37 @@ class Preparer:
         """The caller's tools, together with those of plugins and MCP servers, by name."""
         remote = await self._mcp.tools() if self._mcp else ()
         return by_name((*given, *self._plugin_tools.values(), *remote))
+
+    async def visit(self, id: str, harness: Harness, cleanup: AsyncExitStack) -> "Visit":
+        """Reach the far side of a harness that has a launcher, until `cleanup` is closed."""
+        self._config.require_harness(harness.id)
+        await self._harnesses.open(harness)
+        return await cleanup.enter_async_context(cast("LaunchedHarness", harness).visit(id))
+
+    async def _place(
+        self,
+        id: str,
+        harness: Harness,
+        settings: TurnSettings,
+        changes: Changes,
+        cleanup: AsyncExitStack,
+    ) -> tuple[TurnSettings, "Visit | None"]:
+        """Check the turn's folders on the machine of its runtime, and follow its changes there."""
+        from harness_host._launcher import FarChanges
+
+        has_prompt = settings.spec.kind == "prompt"
+        if harness.id not in settings.launched:
+            workspace = find_workspace(settings.workspace)
+            find_folders(settings.features)
+            if has_prompt:
+                changes.follow(workspace)
+            return settings, None
+        visit = await self.visit(id, harness, cleanup)
+        located = await visit.locate(settings.written)
+        settings = settings.at(located.paths)
+        if has_prompt and located.has_diff:
+            changes.follow_far(FarChanges(visit, settings.workspace))
+        return settings, visit
 
     async def _open_route(self, choice: Choice, own_key: str | None) -> Route:
         """Give the route its key, and make the harness ready for it."""
