@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import asynccontextmanager, contextmanager
+from itertools import cycle
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -21,16 +22,16 @@ class Relay(Link):
         listener, parts = socket.create_server(("127.0.0.1", 0)), urlsplit(url)
         self.url = url.replace(f":{parts.port}/", f":{listener.getsockname()[1]}/")
         self.lost_commits = 0
-        self._losing = self._committer = self._replier = None
-        self._stranded = set()
+        self._losing, self._loses_next = None, cycle([True, False])
+        self._stranded, self._committers, self._repliers = set(), set(), set()
         super().__init__(listener, parts.port)
 
     def strand(self):
         """Silence the present connections for good, as a firewall that has forgotten them does."""
         self._stranded |= self._sockets
 
-    def lose_commit_after(self, text):
-        """Hang up in place of the reply to the next commit of a transaction that sends `text`."""
+    def lose_commits_of(self, text):
+        """Of the transactions that send `text`, hang up on every other one as it has committed."""
         self._losing = text
 
     def _pump(self, source, sink):
@@ -38,11 +39,12 @@ class Relay(Link):
             while (data := source.recv(size)) and source in self._stranded:
                 pass
             if self._losing and self._losing in data:
-                self._losing, self._committer = None, source
-            elif source is self._committer and b"COMMIT" in data:
-                self._committer, self._replier = None, sink
-            elif source is self._replier:
-                self._replier, self.lost_commits = None, self.lost_commits + 1
+                if next(self._loses_next):
+                    self._committers.add(source)
+            elif source in self._committers and data.endswith(b"COMMIT\0"):
+                self._repliers.add(sink)
+            elif source in self._repliers:
+                self.lost_commits += 1
                 return b""
             return data
 

@@ -8,13 +8,14 @@ import traceback
 import anyio
 import pytest
 
+from durable.support import worker
 from harness_host.store._node import node_id
 from harness_host.store._postgres import _server
 from harness_host.store._postgres._database import Database
 from harness_host.store._postgres._schema import MIGRATIONS
 from harness_protocol import run_in_thread
 from harness_protocol.errors import ConfigError, HostError, StorageError
-from postgres.support import parts, rows, sql
+from postgres.support import rows, sql, store_at
 from servers import PASSWORD, PgBouncer, Postgres, free_port
 
 pytestmark = pytest.mark.anyio
@@ -162,7 +163,7 @@ def role(postgres, postgres_url):
 
 
 @cluster
-async def test_a_role_needs_the_right_to_create_only_for_the_set_up(postgres_url, role, home):
+async def test_a_role_needs_the_right_to_create_only_for_the_set_up(postgres_url, role):
     name, url = role
     with pytest.raises(StorageError, match=r"cannot set up the store.*permission denied"):
         await use(url)
@@ -172,9 +173,11 @@ async def test_a_role_needs_the_right_to_create_only_for_the_set_up(postgres_url
     sql(postgres_url, f"GRANT USAGE ON SCHEMA harness_host TO {name}")
     rights = "SELECT, INSERT, UPDATE, DELETE"
     sql(postgres_url, f"GRANT {rights} ON ALL TABLES IN SCHEMA harness_host TO {name}")
-    async with parts(url, home) as host:
-        await host.leases.acquire("s", anyio.lowlevel.checkpoint)
-        assert await host.leases.is_held("s")
+    sql(postgres_url, f"GRANT USAGE ON ALL SEQUENCES IN SCHEMA harness_host TO {name}")
+    async with worker(config=store_at(url)) as host:
+        assert (await (await host.session("s").submit("hello")).wait()).text == "hello"
+        assert await host.search("hello")
+        await host.session("s").delete()
 
 
 @cluster

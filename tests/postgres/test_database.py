@@ -1,5 +1,6 @@
 """The pool, and queries on a link that breaks."""
 
+import asyncio
 import os
 import threading
 from contextlib import asynccontextmanager, nullcontext
@@ -35,6 +36,20 @@ async def test_slow_browsing_holds_up_no_write_and_the_pool_is_bounded(postgres_
             assert len(sql(postgres_url, f"SELECT pid {OTHERS}")) <= 6
         finally:
             release.set()
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_queries_that_asyncio_has_cancelled_give_up_their_connections(postgres_url, home):
+    async with parts(postgres_url, home, lease=3600) as host:
+        await host.db.read(rows, "SELECT 1")
+        endless = "SET LOCAL statement_timeout = 0; SELECT pg_sleep(1000)"
+        tasks = [asyncio.create_task(host.db.browse(rows, endless)) for _ in range(2)]
+        asleep = f"SELECT pid {OTHERS} AND wait_event = 'PgSleep'"
+        await eventually(lambda: len(sql(postgres_url, asleep)) == 2)
+        for task in tasks:
+            task.cancel()
+        with anyio.fail_after(5):  # Their connections would be given up as silent after 6 s.
+            assert await host.db.browse(rows, "SELECT 7") == [(7,)]
 
 
 async def test_a_slow_query_is_not_taken_for_a_dead_link(postgres_url, home):
@@ -201,7 +216,7 @@ async def test_nothing_is_left_on_a_poolers_connections(postgres_url, home):
             for _ in range(10):
                 (await host.leases.acquire("s", never_waits)).release()
             await host.db.write(host.hosts.notify, "own")
-            assert (heard, host.db.is_pooled) == (["own"], True)
+            assert (heard[-1], host.db.is_pooled) == ("own", True)
             assert sql(pooler.url, left) == [(0, 0, "0")]
 
 

@@ -85,7 +85,7 @@ async def test_a_release_counts_here_at_once_and_outlasts_an_outage(postgres_url
 
 async def test_a_lease_whose_reply_was_lost_is_taken_once(postgres_url, relay, home):
     async with parts(relay.url, home) as host:
-        relay.lose_commit_after(b"INSERT INTO leases")
+        relay.lose_commits_of(b"INSERT INTO leases")
         await host.leases.acquire("s", never_waits)
         assert (relay.lost_commits, places(postgres_url)) == (1, 1)
 

@@ -88,7 +88,7 @@ class Scheduler:
             self._mailbox.watch()
         if runner.writer.has_lease and not self._watches_lease:
             self._watches_lease = True
-            Context().run(self._tasks.spawn, self._watch_lease, self._store.hosts.losses)
+            Context().run(self._tasks.spawn, self._watch_lease)
 
     def runners(self, session: str) -> list[Runner]:
         """A session's turns in this process: the running one, then those that wait."""
@@ -115,8 +115,9 @@ class Scheduler:
             for runner in list(self._runners):
                 await runner.wait_for(State.ENDED)
 
-    async def _watch_lease(self, losses: int) -> None:
+    async def _watch_lease(self) -> None:
         """Stop the turns when the host loses its lease, even those that write nothing just then."""
+        losses = 0
         try:
             while self._runners:
                 await anyio.sleep(_LEASE_LOOK_SECONDS)

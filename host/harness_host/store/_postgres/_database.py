@@ -3,14 +3,15 @@
 import math
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
-import anyio.from_thread
 import msgspec
 import psycopg
 from psycopg.errors import LockNotAvailable
@@ -142,7 +143,7 @@ class Database:
         self, pool: Pool, mode: str, query: Callable[[Connection], T], seconds: float
     ) -> T | _Failure:
         self.require_usable()
-        outage_before = self._outage
+        outage_before, transact = self._outage, partial(self._transact, pool, mode, query, seconds)
         async with pool.places:
             # Another's try counts as ours, or fifty callers would wait for a dead link in turn.
             if self._outage is not None and self._outage is not outage_before:
@@ -151,9 +152,7 @@ class Database:
                 while True:
                     self.require_usable()
                     with suppress(EmptyPoolError):
-                        result, topics = await run_in_thread(
-                            self._transact, pool, mode, query, seconds
-                        )
+                        result, topics = await self._in_thread(transact)
                         break
                     await run_in_thread(pool.grow, abandon_on_cancel=True)
             except psycopg.Error as error:
@@ -166,11 +165,42 @@ class Database:
         self.notifications.deliver(topics)
         return result
 
+    async def _in_thread(self, work: Callable[[Callable[[float], None]], T]) -> T:
+        """Run `work`, which is given its `on_silence`. A cancelled caller waits for it to stop.
+
+        Otherwise that caller's next write could overtake this one.
+        """
+        running, is_wanted = threading.Lock(), True
+
+        def on_silence(seconds: float) -> None:
+            if seconds >= _HURRIED_SECONDS:
+                self.require_usable()
+                if not is_wanted:
+                    raise self.server.error("the call was cancelled")
+
+        def run() -> T:
+            with running:
+                on_silence(math.inf)
+                return work(on_silence)
+
+        try:
+            return await run_in_thread(run, abandon_on_cancel=True)
+        finally:
+            is_wanted = False
+            if running.locked():
+                with anyio.CancelScope(shield=True):
+                    await run_in_thread(running.acquire)
+
     def _transact(
-        self, pool: Pool, mode: str, query: Callable[[Connection], T], seconds: float
+        self,
+        pool: Pool,
+        mode: str,
+        query: Callable[[Connection], T],
+        seconds: float,
+        on_silence: Callable[[float], None],
     ) -> tuple[T, list[str]]:
         with pool.lend() as connection:
-            connection.on_silence = self._on_silence
+            connection.on_silence = on_silence
             try:
                 with connection.limited(
                     mode, seconds=seconds, idle_seconds=self.server.idle_seconds
@@ -186,11 +216,6 @@ class Database:
                     connection.end_frozen_writers(self.server.idle_seconds)
                 raise
             return result, connection.topics
-
-    def _on_silence(self, seconds: float) -> None:
-        if seconds >= _HURRIED_SECONDS:
-            self.require_usable()
-            anyio.from_thread.check_cancelled()
 
     def _note(self, error: psycopg.Error) -> _Failure:
         failure = _Failure(trouble_of(error), self.server.explain(error), time.monotonic())

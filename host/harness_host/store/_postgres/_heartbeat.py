@@ -5,13 +5,14 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import NamedTuple
 
 import psycopg
 
 from harness_host.store._interface import WORK
 from harness_host.store._postgres._database import Connection, Database
+from harness_host.store._postgres._server import cause_of
 from harness_protocol.errors import StorageError
 from harness_protocol.transport import Watchdog
 
@@ -20,6 +21,7 @@ log = logging.getLogger("harness_host")
 SESSION_TOPIC = "session-"
 """With the hash of a key in hex, the topic which says that the session's lease may be free."""
 
+_STALLED = "this process was frozen, or the server was slow"
 _RETRY_SECONDS = 0.1
 _SWEEP_SECONDS = 60
 _CLOSE_SECONDS = 2
@@ -89,6 +91,7 @@ class Heartbeat:
         self._thread: threading.Thread | None = None
         self._wanted = threading.Event()
         self._is_closed = False
+        self._problem = _STALLED
 
     @property
     def id(self) -> str | None:
@@ -138,7 +141,7 @@ class Heartbeat:
                 self._watchdog.renew(until)
             self._check_clock()  # If we froze just now, the watchdog heard of that too late.
             if id == self._id:
-                self._deadline = until
+                self._deadline, self._problem = until, _STALLED
 
     def beat_soon(self) -> None:
         """Have the thread bring our row up to date. This starts it, if need be."""
@@ -160,7 +163,7 @@ class Heartbeat:
 
     def _check_clock(self) -> None:
         if self._deadline is not None and Watchdog.now() >= self._deadline:
-            self._lose(self._id, "it could not be renewed in time")
+            self._lose(self._id, f"it was not renewed in time ({self._problem})")
 
     def _lose(self, id: str, why: str) -> None:
         with self._lock:
@@ -188,12 +191,16 @@ class Heartbeat:
     def _run(self) -> None:
         while True:
             is_last_try = self._is_closed
-            # The host's own queries report these, and `_check_clock` what comes of them.
-            with suppress(psycopg.Error, StorageError), closing(self._db.server.connect()) as db:
-                self._beat_on(db)
-                db.run_alone(_LEAVE, {"id": self._id})
-                db.run(self._db.notifications.statements([WORK]))
-                return
+            try:
+                with closing(self._db.server.connect()) as connection:
+                    self._beat_on(connection)
+                    connection.run_alone(_LEAVE, {"id": self._id})
+                    connection.run(self._db.notifications.statements([WORK]))
+                    return
+            except psycopg.Error as error:
+                self._problem = cause_of(error)
+            except StorageError as error:
+                self._problem = error.message
             if is_last_try:
                 return
             self._wanted.clear()

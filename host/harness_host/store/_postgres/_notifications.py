@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 import anyio
-import anyio.from_thread
 import psycopg
 from psycopg import sql
+from psycopg.pq import TransactionStatus
+from psycopg.pq.abc import PGconn
 
 from harness_host.store._interface import ERASE, MAIL, WORK
-from harness_host.store._postgres._connection import Connection
 from harness_host.store._postgres._pool import Pool
 from harness_host.store._postgres._server import Server
 from harness_protocol import run_in_thread
@@ -19,7 +19,6 @@ from harness_protocol.errors import StorageError
 _CHANNEL = "harness_host"
 _MOST_TOPICS = 50  # A notification holds less than 8,000 bytes.
 _RECONNECT_SECONDS = 0.5
-_QUIET_SECONDS = 5  # After this long we check the link, since a dead one is quiet too.
 
 
 class Notifications:
@@ -69,28 +68,29 @@ class Notifications:
                         await run_in_thread(pool.grow, abandon_on_cancel=True)
                         with pool.lend() as connection, closing(connection):
                             if not connection.is_pooled:
-                                await self._listen_on(connection)
+                                await self._listen_on(connection.pgconn)
                     await anyio.sleep(_RECONNECT_SECONDS)
             await anyio.sleep_forever()
         finally:
             self._hearers.remove(hear)
 
-    async def _listen_on(self, connection: Connection) -> None:
-        payloads: list[str] = []
-        connection.add_notify_handler(lambda notification: payloads.append(notification.payload))
-        connection.on_silence = lambda seconds: anyio.from_thread.check_cancelled()
-        await run_in_thread(connection.run, f"LISTEN {_CHANNEL}")
-        payloads.append(f"- {WORK} {MAIL} {ERASE}")  # We may have missed these.
-        while True:
-            while notification := connection.pgconn.notifies():
-                payloads.append(notification.extra.decode(errors="replace"))
-            for sender, *topics in (payload.split(" ") for payload in payloads):
-                if sender != self._name:
-                    self.deliver(topics)
-            payloads.clear()
-            with anyio.move_on_after(_QUIET_SECONDS) as quiet:
-                await anyio.wait_readable(connection.fileno())
-            if quiet.cancelled_caught:
-                await run_in_thread(connection.run, "SELECT")
-            else:
-                connection.pgconn.consume_input()
+    async def _listen_on(self, link: PGconn) -> None:
+        """Listen until the link breaks. A dead one is quiet too, so we repeat LISTEN as a test."""
+        missed = [WORK, MAIL, ERASE]
+        while link.transaction_status == TransactionStatus.IDLE:
+            link.send_query(f"LISTEN {_CHANNEL}".encode())
+            while await self._receive(link):
+                while not link.is_busy() and link.get_result():
+                    self.deliver(missed)
+                    missed = []
+                while notification := link.notifies():
+                    sender, *topics = notification.extra.decode(errors="replace").split(" ")
+                    if sender != self._name:
+                        self.deliver(topics)
+
+    async def _receive(self, link: PGconn) -> bool:
+        with anyio.move_on_after(self._server.idle_seconds):
+            await anyio.wait_readable(link.socket)
+            link.consume_input()
+            return True
+        return False

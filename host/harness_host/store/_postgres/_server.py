@@ -48,6 +48,12 @@ def trouble_of(error: psycopg.Error) -> Trouble:
     return Trouble.AWAY if is_lost or (error.sqlstate or "")[:2] in ("08", "57") else Trouble.OTHER
 
 
+def cause_of(error: psycopg.Error) -> str:
+    """The error in one line. That leaves out the server's details, which can quote a row."""
+    cause = error.diag.message_primary or str(error).partition("\n")[0].rpartition("failed: ")[2]
+    return " ".join(cause.split()).rstrip(".")
+
+
 class Server:
     """Makes connections. A malformed URL is a `ConfigError`.
 
@@ -72,6 +78,7 @@ class Server:
             # A pooler makes up the process id that it gives its clients.
             [(pid,)] = connection.run("SELECT pg_backend_pid()")
             self.is_pooled = connection.is_pooled = pid != connection.info.backend_pid
+            self.was_reached = True
             migrate(connection, MIGRATIONS, self.location, idle_seconds=self.idle_seconds)
         except BaseException:
             connection.close()
@@ -79,15 +86,11 @@ class Server:
         connection.patience = self.statement_seconds
         connection.prepare_threshold = None if connection.is_pooled else _PREPARE_AFTER_USES
         connection.prepared_max = _MOST_PREPARED
-        self.was_reached = True
         return connection
 
     def explain(self, error: psycopg.Error) -> str:
-        """A message for the user. It leaves out the server's details, which can quote a row."""
-        cause = error.diag.message_primary or str(error).partition("\n")[0]
-        cause = " ".join(cause.rpartition("failed: ")[2].split()).rstrip(".")
         remedy = _REMEDIES.get(type(error), trouble_of(error).value)
-        return f"cannot use {self.location}: {cause}; {remedy}"
+        return f"cannot use {self.location}: {cause_of(error)}; {remedy}"
 
     def error(self, problem: str) -> StorageError:
         return StorageError(f"cannot use {self.location}: {problem}")
