@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from benchmarks.cluster.costs import STREAMING, Figures
 
-BUSY_SHARE = 0.5  # Of one core, which is all that the Python of a worker process can use.
-MAX_THREADS = 512  # The default of `maxThreads`.
 KIB_IN_A_GIB = 2**20
 DAY_SECONDS = 86_400
 
@@ -31,7 +29,12 @@ class Line(NamedTuple):
 
 
 def work_out(costs: dict[str, Figures], load: Load) -> Iterator[Line]:
-    """The turns run on real Codex. A stream is priced as on the no-op harness."""
+    """The turns run on real Codex, and a stream is priced as on the no-op harness.
+
+    A busy worker stores deltas in fewer, larger batches. So a stream's price holds only for as many
+    streams in a process as were measured. Each core of other work adds a process, since Python uses
+    one core. Each process has one Codex child.
+    """
     turn, idle, streaming = costs["codex turn"], costs["idle"], costs["streaming"]
     rate, running = load.sessions / load.period, load.sessions * load.seconds / load.period
     yield Line("Turns a second", rate, f"{load.sessions:,} / {load.period:g} s")
@@ -42,13 +45,14 @@ def work_out(costs: dict[str, Figures], load: Load) -> Iterator[Line]:
         arithmetic = f"{number(rate)} x {number(each)} + {number(running)} x {number(stream)}"
         return Line(what, rate * each + running * stream, arithmetic)
 
-    yield (cores := line("Workers' cores", "worker_cpu", 1000))
-    workers = math.ceil(cores.value / BUSY_SHARE)
-    yield Line("Worker processes", workers, f"{number(cores.value)} / {BUSY_SHARE}")
+    yield line("Workers' cores", "worker_cpu", 1000)
+    workers = math.ceil(running / STREAMING + rate * (each := turn["worker_cpu"] / 1000))
+    arithmetic = f"{number(running)} / {STREAMING} + {number(rate)} x {number(each)}"
+    yield Line("Worker processes", workers, arithmetic)
     yield _memory("workers", workers, idle["worker_kib"], running, streaming["worker_kib"])
     yield _product("Codex's cores, without its streams and tools", rate, turn["codex_cpu"] / 1000)
-    children, threads = max(workers, math.ceil(running / MAX_THREADS)), costs["threads"]
-    yield _memory("Codex", children, threads["child_kib"], running, threads["thread_kib"])
+    threads = costs["threads"]
+    yield _memory("Codex", workers, threads["child_kib"], running, threads["thread_kib"])
     yield line("PostgreSQL's cores", "postgres_cpu", 1000)
     yield line("PostgreSQL's transactions a second", "transactions")
     yield _product("Workers' connections to PostgreSQL", workers, streaming["worker_to_postgres"])

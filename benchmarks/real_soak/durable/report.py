@@ -76,7 +76,7 @@ def figures(ledger: Ledger) -> Iterator[str]:
     dealt = ", ".join(f"{kind} {count}" for kind, count in sorted(ledger.dealt.items()))
     answers = Counter(answer.was_first for story in stories for answer in story.answers)
     steers = Counter(story.steered.was_taken for story in stories if story.steered)
-    yield f"\nWorkers: {len(ledger.lives)}. Faults: {ledger.dealt.total()} ({dealt})."
+    yield f"\nWorkers: {len(ledger.lives)}. Faults: {ledger.dealt.total()} ({dealt or 'none'})."
     yield (
         f"Turns submitted twice: {sum(len(story.submitted) > 1 for story in stories)}. "
         f"Tools that ran: {sum(len(story.marks) for story in stories)}. "
