@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Callable
 
 import msgspec
 from msgspec.structs import replace
@@ -40,8 +41,12 @@ async def submit(
     tracker: Tracker,
     background: Background,
     secrets: Secrets,
+    on_checked: Callable[[str], None] = lambda id: None,
 ) -> tuple[str, TurnSettings]:
-    """Check a turn and store it. Returns its id, or that of an earlier one with the same key."""
+    """Check a turn and store it. Returns its id, or that of an earlier one with the same key.
+
+    `on_checked` is told the new turn's id just before that is stored.
+    """
     assert spec.session is not None
     # With no workspace given, the worker's counts, and that need not exist here.
     here = spec if spec.workspace is not None else replace(spec, workspace=os.sep)
@@ -66,6 +71,7 @@ async def submit(
             await tracker.end_abandoned(spec.session)
         may_steer = spec.if_busy == "steer" and not settings.media
         options = msgspec.json.encode(data)
+        on_checked(turn.id)
         id = await _store_once(turn, entries, options, may_steer, store, tracker, background)
     return id, settings
 
