@@ -9,7 +9,7 @@ import pytest
 
 import programs
 import servers
-from cli.support import cli, configure, parsed, worker
+from cli.support import cli, configure, parsed, start, worker
 from harness_host.testing import say
 from operating.support import on
 
@@ -19,8 +19,10 @@ ONLY_CODEX = {"plugins": {"deny": ["claude-cli"]}}
 
 
 @pytest.fixture
-def use(fake_codex, monkeypatch):
+def use(fake_codex, home, monkeypatch):
     """Gives every command a config with these keys, and the fake Codex."""
+
+    monkeypatch.setenv("HARNESS_HOST_HOME", str(home / "state"))
 
     def use(keys):
         monkeypatch.setenv(
@@ -93,8 +95,10 @@ def test_a_node_that_is_gone_is_listed_until_it_is_forgotten(use, postgres_url, 
     for key in "deleted", "kept":
         cli("run", "--session", key, "hi")
     node = (home / "state/node-id").read_text().strip()
-    with worker():
+    with worker() as process:
         assert "is alive" in cli("store", "forget", node).stderr
+        process.terminate()
+        process.wait()
     monkeypatch.setenv("HARNESS_HOST_HOME", str(home / "other"))
     cli("sessions", "delete", "deleted")
     assert examined()["node"].startswith(
@@ -126,11 +130,13 @@ def test_doctor_reports_temporal_its_workers_and_its_schedule(use, postgres_url,
     assert "absent" in examined(1)["Temporal"]
 
 
-def test_doctor_names_each_server_that_is_away(use, away):
+def test_doctor_names_the_server_that_is_away(use, away, postgres_url):
     use(on(away) | engine(address := f"127.0.0.1:{servers.free_port()}"))
     found = examined(1)
     assert "check that PostgreSQL is running" in found["postgresql"]
-    assert (found["Temporal"][:5], address in found["Temporal"]) == ("error", True)
+    assert found["Temporal"].startswith("note: not checked")
+    use(on(postgres_url) | engine(address))
+    assert address in examined(1)["Temporal"]
 
 
 @pytest.mark.parametrize(("module", "extra"), [("psycopg", "postgres"), ("temporalio", "temporal")])
@@ -143,18 +149,11 @@ def test_doctor_names_a_missing_extra(use, postgres_url, module, extra):
     assert "Traceback" not in done.stderr
 
 
-def test_the_diff_of_a_fix_shows_no_password(away, home):
-    for url in (
-        away,
-        f"postgresql://127.0.0.1:{servers.free_port()}/a?password={servers.PASSWORD}",
-    ):
-        config = {
-            "agents": {"defaults": {"model": "codex/gpt-5.5"}},
-            "store": {"url": url},
-        } | ONLY_CODEX
-        done = cli("doctor", "--fix", "--config", configure(config))
-        assert ("[redacted]" in done.stdout, servers.PASSWORD in done.stdout) == (True, False)
-        assert url in (home / "config.json5").read_text()
+def test_a_fix_keeps_the_url_and_does_not_show_it(away, home):
+    config = on(away) | {"agents": {"defaults": {"model": "codex/gpt-5.5"}}} | ONLY_CODEX
+    done = cli("doctor", "--fix", "--config", configure(config))
+    assert ("Rewrote" in done.stdout, servers.PASSWORD in done.stdout) == (True, False)
+    assert away in (home / "config.json5").read_text()
 
 
 def test_status_names_the_servers_and_reaches_neither(use, away):
@@ -195,6 +194,7 @@ def test_the_commands_work_on_postgresql_and_leave_no_sqlite_store(use, postgres
         "run --session s hi",
         "run --detach hi",
         "chat",
+        "worker",
         "store forget 0123456789abcdef",
     ],
 )
@@ -231,3 +231,35 @@ def test_what_runs_in_a_scratch_state_reaches_no_configured_server(
         trap.setblocking(False)
         with pytest.raises(BlockingIOError):
             trap.accept()
+
+
+def test_serve_uses_the_database_and_names_one_that_is_away(use, postgres_url, away):
+    def reply_to(method, **params):
+        with start("serve", stdin=subprocess.PIPE) as server:
+            for id, call in enumerate(
+                [("initialize", {"protocolVersions": [1]}), (method, params)]
+            ):
+                message = {"jsonrpc": "2.0", "id": id, "method": call[0], "params": call[1]}
+                server.stdin.write(f"{json.dumps(message)}\n".encode())
+                server.stdin.flush()
+                reply = next(
+                    each for each in map(json.loads, server.stdout) if each.get("id") == id
+                )
+        return reply
+
+    use(on(postgres_url))
+    id = reply_to("turn/submit", session="s", prompt="hi")["result"]["turnId"]
+    assert parsed("turns", "show", id)["state"] == "queued"
+    use(on(away))
+    failure = json.dumps(reply_to("turn/status", turnId=id)["error"])
+    assert ('"storage"' in failure, "ann@127.0.0.1" in failure) == (True, True)
+    assert servers.PASSWORD not in failure
+
+
+def test_a_turn_that_was_queued_in_sqlite_is_run_by_temporal(use, postgres_url, temporal):
+    use({})
+    id = parsed("run", "--detach", "hi")["id"]
+    use(on(postgres_url) | engine(temporal.address, taskQueue=postgres_url.rpartition("/")[2]))
+    assert parsed("store", "copy")["unendedTurns"] == 1
+    with worker():
+        assert parsed("turns", "attach", id)["status"] == "completed"

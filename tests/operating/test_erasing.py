@@ -9,7 +9,8 @@ import pytest
 
 import programs
 import servers
-from cli.support import Terminal, configure
+from cli.support import configure
+from cli.test_chat import typed
 from harness_host import Host
 from harness_host.testing import ScriptedModel
 from harness_host.turns import _eraser
@@ -165,6 +166,7 @@ for parent in sys.argv[1:]:
     (Scratch(pathlib.Path(parent)).path / "file").write_text("zebra")
 os._exit(0)
 """
+    (home / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(home / "tmp"))
     async with node("b") as b:
         await b.session("s").run("hi")
@@ -178,32 +180,20 @@ os._exit(0)
 
 
 async def test_typed_lines_outlast_a_reset_elsewhere_but_not_a_delete(
-    fake_codex, home, postgres_url, node
+    fake_codex, home, postgres_url, node, monkeypatch
 ):
-    def typed(session, line):
-        with Terminal(
-            "chat", "--config", config, "--session", session, HARNESS_HOST_HOME=b
-        ) as chat:
-            chat.expect("> ")
-            chat.type(f"{line}\r/exit\r")
-            assert chat.wait() == 0
-
-    config, b = configure(fake_codex.config() | on(postgres_url)), str(home / "b")
+    monkeypatch.setenv("HARNESS_HOST_CONFIG", configure(fake_codex.config() | on(postgres_url)))
+    monkeypatch.setenv("HARNESS_HOST_HOME", str(home / "b"))
     typed("kept", "apple")
     typed("gone", " zebra café")
-    async with node("a") as a, Host(config, state_dir=b):
+    history = home / "b/chat-history"
+    async with node("a") as a, Host():
         await a.session("gone").reset()
         await until_erased(a)
-        assert (home / "b/chat-history").read_text().split() == [
-            "apple",
-            "/exit",
-            "zebra",
-            "café",
-            "/exit",
-        ]
+        assert history.read_text().split() == ["apple", "zebra", "café"]
         await a.session("gone").delete()
         await until_erased(a)
-    assert (home / "b/chat-history").read_text().split() == ["apple", "/exit", "/exit"]
+    assert history.read_text().split() == ["apple"]
     assert len(list((home / "b/chat-notes").iterdir())) == 1
 
 

@@ -37,8 +37,8 @@ async def examine(host: Host) -> list[Finding]:
         *await runtimes.run(),
         await check_bubblewrap(),
         *tool_findings,
-        *await check_store(store, config.store, host.state_dir),
-        *await check_engine(host),
+        *(stored := await check_store(store, config.store, host.state_dir)),
+        *await check_engine(host, has_store=all(each.status != "error" for each in stored)),
     ]
     redacted = (replace(each, message=host._secrets.redact(each.message)) for each in findings)
     return list(dict.fromkeys(redacted))

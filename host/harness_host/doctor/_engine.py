@@ -8,10 +8,12 @@ from harness_protocol.errors import HostError
 _START = "start one with `harness-host worker` or `host.work()`"
 
 
-async def check_engine(host: Host) -> list[Finding]:
+async def check_engine(host: Host, *, has_store: bool) -> list[Finding]:
     if (settings := host.config.temporal) is None:
         return []
     server, queue = f"Temporal at {settings.address}", f"task queue {settings.task_queue}"
+    if not has_store:  # Our names in Temporal are made from the store's identity.
+        return [Finding("engine", server, "note", "not checked, since that needs the store")]
     try:
         engine = host._open_engine()
         assert engine is not None

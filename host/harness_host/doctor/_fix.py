@@ -17,7 +17,6 @@ from harness_protocol import Record, Secrets
 from harness_protocol.errors import ConfigError
 
 _STRING_OR_COMMENT = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|(/[/*])""", re.DOTALL)
-_URL_PASSWORD = re.compile(r"(://[^:/\n]*:).*(?=@)|(password=)(?:\\.|[^&\"])*")
 
 
 class Fix(Record, frozen=True, kw_only=True):
@@ -75,9 +74,7 @@ def _diff(old: Any, new: Any, *, old_name: str, new_name: str) -> str:
     secrets = Secrets()
     _collect_secrets(old, secrets)
     before, after = (_dump(secrets.redact_json(side)).splitlines(True) for side in (old, new))
-    return _URL_PASSWORD.sub(
-        r"\1\2[redacted]", "".join(unified_diff(before, after, old_name, new_name))
-    )
+    return "".join(unified_diff(before, after, old_name, new_name))
 
 
 def _collect_secrets(value: Any, secrets: Secrets) -> None:

@@ -40,7 +40,10 @@ async def forget_node(url: str, lease_seconds: float, node: str) -> int | None:
     async with _opened(url, lease_seconds) as db:
         is_known, is_alive, unerased = await db.browse(_look_up, node)
         if is_alive:
-            raise BusyError(f"node {node} has a host that is alive, so it is not gone")
+            raise BusyError(
+                f"node {node} has a host that is alive; if it has just died, try again once "
+                "its lease has run out"
+            )
         after: int | None = 0
         while after is not None:
             after = await db.write(_forget_sessions, node, after)
