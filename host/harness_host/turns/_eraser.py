@@ -114,7 +114,7 @@ class Eraser:
 
         `warn` is told of each failure.
         """
-        if self._store.node is not None:
+        if self._store.node is not None and session not in self._failed:
             runtime = None  # This node may have been down, and so have had no try at the others.
         with await self._lock_node(session):
             await self._erase(session, await self._store.erasures(session), warn, runtime)
@@ -151,6 +151,8 @@ class Eraser:
         if len(done) < len(due):
             self._failed.add(session)
             self._retry_later()
+        elif runtime is None:
+            self._failed.discard(session)
 
     async def _reset(self, ticket: Ticket[Any]) -> bool:
         try:
@@ -260,13 +262,13 @@ class Eraser:
                 await alarm.wait(_WATCH_SECONDS)
 
     async def _sweep(self) -> None:
-        self._failed.clear()
         try:
             left = await self._store.leftovers()
         except StorageError:  # Whoever uses the store is told of that.
             self._retry_later()
             return
         sessions = self._due_sessions(left.erasures)
+        self._failed &= sessions
         if not (sessions or left.deleted):
             self._retry_seconds = _FIRST_RETRY_SECONDS
             return
