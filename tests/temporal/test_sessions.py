@@ -101,6 +101,29 @@ async def test_a_repeat_of_an_idempotency_key_signals_again(fleet):
 
 
 @once
+@pytest.mark.parametrize("waits", [3600, 0], ids=["the worker waits", "the submitter repeats"])
+async def test_a_turn_runs_although_its_signal_came_before_its_commit(fleet, waits, monkeypatch):
+    async def slowly(*arguments):
+        while not looks or (not waits and not outcomes(await fleet.history(workflow))):
+            await anyio.sleep(0.05)
+        await submit(*arguments)
+
+    async def counted(ids):
+        looks.append(found := await find(ids))
+        return found
+
+    for module in ("_engine", "_lookup"):
+        monkeypatch.setattr(f"harness_host._temporal.{module}.COMMIT_SECONDS", waits)
+    async with fleet.host() as web, fleet.worker() as worker:
+        workflow, looks = await workflow_of(web), []
+        submit, find = web._store.turns.submit, worker._store.turns.find
+        web._store.turns.submit, worker._store.turns.find = slowly, counted
+        assert (await (await web.session(KEY).submit("hello")).wait()).text == "re: hello"
+        signals = of_kind(await fleet.history(workflow), "workflowExecutionSignaled")
+    assert (looks[0], len(signals)) == ({}, 1 if waits else 2)
+
+
+@once
 async def test_the_schedule_finds_a_turn_that_was_never_signalled(fleet, sweeps):
     async def first_sweep(client):
         info = (await client.get_schedule_handle(status.schedule_id).describe()).info

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 import anyio
 
 from harness_host._api.arguments import check_count, seconds_of, time_ago, time_since
+from harness_host._api.credentials import server_secrets
 from harness_host._api.parts import HostParts, StrPath
 from harness_host._spec import (
     Options,
@@ -80,8 +81,8 @@ class Host(HostParts):
             self._secrets.add(os.environ.get(provider.key_env or ""))
         for entry in self.config.providers.values():
             self._secrets.add(entry.api_key)
-        if self.config.temporal:
-            self._secrets.add(self.config.temporal.api_key)
+        for secret in server_secrets(self.config):
+            self._secrets.add(secret)
         if path := self.config.research_capture:
             from harness_host.plugins._capture import research_capture
 
@@ -317,7 +318,7 @@ class Host(HostParts):
         if self._engine is None:
             return await store_turn()
         assert spec.session is not None
-        return await self._engine.submit(spec.session, store_turn)
+        return await self._engine.submit(spec.session, lambda tell: store_turn(on_checked=tell))
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection:
         check_values(options)

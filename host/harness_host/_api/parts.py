@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import anyio
 
+from harness_host._api.credentials import server_key_files
 from harness_host.config import Config
 from harness_host.plugins._registry import Registry
 from harness_host.selection._selector import Selector
@@ -74,13 +75,14 @@ class HostParts:
         self._tracker.on_end = self._wake
         self._engine = self._new_engine()
         self._recorder = None if self._record is None else self._start_recording(self._record)
+        own_files = (config.path, config.research_capture, self._record)
         self._harnesses = Harnesses(
             registry.harnesses,
             state_dir=self.state_dir,
             tasks=tasks,
             secrets=secrets,
             recorder=self._recorder,
-            private_files=(config.path, config.research_capture, self._record),
+            private_files=(*own_files, *server_key_files(config)),
             playback=self._playback,
             watchdog=self._watchdog,
         )

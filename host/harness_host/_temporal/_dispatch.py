@@ -7,10 +7,12 @@ from contextlib import contextmanager
 
 import anyio
 
+from harness_host._temporal._lookup import Lookup, Offer, preferred_node
 from harness_host._temporal._messages import Outcome, Wake
 from harness_host._temporal._names import Names
 from harness_host.store._interface import WORK, SessionStore
 from harness_host.store._turn_records import StoredTurn
+from harness_host.store._turn_states import must_end
 from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import Wakeups
 from harness_host.turns._worker import IDLE_POLL_SECONDS, Job, Worker
@@ -24,17 +26,10 @@ _REMINDED_SECONDS = 30
 _SIGNALS_AT_ONCE = 8
 
 
-async def preferred_node(store: SessionStore, session: str) -> str | None:
-    """The node that has the session's thread, if it has a worker."""
-    node = (await store.session_state(session)).node
-    return node if node is not None and node in await store.hosts.worker_nodes() else None
-
-
 class Dispatcher:
-    """Finds the next turn of a workflow's session in the store, and gives it to a `Worker`.
+    """Gives the next turn of a workflow's session to a `Worker`.
 
-    An activity names its session only by `turns`, the ids of some of its turns. Cancelling a method
-    leaves a turn that it has started running.
+    Cancelling a method leaves a turn that it has started running.
     """
 
     def __init__(
@@ -47,7 +42,7 @@ class Dispatcher:
         tracker: Tracker,
         wakeups: Wakeups,
     ) -> None:
-        self._worker, self._names, self._signal = worker, names, signal
+        self._worker, self._lookup, self._signal = worker, Lookup(store.turns, names), signal
         self._store, self._tracker, self._wakeups = store, tracker, wakeups
         self._id = os.urandom(8).hex()
         self._arriving = 0
@@ -59,19 +54,18 @@ class Dispatcher:
 
     async def run_turn(self, workflow: str, turns: list[str]) -> Outcome:
         """Run the session's next turn, if it has one that is ready."""
+        offer = self._lookup.offer(workflow, turns)
         with self._reporting():
             with self._counting_arrival():
-                if (session := await self._session_of(workflow, turns)) is None:
-                    return Outcome("idle")
-                if (turn := await self._ready(session)) is None:
-                    return Outcome("held" if await self._held(session) else "idle")
+                if (turn := await self._lookup.next_turn(offer)) is None or turn.is_owned:
+                    return Outcome("held" if turn else "idle")
                 # Both of our queues can have had a poll open for the last place.
                 with anyio.move_on_after(NODE_SECONDS):
                     await self._wait_until(lambda: self._worker.room > 0)
                 if self._worker.room <= 0:
                     return Outcome("full")
                 job = self._worker.start(turn.id)
-            return await self._after(job, session)
+            return await self._after(job, offer)
         return Outcome("failed")
 
     async def settle(self, workflow: str, turns: list[str]) -> Outcome:
@@ -79,18 +73,19 @@ class Dispatcher:
 
         The turn may be one whose activity was lost, or one from `run`, `stream` or `start`.
         """
+        offer = self._lookup.offer(workflow, turns)
         with self._reporting():
-            if (session := await self._session_of(workflow, turns)) is None:
+            while (turn := await self._lookup.next_turn(offer)) is not None:
+                if not (turn.is_owned or must_end(turn)):
+                    break
+                # The tracker ends a turn that may not go on, and that takes no room.
+                await self._tracker.wait(turn.id, lambda turn: not turn.is_owned)
+            if turn is None:
                 return Outcome("idle")
-            while (turn := await self._ready(session)) is None or not turn.is_submitted:
-                if (held := turn or await self._held(session)) is None:
-                    return Outcome("idle")
-                await self._tracker.wait(held.id, lambda turn: not turn.is_owned)
-            await self._tracker.look(turn.id)  # Ending a turn takes no room.
-            node = await preferred_node(self._store, session)
+            node = await preferred_node(self._store, turn.session)
             # Going back through a queue could lose more time, to a frozen worker's open poll.
             if node in (None, self._store.node) and self._worker.room > self._arriving:
-                return await self._after(self._worker.start(turn.id), session)
+                return await self._after(self._worker.start(turn.id), offer)
             return Outcome("ready", turn.id, node)
         return Outcome("failed")
 
@@ -104,9 +99,7 @@ class Dispatcher:
             await self._for_each(random.sample(due, min(len(due), _MOST_REMINDERS)), self._remind)
 
     async def announce(self) -> None:
-        """Ask for the turns that other workers have left, since this new one may be able to run
-        them, and for those that were stored with no signal while no worker ran.
-        """
+        """Ask for the turns that other workers have left, which this new one may be able to run."""
 
         async def ask_for(turn: StoredTurn) -> None:
             await self._signal(turn.session, Wake(turn.id, self._store.node))
@@ -134,7 +127,7 @@ class Dispatcher:
             for _ in turns[:_SIGNALS_AT_ONCE]:
                 group.start_soon(send_some)
 
-    async def _after(self, job: Job, session: str) -> Outcome:
+    async def _after(self, job: Job, offer: Offer) -> Outcome:
         """Wait until the worker has ended a turn or let go of it, and say what comes next."""
         await job.done.wait()
         if job.has_failed:
@@ -143,27 +136,10 @@ class Dispatcher:
             nodes = list(await self._store.hosts.worker_nodes())
             random.shuffle(nodes)  # Or the first that can would get all such turns.
             return Outcome("left", node=self._store.node, worker=self._id, nodes=nodes)
-        if (turn := await self._ready(session)) is None:
-            return Outcome("held" if await self._held(session) else "idle")
-        node = self._store.node if job.runner else await preferred_node(self._store, session)
+        if (turn := await self._lookup.next_turn(offer)) is None or turn.is_owned:
+            return Outcome("held" if turn else "idle")
+        node = self._store.node if job.runner else await preferred_node(self._store, turn.session)
         return Outcome("ready", turn.id, node)
-
-    async def _session_of(self, workflow: str, turns: list[str]) -> str | None:
-        """None if the session has been deleted. A fork's copies then have its turns' ids."""
-        sessions = {turn.session for turn in (await self._store.turns.find(turns)).values()}
-        return next((key for key in sessions if self._names.workflow(key) == workflow), None)
-
-    async def _ready(self, session: str) -> StoredTurn | None:
-        return next(iter(await self._store.turns.ready(1, (), session)), None)
-
-    async def _held(self, session: str) -> StoredTurn | None:
-        """The turn to wait for when none was ready: the session's next, unless it is parked."""
-        turns = await self._store.turns.unended(session)
-        if not any(turn.is_submitted for turn in turns):
-            return None
-        turn = next((turn for turn in turns if turn.has_begun), turns[0])
-        # Its owner may have let go of it just now.
-        return turn if turn.is_owned else await self._ready(session)
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:
         with self._wakeups.alarm(WORK) as alarm:

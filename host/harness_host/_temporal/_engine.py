@@ -10,10 +10,12 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import anyio
+from msgspec import Struct
 
 from harness_host._background import Background
 from harness_host._temporal._bridge import HostCalls, SdkThread
-from harness_host._temporal._dispatch import NODE_SECONDS, Dispatcher, preferred_node
+from harness_host._temporal._dispatch import NODE_SECONDS, Dispatcher
+from harness_host._temporal._lookup import COMMIT_SECONDS, preferred_node
 from harness_host._temporal._messages import Start, Wake
 from harness_host._temporal._names import Names
 from harness_host.config import TemporalSettings
@@ -51,6 +53,14 @@ class EngineStatus(Record, frozen=True, kw_only=True):
     schedule: Literal["running", "paused", "missing"]
 
 
+class _Storing(Struct):
+    """The write of a submitted turn. Once it has `ended`, it has an `id` unless it failed."""
+
+    ended: anyio.Event
+    ended_at: float = 0
+    id: str | None = None
+
+
 class Engine:
     """Schedules a store's submitted turns on Temporal. It starts nothing until it is used."""
 
@@ -74,30 +84,30 @@ class Engine:
         self._is_away = self._is_closed = False
 
     async def submit(
-        self, session: str, store: Callable[[], Awaitable[tuple[str, T]]]
+        self, session: str, store: Callable[[Callable[[str], None]], Awaitable[tuple[str, T]]]
     ) -> tuple[str, T]:
-        """Have `store` store a turn, and then signal. Its result begins with the turn's id.
+        """Have `store` store a turn, and signal meanwhile.
+
+        `store` calls its argument with the new turn's id before it writes. Its result begins with
+        that id, or with an earlier turn's if this is a repeat.
 
         An error means that nothing was stored. So only a server that we have never reached causes
         one, since that is likely a mistake. Otherwise a sweep makes up for a signal that fails.
         """
         await self._connect()
-        node = None
+        storing, signals = _Storing(anyio.Event()), []
 
-        async def find_node() -> None:
-            nonlocal node
-            with suppress(StorageError):
-                node = await preferred_node(self._store, session)
+        def signal(id: str) -> None:
+            signals.append(self._pending.spawn(partial(self._signal_ahead, session, id, storing)))
 
-        async def signal() -> None:
-            await finding.wait()
-            await self._signal_or_warn(session, Wake(id, node))
-
-        finding = self._pending.spawn(find_node)
-        id, rest = await store()
-        with suppress(RuntimeError), anyio.move_on_after(0 if self._is_away else _SIGNAL_SECONDS):
-            await self._pending.spawn(signal).wait()
-        return id, rest
+        try:
+            storing.id, rest = await store(signal)
+        finally:
+            storing.ended_at = anyio.current_time()
+            storing.ended.set()
+        with anyio.move_on_after(0 if self._is_away else _SIGNAL_SECONDS):
+            await signals[0].wait()
+        return storing.id, rest
 
     def wake(self, session: str) -> None:
         """In the background, signal a session if it now has a turn that is ready."""
@@ -105,8 +115,8 @@ class Engine:
         async def signal_if_ready() -> None:
             with suppress(StorageError):  # A sweep will find the turn.
                 for turn in await self._store.turns.ready(1, (), session):
-                    node = await preferred_node(self._store, session)
-                    await self._signal_or_warn(session, Wake(turn.id, node))
+                    wake = Wake(turn.id, await preferred_node(self._store, session))
+                    _warn(turn.id, await self._signal(session, wake))
 
         with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.
             self._pending.spawn(signal_if_ready)
@@ -163,19 +173,31 @@ class Engine:
         with suppress(RuntimeError):  # We have closed before the server let the pollers go.
             await thread.call(run)
 
-    async def _signal_or_warn(self, session: str, wake: Wake) -> None:
+    async def _signal_ahead(self, session: str, id: str, storing: _Storing) -> None:
+        """Signal for a turn that is being stored, and again if a worker may have missed it."""
+        node = None
+        with suppress(StorageError):
+            node = await preferred_node(self._store, session)
+        awaited_until = anyio.current_time() + COMMIT_SECONDS
+        problem = await self._signal(session, Wake(id, node))
+        await storing.ended.wait()
+        if storing.id is not None:
+            if problem is None and (storing.id != id or storing.ended_at > awaited_until):
+                problem = await self._signal(session, Wake(storing.id, node))
+            _warn(storing.id, problem)
+
+    async def _signal(self, session: str, wake: Wake) -> str | None:
+        """Returns the problem, if there is one."""
+        problem = None
         try:
             thread, connection = await self._connect()
             await thread.call(connection.signal, session, wake)
-            self._is_away = False
-        except (HostError, RuntimeError) as error:
-            self._is_away = True
-            problem = error if isinstance(error, HostError) else self._cut_short
-            log.warning("turn %s is stored, and will start late: %s", wake.turn, problem)
-
-    @property
-    def _cut_short(self) -> str:
-        return f"the host closed before Temporal at {self._settings.address} had answered"
+        except HostError as error:
+            problem = error.message
+        except RuntimeError:
+            problem = f"the host closed before Temporal at {self._settings.address} had answered"
+        self._is_away = problem is not None
+        return problem
 
     async def _connect(self) -> "tuple[SdkThread, Connection]":
         """The connection for signals. Callers that wait for one try all get that try's error."""
@@ -215,3 +237,8 @@ class Engine:
         )
         id = f"{os.getpid()}@{self._store.node}"
         return thread, await thread.call(Connection.open, self._settings, names, start, id)
+
+
+def _warn(id: str, problem: str | None) -> None:
+    if problem is not None:
+        log.warning("turn %s is stored, and will start late: %s", id, problem)

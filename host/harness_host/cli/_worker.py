@@ -153,9 +153,7 @@ async def _work(
 ) -> None:
     async def announce() -> None:
         await is_working.wait()
-        while not await _is_writable(store):  # `work` waits out a lock.
-            await anyio.sleep(_READY_LOOK_SECONDS)
-        while not await store.hosts.has_worker():
+        while not await _is_ready(store):
             await anyio.sleep(_READY_LOOK_SECONDS)
         news.tell(
             "ready",
@@ -181,10 +179,11 @@ async def _work(
         await host._work(concurrency, {}, is_working.set)
 
 
-async def _is_writable(store: SessionStore) -> bool:
+async def _is_ready(store: SessionStore) -> bool:
+    """Whether the store takes writes, and other machines can see that our node has a worker."""
     with suppress(StorageError):
         await store.check_writable()
-        return True
+        return store.node is None or store.node in await store.hosts.worker_nodes()
     return False
 
 
