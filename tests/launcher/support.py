@@ -68,7 +68,7 @@ class Far:
             gate.set()
 
     def behind(self, config, runtime=None, /, **settings):
-        """The config with a launcher for the runtime, by default the one of the provider `local`."""
+        """The config with a launcher for the runtime, by default that of the provider `local`."""
         return behind(self.launcher, config, runtime, **settings)
 
     def processes(self):

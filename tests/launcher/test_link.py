@@ -121,7 +121,7 @@ async def test_killing_the_launcher_leaves_nothing_over_there(far, config):
         turn = await host.session("s").start(BUSY)
         processes = await at_work(far)
         send_to_all(descendants(lambda argv: argv[1:3] == far.launcher[1:3]), signal.SIGKILL)
-        with pytest.raises(errors.CrashedError, match="the launcher of teller .* signal 9"):
+        with pytest.raises(errors.CrashedError, match=r"the launcher of teller .* signal 9"):
             await turn.wait()
         assert programs_among(processes) == []
         await wait_ended(processes)

@@ -138,9 +138,9 @@ async def test_the_far_sides_own_keys_do_not_reach_the_host(far, model, home):
     (make_repository(far.workspace) / "key").write_text(key)
     model.script(shell("cat key; cp key copy"), say(f"It is {key}, see s", deltas=9))
     config = far.behind(model.config("embedded"))
-    async with Host(config, workspace="~/project", access="full", record=home / "wire") as host:
-        async with host.session("s").stream("Show the key") as turn:
-            deltas = [event.text async for event in turn if event.type == "text_delta"]
+    host = Host(config, workspace="~/project", access="full", record=home / "wire")
+    async with host, host.session("s").stream("Show the key") as turn:
+        deltas = [event.text async for event in turn if event.type == "text_delta"]
     assert "".join(deltas) == turn.result.text == "It is [redacted], see s"
     assert "+[redacted]" in turn.result.diff
     assert key.encode() not in far.said
@@ -150,7 +150,7 @@ def test_selection_needs_neither_the_program_nor_the_link(far):
     missing = {"command": ["/opt/only-there/codex"], "launcher": far.launcher}
     host = Host({"harnesses": {"codex": missing, "teller": {"kind": "acp", **missing}}})
     assert (host.select().runtime, host.select().reason) == ("codex", "claimed")
-    assert host.select(runtime="teller").runtime == "teller"
+    assert host.select(runtime="teller").execution == "behind a launcher, read-only"
     assert far.dials == []
 
 

@@ -1,5 +1,6 @@
 """Serving one runtime in Harness Protocol 1, with what a launcher adds to it."""
 
+import logging
 import os
 import socket
 from functools import partial
@@ -30,6 +31,7 @@ from harness_protocol.stdio._heartbeat import Heartbeat
 from harness_protocol.stdio._server import HarnessServer, WireLink, Work
 from harness_protocol.stdio.messages import AttemptParams, Empty, InitializeParams
 from harness_protocol.transport import RequestId, Watchdog
+from harness_protocol.transport._connection import stderr_log
 
 
 class AdapterServer(HarnessServer):
@@ -85,9 +87,7 @@ class AdapterServer(HarnessServer):
             case "hello":
                 return self._greet(request)
             case "configure":
-                self._given: wire.Configure = request
-                harness = as_configured(self._id, request)
-                self._served = lambda _: harness
+                self._configure(request)
             case "negotiate":
                 await self._harness.negotiate()
             case "locate":
@@ -114,6 +114,12 @@ class AdapterServer(HarnessServer):
             self._heartbeat.beat(hello.silence_seconds)
             self._heartbeat.listen(hello.silence_seconds)
         return wire.Hello(__version__, socket.gethostname())
+
+    def _configure(self, given: wire.Configure) -> None:
+        harness = as_configured(self._id, given)
+        self._given, self._served = given, lambda _: harness
+        if given.logs_stderr:  # Our own stderr reaches the host's log.
+            stderr_log.setLevel(logging.DEBUG)
 
     def _context(self, params: InitializeParams) -> HarnessContext:
         context = super()._context(params)

@@ -1,5 +1,6 @@
 """`LaunchedHarness`, which takes the place of a harness that runs on the far side of a launcher."""
 
+import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -36,6 +37,7 @@ from harness_protocol.stdio.messages import (
     SteerResult,
 )
 from harness_protocol.transport import Pool
+from harness_protocol.transport._connection import stderr_log
 
 # When a host is cut off, its far side must have stopped before another host can take its turns.
 _SILENCE_PER_LEASE = 0.8
@@ -145,6 +147,7 @@ class LaunchedHarness(Harness):
             plugin_config=self._plugin_config,
             owner=owner,
             is_recorded=self._context.tap is not None,
+            logs_stderr=stderr_log.isEnabledFor(logging.DEBUG),
         )
         return LauncherConnection(self.id, self._context, self._settings, configure, self._adopt)
 

@@ -31,6 +31,7 @@ class Configure(Record, frozen=True, kw_only=True):
     plugin_config: dict[str, Any]
     owner: str
     is_recorded: bool
+    logs_stderr: bool
 
 
 class Runtime(Record, frozen=True):

@@ -66,7 +66,9 @@ _WORKERS_OWN = {
     metavar="FILE",
     help="Play what --record wrote. Needs no prompt, program, key or config.",
 )
-@click.option("--detach", is_flag=True, help="Leave the turn to a worker, and print its id.")
+@click.option(
+    "--detach", is_flag=True, is_eager=True, help="Leave the turn to a worker, and print its id."
+)
 @click.option(
     "--idempotency-key", metavar="KEY", help="The same key gives the same turn, not a second one."
 )

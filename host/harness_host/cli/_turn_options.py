@@ -24,18 +24,25 @@ def _variables(_: click.Context, __: click.Parameter, given: tuple[str, ...]) ->
 
 
 class _Folder(click.Path):
-    """A folder of this machine, unless the config has a launcher. Each attempt then checks it."""
+    """A folder of this machine. If the turn may run on another, it is left to be checked there."""
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        from harness_host._spec import launched_ids
-        from harness_host.config import load_config
-        from harness_host.config._document import find_config
-
-        path = find_config(config_path())
-        # A config that comes through a pipe can be read only once, and the host needs it.
-        if path and (not os.path.isfile(path) or launched_ids(load_config(path))):
+        if _may_run_elsewhere(is_detached=bool(ctx and ctx.params.get("detach") is True)):
             return value
         return super().convert(value, param, ctx)
+
+
+def _may_run_elsewhere(*, is_detached: bool) -> bool:
+    from harness_host._spec import launched_ids
+    from harness_host.config import load_config
+    from harness_host.config._document import find_config
+
+    if (path := find_config(config_path())) is None:
+        return False
+    if not os.path.isfile(path):  # A pipe can be read only once, and the host needs it.
+        return True
+    config = load_config(path)
+    return bool(launched_ids(config) or (is_detached and config.store.url))
 
 
 _FOLDER = _Folder(exists=True, file_okay=False, resolve_path=True)

@@ -103,13 +103,15 @@ class Selector:
         except SelectionError as error:
             _log_refusal(route, pin, poll, channel, error)
             raise
+        settings = self._config.harnesses.get(harness.id)
+        placement = "behind a launcher" if settings and settings.launcher else harness.placement
         selection = Selection(
             model=route.ref,
             runtime=harness.id,
             reason=reason,
             policy=pin.policy,
             candidates=tuple(poll.candidates),
-            execution=f"{harness.placement}, {access}",
+            execution=f"{placement}, {access}",
             channel=channel,
         )
         if logger.isEnabledFor(logging.INFO):
