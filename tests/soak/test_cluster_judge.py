@@ -1,6 +1,7 @@
 """The checks of the cluster's soak pass a healthy run, and each of its own finds its fault."""
 
 import pytest
+from msgspec.structs import replace
 
 from benchmarks.real_soak.cluster.checks import CHECKS, FEWEST_SAMPLES
 from benchmarks.real_soak.cluster.ledger import ClusterLedger, Size
@@ -111,6 +112,29 @@ def test_only_a_kill_or_a_lost_lease_excuses_a_crash(faults, is_excused):
         (life.faults if life else run.ledger.outages[victim]).append(fault)
     run.end("failed", "crashed")
     assert (run.findings() == "") == is_excused
+
+
+@pytest.mark.parametrize(
+    ("fault", "tool", "marks", "is_excused"),
+    [
+        ("freeze", "guarded_mark", [(1, 120)], True),
+        ("freeze", "guarded_mark", [(1, 120), (2, 120.2)], False),
+        ("freeze", "guarded_mark", [(1, 122)], False),
+        ("freeze", "guarded_mark", [(0, 120)], False),
+        ("freeze", "guarded_command", [(1, 120)], False),
+        (CUT, "guarded_mark", [(1, 120)], False),
+    ],
+)
+def test_only_one_step_of_a_host_tool_is_excused_as_its_worker_wakes(
+    fault, tool, marks, is_excused
+):
+    run = Run()
+    run.story.job = replace(run.story.job, replies=((replace(durable_run.CALL, tool=tool),),))
+    run.second.faults.append(Fault(fault, 106.1, 120))
+    run.end("failed", "crashed")
+    for tick, at in marks:
+        run.ledger.add_mark(durable_run.CALL.id, tick, at)
+    assert ("after the turn's end" in run.findings()) != is_excused
 
 
 def test_the_report_places_an_outage_and_times_a_takeover():

@@ -11,6 +11,7 @@ from benchmarks.real_soak.durable.plan import Blow, Job
 RECOVERY_SECONDS = 2
 # Less of a lease than this without PostgreSQL must do no harm, and so excuses nothing.
 HARMLESS_SHARE = 0.5
+WAKING_SECONDS = 1
 
 
 class Size(NamedTuple):
@@ -33,6 +34,8 @@ class ClusterLedger(Ledger):
         self.left_on_servers: list[str] = []
         self.told_to_temporal: set[str] = set()
         """The texts and keys that were found in Temporal's database."""
+        self.last_steps: set[str] = set()
+        """The calls of host tools that went on to their next `await` as their worker woke."""
 
     def all_outages(self) -> list[Fault]:
         return [outage for outages in self.outages.values() for outage in outages]
@@ -41,6 +44,22 @@ class ClusterLedger(Ledger):
         yield from super().faults_around(story)
         for server, outages in self.outages.items():
             yield from ((server, outage) for outage in outages)
+
+    def add_mark(self, call_id: str, tick: int, at: float) -> None:
+        """Nothing can keep a host tool that is under way from one step as its worker wakes.
+
+        So that step is counted apart. It is never a call's start, and a call has at most one.
+        """
+        story = self.story_of(call_id)
+        is_native = any(call.id == call_id and call.is_native for call in story.job.calls)
+        freezes = (f for run in story.runs for f in run.worker.faults if f.kind == "freeze")
+        is_waking = any(
+            f.at < story.end < at and abs(at - f.until) < WAKING_SECONDS for f in freezes
+        )
+        if is_waking and tick > 0 and not is_native and call_id not in self.last_steps:
+            self.last_steps.add(call_id)
+        else:
+            super().add_mark(call_id, tick, at)
 
     def add_lapses(self) -> None:
         """Once the run is over, work out when each worker may have lost its lease."""

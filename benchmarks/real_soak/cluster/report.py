@@ -20,7 +20,8 @@ def figures(ledger: ClusterLedger) -> Iterator[str]:
     yield (
         f"Moves of a session to another machine: {moves}. "
         f"Threads rebuilt: {sum(result.thread == 'rebuilt' for result in results)}. "
-        f"Model requests: {sum(len(story.requests) for story in ledger.submitted())}."
+        f"Model requests: {sum(len(story.requests) for story in ledger.submitted())}. "
+        f"Host tools that took one step as their worker woke: {len(ledger.last_steps)}."
     )
     if waits := list(_waits_after_a_kill(ledger)):
         yield (

@@ -173,6 +173,9 @@ class Ledger:
     def submitted(self) -> Iterator[Story]:
         return (story for story in self.stories.values() if story.submitted)
 
+    def story_of(self, call_id: str) -> Story:
+        return self.stories[call_id.rpartition("c")[0]]
+
     def earlier(self, story: Story) -> list[Story]:
         return self.sessions[story.job.session][: story.job.number]
 
@@ -216,7 +219,7 @@ class Ledger:
                 self._add_transcript(record)
 
     def add_mark(self, call_id: str, tick: int, at: float) -> None:
-        self.stories[call_id.rpartition("c")[0]].marks[call_id].append((tick, at))
+        self.story_of(call_id).marks[call_id].append((tick, at))
 
     def _add_transcript(self, transcript: Transcript) -> None:
         own = {s.turn_id: s for s in self.submitted() if s.job.key == transcript.key}
