@@ -67,12 +67,14 @@ class Fleet:
         return process(head + code, *arguments)
 
     @contextmanager
-    def link(self):
-        """A way to Temporal that can be cut. Its `config` leads through it."""
+    def link(self, postgres=None):
+        """A way to Temporal, or else to `postgres`, that can be cut. Its `config` uses it."""
         listener = socket.create_server(("127.0.0.1", 0))
         address = f"127.0.0.1:{listener.getsockname()[1]}"
-        with closing(Link(listener, self.server.port)) as link:
+        with closing(Link(listener, (postgres or self.server).port)) as link:
             link.address, link.config = address, self.config(address=address)
+            if postgres:
+                link.config = self.config(url=self.url.replace(postgres.address, address))
             yield link
 
     async def ask(self, question):

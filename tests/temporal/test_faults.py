@@ -12,7 +12,7 @@ import pytest
 import servers
 from harness_host import errors
 from puppet import Hold, Puppet
-from temporal.support import KEY, activities, of_kind, prompts, workflow_of
+from temporal.support import KEY, activities, of_kind, outcomes, prompts, workflow_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
 once = pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -96,6 +96,42 @@ async def test_a_worker_that_is_cut_off_from_temporal_keeps_its_turn(fleet):
     assert sorted(prompts(cut_off) + prompts(other)) == ["hold", "next"]
     assert of_kind(history, "activityTaskTimedOut")
     fleet.keep("reattached", history)
+
+
+@once
+async def test_a_worker_that_is_cut_off_from_the_store_takes_no_turns_until_it_is_back(
+    fleet, postgres
+):
+    fleet.lease_seconds, puppet = 4, Puppet(hold := Hold())
+    with fleet.link(postgres) as link:
+        async with fleet.host() as web, fleet.worker(puppet, config=link.config):
+            turn = await web.session(KEY).submit("hold")
+            await hold.reached.wait()
+            async with fleet.worker(node="b"):
+                link.cut()
+                assert (await turn.wait()).text == "re: hold"
+                for key in "abcdef":  # Its open polls still get a task each.
+                    await (await web.session(key).submit("hello")).wait()
+                histories = [await fleet.history(await workflow_of(web, key)) for key in "cdef"]
+            assert [outcomes(history).count("failed") for history in histories] == [0] * 4
+            link.mend()
+            await (await web.session(KEY).submit("back")).wait()
+    assert prompts(puppet) == ["hold", "back"]
+
+
+@once
+async def test_polling_starts_again_when_the_sdk_gives_up(fleet, monkeypatch):
+    from temporalio.bridge.worker import Worker
+
+    async def fail_once(_):
+        monkeypatch.setattr(Worker, "validate", validate)
+        raise RuntimeError("the server went away just as the worker started")
+
+    validate = Worker.validate
+    monkeypatch.setattr(Worker, "validate", fail_once)
+    async with fleet.worker() as host:
+        assert (await (await host.session(KEY).submit("hello")).wait()).text == "re: hello"
+    assert Worker.validate is validate
 
 
 @once

@@ -228,15 +228,16 @@ async def test_no_failure_of_a_turn_or_a_worker_reaches_temporal(fleet, monkeypa
         del worker._store.turns.take
         raise errors.StorageError("private store trouble")
 
-    async def fail_in_activity(*_):
-        monkeypatch.setattr(Dispatcher, "run_turn", run_turn)
-        raise ValueError("private bug") from OSError("private cause")
+    async def fail_in_activity(*arguments):
+        if bugs:
+            raise bugs.pop() from OSError("private cause")
+        return await run_turn(*arguments)
 
-    run_turn = Dispatcher.run_turn
+    run_turn, bugs = Dispatcher.run_turn, [ValueError("private bug")]
+    monkeypatch.setattr(Dispatcher, "run_turn", fail_in_activity)
     config = fleet.config(apiKey="private-api-key", tls=False)
     async with fleet.host(config=config) as web, fleet.worker(play, config=config) as worker:
         worker._store.turns.take = fail_in_store
-        monkeypatch.setattr(Dispatcher, "run_turn", fail_in_activity)
         with pytest.raises(errors.HostError, match="private trouble"):
             await (await web.session(KEY).submit("private prompt")).wait()
         while len(outcomes(history := await fleet.history(await workflow_of(web)))) < 2:

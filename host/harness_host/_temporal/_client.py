@@ -56,6 +56,10 @@ class Connection:
                     failures.append(error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
+    async def again(self) -> "Connection":
+        """Another connection like this one."""
+        return await self.open(self._settings, self.names, self._start, self.client.identity)
+
     async def signal(self, session: str, wake: Wake) -> None:
         """Signal a session's workflow, which starts if it is not running."""
         async with _reporting(self._settings):

@@ -16,6 +16,7 @@ from harness_host.store._turn_states import must_end
 from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import Wakeups
 from harness_host.turns._worker import IDLE_POLL_SECONDS, Job, Worker
+from harness_protocol.errors import StorageError
 
 NODE_SECONDS = 2
 """How long a turn waits for its node before any worker may have it."""
@@ -45,12 +46,24 @@ class Dispatcher:
         self._worker, self._lookup, self._signal = worker, Lookup(store.turns, names), signal
         self._store, self._tracker, self._wakeups = store, tracker, wakeups
         self._id = os.urandom(8).hex()
-        self._arriving = 0
+        self._arriving, self._has_failed = 0, False
         self._reminded: dict[tuple[str, int], float] = {}
+
+    async def wait_store(self) -> None:
+        """After a failure, wait until the store works, or we would waste what others could run."""
+        while self._has_failed:
+            try:
+                await self._store.check_writable()
+                self._has_failed = False
+            except StorageError:
+                await anyio.sleep(IDLE_POLL_SECONDS)
 
     async def wait_room(self) -> None:
         """Wait until there is room for a turn, beyond those that have been offered already."""
         await self._wait_until(lambda: self._worker.room > self._arriving)
+        while self._has_failed:
+            await self.wait_store()
+            await self._wait_until(lambda: self._worker.room > self._arriving)
 
     async def run_turn(self, workflow: str, turns: list[str]) -> Outcome:
         """Run the session's next turn, if it has one that is ready."""
@@ -129,8 +142,10 @@ class Dispatcher:
 
     async def _after(self, job: Job, offer: Offer) -> Outcome:
         """Wait until the worker has ended a turn or let go of it, and say what comes next."""
+        losses = self._store.hosts.losses
         await job.done.wait()
-        if job.has_failed:
+        if job.has_failed or self._store.hosts.losses != losses:
+            self._has_failed = True
             return Outcome("failed")
         if job.is_left:
             nodes = list(await self._store.hosts.worker_nodes())
@@ -161,4 +176,5 @@ class Dispatcher:
         try:
             yield
         except Exception as error:
+            self._has_failed = True
             self._worker.report(error)

@@ -170,8 +170,11 @@ class Engine:
             await self._thread.aclose()
 
     async def _poll(self, thread: SdkThread, run: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        with suppress(RuntimeError):  # We have closed before the server let the pollers go.
+        try:
             await thread.call(run)
+        except RuntimeError:
+            if not self._is_closed:  # Otherwise we closed before the server let the pollers go.
+                raise
 
     async def _signal_ahead(self, session: str, id: str, storing: _Storing) -> None:
         """Signal for a turn that is being stored, and again if a worker may have missed it."""

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 from temporalio import activity
@@ -18,11 +19,10 @@ from harness_host._temporal._messages import RUN_TURN, SETTLE, SWEEP, Outcome
 from harness_host._temporal._names import control_queue, turn_queue
 from harness_host._temporal._workflows import SessionWorkflow, SweepWorkflow
 from harness_protocol._about import __version__
-from harness_protocol.errors import StorageError
+from harness_protocol.errors import HostError
 
 T = TypeVar("T")
 
-_MOST_TASKS = 10_000
 _BEATS_PER_TIMEOUT = 3
 _RESTART_SECONDS = 1
 
@@ -49,7 +49,8 @@ class Pollers:
         watching = asyncio.create_task(self._keep_schedule())
         try:
             with ThreadPoolExecutor(2, "harness-host-workflows") as threads:
-                while not self._stopping.is_set():
+                await self._run_workers(self._new_workers(threads))
+                while await self._reconnect():
                     await self._run_workers(self._new_workers(threads))
         finally:
             watching.cancel()
@@ -63,15 +64,20 @@ class Pollers:
         stop = asyncio.create_task(self._stopping.wait())
         await asyncio.wait([stop, *runs], return_when=asyncio.FIRST_COMPLETED)
         stop.cancel()
-        ends = await asyncio.gather(*runs, *(w.shutdown() for w in workers), return_exceptions=True)
-        if not self._stopping.is_set():
-            kinds = {type(end).__name__ for end in ends if end is not None}
-            log.debug("polling Temporal failed with %s, and starts again", ", ".join(kinds))
+        await asyncio.gather(*runs, *(w.shutdown() for w in workers), return_exceptions=True)
+
+    async def _reconnect(self) -> bool:
+        """False if we are to stop. A worker that has failed can keep its connection's queue."""
+        while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), _RESTART_SECONDS)
+                return False
+            with self._logging_outage():
+                self._connection = await self._connection.again()
+                return not self._stopping.is_set()
 
     def _new_workers(self, threads: ThreadPoolExecutor) -> list[sdk.Worker]:
-        names = self._connection.names
+        names, dispatcher = self._connection.names, self._dispatcher
         # Each open poll of a frozen worker loses a task, so there are as few as the SDK allows.
         workers = [
             self._new_worker(
@@ -83,24 +89,16 @@ class Pollers:
                 workflow_task_poller_behavior=sdk.PollerBehaviorSimpleMaximum(2),
                 sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
                 max_concurrent_workflow_tasks=8,
-            ),
-            self._new_worker(
-                control_queue(names.queues),
-                activities=[self._settle, self._sweep],
-                max_concurrent_activities=_MOST_TASKS,
-            ),
-        ]
-        for node in {None, self._node}:
-            slots = _Slots(lambda: self._host.start(self._dispatcher.wait_room))
-            unused = sdk.FixedSizeSlotSupplier(2)
-            tuner = sdk.WorkerTuner.create_composite(
-                activity_supplier=slots,
-                workflow_supplier=unused,
-                local_activity_supplier=unused,
-                nexus_supplier=unused,
             )
-            queue = turn_queue(names.queues, node)
-            workers.append(self._new_worker(queue, activities=[self._run_turn(slots)], tuner=tuner))
+        ]
+        slots = _Slots(partial(self._host.start, dispatcher.wait_store))
+        control = [self._activity(SETTLE, dispatcher.settle, slots), self._sweep_activity(slots)]
+        queue = control_queue(names.queues)
+        workers.append(self._new_worker(queue, activities=control, tuner=slots.tuner()))
+        for queue in (turn_queue(names.queues), turn_queue(names.queues, self._node)):
+            slots = _Slots(partial(self._host.start, dispatcher.wait_room))
+            turns = [self._activity(RUN_TURN, dispatcher.run_turn, slots)]
+            workers.append(self._new_worker(queue, activities=turns, tuner=slots.tuner()))
         return workers
 
     def _new_worker(self, queue: str, **options: Any) -> sdk.Worker:
@@ -113,56 +111,71 @@ class Pollers:
             **options,
         )
 
-    def _run_turn(self, slots: "_Slots") -> Callable[[list[str]], Awaitable[Outcome]]:
-        @activity.defn(name=RUN_TURN)
-        async def run_turn(turns: list[str]) -> Outcome:
-            call = self._host.start(self._dispatcher.run_turn, _workflow_id(), turns)
+    def _activity(
+        self, name: str, work: Callable[[str, list[str]], Awaitable[Outcome]], slots: "_Slots"
+    ) -> Callable[[list[str]], Awaitable[Outcome]]:
+        @activity.defn(name=name)
+        async def run(turns: list[str]) -> Outcome:
+            call = self._host.start(work, activity.info().workflow_id or "", turns)
             slots.note_arrival()
             return await _heartbeating(call) or Outcome("held")
 
-        return run_turn
+        return run
 
-    @activity.defn(name=SETTLE)
-    async def _settle(self, turns: list[str]) -> Outcome:
-        call = self._host.start(self._dispatcher.settle, _workflow_id(), turns)
-        return await _heartbeating(call) or Outcome("held")
+    def _sweep_activity(self, slots: "_Slots") -> Callable[[], Awaitable[None]]:
+        @activity.defn(name=SWEEP)
+        async def sweep() -> None:
+            self._has_swept = True
+            slots.note_arrival()
+            await _heartbeating(self._host.start(self._dispatcher.sweep))
 
-    @activity.defn(name=SWEEP)
-    async def _sweep(self) -> None:
-        self._has_swept = True
-        await _heartbeating(self._host.start(self._dispatcher.sweep))
+        return sweep
 
     async def _keep_schedule(self) -> None:
-        """Make the schedule again if it has gone, and log outages, which the SDK rides out."""
+        """Make the schedule again if it has gone. This also notices outages, unlike the polls."""
         while True:
             self._has_swept = False
             await asyncio.sleep(2 * SWEEP_SECONDS)
-            try:
+            with self._logging_outage():
                 if not self._has_swept:
                     await self._connection.create_schedule()
-                self._is_away = False
-            except StorageError as error:
-                if not self._is_away:
-                    log.warning("the worker gets no new turns, and keeps trying: %s", error)
-                self._is_away = True
+
+    @contextmanager
+    def _logging_outage(self) -> Iterator[None]:
+        try:
+            yield
+            self._is_away = False
+        except HostError as error:
+            if not self._is_away:
+                log.warning("the worker gets no new turns, and keeps trying: %s", error)
+            self._is_away = True
 
 
 class _Slots(sdk.CustomSlotSupplier):
-    """Lets a queue be polled only while the worker has room, and its last task has been counted.
+    """Lets a queue be polled only once its last task has arrived, and `wait_able` has returned.
 
     A slot stands for one poll, not for a turn. A turn stops counting while it waits for a person,
     and an open poll of one queue must not keep the other from being polled.
     """
 
-    def __init__(self, wait_room: Callable[[], Awaitable[None]]) -> None:
-        self._wait_room, self._loop = wait_room, asyncio.get_running_loop()
+    def __init__(self, wait_able: Callable[[], Awaitable[None]]) -> None:
+        self._wait_able, self._loop = wait_able, asyncio.get_running_loop()
         self._polling: sdk.SlotPermit | None = None
         self._is_free = asyncio.Event()
         self._is_free.set()
 
+    def tuner(self) -> sdk.WorkerTuner:
+        unused = sdk.FixedSizeSlotSupplier(2)
+        return sdk.WorkerTuner.create_composite(
+            activity_supplier=self,
+            workflow_supplier=unused,
+            local_activity_supplier=unused,
+            nexus_supplier=unused,
+        )
+
     async def reserve_slot(self, ctx: sdk.SlotReserveContext) -> sdk.SlotPermit:
         await self._is_free.wait()
-        await self._wait_room()
+        await self._wait_able()
         self._is_free.clear()
         self._polling = sdk.SlotPermit()
         return self._polling
@@ -199,7 +212,3 @@ async def _heartbeating(call: "asyncio.Future[T]") -> T | None:
     except asyncio.CancelledError:
         call.cancel()
         return None
-
-
-def _workflow_id() -> str:
-    return activity.info().workflow_id or ""
