@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import anyio
 import psycopg
+import pytest
 
 from cluster.link import Link
 from harness_host.store._postgres._database import Database
@@ -61,6 +62,11 @@ async def parts(url, state_dir, lease=10):
     finally:
         await hosts.aclose()
         await db.aclose()
+
+
+def only_on(loop):
+    """For a test that spends its time waiting for a timeout, which is the same on either loop."""
+    return pytest.mark.parametrize("anyio_backend", [loop])
 
 
 def store_at(url, lease=10):

@@ -15,7 +15,7 @@ from harness_host.store._postgres._database import Database
 from harness_host.store._postgres._schema import MIGRATIONS
 from harness_protocol import run_in_thread
 from harness_protocol.errors import ConfigError, HostError, StorageError
-from postgres.support import rows, sql, store_at
+from postgres.support import only_on, rows, sql, store_at
 from servers import PASSWORD, PgBouncer, Postgres, free_port
 
 pytestmark = pytest.mark.anyio
@@ -85,6 +85,7 @@ async def test_a_server_that_is_not_there_is_named(url, caplog):
 
 
 @cluster
+@only_on("trio")
 async def test_a_server_that_accepts_and_says_nothing_is_given_up(caplog):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = f"127.0.0.1:{mute.getsockname()[1]}"
@@ -102,6 +103,7 @@ async def test_the_servers_reason_for_refusing_is_passed_on(postgres, postgres_u
 
 
 @cluster
+@only_on("asyncio")
 async def test_a_standby_is_refused_and_its_primary_is_found(postgres, postgres_url, caplog):
     with Postgres() as standby:
         standby.sql(f"CREATE DATABASE {(name := postgres_url.rpartition('/')[2])}")

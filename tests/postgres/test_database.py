@@ -8,9 +8,10 @@ from contextlib import asynccontextmanager, nullcontext
 import anyio
 import pytest
 
+from harness_host.store._postgres._database import Connection
 from harness_protocol import run_in_thread
 from harness_protocol.errors import StorageError
-from postgres.support import eventually, locked, never_waits, parts, rows, sql
+from postgres.support import eventually, locked, never_waits, only_on, parts, rows, sql
 from servers import PgBouncer
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
@@ -38,12 +39,12 @@ async def test_slow_browsing_holds_up_no_write_and_the_pool_is_bounded(postgres_
             release.set()
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@only_on("asyncio")
 async def test_queries_that_asyncio_has_cancelled_give_up_their_connections(postgres_url, home):
     async with parts(postgres_url, home, lease=3600) as host:
         await host.db.read(rows, "SELECT 1")
         endless = "SET LOCAL statement_timeout = 0; SELECT pg_sleep(1000)"
-        tasks = [asyncio.create_task(host.db.browse(rows, endless)) for _ in range(2)]
+        tasks = [asyncio.create_task(host.db.browse(Connection.run, endless)) for _ in range(2)]
         asleep = f"SELECT pid {OTHERS} AND wait_event = 'PgSleep'"
         await eventually(lambda: len(sql(postgres_url, asleep)) == 2)
         for task in tasks:
@@ -52,6 +53,7 @@ async def test_queries_that_asyncio_has_cancelled_give_up_their_connections(post
             assert await host.db.browse(rows, "SELECT 7") == [(7,)]
 
 
+@only_on("trio")
 async def test_a_slow_query_is_not_taken_for_a_dead_link(postgres_url, home):
     async with parts(postgres_url, home, lease=2) as host:
         assert await host.db.browse(rows, "SELECT 7 FROM pg_sleep(2.2)") == [(7,)]
@@ -73,13 +75,16 @@ async def test_a_query_that_fails_is_rolled_back_and_its_connection_kept(postgre
         assert await host.db.read(rows, state) == before
 
 
-async def test_a_query_goes_on_when_its_connection_falls_silent(relay, home):
+@only_on("asyncio")
+async def test_a_query_goes_on_when_its_connection_falls_silent(relay, home, caplog):
     async with parts(relay.url, home, lease=2) as host:
         await host.db.read(rows, "SELECT 1")
         relay.strand()
         assert await host.db.write(rows, "SELECT 2") == [(2,)]
+    assert caplog.messages == []
 
 
+@only_on("asyncio")
 async def test_many_calls_on_a_dead_link_all_fail_within_one_bound(relay, home):
     async def fails():
         with pytest.raises(StorageError, match=host.db.location):
@@ -143,6 +148,7 @@ async def test_a_deadlock_is_tried_again(postgres_url, home):
 
 
 @pytest.mark.parametrize("frozen", ["between statements", "in a pipeline", "in a result"])
+@only_on("trio")
 async def test_a_frozen_writer_loses_its_locks(postgres_url, home, frozen):
     has_lock, thawed = threading.Event(), threading.Event()
 

@@ -7,7 +7,7 @@ import anyio.lowlevel
 import pytest
 
 from harness_host.store._turn_records import ClaimLostError
-from postgres.support import end_leases, eventually, never_waits, parts, sql
+from postgres.support import end_leases, eventually, never_waits, only_on, parts, sql
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
 
@@ -71,6 +71,7 @@ async def test_one_who_gives_up_leaves_the_line(postgres_url, home):
         assert not await other.leases.is_held_here("s")
 
 
+@only_on("asyncio")
 async def test_a_release_counts_here_at_once_and_outlasts_an_outage(postgres_url, relay, home):
     async with parts(relay.url, home, lease=12) as host:
         for _ in range(50):
@@ -95,7 +96,7 @@ async def test_a_clean_close_gives_everything_up_at_once(postgres_url, home):
         async with parts(postgres_url, home / "b", lease=3600) as host:
             await host.leases.acquire("s", never_waits)
             with host.hosts.working():
-                assert await host.hosts.worker_nodes() == {host.hosts.node}
+                assert await host.hosts.has_worker()
                 while not await other.hosts.has_worker():
                     await anyio.sleep(0.02)
                 assert await other.hosts.worker_nodes() == {host.hosts.node}
@@ -104,6 +105,7 @@ async def test_a_clean_close_gives_everything_up_at_once(postgres_url, home):
         await other.leases.acquire("s", never_waits)
 
 
+@only_on("trio")
 async def test_a_host_that_is_cut_off_knows_before_its_session_moves(postgres_url, relay, home):
     async with (
         parts(relay.url, home, lease=3) as host,

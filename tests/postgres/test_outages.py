@@ -1,5 +1,6 @@
 """What becomes of turns when PostgreSQL is away, or when their host loses its lease."""
 
+import math
 import signal
 from contextlib import asynccontextmanager
 
@@ -14,7 +15,7 @@ from harness_host.testing import ScriptedModel, patch, say
 from harness_host.turns import _scheduler
 from harness_protocol import ToolCall
 from harness_protocol.transport import Child
-from postgres.support import end_leases, eventually, sql, store_at
+from postgres.support import end_leases, eventually, only_on, sql, store_at
 from processes import is_running
 from puppet import Hold, Puppet, echo, host_of, of_type
 from servers import PASSWORD, PgBouncer, Postgres
@@ -84,7 +85,11 @@ async def surviving(url, other_url, lease):
     assert (len(busy.puppet.attempts), rival.attempts) == (5, [])
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGQUIT], ids=["shutdown", "crash"])
+@pytest.mark.parametrize(
+    ("anyio_backend", "how"),
+    [("asyncio", signal.SIGINT), ("trio", signal.SIGQUIT)],
+    ids=["shutdown", "crash"],
+)
 async def test_a_restart_of_the_server_ends_no_turn(how, caplog):
     with Postgres() as server:
         async with surviving(server.url(), server.url(), lease=60) as go_on:
@@ -95,6 +100,7 @@ async def test_a_restart_of_the_server_ends_no_turn(how, caplog):
     assert caplog.messages == []
 
 
+@only_on("asyncio")
 async def test_a_link_that_is_dead_for_half_a_lease_ends_no_turn(postgres_url, relay, caplog):
     async with surviving(relay.url, postgres_url, lease=10) as go_on:
         relay.cut()
@@ -130,6 +136,7 @@ async def test_a_long_outage_fails_callers_and_the_host_then_recovers(postgres_u
             await (await host.turn(started.id)).wait()
 
 
+@only_on("trio")
 async def test_a_host_closes_on_a_dead_link(relay):
     async with worker(hold := Hold(), config=store_at(relay.url, 3600)) as host:
         turn = await host.session("a").start("hold")
@@ -192,6 +199,7 @@ async def main():
 '''
 
 
+@only_on("asyncio")
 async def test_a_frozen_worker_loses_its_children_and_does_nothing_more(postgres_url):
     async with client(config=store_at(postgres_url)) as web:
         turn = await web.session("s").submit("hello")
@@ -204,6 +212,26 @@ async def test_a_frozen_worker_loses_its_children_and_does_nothing_more(postgres
             sleeper.send_signal(signal.SIGCONT)
             assert sleeper.stdout.read() == b"re: recovered\n"
         assert (await log_of(turn), await web.session("s").transcript()) == before
+
+
+async def test_a_replay_safe_tool_does_not_run_without_the_lease(postgres_url):
+    ran = []
+
+    @tool(replay_safe=True)
+    async def look() -> str:
+        """Look."""
+        ran.append(host._store.hosts.losses)
+        return "seen"
+
+    async def play(attempt, link):
+        await link.call_tool(ToolCall("before", "look"))
+        host._store.hosts.heartbeat._deadline = 0  # As in the first instant after a freeze.
+        await link.call_tool(ToolCall("after", "look"))
+
+    async with host_of(Puppet(play), tools=[look], config=store_at(postgres_url)) as host:
+        with pytest.raises(errors.StorageError, match="lost its lease"):
+            await host.session("s").run("hello")
+    assert ran == [0]
 
 
 async def test_embedded_runs_no_tool_of_its_own_without_the_lease(
@@ -222,6 +250,7 @@ async def test_embedded_runs_no_tool_of_its_own_without_the_lease(
     assert list(workspace.iterdir()) == []
 
 
+@only_on("asyncio")
 async def test_a_turn_is_run_once_although_replies_to_its_commits_are_lost(relay):
     config, ran = store_at(relay.url), []
     async with worker(tools=[refund_tool(ran)], approve=DEFER, config=config) as host:
@@ -261,3 +290,19 @@ async def test_a_session_is_free_as_soon_as_its_turn_has_ended(postgres_url):
         for host in [one, one, other] * 7:
             await host.session("s").run("hello", if_busy="reject")
             assert not (await host.session("s").status()).busy
+
+
+async def test_a_busy_host_stores_deltas_in_fewer_commits(postgres_url):
+    async def play(attempt, link):
+        await anyio.sleep(0 if attempt.prompt == "talk" else math.inf)
+        for _ in range(50):
+            link.emit(events.TextDelta("m", "x"))
+            await anyio.sleep(0.02)
+
+    async with host_of(Puppet(play), config=store_at(postgres_url)) as host:
+        for _ in range(100):
+            await host.session("waiting").start("wait")
+        began = anyio.current_time()
+        deltas = of_type(await log_of(await host.session("s").start("talk")), events.TextDelta)
+        assert "".join(delta.text for delta in deltas) == "x" * 50
+        assert len(deltas) <= 3 + (anyio.current_time() - began) / 0.5

@@ -1,7 +1,7 @@
 """Writing one turn to the store, in order."""
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence, Sized
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,6 +36,8 @@ T = TypeVar("T")
 _COMMIT_GAP_SECONDS = 0.02
 # Events wait this long for an entry or for the turn's end, whose commit they can share.
 _EVENT_GAP_SECONDS = 0.05
+# Where each commit is a transaction of its own, a busy host's turns store their events less often.
+_EVENT_COMMITS_A_SECOND, _LONGEST_EVENT_GAP_SECONDS = 200, 0.5
 _RETRY_SECONDS = 1
 # Tool calls can come faster than they are stored. This limits what a kill of the host then loses.
 _MOST_UNWRITTEN = 200
@@ -98,6 +100,15 @@ class TurnWriter:
             self.is_done = True
             self._stopper.stop(error := lost_lease(self._store.location))
             raise error
+
+    def pace_events(self, turns: Sized) -> None:
+        """Store events in larger batches, the more `turns` the host has."""
+
+        def write_soon() -> None:
+            gap = min(len(turns) / _EVENT_COMMITS_A_SECOND, _LONGEST_EVENT_GAP_SECONDS)
+            self._write_within(max(gap, _EVENT_GAP_SECONDS))
+
+        self._events.on_event = write_soon
 
     def open(self, claim: Claim) -> None:
         self.claim, self.is_open = claim, True

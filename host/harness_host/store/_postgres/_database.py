@@ -206,7 +206,10 @@ class Database:
                     mode, seconds=seconds, idle_seconds=self.server.idle_seconds
                 ):
                     result = query(connection)
-                    connection.run(f"{self.notifications.statements(connection.topics)}COMMIT")
+                    if mode == _READ:
+                        connection.commit_nowait()
+                    else:
+                        connection.run(f"{self.notifications.statements(connection.topics)}COMMIT")
             except psycopg.Error as error:
                 if trouble_of(error) is Trouble.AWAY:  # The others have most likely broken too.
                     connection.close()

@@ -39,7 +39,9 @@ UPDATE harness_host.hosts
 SET is_worker = %(is_worker)s, expires_at = clock_timestamp() + make_interval(secs => %(seconds)s)
 WHERE id = %(id)s AND expires_at > clock_timestamp()
 """
+# This waits for no disk. If a crash undoes it, the next beat does it again.
 _RELEASE = """
+SET LOCAL synchronous_commit = off;
 WITH released AS (
     DELETE FROM harness_host.leases WHERE (host, token) IN (
         SELECT host, token FROM harness_host.leases

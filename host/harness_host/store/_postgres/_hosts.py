@@ -74,12 +74,11 @@ class PostgresHosts:
         return bool(self.heartbeat.workers or await self.worker_nodes())
 
     async def worker_nodes(self) -> set[str]:
-        def others(db: Connection) -> set[str]:
-            query = "SELECT DISTINCT node FROM live_hosts WHERE is_worker AND id <> %s"
-            return {node for (node,) in db.execute(query, [self.heartbeat.id or ""])}
-
-        # Our own row can be a moment behind.
-        return await self._db.read(others) | ({self.node} if self.heartbeat.workers else set())
+        # Our own row can be a moment behind, and must not count once we have stopped working.
+        stopped = None if self.heartbeat.workers else self.heartbeat.id
+        query = "SELECT node FROM live_hosts WHERE is_worker AND id <> %s"
+        rows = await self._db.read(lambda db: db.execute(query, [stopped or ""]).fetchall())
+        return {node for (node,) in rows}
 
     async def aclose(self) -> None:
         """Give up the lease, and with it every claim and session."""
