@@ -1,5 +1,8 @@
 """An in-process harness whose turns the test writes itself."""
 
+import json
+import os
+
 import anyio
 
 from harness_host import Host, Manifest, Plugin
@@ -12,6 +15,9 @@ from harness_protocol import (
     Support,
     events,
 )
+
+STORE_VARIABLE = "PUPPET_STORE"  # `each_store` sets it.
+LEASE_SECONDS, CHILD_LEASE_SECONDS = 30, 300
 
 ABLE = Contract(
     history="harness",
@@ -99,10 +105,17 @@ def host_of(*puppets, config=None, defaults=None, plugins=(), **options):
 
     agents = {"defaults": {"model": f"{puppets[0].id}/m1", **(defaults or {})}}
     return Host(
-        {"agents": agents, **(config or {})},
+        {"agents": agents, **_store_config(), **(config or {})},
         plugins=[plugin(register, "puppets"), *plugins],
         **options,
     )
+
+
+def _store_config():
+    if (chosen := json.loads(os.environ.get(STORE_VARIABLE, "null"))) is None:
+        return {}
+    seconds = LEASE_SECONDS if chosen["pid"] == os.getpid() else CHILD_LEASE_SECONDS
+    return {"store": {"url": chosen["url"], "leaseSeconds": seconds}}
 
 
 async def events_of(stream):

@@ -9,6 +9,7 @@ import anyio
 from msgspec.structs import replace
 
 import programs
+from each_store import expire_children, stored_rows
 from harness_host import events, tool
 from harness_protocol import Approval, AttemptResult, Binding, Question, ToolCall
 from puppet import ABLE, Puppet, echo, host_of
@@ -91,7 +92,8 @@ def connect(home):
 
 
 def on_disk(home):
-    return b"".join(path.read_bytes() for path in (home / "state").rglob("*") if path.is_file())
+    files = [path for path in (home / "state").rglob("*") if path.is_file()]
+    return b"".join(path.read_bytes() for path in files) + stored_rows()
 
 
 @contextmanager
@@ -104,6 +106,8 @@ def process(code, *arguments):
             yield child
         finally:
             child.kill()
+            child.wait()
+            expire_children()
 
 
 class Threads(Puppet):

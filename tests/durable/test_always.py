@@ -8,7 +8,6 @@ from durable.support import (
     PIN,
     PUSH,
     client,
-    connect,
     parked,
     refund_tool,
     refunding,
@@ -16,11 +15,12 @@ from durable.support import (
     until,
     worker,
 )
+from each_store import ON_EACH_STORE
 from harness_host import ALWAYS, DEFER, errors, events
 from harness_protocol import Approval, ToolCall
 from puppet import Puppet, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 class Person:
@@ -160,15 +160,14 @@ async def test_it_is_kept_when_the_turn_was_parked(is_native):
         assert ran == [7, 7]
 
 
-async def test_a_call_with_a_secret_answer_is_allowed_only_for_its_turn(home):
+async def test_a_call_with_a_secret_answer_is_allowed_only_for_its_turn():
     async def play(attempt, host):
         login = Approval(tool="login", arguments=await host.ask([PIN]))
         host.emit(events.Message("m", str([await host.approve(login) for _ in range(2)])))
 
     async with host_of(Puppet(play), approve=Person(), ask=lambda _: "4711") as host:
         told = [(await host.session("s").run("go")).text for _ in range(2)]
-        with connect(home) as db:  # A hash would give the PIN away.
-            assert db.execute("SELECT * FROM allowed").fetchall() == []
+        assert not (await host._store.session_state("s")).allowed  # A hash would tell the PIN.
     assert told == ["[True, True]", "[False, False]"]
 
 

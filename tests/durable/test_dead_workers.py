@@ -6,12 +6,13 @@ import anyio
 import pytest
 
 from durable.support import client, kinds, log_of, process, refund_tool, until, worker
+from each_store import ON_EACH_STORE, take_for_dead
 from harness_host import DEFER, errors, events
 from harness_host.turns import _saved
 from harness_protocol import ToolCall
 from puppet import Puppet, echo, of_type
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 # Its harness does what the prompt's words say, and then hangs.
 DOOMED = '''
@@ -181,8 +182,7 @@ async def test_a_worker_that_is_taken_for_dead_writes_nothing_and_runs_no_tool(h
     async with worker(play, tools=[refund_tool(ran)], approve=lambda _: True) as first:
         turn = await first.session("s").submit("hi")
         await reached.wait()
-        for lock in (home / "state" / "locks").iterdir():
-            lock.unlink()
+        take_for_dead(home, first)
         async with worker(echo) as second:
             await (turn := await second.turn(turn.id)).wait()
             log = await log_of(turn)

@@ -6,7 +6,6 @@ import pytest
 from durable.support import (
     Threads,
     client,
-    connect,
     on_disk,
     parked,
     process,
@@ -16,12 +15,15 @@ from durable.support import (
     talk,
     worker,
 )
+from each_store import ON_EACH_STORE, is_postgres, take_for_dead
 from harness_host import DEFER, errors
+from harness_host.store._postgres import _forking
+from harness_host.store._postgres._writes import Writes
 from harness_host.store._sqlite import _copying
 from harness_protocol import Branch, Media, run_in_thread
 from puppet import Hold, Puppet, echo, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 HUGE = "é\0 word " * 300_000
 
@@ -31,9 +33,10 @@ async def keys(host):
 
 
 @pytest.fixture
-def halfway(monkeypatch):
+def halfway(monkeypatch, store_url):
     """Holds a fork after its first step of copying entries, as `Hold` does a turn."""
-    hold, write = Hold(), _copying.Steps.write
+    steps, method = (Writes, "step") if is_postgres() else (_copying.Steps, "write")
+    hold, write = Hold(), getattr(steps, method)
 
     async def held(self, query, *arguments):
         result = await write(self, query, *arguments)
@@ -42,7 +45,7 @@ def halfway(monkeypatch):
             await hold.release.wait()
         return result
 
-    monkeypatch.setattr(_copying.Steps, "write", held)
+    monkeypatch.setattr(steps, method, held)
     return hold
 
 
@@ -218,29 +221,28 @@ async def test_a_parked_turn_stays_with_the_source():
         assert (request.session, ran, await said_in(fork)) == ("s", [7], ["one", "two"])
 
 
-async def test_bad_input_changes_nothing(home):
+async def test_bad_input_changes_nothing():
     async with host_of(Threads()) as host:
         _, undone = await talk(source := host.session("s"), "one", "two")
         await source.rewind(undone)
         (foreign,) = await talk(host.session("taken"), "three")
-        with connect(home) as db:
-            before = list(db.execute("SELECT * FROM sessions"))
-            for key, at, cause in [
-                ("f", "nonsense", "has no turn"),
-                ("f", "", "has no turn"),
-                ("f", foreign, "has no turn"),
-                ("f", undone, "has been undone"),
-                ("f", 1, "a turn's id"),
-                ("taken", None, "already a session taken"),
-                ("s", None, "already a session s"),
-                (" ", None, "1 to 1024"),
-                (None, None, "a session's key"),
-            ]:
-                with pytest.raises(errors.InputError, match=cause):
-                    await source.fork(key, at)
-            with pytest.raises(errors.InputError, match="no session nobody"):
-                await host.session("nobody").fork("f")
-            assert list(db.execute("SELECT * FROM sessions")) == before
+        before = (await host.sessions(), await host._store.leftovers())
+        for key, at, cause in [
+            ("f", "nonsense", "has no turn"),
+            ("f", "", "has no turn"),
+            ("f", foreign, "has no turn"),
+            ("f", undone, "has been undone"),
+            ("f", 1, "a turn's id"),
+            ("taken", None, "already a session taken"),
+            ("s", None, "already a session s"),
+            (" ", None, "1 to 1024"),
+            (None, None, "a session's key"),
+        ]:
+            with pytest.raises(errors.InputError, match=cause):
+                await source.fork(key, at)
+        with pytest.raises(errors.InputError, match="no session nobody"):
+            await host.session("nobody").fork("f")
+        assert (await host.sessions(), await host._store.leftovers()) == before
 
 
 async def test_other_sessions_run_during_a_big_fork_which_appears_only_when_whole(halfway):
@@ -283,7 +285,7 @@ async def test_a_fork_that_was_taken_for_abandoned_is_spared_once_it_is_whole(ha
         async with anyio.create_task_group() as group:
             group.start_soon(source.fork, "f")
             await halfway.reached.wait()
-            (home / "state" / "locks" / f"host-{host._store.hosts.id}").unlink()
+            take_for_dead(home, host)
             (abandoned,) = (await other._store.leftovers()).deleted
             halfway.release.set()
         await other._store.wipe(abandoned)
@@ -293,7 +295,8 @@ async def test_a_fork_that_was_taken_for_abandoned_is_spared_once_it_is_whole(ha
 DIES_HALFWAY = """
 import os
 from harness_host.store._sqlite import _copying
-_copying.Copier._finish = lambda *_: os._exit(3)
+from harness_host.store._postgres import _forking
+_copying.Copier._finish = _forking.Copier._finish = lambda *_: os._exit(3)
 async def main():
     async with client() as host:
         await host.session("s").fork("f")
@@ -313,6 +316,7 @@ async def test_the_half_of_a_fork_whose_process_died_is_erased(home):
 
 async def test_a_fork_of_many_turns_keeps_their_order(monkeypatch):
     monkeypatch.setattr(_copying, "_STEP_ROWS", 3)
+    monkeypatch.setattr(_forking, "_STEP_ROWS", 3)
     async with host_of(Threads()) as host:
         await talk(source := host.session("s"), *map(str, range(10)))
         assert await (await source.fork("f")).transcript() == await source.transcript()

@@ -16,11 +16,12 @@ from durable.support import (
     until,
     worker,
 )
+from each_store import ON_EACH_STORE
 from harness_host import DEFER, errors, events, tool
 from harness_protocol import ToolCall
 from puppet import Puppet, of_type, plugin
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 async def park(host, prompt="7", play=refunding, count=1, **options):

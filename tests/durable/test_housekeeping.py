@@ -6,12 +6,14 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from durable.support import client, on_disk
+from each_store import ON_EACH_STORE, database, is_postgres
 from harness_host import errors, events
+from harness_host.store._postgres import _sessions
 from harness_host.store._sqlite import _usage, _writing
 from harness_host.turns import _eraser
 from puppet import Hold, Puppet, emitting, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 @pytest.mark.parametrize("at_one_time", [False, True])
@@ -22,6 +24,9 @@ async def test_pages_hold_every_session_once(at_one_time, monkeypatch):
     async with client() as host:
         for key in keys:
             await host.session(key).set_model("puppet/m1")
+        if at_one_time and is_postgres():
+            with database() as db:
+                db.execute("UPDATE sessions SET updated_at = now()")
         rows = []
         while page := await host.sessions(limit=5, after=rows[-1] if rows else None):
             rows += page
@@ -36,6 +41,7 @@ async def test_usage_adds_up_by_model_for_a_prefix_and_a_time(monkeypatch):
         return {model: used.input_tokens for model, used in (await host.usage(**query)).items()}
 
     monkeypatch.setattr(_usage, "_USAGE_ROWS", 2)
+    monkeypatch.setattr(_sessions, "USAGE_ROWS", 2)
     async with host_of(Puppet(emitting(events.Usage(10, cost_usd=0.5)))) as host:
         await host.session("acme:1").run("hi")
         await host.session("acme:1").reset()

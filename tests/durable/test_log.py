@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from msgspec import inspect
 
 from durable.support import client, connect, kinds, log_of, on_disk, until, worker
+from each_store import ON_EACH_STORE, sqlite_only
 from harness_host import errors, events
 from harness_host.store._sqlite import _database, _hosts
 from harness_host.store._turn_records import Request
@@ -16,7 +17,7 @@ from harness_host.turns import _eraser, _event_log, _masking
 from harness_protocol import Binding, Entry, PlanStep, Secrets, TurnResult
 from puppet import ABLE, Hold, Puppet, echo, emitting, host_of, of_type
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 KEY = "sk-zebra-0123456789"
 WITH_KEY = {"models": {"providers": {"puppet": {"apiKey": KEY}}}}
@@ -212,6 +213,7 @@ async def test_a_one_off_turn_keeps_a_bounded_log_in_memory(monkeypatch):
     assert 0 < len(text_of(log)) < 30_000
 
 
+@sqlite_only
 async def test_a_turn_that_could_not_store_its_end_gets_one_once_the_store_allows(
     home, monkeypatch
 ):
@@ -250,6 +252,7 @@ async def gave_up(monkeypatch):
 
 
 @pytest.mark.parametrize("when", ["before the worker starts", "at the end", "as the worker closes"])
+@sqlite_only
 async def test_a_submitted_turn_outwaits_a_locked_store(when, home, gave_up):
     async def play(attempt, host):
         if when != "before the worker starts":
@@ -270,6 +273,7 @@ async def test_a_submitted_turn_outwaits_a_locked_store(when, home, gave_up):
                 assert (await turn.wait()).text == "re: hi"
 
 
+@sqlite_only
 async def test_a_turn_that_is_stopped_while_it_waits_for_the_lock_does_not_fail(home, gave_up):
     async def play(attempt, host):
         db.execute("BEGIN IMMEDIATE")

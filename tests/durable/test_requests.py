@@ -18,12 +18,13 @@ from durable.support import (
     until,
     worker,
 )
+from each_store import ON_EACH_STORE, sqlite_only
 from harness_host import DEFER, ApprovalRequest, errors, events, tool
 from harness_host.hooks import ToolDecision
 from harness_protocol import Option, Question, ToolCall
 from puppet import Puppet, echo, host_of, of_type, plugin
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 COLOUR = Question(id="colour", question="Which?", options=(Option("Red"), Option("Blue")))
 WHOLE_STORY = [
@@ -357,6 +358,7 @@ async def test_a_secret_answer_reaches_the_harness_and_is_not_left_on_disk(park,
 
 
 @pytest.mark.slow
+@sqlite_only
 async def test_a_secret_answer_that_a_reader_keeps_in_the_log_is_erased_later(deferring, home):
     async with worker(asking(PIN), **deferring) as host:
         asked = await until(turn := await host.session("s").submit("hi"), events.InputRequested)

@@ -14,12 +14,13 @@ from durable.support import (
     talk,
     worker,
 )
+from each_store import ON_EACH_STORE
 from harness_host import DEFER, errors
 from harness_host.turns._mailbox import Mailbox
 from harness_protocol import Media
 from puppet import Hold, Puppet, echo, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 @pytest.fixture

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from durable.support import Threads, client, on_disk, talk, worker
+from each_store import ON_EACH_STORE
 from harness_host import errors
 from harness_host.turns import _transcript
 from harness_protocol import Media, ToolCall
 from puppet import echo, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 A, B, C = (Media(name.encode() * 400_000, "application/zip", name) for name in ("a", "bb", "c"))
 

@@ -9,12 +9,14 @@ import anyio
 import pytest
 
 from durable.support import PIN, client, on_disk, worker
+from each_store import ON_EACH_STORE, is_postgres, sqlite_only
 from harness_host import errors
+from harness_host.store._postgres._turns import PostgresTurns
 from harness_host.store._sqlite._turns import SqliteTurns
 from harness_host.turns import _runner
 from puppet import Hold, Puppet, echo, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 LARGE = "word " * 200_000  # It is stored in several commits.
 
@@ -23,16 +25,18 @@ def after(monkeypatch, method, then):
     """Await `then` once, right after that method of the store."""
 
     async def patched(*arguments):
-        monkeypatch.setattr(SqliteTurns, method, real)
+        monkeypatch.setattr(turns, method, real)
         outcome = await real(*arguments)
         await then()
         return outcome
 
-    real = getattr(SqliteTurns, method)
-    monkeypatch.setattr(SqliteTurns, method, patched)
+    turns = PostgresTurns if is_postgres() else SqliteTurns
+    real = getattr(turns, method)
+    monkeypatch.setattr(turns, method, patched)
 
 
 @pytest.mark.parametrize(("way", "key"), [("submit", "k"), ("run", None)])
+@sqlite_only
 async def test_a_message_that_could_not_be_stored_whole_holds_up_no_retry(way, key, monkeypatch):
     async with worker(echo) as host:
         session = host.session("s")
@@ -77,15 +81,16 @@ async def test_a_delete_in_the_middle_of_a_submit_leaves_the_turn_its_message(mo
 async def test_direct_turns_that_are_stored_out_of_order_do_not_deadlock_with_a_submit(monkeypatch):
     async def resolve(config, spec, handlers, real=_runner.resolve):
         if spec.prompt == "first":
+            is_in_line.set()
             await submitted.wait()
         return await real(config, spec, handlers)
 
-    submitted = anyio.Event()
+    is_in_line, submitted = anyio.Event(), anyio.Event()
     monkeypatch.setattr(_runner, "resolve", resolve)
     async with worker(puppet := Puppet()) as host, anyio.create_task_group() as group:
         session = host.session("s")
         group.start_soon(session.run, "first")
-        await anyio.wait_all_tasks_blocked()
+        await is_in_line.wait()
         group.start_soon(lambda: session.run("second", idempotency_key="k"))
         while not await host.sessions():
             pass

@@ -8,11 +8,12 @@ import msgspec
 import pytest
 
 from durable.support import client, kinds, log_of, on_disk, refund_tool, until, worker
+from each_store import ON_EACH_STORE, sqlite_only
 from harness_host import DEFER, Media, errors, events
 from harness_protocol import AttemptResult
 from puppet import Hold, Puppet, echo, emitting, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 PICTURE = Media(b"\x89PNG a picture", "image/png")
 
@@ -167,13 +168,20 @@ async def test_a_submit_that_steers_does_so_once_for_its_key():
         ({"output": print}, "output must be"),
         ({"idempotency_key": 7}, "must be a string"),
         ({"idempotency_key": ""}, "is empty"),
-        ({"workspace": "/no/such/place"}, "not a directory"),
     ],
 )
 async def test_a_submit_that_is_not_sound_data_is_refused_and_stores_nothing(options, cause):
     async with client() as host:
         with pytest.raises(errors.InputError, match=cause):
             await host.session("s").submit("hi", **options)
+        assert await host.sessions() == []
+
+
+@sqlite_only  # If machines share the store, only the worker needs to have it.
+async def test_a_submit_with_no_such_workspace_is_refused_and_stores_nothing():
+    async with client() as host:
+        with pytest.raises(errors.InputError, match="not a directory"):
+            await host.session("s").submit("hi", workspace="/no/such/place")
         assert await host.sessions() == []
 
 

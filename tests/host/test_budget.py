@@ -5,11 +5,12 @@ import pytest
 from msgspec.structs import replace
 
 from durable.support import PUSH, parked, refund_tool, until, worker
+from each_store import ON_EACH_STORE
 from harness_host import DEFER, errors, events, tool
 from harness_protocol import ToolCall
 from puppet import ABLE, Puppet, events_of, host_of, of_type
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 METERED = replace(ABLE, max_tokens=True, max_tool_calls=True)
 MODELS = {"primary": "puppet/m1", "fallbacks": ["spare/m2"]}

@@ -3,11 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
+from each_store import ON_EACH_STORE
 from harness_host import events
 from harness_protocol import AttemptResult
 from puppet import ABLE, Puppet, echo, events_of, host_of, of_type
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 class Forgetful(Puppet):

@@ -6,6 +6,8 @@ from contextlib import closing
 import anyio
 import pytest
 
+from durable.support import on_disk
+from each_store import ON_EACH_STORE, sqlite_only
 from harness_host import _harnesses, events
 from harness_host.doctor import examine
 from harness_host.store import Store
@@ -15,7 +17,7 @@ from harness_protocol import Binding
 from puppet import Hold, Puppet, echo, events_of, of_type
 from puppet import host_of as any_host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 def host_of(puppet):
@@ -60,10 +62,6 @@ def quick_retries(no_retries, monkeypatch):
 async def pending(host):
     found = await examine(host)
     return [each.message for each in found if (each.check, each.status) == ("store", "warning")]
-
-
-def on_disk(home):
-    return b"".join(path.read_bytes() for path in (home / "state").glob("sessions.db*"))
 
 
 @pytest.mark.usefixtures("quick_retries")
@@ -161,6 +159,7 @@ async def test_a_queue_of_resets_does_not_run_out_of_time_but_a_hung_one_does(mo
 
 
 @pytest.mark.usefixtures("quick_retries")
+@sqlite_only
 async def test_text_that_a_reader_keeps_in_the_log_goes_when_the_reader_does(home, caplog):
     async with host_of(Puppet()) as host:
         await host.session("s").run("zyzzyva")
@@ -175,6 +174,7 @@ async def test_text_that_a_reader_keeps_in_the_log_goes_when_the_reader_does(hom
         assert b"zyzzyva" not in on_disk(home)
 
 
+@sqlite_only
 async def test_a_delete_that_a_crash_cut_short_is_hidden_and_then_finished(home):
     async with host_of(Puppet()) as host:
         await host.session("s").run("zyzzyva")

@@ -1,12 +1,12 @@
 """What a provider wants back with an entry reaches only the harness that stored it."""
 
-import pytest
 from msgspec.structs import replace
 
+from each_store import ON_EACH_STORE
 from harness_host import events
 from puppet import ABLE, Puppet, echo, host_of, plugin
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 SEALED = {"reasoning": "sealed"}
 

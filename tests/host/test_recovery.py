@@ -3,11 +3,12 @@
 import pytest
 from msgspec.structs import replace
 
+from each_store import ON_EACH_STORE
 from harness_host import errors, events, tool
 from harness_protocol import Entry, Media, ToolCall
 from puppet import ABLE, Puppet, echo, events_of, host_of, of_type
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 GOOD, BAD = Media(b"good", "image/png"), Media(b"bad", "image/png")
 BAD_IMAGE = errors.ModelError("Could not process image")

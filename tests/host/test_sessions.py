@@ -2,11 +2,13 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
+from durable.support import on_disk
+from each_store import ON_EACH_STORE
 from harness_host import errors, events
 from harness_protocol import AttemptResult, Binding
 from puppet import ABLE, Hold, Puppet, echo, emitting, events_of, host_of, of_type
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 def texts(entries):
@@ -273,9 +275,9 @@ async def test_delete_leaves_no_trace_on_disk(home):
         assert await host.session("s").delete()
         assert [info.key for info in await host.sessions()] == ["keep"]
         assert await host.search("zyzzyva") == []
-        on_disk = b"".join(path.read_bytes() for path in (home / "state").glob("sessions.db*"))
-    assert b"aardvark" in on_disk
-    assert b"zyzzyva" not in on_disk
+        stored = on_disk(home)
+    assert b"aardvark" in stored
+    assert b"zyzzyva" not in stored
 
 
 async def test_set_model_is_stored_and_checked():

@@ -10,6 +10,7 @@ from contextlib import aclosing, closing
 import anyio
 import pytest
 
+from each_store import ON_EACH_STORE, expire_children, sqlite_only
 from harness_host import errors, events
 from harness_host.store import Store
 from harness_host.store._sqlite import _database, _format, _store
@@ -17,7 +18,7 @@ from harness_host.store._sqlite._turns import SqliteTurns
 from programs import ROOT
 from puppet import Hold, Puppet, emitting, host_of
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 MESSAGES = [
     "I write C++ daily",
@@ -85,6 +86,7 @@ async def test_what_is_typed_is_searched_for_as_text():
     assert found == expected
 
 
+@sqlite_only
 async def test_the_state_is_private_and_durable(database):
     async with host_of(Puppet()) as host:
         await host.session("s").run("hi")
@@ -100,6 +102,7 @@ async def test_the_state_is_private_and_durable(database):
     assert list((database.parent / "locks").iterdir()) == []
 
 
+@sqlite_only
 async def test_a_stored_database_of_format_1_opens_whole(database):
     database.parent.mkdir()
     database.write_bytes((ROOT / "tests" / "host" / "format-1.db").read_bytes())
@@ -123,6 +126,7 @@ async def test_a_stored_database_of_format_1_opens_whole(database):
     assert (result.model, result.thread) == ("puppet/chosen", "resumed")
 
 
+@sqlite_only
 async def test_a_later_format_migrates_all_or_nothing(database, monkeypatch):
     await one_turn()
     step = "ALTER TABLE sessions ADD COLUMN note TEXT"
@@ -139,6 +143,7 @@ async def test_a_later_format_migrates_all_or_nothing(database, monkeypatch):
     ("statement", "cause"),
     [("PRAGMA user_version = 99", "format 99"), ("CREATE TABLE theirs (x)", "another program")],
 )
+@sqlite_only
 async def test_a_database_that_we_cannot_read_is_refused_untouched(database, statement, cause):
     database.parent.mkdir()
     with closing(sqlite3.connect(database)) as db:
@@ -149,6 +154,7 @@ async def test_a_database_that_we_cannot_read_is_refused_untouched(database, sta
     assert database.read_bytes() == before
 
 
+@sqlite_only
 async def test_a_corrupt_database_is_reported_untouched_and_one_off_turns_go_on(database):
     database.parent.mkdir()
     database.write_bytes(b"not a database" * 500)
@@ -161,6 +167,7 @@ async def test_a_corrupt_database_is_reported_untouched_and_one_off_turns_go_on(
     assert database.read_bytes() == b"not a database" * 500
 
 
+@sqlite_only
 async def test_a_locked_database_fails_the_turn_before_it_runs(database, monkeypatch):
     await one_turn()
     monkeypatch.setattr(_format, "LOCK_SECONDS", 0)
@@ -176,6 +183,7 @@ async def test_a_locked_database_fails_the_turn_before_it_runs(database, monkeyp
     assert (await one_turn()).thread == "resumed"
 
 
+@sqlite_only
 async def test_a_state_directory_that_cannot_be_written_says_so():
     async with host_of(Puppet(), state_dir="/dev/null/state") as host:
         with pytest.raises(errors.StorageError, match="HARNESS_HOST_HOME"):
@@ -184,6 +192,7 @@ async def test_a_state_directory_that_cannot_be_written_says_so():
             await host.sessions()
 
 
+@sqlite_only
 async def test_a_full_disk_fails_the_turn_but_keeps_its_answer_and_the_past():
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     answer = "word " * (1 << 20)
@@ -234,6 +243,7 @@ anyio.run(main)
 async def test_a_turn_that_was_killed_reads_as_interrupted_and_the_session_goes_on():
     killed = subprocess.run([sys.executable, "-c", KILLED_MID_TURN], cwd=ROOT / "tests")
     assert killed.returncode == -signal.SIGKILL
+    expire_children()
     async with host_of(Puppet()) as host:
         session = host.session("s")
         before = await session.transcript()
@@ -293,6 +303,7 @@ async def test_a_search_that_cannot_be_made_is_refused(search):
             await host.search(**{"words": "a", **search})
 
 
+@sqlite_only
 async def test_a_slow_search_holds_up_no_turn(monkeypatch):
     began, release = anyio.Event(), threading.Event()
 
@@ -310,6 +321,7 @@ async def test_a_slow_search_holds_up_no_turn(monkeypatch):
             release.set()
 
 
+@sqlite_only
 async def test_a_database_that_is_removed_under_the_host_is_not_written_in_vain(database):
     async with host_of(Puppet()) as host:
         await host.session("s").run("one")
@@ -318,6 +330,7 @@ async def test_a_database_that_is_removed_under_the_host_is_not_written_in_vain(
             await host.session("s").run("two")
 
 
+@sqlite_only
 async def test_a_reset_elsewhere_just_before_a_turn_begins_is_not_undone(database, monkeypatch):
     async def begin(turns, turn, *more, begin=SqliteTurns.begin, **choice):
         async with aclosing(Store(database.parent)) as elsewhere:

@@ -156,6 +156,7 @@ async def test_another_session_runs_between_the_steps_of_a_large_write_or_delete
         assert re.search(f"{step} (other )+{step}", " ".join(seen))
 
 
+@pytest.mark.usefixtures("store_url")
 async def test_a_large_message_is_found_and_is_given_to_later_turns():
     async def play(attempt, link):
         histories.append(list(await link.history()))
@@ -171,6 +172,7 @@ async def test_a_large_message_is_found_and_is_given_to_later_turns():
 
 @pytest.mark.parametrize("clear", ["reset", "delete"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("store_url")
 async def test_a_large_message_that_waits_through_a_clear_elsewhere_is_stored_once(clear):
     async def play(attempt, link):
         await release.wait()

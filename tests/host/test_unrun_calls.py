@@ -9,11 +9,12 @@ from pathlib import Path
 import anyio
 import pytest
 
+from each_store import ON_EACH_STORE, expire_children
 from harness_host import errors, events, tool
 from harness_protocol import Approval, ToolCall
 from puppet import Puppet, host_of, of_type, plugin
 
-pytestmark = pytest.mark.anyio
+pytestmark = ON_EACH_STORE
 
 
 class Waiter:
@@ -196,6 +197,7 @@ anyio.run(main)
 async def test_the_record_is_true_after_the_host_is_killed(moment, status):
     killed = subprocess.run([sys.executable, "-c", KILLED, moment], cwd=Path(__file__).parents[1])
     assert killed.returncode == -signal.SIGKILL
+    expire_children()
     async with host_of(Puppet()) as host:
         assert (await host.session("s").transcript())[2].status == status
 

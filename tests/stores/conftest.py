@@ -2,16 +2,12 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from each_store import reused_database, store_url  # noqa: F401
 from harness_host.store._sqlite._store import SqliteStore
 
 
-@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.cluster)])
-def store_url(request):
-    return request.getfixturevalue("postgres_url") if request.param == "postgres" else None
-
-
 @pytest.fixture
-async def connect(store_url, home):
+async def connect(store_url, home):  # noqa: F811
     """Gives a new host's connection to one store. Closing it is that host's death."""
 
     def connect(node="state"):

@@ -1,6 +1,8 @@
 """What every store must do. These tests use nothing but `SessionStore`."""
 
 import math
+import random
+import string
 from datetime import UTC, datetime
 
 import anyio
@@ -301,3 +303,83 @@ async def test_an_undone_turn_cannot_begin_and_leaves_no_thread_to_resume(store)
     with pytest.raises(UndoneError):
         await work_on(store, "b")
     assert await store.transcript("s", archived=False) == []
+
+
+async def test_one_sessions_next_turn_can_be_asked_for(store):
+    async def next_of(key):
+        return [turn.id for turn in await store.turns.ready(9, (), key)]
+
+    for id in ("a1", "a2", "b1"):
+        await submit(store, id, key=id[0])
+    assert [await next_of(key) for key in "abc"] == [["a1"], ["b1"], []]
+    claim = await work_on(store, "a1", "a")
+    assert await next_of("a") == []
+    await store.turns.release(claim, Changes(opened=[asking(claim)]))
+    assert (await next_of("a"), await store.inbox.count_open()) == ([], 1)
+    await store.inbox.interrupt("a1")
+    assert (await next_of("a"), await store.inbox.count_open()) == (["a1"], 0)
+
+
+async def test_any_text_can_name_a_session_a_model_or_a_thread(store):
+    long = "".join(random.Random(0).choices("漢字🚚é" + string.ascii_letters, k=9000))
+    names = ["a\0b", "a\x01b", "a\x010000b", "a", "'; --", "%(id)s", "\\", '{"}', "NULL", long]
+    for n, name in enumerate(names):
+        turn, bound = NewTurn(id=f"t{n}", session=name), {"r": StoredBinding(Binding(name), 1)}
+        changes = Changes(entries=said(name), bindings=bound, allowed=["a"])
+        claim, _ = await store.turns.begin(turn, None, changes, **CHOICE | {"channel": name})
+        await store.turns.release(claim, Changes(), name)
+        await store.set_model(name, name)
+    for n, name in enumerate(names):
+        state, (turn,) = await store.session_state(name), await store.turns.unended(name)
+        assert (state.channel, state.chosen_model, turn.session, turn.reason) == (name,) * 4
+        assert (turn.id, await store.turns.find([name])) == (f"t{n}", {})
+        assert await store.reset(name) == {"r": Binding(name)}
+        assert [(each.session, each.binding.thread) for each in await store.erasures(name)] == [
+            (name, name)
+        ]
+    assert [row.key for row in await store.sessions()] == names[::-1]
+
+
+async def test_a_page_of_sessions_goes_on_in_the_order_of_bytes(store):
+    keys = ["a", "B", "_", "é", "a\0", "a\x01", "a b", "z"]
+    for key in keys:
+        await store.set_model(key, "p/m")
+    for row in await store.sessions():
+        for last in keys:
+            page = await store.sessions(limit=1, after=(row.updated_at, last))
+            assert (page == [row]) == (row.key.encode() < last.encode())
+
+
+async def test_a_long_conversation_is_read_whole_and_in_order(store):
+    sizes = [600, 1, 0, 300]
+    for n, size in enumerate(sizes):
+        entries = {at: Entry("user", f"{n} {at} {'x' * 9000 * (n == 3)}") for at in range(size)}
+        await end(store, await begin(store, f"t{n}", entries=entries))
+    expected = [[str(n), str(at)] for n, size in enumerate(sizes) for at in range(size)]
+    last = await begin(store, "last")
+    history = await store.history(last.number, after=0, tokens=10**7, summaries_of=None)
+    await store.fork("s", "f", None)
+    transcripts = [await store.transcript(key, archived=False) for key in "sf"]
+    for entries in (history.entries, *transcripts):
+        assert [entry.text.split()[:2] for entry in entries] == expected
+
+
+async def test_a_large_entry_can_be_replaced_by_another_or_by_a_small_one(store):
+    picture = Media(random.Random(0).randbytes(1_200_000), "image/png")
+    claim = await begin(store, "a", entries={0: Entry("user", HUGE, (picture,))})
+    for entry in (Entry("user", f"zebra {HUGE}", (picture, picture)), Entry("user", "small")):
+        await store.turns.write(claim, Changes(entries={0: entry}))
+        is_same = (await store.turns.saved(claim)).entries == [entry]
+        hits = await store.search("zebra", session=None, limit=9)
+        assert (is_same, len(hits)) == (True, entry.text.count("zebra"))
+
+
+async def test_a_store_has_one_identity(store, connect):
+    assert await store.identity() == await connect().identity() != ""
+
+
+async def test_a_request_that_is_opened_by_a_turns_last_commit_ends_with_it(store):
+    await submit(store, "a")
+    claim = await work_on(store, "a")
+    await end(store, claim, opened=[asking(claim)])
+    assert (await store.inbox.requests(None), await store.inbox.answer("a-1", True)) == ([], False)

@@ -144,6 +144,9 @@ class Turns(Protocol):
     async def take(self, id: str) -> Claim | None:
         """Claim a turn. None if it has ended, or has an owner that is alive."""
 
+    async def take_saved(self, id: str) -> tuple[Claim, Saved | None] | None:
+        """Like `take`. What `saved` would give may come along, if that spares a round trip."""
+
     async def saved(self, claim: Claim) -> Saved: ...
 
     async def find(self, ids: Collection[str]) -> dict[str, StoredTurn]:

@@ -151,6 +151,7 @@ class Saved(Struct, kw_only=True):
     the turn.
     """
 
+    turn: StoredTurn
     spec: bytes | None
     progress: bytes | None
     entries: list[Entry]

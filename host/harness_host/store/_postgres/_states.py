@@ -1,6 +1,9 @@
 """The queries that read where turns are in their lives."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from psycopg import Cursor
 
 from harness_host.store._postgres import _entries, _requests
 from harness_host.store._postgres._claims import (
@@ -21,11 +24,9 @@ KEYED = f"SELECT id, digest FROM turns WHERE {OF_SESSION} AND idempotency = %(id
 """The turn that has an idempotency key."""
 
 _REQUESTS = "SELECT count(*) FROM requests WHERE turn = place AND requests.state"
-_SELECT = f"""
-    SELECT {IS_OWNED}, turns.id, key, state, submitted, interrupted, begun, acted, fence, last_seq,
-           ({_REQUESTS} = 'open'), ({_REQUESTS} = 'answered'), turns.model, turns.runtime,
-           terms, reason
-    FROM {LIVE}"""
+_COLUMNS = f"""
+    {IS_OWNED}, turns.id, key, state, submitted, interrupted, begun, acted, fence, last_seq,
+    ({_REQUESTS} = 'open'), ({_REQUESTS} = 'answered'), turns.model, turns.runtime, terms, reason"""
 # With OFFSET, the planner cannot trade a look-up for each turn for a pass over all parked turns.
 _OTHERS = (
     "SELECT FROM turns AS other WHERE other.session = turns.session AND other.state <> 'ended'"
@@ -59,16 +60,28 @@ def check_duplicate(db: Connection, turn: NewTurn) -> None:
 
 
 def saved(db: Connection, claim: Claim, me: Me) -> Saved:
-    values = {"hash": hashed(claim.session), "id": claim.id}
     with db.pipeline():
-        asked = ask_for_row(db, claim.session, claim.id)
-        kept = db.execute(f"SELECT spec, progress FROM turns WHERE {CLAIMED}", values, binary=True)
-        entries = _entries.ask_for_all(db, claim.session, claim.id)
+        asked, rest = ask_for_row(db, claim.session, claim.id), ask_for_saved(db, claim)
     if (found := asked.fetchone()) is None:
         raise session_deleted(claim)
     (row := TurnRow(*found)).require(claim, me)
-    ((spec, progress),) = kept
+    return saved_in(db, row, *rest)
+
+
+def ask_for_saved(db: Connection, claim: Claim) -> tuple[Cursor[Any], Cursor[Any]]:
+    """The turn's own row and its entries, for `saved_in`."""
+    turn = db.execute(
+        f"SELECT spec, progress, {_COLUMNS} FROM {LIVE} WHERE {CLAIMED}",
+        {"hash": hashed(claim.session), "id": claim.id},
+        binary=True,
+    )
+    return turn, _entries.ask_for_all(db, claim.session, claim.id)
+
+
+def saved_in(db: Connection, row: TurnRow, turn: Cursor[Any], entries: Iterable[Any]) -> Saved:
+    ((spec, progress, is_owned, *columns),) = turn.fetchall()
     return Saved(
+        turn=stored_turn(columns, is_owned=is_owned),
         spec=spec,
         progress=progress,
         entries=[_entries.load(db, *entry) for entry in entries],
@@ -84,5 +97,5 @@ def _oldest(db: Connection, where: str, key: str | None, **values: object) -> li
 
 
 def _select(db: Connection, where: str, **values: object) -> list[StoredTurn]:
-    rows = db.execute(f"{_SELECT} WHERE {where}", values)
+    rows = db.execute(f"SELECT {_COLUMNS} FROM {LIVE} WHERE {where}", values)
     return [stored_turn(row, is_owned=is_owned) for is_owned, *row in rows]

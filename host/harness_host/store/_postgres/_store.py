@@ -70,7 +70,8 @@ class PostgresStore:
         return self._identity
 
     async def check_writable(self) -> None:
-        await self._writes.once(lambda _: None)
+        # The node's id is kept in the state directory, so asking for it checks that too.
+        await self._writes.once(lambda db, node: None, self.node)
 
     async def session_state(self, key: str) -> SessionState:
         def read(db: Connection, node: str) -> SessionState:

@@ -89,6 +89,9 @@ class PostgresTurns:
         await self._writes.once(_writing.release, claim, me, commit, reason)
 
     async def take(self, id: str) -> Claim | None:
+        return taken[0] if (taken := await self.take_saved(id)) else None
+
+    async def take_saved(self, id: str) -> tuple[Claim, Saved | None] | None:
         return await self._writes.once(_writing.take, id, await self.me())
 
     async def saved(self, claim: Claim) -> Saved:

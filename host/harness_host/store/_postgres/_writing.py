@@ -25,10 +25,10 @@ from harness_host.store._postgres._claims import (
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._erasing import add_erasures
 from harness_host.store._postgres._sessions import ask_for_state, state_in
-from harness_host.store._postgres._states import KEYED
+from harness_host.store._postgres._states import KEYED, ask_for_saved, saved_in
 from harness_host.store._postgres._text import hashed
 from harness_host.store._records import SessionState, StoredBinding
-from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn, UndoneError
+from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn, Saved, UndoneError
 from harness_host.store._turn_states import branch_point, keeps_its_key, key_is_taken, not_alone
 
 INTERRUPT = """UPDATE turns
@@ -73,14 +73,20 @@ def submit(db: Connection, claim: Claim, me: Me, commit: Commit, spec: bytes) ->
     return row is not None
 
 
-def take(db: Connection, id: str, me: Me) -> Claim | None:
+def take(db: Connection, id: str, me: Me) -> tuple[Claim, Saved | None] | None:
     if (row := lock_unended(db, id)) is None or row.is_owned:
         return None
     if row.has_mail:
         _requests.refuse_steers(db, row.place)
     state = "new" if row.state == "new" else "queued"
     _set(db, row, owner=me.host, fence=row.fence + 1, state=state)
-    return Claim(row.key, id, row.number, row.fence + 1)
+    claim = Claim(row.key, id, row.number, row.fence + 1)
+    if row.has_begun:  # It may have saved too much to read under the lock.
+        return claim, None
+    turn, asked = ask_for_saved(db, claim)
+    entries = asked.fetchall()
+    is_small = all(content is None for *_, content in entries)
+    return claim, saved_in(db, row, turn, entries) if is_small else None
 
 
 def begin(
@@ -153,7 +159,7 @@ def end(db: Connection, claim: Claim, me: Me, commit: Commit, ending: Ending) ->
                idempotency = CASE WHEN %(keeps_key)s THEN idempotency END, status = %(status)s,
                model = %(model)s, runtime = coalesce(%(runtime)s, runtime), steered = %(steered)s,
                error = %(error)s, result = %(result)s, usage = %(usage)s, branch = %(branch)s,
-               branch_owner = session
+               branch_owner = session, node = CASE WHEN %(has_branch)s THEN %(node)s ELSE node END
            WHERE place = %(place)s""",
         values := {
             **asdict(result),
@@ -164,6 +170,7 @@ def end(db: Connection, claim: Claim, me: Me, commit: Commit, ending: Ending) ->
             "result": encode(result),
             "usage": encode(ending.usage),
             "branch": branch and encode(branch),
+            "has_branch": branch is not None,
             "node": me.node,
         },
     )

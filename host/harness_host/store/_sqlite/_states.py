@@ -93,14 +93,16 @@ def take(db: Connection, id: str, owner: str, is_alive: IsAlive) -> Claim | None
     return Claim(key, id, number, fence + 1)
 
 
-def saved(db: Connection, claim: Claim) -> Saved:
+def saved(db: Connection, claim: Claim, is_alive: IsAlive) -> Saved:
     if (found := held(db, claim)) is None:
         raise session_deleted(claim)
     spec, progress = db.execute(
         f"SELECT {data_in('spec')}, {data_in('progress')} FROM states WHERE place = ?",
         [found.place],
     ).fetchone()
+    (turn,) = _select(db, "states.place = ?", [found.place], is_alive)
     return Saved(
+        turn=turn,
         spec=spec,
         progress=progress,
         entries=load_entries(db, claim.number),

@@ -105,8 +105,11 @@ class SqliteTurns:
     async def take(self, id: str) -> Claim | None:
         return await self._main.write(_states.take, id, self._hosts.join(), self._hosts.is_alive)
 
+    async def take_saved(self, id: str) -> tuple[Claim, Saved | None] | None:
+        return (claim, None) if (claim := await self.take(id)) else None
+
     async def saved(self, claim: Claim) -> Saved:
-        return await self._browsing.read(_states.saved, claim)
+        return await self._browsing.read(_states.saved, claim, self._hosts.is_alive)
 
     async def find(self, ids: Collection[str]) -> dict[str, StoredTurn]:
         return await self._main.read(_states.find, ids, self._hosts.is_alive)

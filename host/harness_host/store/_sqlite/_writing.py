@@ -161,7 +161,8 @@ def end(db: Connection, claim: Claim, commit: Commit, ending: Ending) -> tuple[b
                WHERE id = ? AND last_turn = ?""",
             [result.model, result.runtime, _now(), found.session, claim.number],
         )
-    had_secret = found.has_mail and _requests.close_all(db, found.place)
+    has_mail = found.has_mail or commit.changes.opened
+    had_secret = has_mail and _requests.close_all(db, found.place)
     return found.is_current, _requests.leftover(db) if had_secret or had_env else None
 
 
