@@ -3,22 +3,12 @@
 import os
 import sys
 from contextvars import Context
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from harness_protocol import Tasks, TurnResult
 
-
-class _Inbox(Protocol):
-    async def count_open(self) -> int: ...
-
-
-class RequestStore(Protocol):
-    """What the metrics need of a store."""
-
-    @property
-    def location(self) -> str: ...
-    @property
-    def inbox(self) -> _Inbox: ...
+if TYPE_CHECKING:
+    from harness_host.telemetry._metrics import RequestStore
 
 
 def count_turn(result: TurnResult) -> None:
@@ -36,7 +26,7 @@ def record_queue_wait(seconds: float, *, is_submitted: bool) -> None:
         metrics().record_queue_wait(seconds, is_submitted=is_submitted)
 
 
-def watch_requests(store: RequestStore, tasks: Tasks) -> None:
+def watch_requests(store: "RequestStore", tasks: Tasks) -> None:
     """Report the store's open requests for as long as `tasks` last. A repeat does nothing."""
     if _is_on():
         from harness_host.telemetry._metrics import metrics

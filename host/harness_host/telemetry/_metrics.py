@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import anyio
 from opentelemetry import metrics as api
@@ -11,11 +11,21 @@ from harness_protocol import Tasks, TurnResult, __version__
 from harness_protocol.errors import StorageError
 from harness_protocol.transport._child import running_programs
 
-if TYPE_CHECKING:
-    from harness_host.telemetry._measuring import RequestStore
-
 _COUNT_SECONDS = 2
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+
+
+class Inbox(Protocol):
+    async def count_open(self) -> int: ...
+
+
+class RequestStore(Protocol):
+    """What the metrics need of a store."""
+
+    @property
+    def location(self) -> str: ...
+    @property
+    def inbox(self) -> Inbox: ...
 
 
 class Metrics:
@@ -46,9 +56,9 @@ class Metrics:
         )
 
     def count_turn(self, result: TurnResult) -> None:
-        attributes = {
+        attributes: dict[str, str | None] = {
             "harness_host.turn.status": result.status,
-            "error.type": result.error and result.error.kind,
+            "error.type": result.error.kind if result.error else None,
             "harness_host.model": result.model,
             "harness_host.runtime": result.runtime,
         }
@@ -58,12 +68,12 @@ class Metrics:
         # The machine that submitted the turn may have a clock that is ahead of ours.
         self._queue_wait.record(max(seconds, 0), {"harness_host.turn.submitted": is_submitted})
 
-    def watch_requests(self, store: "RequestStore", tasks: Tasks) -> None:
+    def watch_requests(self, store: RequestStore, tasks: Tasks) -> None:
         if store not in self._open_requests:
             self._open_requests[store] = None
             tasks.spawn(self._count_requests, store)
 
-    async def _count_requests(self, store: "RequestStore") -> None:
+    async def _count_requests(self, store: RequestStore) -> None:
         """A parked turn has no process, so only the store can tell. An exporter cannot await it."""
         try:
             with suppress(RuntimeError):  # The store has closed.
