@@ -106,8 +106,8 @@ async def test_a_turn_waits_for_the_only_worker_with_its_workspace_while_that_is
 @once
 async def test_a_workspace_that_appears_later_is_found(fleet, workspace, monkeypatch):
     monkeypatch.setattr("harness_host._temporal._engine.LEFT_SECONDS", 1)
-    async with fleet.worker(workspace=workspace / "late") as host:
-        turn = await host.session(KEY).submit("private")
+    async with fleet.worker() as host:
+        turn = await host.session(KEY).submit("private", workspace=workspace / "late")
         await fleet.history(await workflow_of(host), "timerFired")
         (workspace / "late").mkdir()
         await turn.wait()
