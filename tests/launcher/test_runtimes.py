@@ -1,6 +1,7 @@
 """Each kind of runtime behind a launcher, with its real program."""
 
 import json
+from contextlib import suppress
 
 import anyio
 import pytest
@@ -84,6 +85,18 @@ async def test_the_sandbox_is_the_far_sides_and_hides_both_states(config, model,
     told = model.requests[-1].tool_results[0]
     assert ("42" in told, "of another session" in told) == (True, False)
     assert ((far.home / "out" / "in").exists(), (far.home / "not").exists()) == (True, False)
+
+
+@sandboxed
+async def test_a_link_to_the_threads_of_another_host_shows_nothing(config, model, far):
+    (threads := far.state_dir / "harnesses" / "codex@another").mkdir(parents=True)
+    (far.workspace / "skills").symlink_to(threads)
+    (threads / "thread").write_text("of another host")
+    model.script(shell("cat skills/thread"), say("Done."))
+    async with Host(config, skills=["~/project/skills"], os_sandbox=True) as host:
+        with suppress(errors.SelectionError):
+            await host.run("Try")
+    assert [each for each in model.requests if "another host" in str(each.tool_results)] == []
 
 
 @sandboxed

@@ -132,7 +132,8 @@ class AdapterServer(HarnessServer):
         is_recorded = self._given.is_recorded
         return replace(
             context,
-            state_dir=self._state_dir / "launched" / self._given.owner / self._id,
+            # A sandbox takes this folder's parent for the place of all threads, and hides that.
+            state_dir=self._state_dir / "harnesses" / f"{self._id}@{self._given.owner}",
             host_state_dir=self._state_dir,
             private_files=tuple(Path(os.path.realpath(path)) for path in private if path),
             stop_seconds=SLOW_STOP_SECONDS,
