@@ -8,11 +8,10 @@ import time
 
 from benchmarks.real_soak.cluster.checks import CHECKS
 from benchmarks.real_soak.cluster.ledger import ClusterLedger
-from benchmarks.real_soak.cluster.plan import KINDS, make_blows
+from benchmarks.real_soak.cluster.plan import KINDS, make_blows, make_jobs
 from benchmarks.real_soak.cluster.report import figures
 from benchmarks.real_soak.cluster.supervisor import ClusterSupervisor
 from benchmarks.real_soak.command_line import new_folder, new_parser, parse_arguments
-from benchmarks.real_soak.durable.plan import make_plan
 from benchmarks.real_soak.durable.report import conclude
 
 
@@ -23,11 +22,12 @@ def main() -> None:
     parser.add_argument(
         "--faults", type=int, default=60, help=f"in all; {len(KINDS)} give one of each kind"
     )
-    parser.add_argument("--lease", type=float, default=10, help="the value of store.leaseSeconds")
+    parser.add_argument("--lease", type=float, default=10, help="store.leaseSeconds, from 2 to 15")
     args = parse_arguments(parser)
-    if args.workers < 1 or args.faults < 0 or not args.lease >= 2:
-        parser.error("--workers must be at least 1, --faults at least 0, and --lease at least 2")
-    plan = make_plan(args.sessions, args.turns, args.runtimes, args.seed)
+    # A long call must end within the 30 s that Codex waits for it, and that a drain may last.
+    if args.workers < 1 or args.faults < 0 or not 2 <= args.lease <= 15:
+        parser.error("--workers must be at least 1, --faults at least 0, and --lease from 2 to 15")
+    plan = make_jobs(args.sessions, args.turns, args.runtimes, args.lease, args.seed)
     blows = make_blows(args.faults, args.turns, args.lease, args.seed)
     ledger = ClusterLedger(plan, blows, args.lease)
     folder, began = new_folder(), time.monotonic()

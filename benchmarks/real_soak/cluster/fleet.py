@@ -71,16 +71,18 @@ class ClusterFleet(Fleet):
                 self._ledger.survivors.append(f"{' '.join(orphan.cmdline())[:200]} of {life.name}")
 
     async def _choose_victim(self, blow: Blow) -> tuple[Life, Member]:
-        """If it can be had, a worker that has just taken a turn."""
+        """If it can be had, a worker that has just taken a turn, or better one that is long."""
         with anyio.move_on_after(AIM_SECONDS):
             while True:
-                busy = {
-                    story.runs[-1].worker.name
+                fresh = [
+                    story
                     for story in self._ledger.submitted()
                     if story.runs
                     and story.job.id not in self._ledger.ended
                     and time.time() - story.runs[-1].at < AIM_SECONDS
-                }
+                ]
+                long = [story for story in fresh if any(c.is_long for c in story.job.calls)]
+                busy = {story.runs[-1].worker.name for story in long or fresh}
                 if aims := [(life, member) for life, member in self._well() if life.name in busy]:
                     return aims[int(blow.victim * len(aims))]
                 await anyio.sleep(0.1)

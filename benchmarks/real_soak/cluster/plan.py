@@ -1,13 +1,21 @@
-"""What befalls the cluster. The seed fixes it."""
+"""What the sessions submit, and what befalls the cluster. The seed fixes both."""
 
 import random
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmarks.real_soak.durable.plan import Blow
+from msgspec.structs import replace
+
+from benchmarks.real_soak.durable.plan import Blow, Call, Job, make_plan
+from benchmarks.real_soak.marks import TICK_SECONDS
 from benchmarks.real_soak.plan import draw_kinds
 
 # How long a fault lasts, from least to most, in leases.
 BRIEFLY, PAST_THE_LEASE = (0.05, 0.3), (1.2, 1.6)
+# The share of each tool's calls that last for `LONG_LEASES`. A shorter call would be over before a
+# lease could run out, whether or not anything stopped it.
+LONG_CALLS = {"command": 0.6, "mark": 0.05, "guarded_mark": 0.02}
+LONG_LEASES = 1.5
 
 
 class Kind(NamedTuple):
@@ -36,6 +44,22 @@ KINDS = {
     "restart Temporal": Kind(1, "stop", ("temporal",), (0, 0.1)),
     "crash Temporal": Kind(1, "crash", ("temporal",), (0, 0.6)),
 }
+
+
+def make_jobs(
+    sessions: int, turns: int, runtimes: Sequence[str], lease: float, seed: int
+) -> list[list[Job]]:
+    """The jobs of the soak on one machine, with some calls that outlast a lease."""
+    chance, ticks = random.Random(seed), round(LONG_LEASES * lease / TICK_SECONDS)
+
+    def lengthen(call: Call) -> Call:
+        is_long = chance.random() < LONG_CALLS.get(call.tool, 0)
+        return replace(call, ticks=ticks) if is_long else call
+
+    return [
+        [replace(job, replies=tuple(tuple(map(lengthen, r)) for r in job.replies)) for job in jobs]
+        for jobs in make_plan(sessions, turns, runtimes, seed)
+    ]
 
 
 def make_blows(count: int, turns: int, lease: float, seed: int) -> list[Blow]:

@@ -41,7 +41,7 @@ class SoakModel(ScriptedModel):
 
 def _reply(job: Job, items: list[str]) -> list[Step]:
     for calls in job.replies:
-        if due := [_use(each) for each in calls if _is_due(each, items)]:
+        if due := [_use(each, job.runtime) for each in calls if _is_due(each, items)]:
             use = together(*due) if len(due) > 1 else due[0]
             return [comment("Let me see about that. " * 4, pace=PACE_SECONDS), use]
     return [say(answer_to(job), pace=PACE_SECONDS)]
@@ -53,8 +53,10 @@ def _is_due(planned: Call, items: list[str]) -> bool:
     return not mentions or (planned.is_native and MAKE_IT_AGAIN in mentions[-1])
 
 
-def _use(planned: Call) -> ToolUse:
+def _use(planned: Call, runtime: str) -> ToolUse:
     if not planned.is_native:
         return call(planned.tool, name=planned.id, ticks=planned.ticks)
-    reason = "It leaves a mark" if planned.is_guarded else None
-    return shell(marks.command(planned.id, planned.ticks), approval=reason)
+    command = marks.command(planned.id, planned.ticks)
+    if runtime.startswith("codex") and planned.is_long:  # By default, Codex waits only 10 s.
+        return call("exec_command", cmd=command, yield_time_ms=30_000)
+    return shell(command, approval="It leaves a mark" if planned.is_guarded else None)

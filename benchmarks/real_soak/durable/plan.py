@@ -9,6 +9,7 @@ from msgspec import Struct
 from benchmarks.real_soak.plan import Act, draw_kinds, spread
 
 PARK_SECONDS = 1
+TICKS = (0, 0, 2, 8)
 
 Tool = Literal["look_up", "mark", "guarded_mark", "command", "guarded_command"]
 
@@ -43,6 +44,10 @@ class Call(Struct, frozen=True):
     @property
     def is_native(self) -> bool:
         return self.tool.endswith("command")
+
+    @property
+    def is_long(self) -> bool:
+        return self.ticks > max(TICKS)
 
     @property
     def has_effect(self) -> bool:
@@ -112,7 +117,7 @@ def blows(seed: int, gap: float) -> Iterator[Blow]:
 def _draw_job(act: Act, chance: random.Random) -> Job:
     ids = (f"{act.id}c{number}" for number in range(10))
     replies = tuple(
-        tuple(Call(next(ids), tool, chance.choice([0, 0, 2, 8])) for tool in tools)
+        tuple(Call(next(ids), tool, chance.choice(TICKS)) for tool in tools)
         for tools in KINDS[act.kind][1]
     )
     moments = ["start", "text", *(["tool"] if replies else [])]
