@@ -64,7 +64,7 @@ class Service:
 
     async def submit_held(self, session, prompt, machine, *steps):
         """Submit a turn that this machine takes, and holds before it can act, until `release`."""
-        (self.shared / f"hold-{session}-{machine}").touch()
+        self.hold(session, machine)
         turn = await self.submit(session, prompt, *steps)
         await until(lambda: self.is_held(session, machine))
         return turn
@@ -72,8 +72,11 @@ class Service:
     def is_held(self, session, machine):
         return (session, machine) in self._book("held")
 
-    def release(self):
-        for path in self.shared.glob("hold-*"):
+    def hold(self, session, machine):
+        (self.shared / f"hold-{session}-{machine}").touch()
+
+    def release(self, machine):
+        for path in self.shared.glob(f"hold-*-{machine}"):
             path.unlink()
 
     async def submit_ticking(self, session, prompt, *steps):
@@ -169,14 +172,12 @@ async def next_request(turn):
 async def ran_on(worker, turn):
     """The result of a turn, which that worker must have completed."""
     result = await completed(turn)
-    await until(lambda: worker.news("ended", turnId=turn.id, status="completed"), 20)
+    with suppress(TimeoutError):
+        await until(lambda: worker.news("ended", turnId=turn.id), 10)
+    assert worker.news("ended", turnId=turn.id, status="completed"), "another worker ran the turn"
     return result
 
 
 async def stop(worker):
     worker.drain()
     assert await worker.wait() == 0
-
-
-def seconds_since(moment):
-    return time.time() - moment

@@ -9,16 +9,93 @@ from cluster.machine import until
 from cluster.support import (
     MARKS,
     TAKEOVER_SECONDS,
+    conversation,
     crashed,
     ran_on,
     restarts,
-    seconds_since,
     stop,
     whole_log,
 )
 from harness_host.testing import Gate, call, wait
 
 pytestmark = MARKS
+
+LEASE_SECONDS = 10
+
+FAULTS = {
+    "killed": lambda machine, worker: worker.kill(),
+    "powered-off": lambda machine, worker: machine.power_off(),
+    "worker-frozen": lambda machine, worker: worker.freeze(),
+    "machine-frozen": lambda machine, worker: machine.freeze(),
+    "cut-off": lambda machine, worker: machine.cut("postgres", "temporal"),
+    "cut-off-from-postgres": lambda machine, worker: machine.cut("postgres"),
+}
+
+
+class Takeover:
+    """The machine `lost` has a turn of each kind when a fault strikes it, and `heir` is idle."""
+
+    _REPEATED = ("unbegun", "thinking")
+
+    def __init__(self, service):
+        self._service, self.machine = service, service.machine("lost")
+        self.later = Gate()
+        """Keeps the turn that has acted from its next call."""
+
+    async def begin(self):
+        service = self._service
+        self.lost = await service.worker("lost")
+        self.acted = await service.submit_ticking(
+            "acted", "Tick", wait(self.later), call("mark", name="late")
+        )
+        self.unbegun = await service.submit_held("unbegun", "Go", "lost", call("mark", name="go"))
+        self.behind = await service.submit("unbegun", "Next", call("mark", name="next"))
+        # The host knows when `embedded` acts, so its turn is safe to repeat even after its prompt.
+        self.thinking, self._thought = await service.submit_gated(
+            "thinking", "Think", call("mark", name="thought"), runtime="embedded"
+        )
+        self.turns = (self.acted, self.unbegun, self.behind, self.thinking)
+        for session in self._REPEATED:
+            service.hold(session, "heir")
+        self.heir = await service.worker("heir")
+
+    async def strike(self, fault):
+        """Cause the fault, and wait for the rule to be applied, with no reader on any turn.
+
+        `ticks` then has the command's ticks up to when its turn had ended.
+        """
+        service, self.struck = self._service, time.time()
+        FAULTS[fault](self.machine, self.lost)
+        await until(lambda: has_ended(service.cluster.config["store"]["url"], self.acted))
+        self.ticks = service.ticks()
+        await until(lambda: all(service.is_held(session, "heir") for session in self._REPEATED))
+        print(f"The takeover took {(seconds := time.time() - self.struck):.1f} s.")
+        assert seconds < TAKEOVER_SECONDS
+
+    async def finish(self):
+        service = self._service
+        await crashed(self.acted)
+        service.release("heir")
+        for turn in (self.unbegun, self.behind):
+            await ran_on(self.heir, turn)
+        await self._thought.reached(2)
+        self._thought.open()
+        await ran_on(self.heir, self.thinking)
+        assert service.ledger() == [("go", "heir"), ("next", "heir"), ("thought", "heir")]
+        logs = [await whole_log(turn) for turn in (self.acted, self.behind, self.thinking)]
+        assert list(map(restarts, logs)) == [0, 0, 1]
+        assert sum(not request.tool_results for request in service.requests_for("Tick")) == 1
+        assert service.ticks() == self.ticks
+
+    async def traces(self):
+        """All that the turns have left in the store, at the model and through their tools."""
+        service, host = self._service, self._service.host
+        return (
+            [await whole_log(await host.turn(turn.id)) for turn in self.turns],
+            [await host.session(key).transcript() for key in ("acted", "unbegun", "thinking")],
+            [len(service.requests_for(prompt)) for prompt in ("Tick", "Go", "Next", "Think")],
+            service.ledger(),
+        )
 
 
 def has_ended(url, turn):
@@ -28,102 +105,69 @@ def has_ended(url, turn):
         return connection.execute(query, [turn.id]).fetchone()
 
 
-@pytest.mark.parametrize(
-    ("engine", "death"), [("temporal", "kill"), ("temporal", "power-off"), ("postgres", "kill")]
-)
-async def test_a_dead_workers_turns_end_or_run_again_with_nobody_watching(
-    service, postgres_url, death
-):
-    doomed = await service.worker("doomed")
-    acted = await service.submit_ticking("acted", "Tick", wait(Gate()))
-    unbegun = await service.submit_held("unbegun", "First", "doomed", call("mark", name="first"))
-    behind = await service.submit("unbegun", "Second", call("mark", name="second"))
-    # The host knows when `embedded` acts, so its turn is safe to repeat even after its prompt.
-    thinking, gate = await service.submit_gated("thinking", "Think", runtime="embedded")
-    (service.shared / "hold-unbegun-heir").touch()
-    heir = await service.worker("heir")
-
-    died = time.time()
-    doomed.kill() if death == "kill" else service.machine("doomed").power_off()
-    await until(lambda: has_ended(postgres_url, acted))
-    await until(lambda: service.is_held("unbegun", "heir"))
-    await gate.reached(2)
-    assert seconds_since(died) < TAKEOVER_SECONDS
-
-    service.release()
-    gate.open()
-    await crashed(acted)
-    for turn in (unbegun, behind, thinking):
-        await ran_on(heir, turn)
-    assert service.ledger() == [("first", "heir"), ("second", "heir")]
-    logs = [await whole_log(turn) for turn in (acted, unbegun, behind, thinking)]
-    assert restarts(logs[0]) == restarts(logs[2]) == 0
-    assert restarts(logs[3]) == 1
-    assert sum(not request.tool_results for request in service.requests_for("Tick")) == 1
-    assert service.machine("doomed").processes() == []
-    assert (await ran_on(heir, await service.submit("acted", "Go on"))).thread == "rebuilt"
-
-
-FAULTS = {
-    "worker-frozen": lambda machine, worker: worker.freeze(),
-    "machine-frozen": lambda machine, worker: machine.freeze(),
-    "cut-off": lambda machine, worker: machine.cut("postgres", "temporal"),
-    "cut-off-from-postgres": lambda machine, worker: machine.cut("postgres"),
-}
+@pytest.fixture
+async def takeover(service):
+    await (takeover := Takeover(service)).begin()
+    return takeover
 
 
 @pytest.mark.parametrize(
-    ("engine", "fault"), [*(("temporal", fault) for fault in FAULTS), ("postgres", "worker-frozen")]
+    ("engine", "fault"),
+    [("temporal", "killed"), ("temporal", "powered-off"), ("postgres", "killed")],
 )
-async def test_a_worker_that_returns_writes_nothing_and_runs_nothing_more(service, fault):
-    absent, machine = await service.worker("absent"), service.machine("absent")
-    later = Gate()
-    acted = await service.submit_ticking("acted", "Tick", wait(later), call("mark", name="late"))
-    unbegun = await service.submit_held("unbegun", "Begin", "absent", call("mark", name="begun"))
-    thinking, gate = await service.submit_gated(
-        "thinking", "Think", call("mark", name="thought"), runtime="embedded"
-    )
-    turns = (acted, unbegun, thinking)
-    heir = await service.worker("heir")
+async def test_a_dead_workers_turns_end_or_run_again_by_the_rule(service, takeover, fault):
+    await takeover.strike(fault)
+    await takeover.finish()
+    assert takeover.machine.processes() == []
+    result = await ran_on(takeover.heir, await service.submit("acted", "Go on"))
+    assert (result.thread, service.model.requests[-1].texts.count("Tick")) == ("rebuilt", 1)
 
-    left = time.time()
-    FAULTS[fault](machine, absent)
-    await crashed(acted)
-    taken_over, ticks = time.time(), service.ticks()
-    assert taken_over - left < TAKEOVER_SECONDS
+
+@pytest.mark.parametrize(
+    ("engine", "fault"),
+    [
+        ("temporal", "worker-frozen"),
+        ("temporal", "machine-frozen"),
+        ("temporal", "cut-off"),
+        ("temporal", "cut-off-from-postgres"),
+        ("postgres", "worker-frozen"),
+    ],
+)
+async def test_a_worker_that_returns_writes_nothing_and_runs_nothing_more(service, takeover, fault):
+    await takeover.strike(fault)
     if fault != "machine-frozen":
-        assert ticks[-1] > left + 1, "the loop should have outlived the fault, for a while"
-    await ran_on(heir, unbegun)
-    await gate.reached(2)
-    gate.open()
-    await ran_on(heir, thinking)
-    await stop(heir)
-    assert service.ticks() == ticks
+        assert takeover.ticks[-1] > takeover.struck + 1, "the fault alone has stopped the command"
+    await takeover.finish()
+    await stop(takeover.heir)
+    traces = await takeover.traces()
 
-    async def everything():
-        sessions = [service.host.session(key) for key in ("acted", "unbegun", "thinking")]
-        return (
-            [await whole_log(await service.host.turn(turn.id)) for turn in turns],
-            [await session.transcript() for session in sessions],
-            [len(service.requests_for(prompt)) for prompt in ("Tick", "Begin", "Think")],
-        )
-
-    before = await everything()
-    later.open()  # All that its turns were waiting for is there when it returns.
-    service.release()
+    takeover.later.open()  # All that its turns were waiting for is there when it returns.
+    service.release("lost")
     returned = time.time()
-    machine.mend()
-    machine.thaw()
-    await ran_on(absent, await service.submit("new", "Hello", call("mark", name="new")))
-    assert await everything() == before
-    # Its own thread of that session has a turn which the others saw end otherwise.
-    await ran_on(absent, await service.submit("unbegun", "Again"))
-    assert service.requests_for("Again")[-1].texts == ["Begin", "Answer to Begin", "Again"]
-    await stop(absent)
+    takeover.machine.mend()
+    takeover.machine.thaw()
+    await ran_on(takeover.lost, await service.submit("new", "Hello"))
+    assert await takeover.traces() == traces
 
-    assert service.ledger() == [("begun", "heir"), ("thought", "heir"), ("new", "absent")]
-    assert [absent.news("ended", turnId=turn.id, status="completed") for turn in turns] == [[]] * 3
-    if fault == "machine-frozen":  # Its guardian wakes with the loop, and cannot be ahead of it.
+    await ran_on(takeover.lost, await service.submit("unbegun", "Again"))
+    assert service.model.requests[-1].texts == conversation("Go", "Next", "Again")
+    await stop(takeover.lost)
+    assert service.ledger() == traces[-1]
+    # These lines come from an `agent_end` hook.
+    assert [ended["session"] for ended in takeover.lost.news("ended")] == ["new", "unbegun"]
+    if fault == "machine-frozen":  # The guardian wakes with the command, and not ahead of it.
         assert service.ticks()[-1] < returned + 2
     else:
-        assert service.ticks() == ticks
+        assert service.ticks() == takeover.ticks
+
+
+async def test_new_turns_go_round_a_worker_that_reaches_only_temporal(service):
+    await service.worker("lost")
+    await service.worker("heir")
+    service.machine("lost").cut("postgres")
+    keys, began = [f"s{number}" for number in range(4)], time.time()
+    for key in keys:
+        service.hold(key, "heir")
+        await service.submit(key, "Hello")
+    await until(lambda: all(service.is_held(key, "heir") for key in keys))
+    assert time.time() - began < LEASE_SECONDS
