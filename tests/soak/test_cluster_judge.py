@@ -30,9 +30,10 @@ class Run(durable_run.Run):
         self.ledger.add_lapses()
         return CHECKS.judge(self.ledger)
 
-    def grow(self, **last):
-        half = FEWEST_SAMPLES // 2
-        self.ledger.sizes["desk"] = [SIZE] * half + [SIZE._replace(**last)] * half
+    def grow(self, what, *steps):
+        """Each quarter of the samples is larger than at first by one of the `steps`."""
+        sizes = [SIZE._replace(**{what: getattr(SIZE, what) + step}) for step in steps]
+        self.ledger.sizes["desk"] = [size for size in sizes for _ in range(FEWEST_SAMPLES // 4)]
 
     def fail_a_call(self, sender, at):
         self.ledger.add(sender, records.LockedOut("no answer", at=at))
@@ -52,9 +53,9 @@ PLANTED = {
     "still has 2 connections": lambda run: run.ledger.left_on_servers.append(
         "PostgreSQL still has 2 connections"
     ),
-    "desk grew by 17 in descriptors": lambda run: run.grow(descriptors=47),
-    "desk grew by 17 in threads": lambda run: run.grow(threads=37),
-    "desk grew by 33 in memory_mib": lambda run: run.grow(memory_mib=133),
+    "desk grew by 18 in descriptors": lambda run: run.grow("descriptors", 0, 9, 18, 27),
+    "desk grew by 18 in threads": lambda run: run.grow("threads", 0, 0, 9, 20),
+    "desk grew by 34 in memory_mib": lambda run: run.grow("memory_mib", 0, 0, 17, 34),
     "such as soak0x0prompt": lambda run: run.ledger.told_to_temporal.add("soak0x0prompt"),
     "were never dealt": lambda run: run.ledger.dealt.clear(),
 }
@@ -62,7 +63,7 @@ PLANTED = {
 
 def test_a_healthy_run_has_no_findings():
     run = Run()
-    run.grow(descriptors=34)
+    run.grow("memory_mib", 0, 50, 95, 96)
     run.ledger.sizes["desk"][-1] = Size(500, 500, 500)  # A burst of work is no leak.
     run.ledger.outages["postgres"].append(Fault("stop", 50, 62))
     run.fail_a_call("desk", 61)

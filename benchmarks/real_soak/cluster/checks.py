@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from benchmarks.real_soak.cluster.ledger import RECOVERY_SECONDS, ClusterLedger, Size
 from benchmarks.real_soak.durable.checks import JOB_CHECKS, RUN_CHECKS, Checks, slow_drain
@@ -37,15 +37,20 @@ def waits_only_for_an_outage(ledger: ClusterLedger) -> Iterator[str]:
 
 
 def growths(ledger: ClusterLedger) -> Iterator[tuple[str, Size]]:
-    """How each process grew from the second quarter of its life to the last.
-
-    What it holds rises and falls with its work, so each quarter counts with its least.
-    """
     for name, sizes in ledger.sizes.items():
         if len(sizes) >= FEWEST_SAMPLES:
-            quarter = len(sizes) // 4
-            measures = zip(*sizes, strict=True)
-            yield name, Size(*(min(m[-quarter:]) - min(m[quarter : 2 * quarter]) for m in measures))
+            yield name, Size(*map(_steady_growth, zip(*sizes, strict=True)))
+
+
+def _steady_growth(samples: Sequence[float]) -> float:
+    """The growth from the second quarter to the last, at the pace of the slower of its two steps.
+
+    What a process holds rises and falls with its work, so each quarter counts with its least. A
+    single step is no leak: a host loads Temporal's client, for one, only when it first needs it.
+    """
+    count = len(samples) // 4
+    second, third, last = (min(samples[n * count : (n + 1) * count]) for n in (1, 2, 3))
+    return 2 * min(third - second, last - third)
 
 
 def does_not_leak(ledger: ClusterLedger) -> Iterator[str]:

@@ -33,7 +33,7 @@ def figures(ledger: ClusterLedger) -> Iterator[str]:
     if grown := [growth for _, growth in growths(ledger)]:
         most = Size(*map(max, zip(*grown, strict=True)))
         yield (
-            f"Most growth in any of {len(grown)} long-lived processes: {most.descriptors} "
+            f"Most steady growth in any of {len(grown)} long-lived processes: {most.descriptors} "
             f"descriptors, {most.threads} threads, {most.memory_mib:.1f} MiB."
         )
 

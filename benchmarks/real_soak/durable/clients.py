@@ -195,8 +195,4 @@ async def serve(setup: records.Setup) -> None:
 
 if __name__ == "__main__":
     given = records.read_setup()
-    if (
-        "engine" in given.config
-    ):  # A host loads this when it needs it, which would look like a leak.
-        import temporalio.worker  # noqa: F401
     anyio.run(serve, given, backend=given.loop)
