@@ -11,6 +11,7 @@ from cluster.support import (
     TAKEOVER_SECONDS,
     conversation,
     crashed,
+    next_request,
     ran_on,
     restarts,
     stop,
@@ -35,7 +36,7 @@ FAULTS = {
 class Takeover:
     """The machine `lost` has a turn of each kind when a fault strikes it, and `heir` is idle."""
 
-    _REPEATED = ("unbegun", "thinking")
+    _GOING_ON = ("unbegun", "thinking", "waiting")
 
     def __init__(self, service):
         self._service, self.machine = service, service.machine("lost")
@@ -54,8 +55,10 @@ class Takeover:
         self.thinking, self._thought = await service.submit_gated(
             "thinking", "Think", call("mark", name="thought"), runtime="embedded"
         )
-        self.turns = (self.acted, self.unbegun, self.behind, self.thinking)
-        for session in self._REPEATED:
+        self.waiting = await service.submit("waiting", "Refund", call("refund", order=7))
+        self._request = await next_request(self.waiting)
+        self.turns = (self.acted, self.unbegun, self.behind, self.thinking, self.waiting)
+        for session in self._GOING_ON:
             service.hold(session, "heir")
         self.heir = await service.worker("heir")
 
@@ -66,9 +69,10 @@ class Takeover:
         """
         service, self.struck = self._service, time.time()
         FAULTS[fault](self.machine, self.lost)
+        assert await service.host.answer(self._request.id, True)  # It is sent to the lost worker.
         await until(lambda: has_ended(service.cluster.config["store"]["url"], self.acted))
         self.ticks = service.ticks()
-        await until(lambda: all(service.is_held(session, "heir") for session in self._REPEATED))
+        await until(lambda: all(service.is_held(session, "heir") for session in self._GOING_ON))
         print(f"The takeover took {(seconds := time.time() - self.struck):.1f} s.")
         assert seconds < TAKEOVER_SECONDS
 
@@ -76,12 +80,14 @@ class Takeover:
         service = self._service
         await crashed(self.acted)
         service.release("heir")
-        for turn in (self.unbegun, self.behind):
+        for turn in (self.unbegun, self.behind, self.waiting):
             await ran_on(self.heir, turn)
         await self._thought.reached(2)
         self._thought.open()
         await ran_on(self.heir, self.thinking)
-        assert service.ledger() == [("go", "heir"), ("next", "heir"), ("thought", "heir")]
+        marks = service.ledger()
+        marks.remove(("refund-7", "heir"))
+        assert marks == [("go", "heir"), ("next", "heir"), ("thought", "heir")]
         logs = [await whole_log(turn) for turn in (self.acted, self.behind, self.thinking)]
         assert list(map(restarts, logs)) == [0, 0, 1]
         assert sum(not request.tool_results for request in service.requests_for("Tick")) == 1
@@ -92,8 +98,8 @@ class Takeover:
         service, host = self._service, self._service.host
         return (
             [await whole_log(await host.turn(turn.id)) for turn in self.turns],
-            [await host.session(key).transcript() for key in ("acted", "unbegun", "thinking")],
-            [len(service.requests_for(prompt)) for prompt in ("Tick", "Go", "Next", "Think")],
+            [await host.session(key).transcript() for key in ("acted", *self._GOING_ON)],
+            [each.texts for each in service.model.requests if each.prompt != "Hello"],
             service.ledger(),
         )
 

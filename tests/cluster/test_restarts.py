@@ -12,6 +12,7 @@ from cluster.support import (
     TAKEOVER_SECONDS,
     completed,
     conversation,
+    crashed,
     next_request,
     only,
     open_service,
@@ -20,7 +21,7 @@ from cluster.support import (
     stop,
     whole_log,
 )
-from harness_host import events
+from harness_host import HostError, events
 from harness_host.testing import Gate, call, pause, wait
 
 pytestmark = MARKS
@@ -71,6 +72,33 @@ async def test_a_restart_of_a_server_ends_no_turn_and_loses_none(
             assert restarts(await whole_log(turn)) == 0
         marks = sorted(name for name, _ in service.ledger())
         assert marks == ["behind", "ending", "new", "queued", "refund-7"]
+
+
+@pytest.mark.parametrize("server", ["postgres"])
+async def test_an_outage_longer_than_the_lease_loses_no_turn(home, temporal, own_server):
+    async with open_service(home, own_server.url(), temporal.address) as service:
+        worker = await service.worker("ann")
+        acted = await service.submit_ticking("acted", "Tick", wait(Gate()))
+        queued = await service.submit("acted", "Next", call("mark", name="queued"))
+        unbegun = await service.submit_held("unbegun", "Go", "ann", call("mark", name="unbegun"))
+        waiting = await service.submit("waiting", "Refund", call("refund", order=7))
+        request = await next_request(waiting)
+
+        own_server.stop()
+        with pytest.raises(HostError, match=own_server.address) as refusal:
+            await service.submit("new", "Refused")
+        assert refusal.value.kind == "storage"
+        await until(lambda: "lost its lease" in worker.stderr)
+        service.release("ann")
+        own_server.start()
+
+        await crashed(acted)
+        assert await service.host.answer(request.id, True)
+        for turn in (queued, unbegun, waiting):
+            await ran_on(worker, turn)
+        assert sorted(name for name, _ in service.ledger()) == ["queued", "refund-7", "unbegun"]
+        assert await service.host.session("new").transcript() == []
+        assert servers.PASSWORD not in f"{refusal.value}{service.cluster.report()}"
 
 
 async def test_a_turn_goes_on_while_its_worker_is_cut_off_from_temporal(service):
