@@ -109,6 +109,7 @@ class Runner:
         self._state_changed = anyio.Event()
         self._fallback: Fallback | None = None
         self._changes = Changes(state_dir, self.events.warn)
+        self._is_left_to_others = False  # Another worker may give the turn quite another end.
         self._store_late: Callable[[], Awaitable[None]] | None = None
 
     @property
@@ -368,7 +369,7 @@ class Runner:
             result = await self._store_end(result)
         finally:
             self._clock.stop()  # Only now, since the time limit also ends the wait for a lock.
-        if self._attempts:
+        if self._attempts and not self._is_left_to_others:
             await self._tell_plugins(self._attempts[-1].context, result)
         if self._trace is not None and self.spec.kind == "prompt":
             self._trace.add_messages(self._transcript.entries, result)
@@ -391,6 +392,7 @@ class Runner:
             await self.writer.end(*self._ending(result, heard), bindings)
         except HostError as failure:
             if self.is_stored:  # Whoever stores its end will count it.
+                self._is_left_to_others = self.writer.is_submitted
                 result = self._failed(result, failure)
                 ending = self._ending(result, heard)
                 if self._store.is_locked and not self.writer.is_submitted:

@@ -10,7 +10,6 @@ from harness_host.store._interface import Turns
 from harness_host.store._turn_records import (
     Changes,
     Claim,
-    ClaimLostError,
     Ending,
     Request,
     Saved,
@@ -122,10 +121,9 @@ class SavedTurn(Struct, kw_only=True):
     open_items: OpenItems
 
     @staticmethod
-    async def load(turns: Turns, claim: Claim) -> "SavedTurn":
-        saved, found = await turns.saved(claim), await turns.find([claim.id])
-        if (stored := found.get(claim.id)) is None:
-            raise ClaimLostError(f"the session of turn {claim.id} has been deleted")
+    async def load(turns: Turns, claim: Claim, saved: Saved | None) -> "SavedTurn":
+        saved = saved or await turns.saved(claim)
+        stored = saved.turn
         progress = msgspec.json.decode(saved.progress or b"{}", type=Progress)
         items, after = OpenItems(progress.seq), 0
         while (

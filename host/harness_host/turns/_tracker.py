@@ -182,10 +182,11 @@ class Tracker:
         """Claim a turn and load it. If the caller were cancelled, the claim could get lost."""
         from harness_host.turns._saved import SavedTurn
 
-        if (claim := await self._turns.take(id)) is None:
+        if (taken := await self._turns.take_saved(id)) is None:
             return None
+        claim, saved = taken
         try:
-            return await SavedTurn.load(self._turns, claim)
+            return await SavedTurn.load(self._turns, claim, saved)
         except ClaimLostError:
             return None
         except BaseException:
