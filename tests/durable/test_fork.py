@@ -38,9 +38,10 @@ def halfway(monkeypatch, store_url):
     steps, method = (Writes, "step") if is_postgres() else (_copying.Steps, "write")
     hold, write = Hold(), getattr(steps, method)
 
-    async def held(self, query, *arguments):
-        result = await write(self, query, *arguments)
-        if query.__name__ == "_copy_rows" and not hold.reached.is_set():
+    async def held(self, *arguments):
+        result = await write(self, *arguments)
+        names = [getattr(each, "__name__", None) for each in arguments]
+        if "_copy_rows" in names and not hold.reached.is_set():
             hold.reached.set()
             await hold.release.wait()
         return result

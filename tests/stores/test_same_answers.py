@@ -1,7 +1,7 @@
 """Both stores are given the same calls, and must give the same answers."""
 
 import random
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from difflib import unified_diff
 from pprint import pformat
@@ -271,8 +271,27 @@ class Walk:
         return claim
 
 
-@pytest.mark.parametrize("seed", range(2))
-async def test_any_calls_get_the_same_answers(seed, stores):
+def lose_replies(database):
+    """Have each write run to its end and be rolled back, then be committed, and then run again."""
+
+    async def write(query, *arguments, real=database.write):
+        def in_vain(db):
+            query(db, *arguments)
+            raise ConnectionError
+
+        with suppress(ConnectionError):
+            await real(in_vain)
+        await real(query, *arguments)
+        return await real(query, *arguments)
+
+    database.write = write
+
+
+@pytest.mark.parametrize(("seed", "loses_replies"), [(0, False), (1, False), (2, True)])
+async def test_any_calls_get_the_same_answers(seed, loses_replies, stores):
+    await stores[1].hosts.join()
+    if loses_replies:
+        lose_replies(stores[1].database)
     sqlite, postgres = [Walk(store, seed) for store in stores]
     for step in range(500):
         ours, theirs = await postgres.step(), await sqlite.step()

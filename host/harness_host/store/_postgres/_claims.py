@@ -14,8 +14,11 @@ from harness_host.store._postgres._text import hashed
 from harness_host.store._turn_records import Claim
 from harness_host.store._turn_states import claim_lost
 
-LIVE = "turns JOIN sessions ON sessions.id = turns.session AND key IS NOT NULL"
-"""The turns whose sessions have not been deleted."""
+LIVE = """turns JOIN LATERAL (SELECT * FROM sessions WHERE id = turns.session OFFSET 0) AS sessions
+          ON key IS NOT NULL"""
+"""The turns whose sessions have not been deleted. OFFSET makes each join a look-up."""
+IN_ORDER = "turns.epoch >= 0"
+"""Always true. It lets a query use the index of each session's turns in their order."""
 IS_OWNED = "coalesce((SELECT true FROM live_hosts WHERE live_hosts.id = turns.owner), false)"
 OF_SESSION = "turns.session = (SELECT id FROM sessions WHERE key_hash = %(hash)s)"
 CLAIMED = f"turns.id = %(id)s AND {OF_SESSION}"

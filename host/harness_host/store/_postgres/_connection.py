@@ -40,6 +40,8 @@ def _settings(seconds: float, idle_seconds: float) -> str:
         "idle_in_transaction_session_timeout": round(idle_seconds * 1000),
         # A plan that was prepared while a table was small would go on scanning it once it is large.
         "enable_seqscan": "off",
+        # Only a plain index scan marks the entries of dead rows, so that the next poll skips them.
+        "enable_bitmapscan": "off",
         "jit": "off",
     }
     calls = (f"set_config('{name}', '{value}', true)" for name, value in settings.items())

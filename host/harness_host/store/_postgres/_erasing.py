@@ -10,7 +10,7 @@ from datetime import datetime
 import msgspec
 
 from harness_host.store._interface import ERASE
-from harness_host.store._postgres._claims import IS_OWNED, lock
+from harness_host.store._postgres._claims import IN_ORDER, IS_OWNED, lock
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._text import hashed
 from harness_host.store._records import Erasure, Leftovers
@@ -71,7 +71,7 @@ def wipe_some(db: Connection, session: int) -> bool:
         return False
     # Whoever drops old deltas locks a turn and then its events, so we must keep to that order.
     turns = db.execute(
-        f"""SELECT place FROM turns WHERE session = %s
+        f"""SELECT place FROM turns WHERE session = %s AND {IN_ORDER}
             ORDER BY epoch, number LIMIT {_STEP_TURNS} FOR UPDATE""",
         [session],
     )

@@ -28,8 +28,8 @@ _STEP_ROWS = 128
 # A copy has no usage, since that was spent only once.
 _COPIED = """id, state, node, model, runtime, begun, heard, has_files, status, steered, error,
              result, ended_at, branch, branch_owner"""
-_PAIRS = """turns AS original
-    JOIN turns AS copy ON (copy.id, copy.session) = (original.id, %(fork)s)"""
+_ORIGINALS = """unnest(%(numbers)s::bigint[]) AS wanted,
+    LATERAL (SELECT * FROM turns WHERE number = wanted OFFSET 0) AS original"""
 
 
 class _Row(NamedTuple):
@@ -81,19 +81,19 @@ class Copier:
         """Raises `InputError` if the key is taken, or the source deleted, in the meantime."""
         copies: list[int] = []
         for turns in in_steps(self._source.turns, lambda _: 0, _STEP_ROWS):
-            copies += await writes.step(self._copy_turns, turns)
+            copies += await writes.step(self._fork, self._copy_turns, turns)
             rows = await database.browse(self._rows_of, turns)
             for batch in in_steps(rows, lambda row: row.size, _STEP_ROWS):
-                await writes.step(self._copy_rows, batch)
-        await writes.step(self._finish, key, copies)
+                await writes.step(self._fork, self._copy_rows, batch)
+        await writes.step(self._fork, self._finish, key, copies)
 
     def _copy_turns(self, db: Connection, numbers: list[int]) -> list[int]:
         self._check(db)
         copies = db.execute(
             f"""INSERT INTO turns (session, epoch, copied, trimmed, {_COPIED})
-                SELECT %s, 0, true, true, {_COPIED} FROM turns
-                WHERE number = ANY (%s::bigint[]) ORDER BY number RETURNING number""",
-            [self._fork, numbers],
+                SELECT %(fork)s, 0, true, true, {_COPIED} FROM {_ORIGINALS}
+                ORDER BY number RETURNING number""",
+            {"fork": self._fork, "numbers": numbers},
         )
         return sorted(number for (number,) in copies)
 
@@ -101,13 +101,14 @@ class Copier:
         """The entries of some turns, each after its pieces."""
         rows = db.execute(
             f"""SELECT entries.id, copy.place, part, piece, size
-                FROM {_PAIRS} JOIN entries ON turn = original.place, LATERAL (
+                FROM {_ORIGINALS}
+                JOIN turns AS copy ON (copy.id, copy.session) = (original.id, %(fork)s)
+                JOIN entries ON turn = original.place, LATERAL (
                     SELECT part, piece, length(data) AS size FROM pieces
                     WHERE (turn, position, content)
                         = (entries.turn, entries.position, entries.content)
                     UNION ALL SELECT NULL, NULL, coalesce(length(body), 0) + length(words)
                 ) AS stored
-                WHERE original.number = ANY (%(numbers)s::bigint[])
                 ORDER BY original.number, position, part, piece""",
             {"fork": self._fork, "numbers": numbers},
         )
@@ -137,12 +138,12 @@ class Copier:
         self._check(db)
         try:
             db.execute(
-                """UPDATE sessions SET key = %(key)s, key_hash = %(hash)s, builder = NULL,
+                f"""UPDATE sessions SET key = %(key)s, key_hash = %(hash)s, builder = NULL,
                        created_at = DEFAULT, updated_at = DEFAULT, (channel, chosen_model) = (
                            SELECT channel, chosen_model FROM sessions WHERE id = %(source)s
-                       ), turns = (SELECT count(*) FROM turns WHERE session = %(fork)s AND begun)
+                       ), turns = (SELECT count(*) FROM turns WHERE {KEPT} AND begun)
                    WHERE id = %(fork)s RETURNING true""",
-                self._ids | {"key": key, "hash": hashed(key)},
+                self._ids | {"session": self._fork, "epoch": 0, "key": key, "hash": hashed(key)},
             ).fetchone()
         except UniqueViolation:
             raise key_is_in_use(key) from None

@@ -26,10 +26,10 @@ class PostgresInbox:
         self._database, self._writes, self._turns = database, writes, turns
 
     async def interrupt(self, id: str) -> None:
-        await self._writes.repeatable(_interrupt, id)
+        await self._writes.repeatable(id, _interrupt, id)
 
     async def steer(self, id: str, text: str) -> int | None:
-        return await self._writes.once(_steer, id, msgspec.json.encode(text))
+        return await self._writes.once(id, _steer, id, msgspec.json.encode(text))
 
     async def was_steered(self, steer: int) -> bool | None:
         return await self._database.read(_was_steered, steer)
@@ -44,14 +44,14 @@ class PostgresInbox:
         return await self._database.read(_request, id)
 
     async def answer(self, id: str, answer: Answer) -> bool:
-        return await self._writes.once(_answer, id, msgspec.json.encode(answer))
+        return await self._writes.once(id, _answer, id, msgspec.json.encode(answer))
 
     async def take_answers(
         self, claim: Claim, ids: Sequence[str], changes: Changes
     ) -> dict[str, Answer]:
         me = await self._turns.me()
         commit = await self._turns.prepare(claim, me, changes)
-        return await self._writes.once(_take_answers, claim, me, commit, ids)
+        return await self._writes.once(claim.session, _take_answers, claim, me, commit, ids)
 
     async def mail(self) -> Mail:
         return await self._database.read(_mail, await self._turns.me())

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from harness_host.store._budget import MOST_CHARACTERS_PER_TOKEN, HistoryQuery
-from harness_host.store._postgres._claims import LIVE
+from harness_host.store._postgres._claims import IN_ORDER, LIVE
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._entries import PAGE_BYTES, PAGE_ROWS, STORED, load, page
 from harness_host.store._postgres._states import unended
@@ -19,7 +19,8 @@ from harness_protocol import Entry, ErrorInfo, Media
 
 _IN_HISTORY = f"""
     session = (SELECT session FROM {LIVE} WHERE number = %(turn)s)
-    AND epoch = (SELECT epoch FROM turns WHERE number = %(turn)s) AND heard AND NOT undone"""
+    AND epoch = (SELECT epoch FROM turns WHERE number = %(turn)s)
+    AND heard AND NOT undone"""
 
 _decode_error = msgspec.json.Decoder(ErrorInfo).decode
 
@@ -43,7 +44,9 @@ def history(db: Connection, query: HistoryQuery, is_quick: bool) -> History | No
     def newest_first() -> Iterator[tuple[int, str, Entry]]:
         nonlocal is_too_long
         size, most_text = 0, query.tokens * MOST_CHARACTERS_PER_TOKEN
-        rows = _rows_before(db, query.turn, query.own, "number > %(after)s", after=query.after)
+        rows = _rows_before(
+            db, query.turn, query.own, f"{IN_ORDER} AND number > %(after)s", after=query.after
+        )
         for number, runtime, place, position, body, content in rows:
             if is_too_long := is_quick and (body is None or size > PAGE_BYTES):
                 return
@@ -66,7 +69,7 @@ def earlier_files(db: Connection, turn: int, room: int) -> tuple[Media, ...]:
 
 
 def first_failure(db: Connection, turn: int, kind: str) -> int | None:
-    earlier = f"FROM turns WHERE {_IN_HISTORY} AND number < %(turn)s"
+    earlier = f"FROM turns WHERE {_IN_HISTORY} AND {IN_ORDER} AND number < %(turn)s"
     rows = db.execute(
         f"""SELECT number, error {earlier} AND error IS NOT NULL AND number > coalesce(
                 (SELECT number {earlier} AND status = 'completed' ORDER BY number DESC LIMIT 1), 0
@@ -103,7 +106,7 @@ def transcript_page(
                 ORDER BY position LIMIT {PAGE_ROWS}
             ) AS entries
             WHERE session = %(session)s AND (epoch, number) >= (%(epoch)s, %(number)s)
-              AND (%(archived)s OR NOT undone)""",
+              AND {IN_ORDER} AND (%(archived)s OR NOT undone)""",
         "epoch, number, position",
         dict(zip(("epoch", "number", "position"), after, strict=True))
         | {"session": session, "archived": archived},

@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from harness_host.store._going_back import Point, omissions_up_to, point_from, require_current
 from harness_host.store._interface import MAIL, WORK
 from harness_host.store._json import decode_omissions, encode
-from harness_host.store._postgres._claims import CLAIMED, LIVE, lock
+from harness_host.store._postgres._claims import CLAIMED, IN_ORDER, LIVE, lock
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._text import hashed
 from harness_host.store._postgres._writing import INTERRUPT
 from harness_host.store._records import Omission
 from harness_host.store._turn_records import Rewound
 
-KEPT = "session = %(session)s AND epoch = %(epoch)s AND NOT undone"
+KEPT = f"session = %(session)s AND {IN_ORDER} AND epoch = %(epoch)s AND NOT undone"
 """The turns of one conversation that no rewind has undone."""
 
 

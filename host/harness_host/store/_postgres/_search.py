@@ -5,7 +5,7 @@ from datetime import UTC
 
 from harness_host.store._postgres import _entries
 from harness_host.store._postgres._buckets import buckets
-from harness_host.store._postgres._claims import LIVE, OF_SESSION
+from harness_host.store._postgres._claims import IN_ORDER, LIVE, OF_SESSION
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._text import hashed
 from harness_host.store._records import SearchHit
@@ -52,7 +52,9 @@ def _suggested(
 ) -> list[tuple[int, int]]:
     """The ids of the entries that may hold the phrases, with the sizes of their words."""
     values = {"buckets": buckets(b"".join(phrases)), "before": before, "hash": hashed(key or "")}
-    where = "true" if key is None else f"turn IN (SELECT place FROM turns WHERE {OF_SESSION})"
+    turns = f"SELECT place FROM turns WHERE {OF_SESSION} AND {IN_ORDER}"
+    where = "true" if key is None else f"turn IN ({turns})"
+    db.execute("SET LOCAL enable_bitmapscan = on")  # A GIN index can be read in no other way.
     return db.execute(
         f"""SELECT id, length(words) FROM entries
             WHERE buckets @> %(buckets)s::smallint[] AND id < %(before)s AND {where}

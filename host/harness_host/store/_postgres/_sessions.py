@@ -7,7 +7,7 @@ import msgspec
 from psycopg import Cursor
 
 from harness_host.store._json import decode_omissions
-from harness_host.store._postgres._claims import OF_SESSION, lock_or_add
+from harness_host.store._postgres._claims import IN_ORDER, OF_SESSION, lock_or_add
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._text import hashed
 from harness_host.store._records import SessionInfo, SessionState, StoredBinding
@@ -74,6 +74,7 @@ def sessions(
            ORDER BY updated_at DESC, key DESC LIMIT %(limit)s""",
         {"prefix": prefix, "at": at, "last": last, "limit": limit},
         binary=True,
+        prepare=False,  # The best plan depends on the limit.
     )
     return [SessionInfo(*row[:5], *(time.astimezone(UTC) for time in row[5:])) for row in rows]
 
@@ -104,7 +105,7 @@ def session_usage_page(
     """The epochs, numbers and usage of a session's next turns."""
     return db.execute(
         f"""SELECT epoch, number, usage FROM turns
-            WHERE {OF_SESSION} AND (epoch, number) > (%(epoch)s, %(number)s)
+            WHERE {OF_SESSION} AND {IN_ORDER} AND (epoch, number) > (%(epoch)s, %(number)s)
             ORDER BY epoch, number LIMIT {USAGE_ROWS}""",
         {"hash": hashed(key), "epoch": after[0], "number": after[1]},
         binary=True,

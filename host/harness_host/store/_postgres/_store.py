@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from harness_host.store._budget import HistoryQuery
 from harness_host.store._content import spaced
+from harness_host.store._interface import ERASE
 from harness_host.store._json import add_usage
 from harness_host.store._postgres import _erasing, _forking, _reading, _rewinding, _sessions
 from harness_host.store._postgres._database import Connection, Database
@@ -71,7 +72,7 @@ class PostgresStore:
 
     async def check_writable(self) -> None:
         # The node's id is kept in the state directory, so asking for it checks that too.
-        await self._writes.once(lambda db, node: None, self.node)
+        await self._writes.once(None, lambda db, node: None, self.node)
 
     async def session_state(self, key: str) -> SessionState:
         def read(db: Connection, node: str) -> SessionState:
@@ -152,7 +153,7 @@ class PostgresStore:
 
     async def fork(self, key: str, new_key: str, at: str | None) -> None:
         source = await self.database.browse(_forking.source_of, key, new_key, at)
-        fork = await self._writes.once(_forking.start, await self.hosts.join())
+        fork = await self._writes.once(new_key, _forking.start, await self.hosts.join())
         try:
             await _forking.Copier(source, fork).run(new_key, self.database, self._writes)
         except HostError:
@@ -161,21 +162,23 @@ class PostgresStore:
             raise
 
     async def rewind(self, key: str, id: str) -> Rewound:
-        return await self._writes.once(_rewinding.rewind, key, id)
+        return await self._writes.once(key, _rewinding.rewind, key, id)
 
     async def set_model(self, key: str, model: str | None) -> None:
-        await self._writes.once(_sessions.set_model, key, model)
+        await self._writes.once(key, _sessions.set_model, key, model)
 
     async def reset(self, key: str, runtimes: Iterable[str] = ()) -> dict[str, Binding] | None:
-        return await self._writes.once(_erasing.reset, key, self.node, list(runtimes))
+        return await self._writes.once(key, _erasing.reset, key, self.node, list(runtimes))
 
     async def hide(
         self, key: str, runtimes: Iterable[str] = (), *, idle_since: datetime | None = None
     ) -> int | None:
-        return await self._writes.once(_erasing.hide, key, self.node, list(runtimes), idle_since)
+        return await self._writes.once(
+            key, _erasing.hide, key, self.node, list(runtimes), idle_since
+        )
 
     async def wipe(self, session: int) -> bool:
-        while await self._writes.step(_erasing.wipe_some, session):
+        while await self._writes.step(session, _erasing.wipe_some, session):
             pass
         return True
 
@@ -187,7 +190,7 @@ class PostgresStore:
         return await self.database.read(_erasing.erasures, key, self.node)
 
     async def clear_erasures(self, done: Iterable[Erasure]) -> None:
-        await self._writes.once(_erasing.clear_erasures, list(done), self.node)
+        await self._writes.once(ERASE, _erasing.clear_erasures, list(done), self.node)
 
     async def leftovers(self, *, elsewhere: bool = False) -> Leftovers:
         return await self.database.read(_erasing.leftovers, self.node, elsewhere)

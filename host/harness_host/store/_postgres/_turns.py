@@ -43,8 +43,8 @@ class PostgresTurns:
     async def add(self, turn: NewTurn, entries: Entries) -> Claim:
         me = await self.me()
         if is_small(entries):
-            return await self._writes.once(_writing.add, turn, me, pack(entries))
-        claim = await self._writes.once(_writing.add, turn, me, {})
+            return await self._writes.once(turn.session, _writing.add, turn, me, pack(entries))
+        claim = await self._writes.once(turn.session, _writing.add, turn, me, {})
         await self._put_large_entries(claim, me, entries)
         return claim
 
@@ -55,10 +55,12 @@ class PostgresTurns:
         while claim or not is_small(entries):
             claim, me = claim or await self.add(turn, {}), await self.me()
             commit = await self.prepare(claim, me, changes)
-            if await self._writes.once(_writing.submit, claim, me, commit, spec):
+            if await self._writes.once(turn.session, _writing.submit, claim, me, commit, spec):
                 return
             claim = None  # The session was deleted meanwhile, so the turn begins a new one.
-        await self._writes.once(_writing.submit_new, turn, Commit(changes, pack(entries), ()), spec)
+        await self._writes.once(
+            turn.session, _writing.submit_new, turn, Commit(changes, pack(entries), ()), spec
+        )
 
     async def begin(
         self,
@@ -74,25 +76,27 @@ class PostgresTurns:
             claim = await self.add(turn, {})
         me, choice = await self.me(), Choice(channel, model, runtime)
         commit = await self.prepare(claim or turn.first_claim, me, changes)
-        return await self._writes.once(_writing.begin, turn, claim, me, commit, choice)
+        return await self._writes.once(
+            turn.session, _writing.begin, turn, claim, me, commit, choice
+        )
 
     async def write(self, claim: Claim, changes: Changes) -> None:
         commit = await self.prepare(claim, me := await self.me(), changes)
-        await self._writes.repeatable(_writing.write, claim, me, commit)
+        await self._writes.repeatable(claim.session, _writing.write, claim, me, commit)
 
     async def end(self, claim: Claim, changes: Changes, ending: Ending) -> bool:
         commit = await self.prepare(claim, me := await self.me(), changes)
-        return await self._writes.once(_writing.end, claim, me, commit, ending)
+        return await self._writes.once(claim.session, _writing.end, claim, me, commit, ending)
 
     async def release(self, claim: Claim, changes: Changes, reason: str | None = None) -> None:
         commit = await self.prepare(claim, me := await self.me(), changes)
-        await self._writes.once(_writing.release, claim, me, commit, reason)
+        await self._writes.once(claim.session, _writing.release, claim, me, commit, reason)
 
     async def take(self, id: str) -> Claim | None:
         return taken[0] if (taken := await self.take_saved(id)) else None
 
     async def take_saved(self, id: str) -> tuple[Claim, Saved | None] | None:
-        return await self._writes.once(_writing.take, id, await self.me())
+        return await self._writes.once(id, _writing.take, id, await self.me())
 
     async def saved(self, claim: Claim) -> Saved:
         return await self._database.browse(_states.saved, claim, await self.me())
@@ -121,9 +125,9 @@ class PostgresTurns:
         return await self._database.browse(_log.result, id)
 
     async def drop_deltas(self, ended_before: datetime) -> None:
-        while await self._writes.step(_log.drop_deltas, ended_before):
+        while await self._writes.step(None, _log.drop_deltas, ended_before):
             pass
-        await self._writes.repeatable(drop_old_receipts)
+        await self._writes.repeatable(None, drop_old_receipts)
 
     async def me(self) -> Me:
         return Me(await self._hosts.join(), self._hosts.node)
@@ -139,7 +143,9 @@ class PostgresTurns:
             return Commit(changes, pack(changes.entries), small)
         rows = _log.pieces(await self._writes.compute(_event_rows.pack, events, after))
         for number, batch in enumerate(in_steps(rows, lambda row: len(row.data), _STEP_ROWS)):
-            await self._writes.step(_writing.stage, claim, me, after, batch, not number)
+            await self._writes.step(
+                claim.session, _writing.stage, claim, me, after, batch, not number
+            )
         return Commit(changes, pack(changes.entries), None)
 
     async def _put_large_entries(self, claim: Claim, me: Me, entries: Entries) -> None:
@@ -148,7 +154,7 @@ class PostgresTurns:
                 row = hold(db, claim, me)
                 return query(db, row.place, *args) if row else None
 
-            return await self._writes.step(run)
+            return await self._writes.step(claim.session, run)
 
         for batch in batches(entries):
             rows = await self._writes.compute(pack, batch)

@@ -1,8 +1,10 @@
 """Write transactions, which `Database` runs again whenever it cannot tell how one has ended."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Hashable
+from contextlib import asynccontextmanager
 from typing import NamedTuple, TypeVar, TypeVarTuple
+from weakref import WeakValueDictionary
 
 import anyio
 
@@ -12,6 +14,7 @@ from harness_protocol import run_in_thread
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
+_STEPS_AT_ONCE = 2
 # If an earlier try is still in progress on the server, this waits for its end.
 _SIGN = """INSERT INTO receipts (writer, serial) VALUES (%s, %s) ON CONFLICT (writer) DO UPDATE
            SET serial = excluded.serial, written_at = excluded.written_at
@@ -25,28 +28,58 @@ class _Receipt(NamedTuple):
     serial: int
 
 
+class _Lane:
+    def __init__(self) -> None:
+        self.lock = anyio.Lock(fast_acquire=True)
+
+
 class Writes:
-    """Runs each query in a pipeline, so that only reading a result costs a round trip."""
+    """Runs each query in a pipeline, so that only reading a result costs a round trip.
+
+    A write's `lane` names what it will lock, such as a session's key. The writes of one lane wait
+    for each other here, or those of one locked session would take up all the connections.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._unused: list[_Receipt] = []
-        self._one_step = anyio.Lock()
+        self._lanes = WeakValueDictionary[Hashable, _Lane]()
+        self._steps = anyio.CapacityLimiter(_STEPS_AT_ONCE)
 
-    async def repeatable(self, query: Callable[[Connection, *Args], T], *args: *Args) -> T:
+    async def repeatable(
+        self, lane: Hashable, query: Callable[[Connection, *Args], T], *args: *Args
+    ) -> T:
         """Run a query that does no harm if it is committed twice."""
+        async with self._entered(lane):
+            return await self._run(query, *args)
 
+    async def once(
+        self, lane: Hashable, query: Callable[[Connection, *Args], T], *args: *Args
+    ) -> T:
+        """Commit a query exactly once, and return what it gave that time."""
+        async with self._entered(lane):
+            return await self._run_once(query, *args)
+
+    async def step(
+        self, lane: Hashable, query: Callable[[Connection, *Args], T], *args: *Args
+    ) -> T:
+        """Like `once`, for a step of long work. Such steps leave some connections to the turns."""
+        async with self._entered(lane), self._steps:
+            return await self._run_once(query, *args)
+
+    async def compute(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        """Do a step that needs no connection."""
+        return await run_in_thread(work, *args, limiter=self._steps)
+
+    async def _run(self, query: Callable[[Connection, *Args], T], *args: *Args) -> T:
         def run(db: Connection) -> T:
             with db.pipeline():
                 return query(db, *args)
 
         return await self._database.write(run)
 
-    async def once(self, query: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        """Commit a query exactly once, and return what it gave that time.
-
-        A receipt is part of the commit. If the reply gets lost, the next try finds the receipt.
-        """
+    async def _run_once(self, query: Callable[[Connection, *Args], T], *args: *Args) -> T:
+        """A receipt is part of the commit. If the reply gets lost, the next try finds that."""
         receipt = self._unused.pop() if self._unused else _Receipt(uuid.uuid4(), 0)
         outcomes: list[T] = []
 
@@ -56,20 +89,22 @@ class Writes:
                 outcomes.append(query(db, *args))
             return outcomes[-1]
 
-        outcome = await self.repeatable(run)
+        outcome = await self._run(run)
         # After a failure, the server may still hold the row for a connection that is gone.
         self._unused.append(receipt._replace(serial=receipt.serial + 1))
         return outcome
 
-    async def step(self, query: Callable[[Connection, *Args], T], *args: *Args) -> T:
-        """Commit a step of long work. One runs at a time, which leaves other connections free."""
-        async with self._one_step:
-            return await self.once(query, *args)
-
-    async def compute(self, work: Callable[[*Args], T], *args: *Args) -> T:
-        """Do a step that needs no connection."""
-        async with self._one_step:
-            return await run_in_thread(work, *args)
+    @asynccontextmanager
+    async def _entered(self, name: Hashable) -> AsyncIterator[None]:
+        lane = self._lanes.setdefault(name, _Lane())
+        # In an outage, each write ahead of us takes long to fail, and we must not wait for all.
+        with anyio.move_on_after(self._database.lease_seconds) as wait:
+            await lane.lock.acquire()
+        try:
+            yield
+        finally:
+            if not wait.cancelled_caught:
+                lane.lock.release()
 
 
 def drop_old_receipts(db: Connection) -> None:
