@@ -44,7 +44,7 @@ PLANTED = {
         run.second.faults.append(Fault(CUT, 106.5, 120)),
         run.story.requests.append(run.story.requests[-1]._replace(at=112)),
     ),
-    "with both servers up, desk got: no answer": lambda run: run.fail_a_call("desk", 104),
+    "no outage to excuse it, desk got: no answer": lambda run: run.fail_a_call("desk", 104),
     "second stopped working": lambda run: (
         run.ledger.outages["postgres"].append(Fault("stop", 200, 212)),
         run.fail_a_call("second", 211),
@@ -136,6 +136,24 @@ def test_only_one_step_of_a_host_tool_is_excused_as_its_worker_wakes(
     for tick, at in marks:
         run.ledger.add_mark(durable_run.CALL.id, tick, at)
     assert ("after the turn's end" in run.findings()) != is_excused
+
+
+@pytest.mark.parametrize(
+    ("sender", "server", "seconds", "is_excused"),
+    [
+        ("desk", "postgres", 12, True),
+        ("desk", "postgres", 2, False),
+        ("desk", "temporal", 12, False),
+        ("submitter", "temporal", 12, False),
+        ("submitter-1", "temporal", 12, True),  # It had never reached Temporal.
+        ("restless-reader", "postgres", 2, True),
+    ],
+)
+def test_a_short_outage_may_fail_only_a_first_contact(sender, server, seconds, is_excused):
+    run = Run()
+    run.ledger.outages[server].append(Fault("stop", 50, 50 + seconds))
+    run.fail_a_call(sender, 51)
+    assert (run.findings() == "") == is_excused
 
 
 def test_the_report_places_an_outage_and_times_a_takeover():

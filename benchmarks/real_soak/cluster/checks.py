@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from benchmarks.real_soak.cluster.ledger import RECOVERY_SECONDS, ClusterLedger, Size
 from benchmarks.real_soak.durable.checks import JOB_CHECKS, RUN_CHECKS, Checks, slow_drain
-from benchmarks.real_soak.durable.ledger import Story
+from benchmarks.real_soak.durable.clients import RESTLESS
+from benchmarks.real_soak.durable.ledger import Fault, Story
+from benchmarks.real_soak.durable.supervisor import SUBMITTERS
 
 # A process that was sampled less often than this was still warming up.
 FEWEST_SAMPLES = 40
@@ -27,13 +29,24 @@ def waits_only_for_an_outage(ledger: ClusterLedger) -> Iterator[str]:
     for run in (run for story in ledger.submitted() for run in story.runs):
         first_runs[run.worker.name] = min(run.at, first_runs.get(run.worker.name, math.inf))
     for sender, error in ledger.lockouts:
-        own = ledger.lives[sender].faults if sender in ledger.lives else []
         if first_runs.get(sender, math.inf) < error.at:
             yield f"at {error.at:.3f}, {sender} stopped working: {error.message}"
-        elif not any(f.at < error.at < f.until + RECOVERY_SECONDS for f in (*outages, *own)):
-            yield f"at {error.at:.3f}, with both servers up, {sender} got: {error.message}"
+        elif not any(
+            f.at < error.at < f.until + RECOVERY_SECONDS for f in _excuses(ledger, sender)
+        ):
+            yield f"at {error.at:.3f}, with no outage to excuse it, {sender} got: {error.message}"
     for life in ledger.lives.values():
         yield from slow_drain(life, [*outages, *(f for f in life.faults if f.kind != "drain")])
+
+
+def _excuses(ledger: ClusterLedger, sender: str) -> list[Fault]:
+    """A host bears with a short outage only of a server that it has reached before."""
+    if sender in ledger.lives:
+        return [*ledger.all_outages(), *ledger.lives[sender].faults]
+    if sender == RESTLESS:  # Every few seconds, it opens a new host.
+        return ledger.outages["postgres"]
+    began = ledger.first_submits.get(sender, math.inf if sender in SUBMITTERS else 0)
+    return [*ledger.long_outages(), *(o for o in ledger.outages["temporal"] if o.at < began)]
 
 
 def growths(ledger: ClusterLedger) -> Iterator[tuple[str, Size]]:

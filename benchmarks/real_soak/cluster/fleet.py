@@ -1,6 +1,7 @@
 """Keeps a worker on each machine, and deals the faults to workers, links and servers."""
 
 import signal
+import subprocess
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -33,6 +34,7 @@ class ClusterFleet(Fleet):
         super().__init__(ledger, setup, group)
         self._site = site
         self._deploying = anyio.Lock()
+        self._processes: dict[str, psutil.Process] = {}
 
     def members(self) -> dict[str, Member]:
         """The workers that are ready, and have not been told to end."""
@@ -50,18 +52,26 @@ class ClusterFleet(Fleet):
 
     @asynccontextmanager
     async def _open(self, life: Life, setup: records.Setup) -> AsyncIterator[Member]:
+        def popen(*arguments: object, **options: object) -> subprocess.Popen:
+            process = machine.popen(*arguments, **options)
+            self._processes[life.name] = psutil.Process(process.pid)
+            return process
+
         machine = self._site.machines[life.place]
         setup = replace(setup, state_dir=str(machine.state_dir))
-        async with open_member("worker", setup, machine.popen) as member:
+        async with open_member("worker", setup, popen) as member:
             yield member
+        del self._processes[life.name]
         self._group.start_soon(self._see_orphans_end, life)
 
     async def _see_orphans_end(self, life: Life) -> None:
         """A machine may soon be powered off, which would hide what a worker had left on it."""
-        orphans = set(self._site.machines[life.place].processes())
-        for member in filter(None, self._running.values()):
+        try:
+            orphans = set(self._site.machines[life.place].processes())
+        except psutil.NoSuchProcess:  # The machine is going down.
+            return
+        for worker in self._processes.values():
             with suppress(psutil.NoSuchProcess):
-                worker = psutil.Process(member.process.pid)
                 orphans -= {worker, *worker.children(recursive=True)}
         with anyio.move_on_after(ORPHAN_SECONDS):
             while any(map(is_running, orphans)):

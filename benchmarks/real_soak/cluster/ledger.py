@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from benchmarks.real_soak.durable import records
 from benchmarks.real_soak.durable.ledger import LAPSE, Fault, Ledger, Life, Story
 from benchmarks.real_soak.durable.plan import Blow, Job
 
@@ -31,6 +32,7 @@ class ClusterLedger(Ledger):
         self.outages: dict[str, list[Fault]] = {"postgres": [], "temporal": []}
         self.sizes: dict[str, list[Size]] = defaultdict(list)
         """For each process, samples that were taken at a steady rate."""
+        self.first_submits: dict[str, float] = {}
         self.left_on_servers: list[str] = []
         self.told_to_temporal: set[str] = set()
         """The texts and keys that were found in Temporal's database."""
@@ -40,10 +42,20 @@ class ClusterLedger(Ledger):
     def all_outages(self) -> list[Fault]:
         return [outage for outages in self.outages.values() for outage in outages]
 
+    def long_outages(self) -> list[Fault]:
+        """Those of PostgreSQL that a call need not outlast."""
+        merged = _merged(self.outages["postgres"])
+        return [outage for outage in merged if outage.seconds > HARMLESS_SHARE * self.lease]
+
     def faults_around(self, story: Story) -> Iterator[tuple[str, Fault]]:
         yield from super().faults_around(story)
         for server, outages in self.outages.items():
             yield from ((server, outage) for outage in outages)
+
+    def add(self, sender: str, record: records.AnyRecord) -> None:
+        super().add(sender, record)
+        if isinstance(record, records.Submitted):
+            self.first_submits.setdefault(sender, record.at)
 
     def add_mark(self, call_id: str, tick: int, at: float) -> None:
         """Nothing can keep a host tool that is under way from one step as its worker wakes.

@@ -20,7 +20,7 @@ from tests.cluster.machine import Machine
 
 CRASH_SIGNALS = {"postgres": signal.SIGQUIT, "temporal": signal.SIGKILL}
 # Prompts, results and answers; the sessions' keys; the model's key; the database's password.
-_PRIVATE = "|".join([PATTERN, r"session-\d+", ScriptedModel.api_key, PASSWORD]).encode()
+PRIVATE = "|".join([PATTERN, r"session-\d+", ScriptedModel.api_key, PASSWORD])
 _LEFT_IN_POSTGRES = {
     "connections": """SELECT count(*) FROM pg_stat_activity
         WHERE backend_type = 'client backend' AND pid <> pg_backend_pid()""",
@@ -67,15 +67,16 @@ class Site:
     def left_in_postgres(self, patience: float) -> list[str]:
         """What the server still holds for hosts that have all gone, after a wait for it to go."""
         deadline = time.monotonic() + patience
-        while (found := list(self._leftovers())) and time.monotonic() < deadline:
+        while (found := list(self._left_in_postgres())) and time.monotonic() < deadline:
             time.sleep(1)
         return found
 
-    def private_texts_in_temporal(self) -> set[str]:
-        files = self._temporal.folder.glob("temporal.db*")
-        return {hit[0].decode() for f in files for hit in re.finditer(_PRIVATE, f.read_bytes())}
+    def search_temporal(self, pattern: str) -> set[str]:
+        """The matches in the raw files of its database."""
+        files = (path.read_bytes() for path in self._temporal.folder.glob("temporal.db*"))
+        return {hit[0].decode() for data in files for hit in re.finditer(pattern.encode(), data)}
 
-    def _leftovers(self) -> Iterator[str]:
+    def _left_in_postgres(self) -> Iterator[str]:
         for what, query in _LEFT_IN_POSTGRES.items():
             if count := self._postgres.sql(query)[0][0]:
                 yield f"PostgreSQL still has {count} {what}"

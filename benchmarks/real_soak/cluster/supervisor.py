@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 import anyio
 import anyio.abc
@@ -9,7 +10,7 @@ import psutil
 
 from benchmarks.real_soak.cluster.fleet import ClusterFleet
 from benchmarks.real_soak.cluster.ledger import ClusterLedger, Size
-from benchmarks.real_soak.cluster.site import open_site
+from benchmarks.real_soak.cluster.site import PRIVATE, open_site
 from benchmarks.real_soak.durable import records
 from benchmarks.real_soak.durable.ledger import Story
 from benchmarks.real_soak.durable.model import SoakModel
@@ -33,7 +34,10 @@ class ClusterSupervisor(Supervisor):
         ):
             yield config | self._site.config(ledger.lease)
             ledger.left_on_servers += self._site.left_in_postgres(patience=2 * ledger.lease)
-            ledger.told_to_temporal = self._site.private_texts_in_temporal()
+            ledger.told_to_temporal = self._site.search_temporal(PRIVATE)
+            some_ids = (story.turn_id for story in islice(ledger.submitted(), 5))
+            if not self._site.search_temporal("|".join(some_ids)):
+                ledger.mishaps.append("the search of Temporal's database finds not even turns' ids")
         ledger.add_lapses()
 
     def _new_fleet(self, setup: records.Setup, processes: anyio.abc.TaskGroup) -> ClusterFleet:

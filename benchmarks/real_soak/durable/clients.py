@@ -190,6 +190,7 @@ async def serve(setup: records.Setup) -> None:
         await RestlessReader(setup).run()
     else:
         async with open_host(setup) as host:
+            await insist(host.requests)  # A host bears with an outage only after a first contact.
             await take_orders(Client(setup, host).obey)
 
 
