@@ -3,13 +3,11 @@
 import pytest
 
 from cluster.machine import until
-from cluster.support import MARKS, completed, conversation, ran_on, stop
+from cluster.support import MARKS, completed, conversation, ran_on, result_of, stop
 from codex.support import files_with
-from harness_host.testing import shell
+from harness_host.testing import Gate, shell, wait
 
 pytestmark = MARKS
-
-ON_EACH_ENGINE = pytest.mark.parametrize("engine", ["temporal", "postgres"])
 
 
 async def test_a_session_stays_with_its_thread_and_is_rebuilt_elsewhere(service):
@@ -41,7 +39,7 @@ async def test_a_session_stays_with_its_thread_and_is_rebuilt_elsewhere(service)
     assert await talk(ann) == "resumed"
 
 
-@ON_EACH_ENGINE
+@pytest.mark.parametrize("engine", ["temporal", "postgres"])
 async def test_a_worker_leaves_a_turn_whose_workspace_it_lacks(service):
     project = service.machine("owner").home / "project"
     project.mkdir()
@@ -68,12 +66,15 @@ async def test_erasing_reaches_each_machine_even_one_that_was_down(service, eras
     await completed(await service.submit("kept", "My pet is okapi-12"))
     await stop(worker)
     down.power_off()
-    await ran_on(await service.worker("up"), await service.submit("doomed", "Remember it"))
+    await service.worker("up")
+    running = await service.submit_ticking("doomed", "Remember it", wait(Gate()))
     assert files_with("zebra-71", down.home)
     assert files_with("zebra-71", up.home)
 
     assert await getattr(service.host.session("doomed"), erase)()
+    assert (await result_of(running)).status == "interrupted"
     await until(lambda: is_erased("zebra-71", up))
+    ticks = service.ticks()
     assert files_with("zebra-71", down.home)
 
     down.boot()
@@ -82,6 +83,7 @@ async def test_erasing_reaches_each_machine_even_one_that_was_down(service, eras
     assert files_with("okapi-12", down.home)
     await completed(await service.submit("doomed", "Who am I?"))
     assert service.requests_for("Who am I?")[-1].texts == ["Who am I?"]
+    assert service.ticks() == ticks
 
 
 def is_erased(text, machine):

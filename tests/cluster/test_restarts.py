@@ -101,12 +101,16 @@ async def test_an_outage_longer_than_the_lease_loses_no_turn(home, temporal, own
         assert servers.PASSWORD not in f"{refusal.value}{service.cluster.report()}"
 
 
-async def test_a_turn_goes_on_while_its_worker_is_cut_off_from_temporal(service):
+async def test_a_turn_outlasts_a_short_freeze_a_short_cut_and_a_long_one_from_temporal(service):
     worker, end = await service.worker("ann"), Gate()
     turn = await service.submit_ticking("s", "Tick", wait(end), call("mark", name="first"))
     queued = await service.submit("s", "Next", call("mark", name="next"))
     await service.worker("bob")
 
+    worker.freeze()
+    await service.wait_ticking(4)
+    worker.thaw()
+    await service.wait_ticking(2)
     service.machine("ann").cut("postgres", "temporal")
     await service.wait_ticking(3)
     service.machine("ann").mend("postgres")
