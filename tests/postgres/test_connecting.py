@@ -55,6 +55,8 @@ async def refusal(url, caplog, secrets=("zebra", "okapi")):
         "postgresql://me:zebra okapi@127.0.0.1:1/db",
         "postgresql://me:zebra/db",
         "postgresql://me:zebra@[::1:1/db",
+        "postgresql://me:zebra@127.0.0..1:1/db",
+        "postgresql://me:zebra@127.0.0.1:1,.localhost:1/db",
         "postgresql://127.0.0.1:1?password=zebra@okapi",
         "postgresql://127.0.0.1:1/db?password=zebra&okapi",
         "postgresql://127.0.0.1:1/db?password=zebra&okapi=1",

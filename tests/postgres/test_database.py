@@ -177,6 +177,10 @@ async def test_a_frozen_writer_loses_its_locks(postgres_url, home, frozen):
             thawed.set()
 
 
+def notify(connection, *topics):
+    connection.topics += topics
+
+
 @asynccontextmanager
 async def listening(host):
     """The topics that a host hears."""
@@ -189,7 +193,7 @@ async def listening(host):
 
 async def test_topics_are_heard_once_committed_also_after_a_lost_link(postgres_url, relay, home):
     def notify_and_fail(connection):
-        sender.hosts.notify(connection, "never")
+        notify(connection, "never")
         raise KeyError
 
     many = [f"{number:072}" for number in range(300)]
@@ -202,13 +206,13 @@ async def test_topics_are_heard_once_committed_also_after_a_lost_link(postgres_u
         await eventually(lambda: "work" in heard and "work" in own)
         with pytest.raises(KeyError):
             await sender.db.write(notify_and_fail)
-        await sender.db.write(sender.hosts.notify, "it's-100%", *many)
+        await sender.db.write(notify, "it's-100%", *many)
         await eventually(lambda: many[-1] in heard)
         assert heard[3:] == own[3:] == ["it's-100%", *many]
         heard.clear()
         relay.strand()
         await eventually(lambda: "work" in heard)
-        await sender.db.write(sender.hosts.notify, "again")
+        await sender.db.write(notify, "again")
         await eventually(lambda: "again" in heard)
 
 
@@ -221,7 +225,7 @@ async def test_nothing_is_left_on_a_poolers_connections(postgres_url, home):
         async with parts(pooler.url, home) as host, listening(host) as heard:
             for _ in range(10):
                 (await host.leases.acquire("s", never_waits)).release()
-            await host.db.write(host.hosts.notify, "own")
+            await host.db.write(notify, "own")
             assert (heard[-1], host.db.is_pooled) == ("own", True)
             assert sql(pooler.url, left) == [(0, 0, "0")]
 
@@ -244,3 +248,41 @@ async def test_a_fork_cannot_touch_its_parents_connections_or_leases(postgres_ur
         assert os.waitpid(pid, 0)[1] == 0
         assert await host.db.read(rows, "SELECT pg_backend_pid()") == backend
         assert await host.leases.is_held("s")
+
+
+@only_on("asyncio")
+async def test_a_pipeline_that_fails_leaves_no_statement_wrongly_prepared(postgres_url, home):
+    """Older releases of psycopg took a statement for prepared that the server had skipped."""
+
+    def divide(connection, divisor):
+        with connection.pipeline():
+            connection.execute("SELECT pg_sleep(0.1)")  # So that all are sent before the failure.
+            connection.execute("SELECT 1 / %s", [divisor])
+            return connection.execute("SELECT 7").fetchall()
+
+    async with parts(postgres_url, home) as host:
+        for _ in range(2):  # The second failure comes just as the statement is to be prepared.
+            with pytest.raises(StorageError, match="division by zero"):
+                await host.db.write(divide, 0)
+            assert [await host.db.write(divide, 1) for _ in range(2)] == [[(7,)]] * 2
+
+
+@only_on("asyncio")
+async def test_a_lock_that_keeps_one_write_out_fails_no_other_that_is_in_a_hurry(
+    postgres_url, home
+):
+    async def write_in_a_hurry():
+        began_at = anyio.current_time()
+        try:
+            with host.db.insisting(lambda: True):
+                await host.db.write(rows, "SELECT pg_sleep(0.02)")
+        except StorageError:
+            assert anyio.current_time() - began_at >= 0.5  # The machine is that busy.
+
+    async with parts(postgres_url, home, lease=60) as host, anyio.create_task_group() as group:
+        await host.db.read(rows, "SELECT 1")
+        with locked(postgres_url, "leases"):
+            group.start_soon(host.db.write, rows, "DELETE FROM leases")
+            until = anyio.current_time() + 2.5  # That write is refused once a second.
+            while anyio.current_time() < until:
+                await write_in_a_hurry()

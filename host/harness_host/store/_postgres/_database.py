@@ -69,7 +69,7 @@ class Database:
         self._pid, self._is_closed = os.getpid(), False
         self._outage: _Failure | None = None  # Its latest failure.
         self._away_since = self._kept_out_at = -math.inf
-        self._insisting: dict[anyio.CancelScope, Callable[[], bool]] = {}
+        self._insisting: dict[anyio.CancelScope, tuple[Callable[[], bool], float]] = {}
         self._last_problem = ""
 
     @property
@@ -96,7 +96,8 @@ class Database:
     def insisting(self, hurried: Callable[[], bool]) -> Iterator[None]:
         """Shield a block of writes. Once `hurried` returns True, it soon gives up retrying."""
         with anyio.CancelScope(shield=True) as scope:
-            self._insisting[scope], outer = hurried, insisting_since.set(Watchdog.now())
+            self._insisting[scope] = hurried, (began_at := Watchdog.now())
+            outer = insisting_since.set(began_at)
             try:
                 yield
             finally:
@@ -229,6 +230,7 @@ class Database:
         return failure
 
     def _give_up_hurried(self) -> None:
-        for scope, hurried in self._insisting.items():
-            if hurried():
+        """A block can be stuck behind another's query. One that has just begun may be fine."""
+        for scope, (hurried, began_at) in self._insisting.items():
+            if hurried() and Watchdog.now() - began_at >= _HURRIED_SECONDS:
                 scope.cancel()

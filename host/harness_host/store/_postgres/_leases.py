@@ -106,7 +106,7 @@ class PostgresLeases:
                 for statement in (_LOCK, _CLEAR, _JOIN_LINE, _TAKE)
             ]
         if cleared.rowcount and not taken.rowcount:  # Someone else is first in line now.
-            self._hosts.notify(connection, lease.topic)
+            connection.topics.append(lease.topic)
         return bool(taken.rowcount)
 
     def _ours(self, id: str, key_hash: bytes) -> dict[str, Any]:

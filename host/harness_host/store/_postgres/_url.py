@@ -31,8 +31,23 @@ def parse_url(url: str) -> dict[str, str]:
             "with only options that libpq knows, and percent-encode any @ / ? & % or space "
             "within a part, such as @ as %40"
         )
+    for host in str(given.get("host") or os.environ.get("PGHOST", "")).split(","):
+        if not _can_be_looked_up(host):
+            raise ConfigError(
+                "store.url is malformed; a part of its server's name is empty, or is too long"
+            )
     defaults = {name: os.environ.get(*default) for name, default in _DEFAULTS.items()}
     return {**defaults, **{k: str(v) for k, v in given.items()}, "client_encoding": "UTF8"}
+
+
+def _can_be_looked_up(host: str) -> bool:
+    """psycopg lets the `UnicodeError` of such a look-up through. A socket's path needs none."""
+    try:
+        if not host.startswith("/"):
+            host.encode("idna")
+    except UnicodeError:
+        return False
+    return True
 
 
 def location_of(parameters: dict[str, str]) -> str:
