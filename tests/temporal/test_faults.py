@@ -110,10 +110,11 @@ async def test_a_worker_that_is_cut_off_from_the_store_takes_no_turns_until_it_i
             async with fleet.worker(node="b"):
                 link.cut()
                 assert (await turn.wait()).text == "re: hold"
-                for key in "abcdef":  # Its open polls still get a task each.
+                for key in "abcdef":  # An open poll of its can still get a task.
                     await (await web.session(key).submit("hello")).wait()
                 histories = [await fleet.history(await workflow_of(web, key)) for key in "cdef"]
-            assert [outcomes(history).count("failed") for history in histories] == [0] * 4
+            assert [activities(history)[0] for history in histories] == [("run_turn", "turns")] * 4
+            assert {each for history in histories for each in outcomes(history)} == {"idle"}
             link.mend()
             await (await web.session(KEY).submit("back")).wait()
     assert prompts(puppet) == ["hold", "back"]
@@ -224,6 +225,38 @@ async def test_closing_is_bounded_and_leaves_no_thread_while_temporal_is_away(fl
         assert time.monotonic() - began < 15
     assert not [t for t in threading.enumerate() if "-temporal" in t.name or "-workflows" in t.name]
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+ABANDONED = """
+import asyncio, time
+
+async def abandon():
+    async def work():
+        async with host(hold) as working:
+            await working.session("s").submit("hold")
+            await working.work()
+
+    task = asyncio.create_task(work())
+    await hold.reached.wait()
+    hold.release.set()
+    await asyncio.sleep(0.5)
+
+async def main():
+    pass
+
+hold = Hold()
+asyncio.run(abandon())
+time.sleep(1)
+before = time.process_time()
+time.sleep(1)
+print(time.process_time() - before, flush=True)
+"""
+
+
+def test_nothing_spins_after_asyncio_has_cancelled_a_workers_tasks(fleet):
+    with fleet.process(ABANDONED) as child:
+        assert float(child.stdout.readline()) < 0.05
+        assert child.wait(30) == 0
 
 
 def test_a_host_without_an_engine_imports_none_of_it(home):

@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from durable.support import parked, refund_tool, refunding, until
-from harness_host import DEFER, blocking, events, tool
+from harness_host import DEFER, Host, blocking, events, tool
 from harness_host.testing import ScriptedModel, say
 from harness_protocol import ToolCall
+from launcher.support import Far, teller_config
 from puppet import Hold, Puppet
 from temporal.support import KEY, activities, of_kind, outcomes, prompts, workflow_of
 
@@ -112,6 +113,18 @@ async def test_a_workspace_that_appears_later_is_found(fleet, workspace, monkeyp
         (workspace / "late").mkdir()
         await turn.wait()
         fleet.keep("left-and-retried", await fleet.history(await workflow_of(host)))
+
+
+@once
+async def test_a_worker_with_a_launcher_takes_a_turn_whose_workspace_is_far(fleet, home):
+    with Far(home / "far") as far:
+        config = far.behind(teller_config(access="full")) | fleet.config()
+        async with Host(config) as host, anyio.create_task_group() as group:
+            group.start_soon(host.work)
+            await (await host.session(KEY).submit("touch made", workspace="~/project")).wait()
+            await host.aclose()
+        assert (far.workspace / "made").exists()
+        assert not (home / "project").exists()
 
 
 @once

@@ -55,16 +55,24 @@ class SdkThread:
         """Cancel whatever still runs, and end the thread, within a bound."""
         self._is_closed = True
         self._loop.call_soon_threadsafe(self._loop.stop)
-        await run_in_thread(self._thread.join, 4 * _STOP_SECONDS)
+        await run_in_thread(self._thread.join, 5 * _STOP_SECONDS)
 
     def _run(self) -> None:
         self._loop.run_forever()
-        for _ in range(2):  # The SDK takes a first cancellation as a request to shut down in peace.
-            if tasks := asyncio.all_tasks(self._loop):
-                for task in tasks:
+        if not self._let_tasks_end():
+            for _ in range(2):  # The SDK takes a first cancellation as a request to shut down.
+                for task in asyncio.all_tasks(self._loop):
                     task.cancel()
-                self._loop.run_until_complete(asyncio.wait(tasks, timeout=_STOP_SECONDS))
+                self._let_tasks_end()
+            # A worker that has not shut down may still call this loop from its native threads, and
+            # would retry a closed one without end. The loop is closed when it is freed.
+            return
         self._loop.close()
+
+    def _let_tasks_end(self) -> bool:
+        if tasks := asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(tasks, timeout=_STOP_SECONDS))
+        return all(task.done() for task in tasks)
 
 
 class HostCalls:

@@ -3,7 +3,8 @@
 import os
 import random
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 import anyio
 
@@ -20,6 +21,7 @@ from harness_protocol.errors import StorageError
 
 NODE_SECONDS = 2
 """How long a turn waits for its node before any worker may have it."""
+_LOOK_SECONDS = 0.1
 _MOST_SWEPT = 100_000
 # In a long backlog most ready turns have had their signal, and more would only slow the server.
 _MOST_REMINDERS = 500
@@ -47,28 +49,41 @@ class Dispatcher:
         self._store, self._tracker, self._wakeups = store, tracker, wakeups
         self._id = os.urandom(8).hex()
         self._arriving, self._has_failed = 0, False
+        self._activities: set[anyio.CancelScope] = set()
         self._reminded: dict[tuple[str, int], float] = {}
 
+    async def watch_store(self) -> NoReturn:
+        """Give up our activities when the store falls silent.
+
+        Their heartbeats would otherwise keep other workers from the turns that we cannot serve.
+        """
+        while True:
+            await anyio.sleep(_LOOK_SECONDS)
+            if not self._store.hosts.is_in_touch:
+                for scope in self._activities:
+                    scope.cancel()
+
     async def wait_store(self) -> None:
-        """After a failure, wait until the store works, or we would waste what others could run."""
-        while self._has_failed:
-            try:
-                await self._store.check_writable()
-                self._has_failed = False
-            except StorageError:
-                await anyio.sleep(IDLE_POLL_SECONDS)
+        """Wait until the store works."""
+        while not self._can_use_store:
+            await anyio.sleep(IDLE_POLL_SECONDS if self._has_failed else _LOOK_SECONDS)
+            if self._has_failed:
+                with suppress(StorageError):
+                    await self._store.check_writable()
+                    self._has_failed = False
 
     async def wait_room(self) -> None:
         """Wait until there is room for a turn, beyond those that have been offered already."""
-        await self._wait_until(lambda: self._worker.room > self._arriving)
-        while self._has_failed:
-            await self.wait_store()
+        while True:
             await self._wait_until(lambda: self._worker.room > self._arriving)
+            if self._can_use_store:
+                return
+            await self.wait_store()
 
     async def run_turn(self, workflow: str, turns: list[str]) -> Outcome:
         """Run the session's next turn, if it has one that is ready."""
         offer = self._lookup.offer(workflow, turns)
-        with self._reporting():
+        with self._while_in_touch() as scope, self._reporting():
             with self._counting_arrival():
                 if (turn := await self._lookup.next_turn(offer)) is None or turn.is_owned:
                     return Outcome("held" if turn else "idle")
@@ -79,7 +94,7 @@ class Dispatcher:
                     return Outcome("full")
                 job = self._worker.start(turn.id)
             return await self._after(job, offer)
-        return Outcome("failed")
+        return Outcome("held" if scope.cancelled_caught else "failed")
 
     async def settle(self, workflow: str, turns: list[str]) -> Outcome:
         """Wait until no live host has the session's turn, and apply the rule for a dead worker.
@@ -87,7 +102,7 @@ class Dispatcher:
         The turn may be one whose activity was lost, or one from `run`, `stream` or `start`.
         """
         offer = self._lookup.offer(workflow, turns)
-        with self._reporting():
+        with self._while_in_touch() as scope, self._reporting():
             while (turn := await self._lookup.next_turn(offer)) is not None:
                 if not (turn.is_owned or must_end(turn)):
                     break
@@ -100,11 +115,11 @@ class Dispatcher:
             if node in (None, self._store.node) and self._worker.room > self._arriving:
                 return await self._after(self._worker.start(turn.id), offer)
             return Outcome("ready", turn.id, node)
-        return Outcome("failed")
+        return Outcome("held" if scope.cancelled_caught else "failed")
 
     async def sweep(self) -> None:
         """Signal the sessions whose turns are ready, in case their own signals were never sent."""
-        with self._reporting():
+        with self._while_in_touch(), self._reporting():
             now = anyio.current_time()
             self._reminded = {key: until for key, until in self._reminded.items() if until > now}
             ready = await self._store.turns.ready(_MOST_SWEPT, ())
@@ -117,6 +132,7 @@ class Dispatcher:
         async def ask_for(turn: StoredTurn) -> None:
             await self._signal(turn.session, Wake(turn.id, self._store.node))
 
+        await self.wait_store()  # Only then do the others know of our node.
         with self._reporting():
             ready = await self._store.turns.ready(_MOST_SWEPT, ())
             await self._for_each([turn for turn in ready if turn.reason], ask_for)
@@ -142,9 +158,8 @@ class Dispatcher:
 
     async def _after(self, job: Job, offer: Offer) -> Outcome:
         """Wait until the worker has ended a turn or let go of it, and say what comes next."""
-        losses = self._store.hosts.losses
         await job.done.wait()
-        if job.has_failed or self._store.hosts.losses != losses:
+        if job.has_failed:
             self._has_failed = True
             return Outcome("failed")
         if job.is_left:
@@ -160,6 +175,19 @@ class Dispatcher:
         with self._wakeups.alarm(WORK) as alarm:
             while not condition():
                 await alarm.wait(IDLE_POLL_SECONDS)
+
+    @property
+    def _can_use_store(self) -> bool:
+        return self._store.hosts.is_in_touch and not self._has_failed
+
+    @contextmanager
+    def _while_in_touch(self) -> Iterator[anyio.CancelScope]:
+        with anyio.CancelScope() as scope:
+            self._activities.add(scope)
+            try:
+                yield scope
+            finally:
+                self._activities.remove(scope)
 
     @contextmanager
     def _counting_arrival(self) -> Iterator[None]:

@@ -141,6 +141,7 @@ class Engine:
         pollers = Pollers(connection, self._store.node, dispatcher, calls := HostCalls())
         async with open_tasks() as tasks:
             tasks.spawn(calls.serve)
+            tasks.spawn(dispatcher.watch_store)
             self._pending.spawn(partial(self._poll, thread, pollers.run))
             try:
                 with worker.working():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import warnings
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -27,6 +28,8 @@ _BEATS_PER_TIMEOUT = 3
 _RESTART_SECONDS = 1
 
 log = logging.getLogger("harness_host")
+# After a freeze, the SDK cancels activities that have ended meanwhile, which does no harm.
+warnings.filterwarnings("ignore", "Cannot find activity to cancel", module="temporalio")
 
 
 class Pollers:
@@ -45,7 +48,7 @@ class Pollers:
         self._has_swept = self._is_away = False
 
     async def run(self) -> None:
-        """Poll until `stop` is called. Cancelling gives up on telling the server that we leave."""
+        """Poll until `stop` is called or we are cancelled, and then shut the SDK's workers down."""
         watching = asyncio.create_task(self._keep_schedule())
         try:
             with ThreadPoolExecutor(2, "harness-host-workflows") as threads:
@@ -62,9 +65,11 @@ class Pollers:
         """Run until we stop, or the SDK gives up, as it does if it is refused for long."""
         runs = [asyncio.create_task(worker.run()) for worker in workers]
         stop = asyncio.create_task(self._stopping.wait())
-        await asyncio.wait([stop, *runs], return_when=asyncio.FIRST_COMPLETED)
-        stop.cancel()
-        await asyncio.gather(*runs, *(w.shutdown() for w in workers), return_exceptions=True)
+        try:
+            await asyncio.wait([stop, *runs], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stop.cancel()
+            await asyncio.gather(*runs, *(w.shutdown() for w in workers), return_exceptions=True)
 
     async def _reconnect(self) -> bool:
         """False if we are to stop. A worker that has failed can keep its connection's queue."""

@@ -23,6 +23,7 @@ SESSION_TOPIC = "session-"
 
 _STALLED = "this process was frozen, or the server was slow"
 _RETRY_SECONDS = 0.1
+_LATE_SECONDS = 1.5
 _SWEEP_SECONDS = 60
 _CLOSE_SECONDS = 2
 _KILL_SECONDS = 0.6  # The watchdog takes up to half a second.
@@ -84,7 +85,7 @@ class Heartbeat:
         self._pause = min(1, db.lease_seconds / 6)
         self._margin = min(max(db.lease_seconds * 0.15, _KILL_SECONDS), 2)
         self.workers = 0
-        self.lost_at = self.may_enter_at = -math.inf
+        self.lost_at = self.may_enter_at = self._renewed_at = -math.inf
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._id, self._former_id, self._losses = _new_id(), "", 0
         self._deadline: float | None = None  # None until the server has the id.
@@ -108,6 +109,11 @@ class Heartbeat:
             with self._lock:
                 self._check_clock()
         return self._losses
+
+    @property
+    def is_in_touch(self) -> bool:
+        is_on_time = Watchdog.now() < self._renewed_at + self._pause + _LATE_SECONDS
+        return is_on_time and self.id is not None
 
     @property
     def tokens(self) -> Tokens:
@@ -144,6 +150,7 @@ class Heartbeat:
             self._check_clock()  # If we froze just now, the watchdog heard of that too late.
             if id == self._id:
                 self._deadline, self._problem = until, _STALLED
+                self._renewed_at = Watchdog.now()
 
     def beat_soon(self) -> None:
         """Have the thread bring our row up to date. This starts it, if need be."""

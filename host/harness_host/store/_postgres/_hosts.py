@@ -32,6 +32,10 @@ class PostgresHosts:
     def losses(self) -> int:
         return self.heartbeat.losses
 
+    @property
+    def is_in_touch(self) -> bool:
+        return self.heartbeat.is_in_touch
+
     async def join(self) -> str:
         """Count as alive from now on, and return our id. That is a new one after a lost lease.
 
