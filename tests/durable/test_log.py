@@ -186,7 +186,7 @@ def test_however_a_text_is_cut_into_deltas_the_log_has_it_whole_and_masked(parts
 
 
 async def test_old_deltas_are_dropped_and_the_other_events_keep_their_numbers(monkeypatch):
-    play = emitting(events.ReasoningDelta("r", "hm"), events.Message("m", "whole"))
+    play = emitting(events.ReasoningDelta("r", "ah"), events.Message("m", "whole"))
     async with host_of(Puppet(play)) as host:
         await (turn := await host.session("s").start("hi")).wait()
         before = [pair async for pair in turn.events()]

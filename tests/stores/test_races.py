@@ -35,11 +35,12 @@ async def test_many_processes_double_nothing_keep_the_order_and_never_deadlock(
 ):
     deadlocks = "SELECT deadlocks FROM pg_stat_database WHERE datname = current_database()"
     before = sql(deadlocks)
+    url = f"{store_url}?options=-cdeadlock_timeout%3D20ms"  # Or our lock timeout would come first.
     with ExitStack() as stack:
         racers = []
         for n, loop in enumerate(["asyncio", "trio"] * 2):
             racer = subprocess.Popen(
-                [sys.executable, "-m", "stores.racer", loop, store_url, home, f"p{n}"],
+                [sys.executable, "-m", "stores.racer", loop, url, home, f"p{n}"],
                 cwd=programs.ROOT / "tests",
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -70,6 +70,10 @@ class Hosts(Protocol):
         This looks at the clock, so it is right even in the first instant after a freeze.
         """
 
+    @property
+    def is_in_touch(self) -> bool:
+        """Whether this host's lease is being renewed on time. A silent outage shows here first."""
+
     async def listen(self, hear: Callable[[str], None]) -> None:
         """Until cancelled, call `hear` with a topic after a commit of any host that bears on it.
 

@@ -13,14 +13,14 @@ from harness_protocol import Entry
 
 def pack(entries: Entries) -> dict[int, Packed]:
     """Encode entries, with their bodies and their search tokens padded for their slots."""
-    return {
-        position: row._replace(
-            body=row.body and padded(row.body),
-            tokens=padded(row.tokens),
-            size=sum(len(padded(piece)) for _, piece in row.pieces()),
-        )
-        for position, row in _content.pack(entries).items()
-    }
+    return {position: _padded(row) for position, row in _content.pack(entries).items()}
+
+
+def _padded(row: Packed) -> Packed:
+    if row.body is not None:
+        return Packed(padded(row.body), padded(row.tokens), has_files=row.has_files)
+    size = sum(len(padded(piece)) for _, piece in row.pieces())
+    return row._replace(tokens=padded(row.tokens), size=size)
 
 
 class Loader:

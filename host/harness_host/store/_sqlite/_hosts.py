@@ -27,6 +27,7 @@ class SqliteHosts:
     """
 
     losses = 0
+    is_in_touch = True
 
     def __init__(self, state_dir: Path) -> None:
         self._folder = state_dir / "locks"
