@@ -26,10 +26,11 @@ async def measure(bench: Bench) -> dict[str, Figures]:
     """Memory comes first, since a process that has freed some would use that again."""
     bench.servers.model.script(default=say(ANSWER))
     await _talk(bench.new_session())
-    idle = await _rates(bench)
-    idle["worker_kib"] = meter.memory_kib([bench.worker.process])
+    worker_kib = meter.memory_kib([bench.worker.process])
     streaming = await _streaming(bench)
     threads = await _threads(bench)
+    await anyio.sleep(2 * UNLOAD_SECONDS)
+    idle = await _rates(bench) | {"worker_kib": worker_kib}  # By now the servers have warmed up.
     return {
         "idle": idle,
         "streaming": streaming,

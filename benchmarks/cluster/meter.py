@@ -14,11 +14,12 @@ from benchmarks.servers import SESSION_WORKFLOW
 
 Reading = Counter[str]
 
-# Each transaction of the store starts with BEGIN, and with settings that are not counted here.
+# A transaction ends with COMMIT, or is one message that starts with SET LOCAL. The server does not
+# count a prepared BEGIN. A transaction's settings do not count as queries.
 _STATEMENTS = """
-    SELECT coalesce(sum(calls) FILTER (WHERE query LIKE 'BEGIN%'), 0),
-        coalesce(sum(calls) FILTER (WHERE query !~ '^(BEGIN|SET|COMMIT|ROLLBACK)'), 0),
-        pg_current_wal_lsn() - '0/0'
+    SELECT coalesce(sum(calls) FILTER (WHERE query ~ '^(COMMIT|SET LOCAL)'), 0),
+        coalesce(sum(calls) FILTER (WHERE query !~ '^(BEGIN|SET|SELECT set_|COMMIT|ROLLBACK)'), 0),
+        coalesce(sum(wal_bytes), 0)
     FROM pg_stat_statements JOIN pg_database ON oid = dbid WHERE datname = '{}'
 """
 _STORED = """
@@ -45,6 +46,8 @@ def read(bench: Bench) -> Reading:
 
 def since(bench: Bench, before: Reading) -> Reading:
     (used := read(bench)).subtract(before)
+    if not used["transactions"]:  # Even an idle worker renews its lease.
+        raise RuntimeError("no transaction was counted, so the store's statements have changed")
     return used
 
 
