@@ -65,7 +65,7 @@ async def test_asyncios_own_cancellation_strands_no_claim(monkeypatch):
     async with client() as web:
         await cancel_after("add", web.session("s").submit(LARGE, idempotency_key="k"))
         turn = await web.session("s").submit(LARGE, idempotency_key="k")
-        await cancel_after("take_saved", turn.interrupt())
+        await cancel_after("take", turn.interrupt())
         assert (await turn.wait()).status == "interrupted"
 
 

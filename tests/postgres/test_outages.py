@@ -11,6 +11,8 @@ import pytest
 from durable.support import client, log_of, process, refund_tool, until, worker
 from embedded.support import configured
 from harness_host import DEFER, Host, errors, events, tool
+from harness_host.store._postgres import _writing
+from harness_host.store._turn_records import Changes, ClaimLostError, UnsureClaimError
 from harness_host.testing import ScriptedModel, patch, say
 from harness_host.turns import _scheduler
 from harness_protocol import ToolCall
@@ -306,3 +308,50 @@ async def test_a_busy_host_stores_deltas_in_fewer_commits(postgres_url):
         deltas = of_type(await log_of(await host.session("s").start("talk")), events.TextDelta)
         assert "".join(delta.text for delta in deltas) == "x" * 50
         assert len(deltas) <= 3 + (anyio.current_time() - began) / 0.5
+
+
+@only_on("asyncio")
+async def test_a_turn_runs_although_a_live_host_never_learned_that_it_had_claimed_it(
+    postgres, postgres_url, relay
+):
+    """The reply is lost, and the server then refuses new connections until the host gives up."""
+    allow = f"ALTER DATABASE {postgres_url.rpartition('/')[2]} ALLOW_CONNECTIONS"
+    async with client(config=store_at(postgres_url)) as web:
+        turn = await web.session("s").submit("hello")
+        async with client(config=store_at(relay.url, 3600)) as host:
+            with host._store.hosts.working():  # Once that is stored, the lease has its connection.
+                await eventually(lambda: sql(postgres_url, "SELECT 1 FROM harness_host.hosts"))
+            await host._store.check_writable()
+            host._store.database._patience = 0.5
+            postgres.sql(f"{allow} false")
+            relay.lose_commits_of(b"READ COMMITTED")
+            with pytest.raises(errors.StorageError, match="not currently accepting connections"):
+                await host._tracker.take(turn.id)
+            relay.lose_commits_of(None)
+            postgres.sql(f"{allow} true")
+            assert (relay.lost_commits, host._store.hosts.losses) == (1, 0)
+            async with worker(echo, config=store_at(postgres_url)):
+                with anyio.fail_after(60):
+                    assert (await turn.wait()).text == "re: hello"
+
+
+@only_on("asyncio")
+async def test_releasing_a_claim_that_was_never_stored_leaves_a_later_one_alone(
+    postgres_url, monkeypatch
+):
+    def take_and_fail(connection, *arguments):
+        monkeypatch.setattr(_writing, "take", take)
+        taken = take(connection, *arguments)
+        connection.execute("SELECT 1 / (SELECT count(*) - 1 FROM turns, pg_sleep(0.1))")
+        return taken
+
+    take = _writing.take
+    monkeypatch.setattr(_writing, "take", take_and_fail)
+    async with client(config=store_at(postgres_url)) as host:
+        id, turns = (await host.session("s").submit("hello")).id, host._store.turns
+        with pytest.raises(UnsureClaimError) as unsure:
+            await turns.take(id)
+        claim, _ = await turns.take(id)
+        with pytest.raises(ClaimLostError):
+            await turns.release(unsure.value.claim, Changes())
+        await turns.release(claim, Changes())

@@ -41,8 +41,12 @@ async def submit(store, id, key="s", **fields):
     await store.turns.submit(turn, None, said(id), b"{}")
 
 
+async def claim_on(store, id):
+    return taken[0] if (taken := await store.turns.take(id)) else None
+
+
 async def work_on(store, id, key="s"):
-    return await begin(store, id, await store.turns.take(id), key)
+    return await begin(store, id, await claim_on(store, id), key)
 
 
 async def ready(store):

@@ -19,7 +19,7 @@ from harness_host.store._turn_records import (
     UndoneError,
 )
 from harness_protocol import Binding, Entry
-from stores.calls import asking, begin, end, submit, work_on
+from stores.calls import asking, begin, claim_on, end, submit, work_on
 
 ORDERLY, STORMY, MESSAGES = ("a", "b"), ("x", "y"), 20
 
@@ -37,7 +37,7 @@ async def send(store, name, key):
 async def work(store, key):
     while (await store.session_state(key)).turns < MESSAGES or await store.turns.unended(key):
         for turn in await store.turns.ready(1, (), key):
-            if claim := await store.turns.take(turn.id):
+            if claim := await claim_on(store, turn.id):
                 claim = await begin(store, turn.id, claim, key)
                 query = {"after": 0, "tokens": 99_999, "summaries_of": None}
                 seen = len((await store.history(claim.number, **query)).entries)

@@ -27,6 +27,7 @@ from stores.calls import (
     HUGE,
     asking,
     begin,
+    claim_on,
     end,
     eventually,
     ready,
@@ -69,7 +70,7 @@ async def test_a_turn_that_is_overtaken_moves_behind_but_keeps_its_place_among_s
 
 async def test_only_the_next_turn_of_each_session_is_ready_and_one_host_gets_it(store, connect):
     async def take(host):
-        if claim := await host.turns.take("a1"):
+        if claim := await claim_on(host, "a1"):
             claims.append((host, claim))
 
     claims = []
@@ -82,7 +83,7 @@ async def test_only_the_next_turn_of_each_session_is_ready_and_one_host_gets_it(
     ((owner, claim),) = claims
     assert await ready(store) == ["b1"]
     await end(owner, claim)
-    assert (await ready(store), await store.turns.take("a1")) == (["a2", "b1"], None)
+    assert (await ready(store), await claim_on(store, "a1")) == (["a2", "b1"], None)
 
 
 @pytest.mark.parametrize("text", ["small", HUGE], ids=["small", "huge"])
@@ -92,7 +93,7 @@ async def test_no_write_passes_with_an_old_fencing_token(loss, text, store, conn
     old = await work_on(owner := connect(), "a")
     if loss == "death":
         await owner.aclose()
-        assert (await store.turns.take("a")).fence > old.fence
+        assert (await claim_on(store, "a")).fence > old.fence
     elif loss == "release":
         await owner.turns.release(old, Changes())
     elif loss == "end":
@@ -202,7 +203,7 @@ async def test_a_parked_turn_is_ready_once_all_is_answered_and_gives_each_answer
     assert await ready(store) == []
     await store.inbox.answer("a-2", {"q": ["yes"]})
     assert await ready(store) == ["a"]
-    saved = await store.turns.saved(claim := await store.turns.take("a"))
+    saved = await store.turns.saved(claim := await claim_on(store, "a"))
     assert (saved.progress.strip(), saved.entries) == (b"[1]", [Entry("user", "a")])
     answers = {"a-1": False, "a-2": {"q": ["yes"]}}
     assert {request.id: request.answer for request in saved.requests} == answers

@@ -14,7 +14,7 @@ from each_store import database, postgres_only
 from harness_host.store._postgres import _writing
 from harness_host.store._turn_records import Changes, ClaimLostError, NewTurn
 from harness_protocol import Entry
-from stores.calls import HUGE, begin, end, eventually, said, submit, work_on
+from stores.calls import HUGE, begin, claim_on, end, eventually, said, submit, work_on
 from stores.racer import MESSAGES, ORDERLY
 
 pytestmark = [pytest.mark.anyio, postgres_only]
@@ -70,7 +70,7 @@ async def test_a_takeover_waits_for_a_write_that_has_passed_the_fence(store, con
         real(*arguments)
 
     async def take():
-        taken.append(await store.turns.saved(await store.turns.take("a")))
+        taken.append(await store.turns.saved(await claim_on(store, "a")))
 
     has_passed, may_commit, taken = anyio.Event(), threading.Event(), []
     await submit(store, "a")

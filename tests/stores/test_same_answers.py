@@ -147,7 +147,7 @@ class Walk:
     async def take(self):
         ready = await self.store.turns.ready(3, ())
         id = self.rng.choice([turn.id for turn in ready] + [self.any_id()])
-        if taken := await self.store.turns.take_saved(id):
+        if taken := await self.store.turns.take(id):
             claim = self.keep(taken[0])
             saved = taken[1] or await self.store.turns.saved(claim)
             texts = [steer.text for steer in saved.steers], (saved.progress or b"").strip()

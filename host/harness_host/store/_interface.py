@@ -145,11 +145,12 @@ class Turns(Protocol):
     async def release(self, claim: Claim, changes: Changes, reason: str | None = None) -> None:
         """Store changes, and give up a turn that has not ended."""
 
-    async def take(self, id: str) -> Claim | None:
-        """Claim a turn. None if it has ended, or has an owner that is alive."""
+    async def take(self, id: str) -> tuple[Claim, Saved | None] | None:
+        """Claim a turn. None if it has ended, or has an owner that is alive.
 
-    async def take_saved(self, id: str) -> tuple[Claim, Saved | None] | None:
-        """Like `take`. What `saved` would give may come along, if that spares a round trip."""
+        What `saved` would give may come along, if that spares a round trip. Raises
+        `UnsureClaimError` if the store cannot tell whether the claim was committed.
+        """
 
     async def saved(self, claim: Claim) -> Saved: ...
 

@@ -197,5 +197,13 @@ class UndoneError(Exception):
     """A rewind has undone the turn, so it may not begin."""
 
 
+class UnsureClaimError(StorageError):
+    """Taking a turn has failed, but the `claim` may have been stored. Release it to be sure."""
+
+    def __init__(self, message: str, claim: Claim) -> None:
+        super().__init__(message)
+        self.claim = claim
+
+
 class ClaimLostError(StorageError):
     """The turn has ended or changed hands, so a write with this claim was refused."""

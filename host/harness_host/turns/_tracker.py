@@ -10,7 +10,14 @@ import anyio
 
 from harness_host._background import Background
 from harness_host.store._interface import SessionStore
-from harness_host.store._turn_records import Changes, Claim, ClaimLostError, LogPage, StoredTurn
+from harness_host.store._turn_records import (
+    Changes,
+    Claim,
+    ClaimLostError,
+    LogPage,
+    StoredTurn,
+    UnsureClaimError,
+)
 from harness_host.store._turn_states import is_being_ended, must_end
 from harness_host.turns._wakeups import POLL_SECONDS, Alarm, Wakeups
 from harness_protocol import Secrets, Tasks, TurnResult, Waits
@@ -182,8 +189,12 @@ class Tracker:
         """Claim a turn and load it. If the caller were cancelled, the claim could get lost."""
         from harness_host.turns._saved import SavedTurn
 
-        if (taken := await self._turns.take_saved(id)) is None:
-            return None
+        try:
+            if (taken := await self._turns.take(id)) is None:
+                return None
+        except UnsureClaimError as error:
+            self.disown(error.claim)
+            raise
         claim, saved = taken
         try:
             return await SavedTurn.load(self._turns, claim, saved)
@@ -208,7 +219,6 @@ class Tracker:
 
     def disown(self, claim: Claim) -> None:
         """Give up a claim as soon as the store allows, so that the turn does not seem to run on."""
-
         self._disowned.append(claim)
         if len(self._disowned) == 1:
             with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.

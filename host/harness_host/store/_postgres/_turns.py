@@ -25,8 +25,10 @@ from harness_host.store._turn_records import (
     NewTurn,
     Saved,
     StoredTurn,
+    UnsureClaimError,
 )
 from harness_protocol import TurnResult
+from harness_protocol.errors import StorageError
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -39,6 +41,8 @@ class PostgresTurns:
 
     def __init__(self, database: Database, writes: Writes, hosts: PostgresHosts) -> None:
         self._database, self._writes, self._hosts = database, writes, hosts
+        # A later claim on a turn gets a higher fence, or releasing the unsure one could release it.
+        self._unsure_fences: dict[str, int] = {}
 
     async def add(self, turn: NewTurn, entries: Entries) -> Claim:
         me = await self.me()
@@ -92,11 +96,23 @@ class PostgresTurns:
         commit = await self.prepare(claim, me := await self.me(), changes)
         await self._writes.once(claim.session, _writing.release, claim, me, commit, reason)
 
-    async def take(self, id: str) -> Claim | None:
-        return taken[0] if (taken := await self.take_saved(id)) else None
+    async def take(self, id: str) -> tuple[Claim, Saved | None] | None:
+        def take(db: Connection, me: Me) -> tuple[Claim, Saved | None] | None:
+            if taken := _writing.take(db, id, me, self._unsure_fences.get(id, 0)):
+                claims.append(taken[0])
+                self._unsure_fences[id] = taken[0].fence
+            return taken
 
-    async def take_saved(self, id: str) -> tuple[Claim, Saved | None] | None:
-        return await self._writes.once(id, _writing.take, id, await self.me())
+        claims: list[Claim] = []
+        try:
+            taken = await self._writes.once(id, take, await self.me())
+        except StorageError as error:
+            if claims:  # A try is only repeated if it was not committed, so only the last can be.
+                raise UnsureClaimError(error.message, claims[-1]) from None
+            raise
+        if taken:
+            self._unsure_fences.pop(id, None)
+        return taken
 
     async def saved(self, claim: Claim) -> Saved:
         return await self._database.browse(_states.saved, claim, await self.me())

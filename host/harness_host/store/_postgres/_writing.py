@@ -73,14 +73,15 @@ def submit(db: Connection, claim: Claim, me: Me, commit: Commit, spec: bytes) ->
     return row is not None
 
 
-def take(db: Connection, id: str, me: Me) -> tuple[Claim, Saved | None] | None:
+def take(db: Connection, id: str, me: Me, above: int) -> tuple[Claim, Saved | None] | None:
+    """The claim's fence is higher than the turn's, and than `above`."""
     if (row := lock_unended(db, id)) is None or row.is_owned:
         return None
     if row.has_mail:
         _requests.refuse_steers(db, row.place)
     state = "new" if row.state == "new" else "queued"
-    _set(db, row, owner=me.host, fence=row.fence + 1, state=state)
-    claim = Claim(row.key, id, row.number, row.fence + 1)
+    claim = Claim(row.key, id, row.number, max(row.fence, above) + 1)
+    _set(db, row, owner=me.host, fence=claim.fence, state=state)
     if row.has_begun:  # It may have saved too much to read under the lock.
         return claim, None
     turn, asked = ask_for_saved(db, claim)

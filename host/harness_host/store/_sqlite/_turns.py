@@ -102,11 +102,9 @@ class SqliteTurns:
         await self._main.write(_writing.release, claim, await self.prepare(claim, changes), reason)
         self._hosts.notify(claim.id, WORK)
 
-    async def take(self, id: str) -> Claim | None:
-        return await self._main.write(_states.take, id, self._hosts.join(), self._hosts.is_alive)
-
-    async def take_saved(self, id: str) -> tuple[Claim, Saved | None] | None:
-        return (claim, None) if (claim := await self.take(id)) else None
+    async def take(self, id: str) -> tuple[Claim, Saved | None] | None:
+        claim = await self._main.write(_states.take, id, self._hosts.join(), self._hosts.is_alive)
+        return None if claim is None else (claim, None)
 
     async def saved(self, claim: Claim) -> Saved:
         return await self._browsing.read(_states.saved, claim, self._hosts.is_alive)
