@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness_host import errors
+from harness_host import Host, errors
 from puppet import Puppet, host_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
@@ -24,6 +24,21 @@ async def test_passwords_and_the_api_key_are_masked(monkeypatch):
         with pytest.raises(errors.HostError) as caught:
             await host.run("hello")
     assert ", ".join(["[redacted]"] * 5) in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("url", "variable"),
+    [
+        ("postgres://ann:postgres@db.test/x", ""),
+        ("postgresql://bookshop:bookshop@db.test/x", ""),
+        ("postgresql://ann:password@db.test/x", ""),
+        ("postgresql://ann@db.test/bookshop?password=bookshop", "postgres"),
+    ],
+)
+async def test_a_password_that_is_a_plain_word_garbles_no_text(url, variable, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", variable)
+    prompt = "Where in postgresql.conf is the bookshop's password?"
+    assert Host({"store": {"url": url}})._secrets.redact(prompt) == prompt
 
 
 async def test_files_with_passwords_and_keys_are_private(home, monkeypatch):

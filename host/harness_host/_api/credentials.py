@@ -8,20 +8,27 @@ from urllib.parse import unquote
 from harness_host.config import Config, Tls
 
 _IN_USER_PART = re.compile(r"[^/]*//[^:@/]*:([^@/]*)@")
+_PASSWORD_AND_OPTIONS = re.compile(r":[^@/]*@|\?.*")
 _OPTION = re.compile(r"[?&]([a-z]+)=([^&]*)")
 _LIBPQ_FILES = ("~/.pgpass", "~/.pg_service.conf", "~/.postgresql/postgresql.key")
 _LIBPQ_FILE_VARIABLES = ("PGPASSFILE", "PGSERVICEFILE", "PGSSLKEY")
 
 
 def server_secrets(config: Config) -> Iterator[str | None]:
-    """Temporal's API key, and PostgreSQL's passwords, both as the URL has them and decoded."""
+    """Temporal's API key, and PostgreSQL's passwords, both as the URL has them and decoded.
+
+    A password such as `postgres`, or the user's name, is left out. Masking a plain word would
+    garble the prompts that have it, and each error that names the database would give it away.
+    """
     if config.temporal:
         yield config.temporal.api_key
     if url := config.store.url:
         written = _options(url, "password", "sslpassword")
         if match := _IN_USER_PART.match(url):
             written.append(match[1])
-        yield from (*written, *map(unquote, written), os.environ.get("PGPASSWORD"))
+        passwords = (*written, *map(unquote, written), os.environ.get("PGPASSWORD", ""))
+        plain = unquote(f"postgresql password {_PASSWORD_AND_OPTIONS.sub(' ', url)}")
+        yield from (password for password in passwords if password not in plain)
 
 
 def server_key_files(config: Config) -> Iterator[str | None]:
