@@ -160,6 +160,8 @@ def _number(value: float, number: inspect.IntType | inspect.FloatType, place: Pl
         raise mistake(place, f"it must be at least {number.ge:g}")
     if number.gt is not None and value <= number.gt:
         raise mistake(place, f"it must be more than {number.gt:g}")
+    if number.le is not None and value > number.le:
+        raise mistake(place, f"it must be at most {number.le:g}")
     if isinstance(number, inspect.FloatType):
         return value
     if value % 1:

@@ -27,6 +27,7 @@ _CLOSED = (
 )
 
 _APPROVAL_KEYS = ("needsapproval", "requireapproval", "requiresapproval")
+_STORE_KEYS = ("store", "database", "db", "postgres", "postgresql")
 
 # Keys that people often guess wrongly, each with the prefixes of those wrong names.
 _GUESSES = {
@@ -133,6 +134,9 @@ def _home(section: type, letters: str, value: Any) -> str | None:
     """Where the key belongs, if it is one of ours in the wrong section."""
     if home := next((home for name, home in _HOMES.items() if name.lower() == letters), None):
         return home
+    # OpenClaw has keys named `store` too, but none with a `url`.
+    if letters in _STORE_KEYS and isinstance(value, dict) and "url" in value:
+        return "store, at the top level"
     if section in _PARENTS:
         entry, home = _PARENTS[section]
         names = {name.lower() for name in entry.__struct_encode_fields__}

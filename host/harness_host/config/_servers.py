@@ -1,5 +1,6 @@
 """The servers that a config names: PostgreSQL and Temporal."""
 
+import re
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from harness_host.config._paths import resolve_path
 from harness_host.config._places import mistake
 
 _TEMPORAL = ("engine", "temporal")
+_ADDRESS = re.compile(r"[^/@\s]+:[0-9]{1,5}")
 
 
 def check_store(store: shape.StoreSettings) -> shape.StoreSettings:
@@ -37,8 +39,10 @@ def build_temporal(file: shape.ConfigFile, folder: Path) -> shape.TemporalSettin
     for key, text in texts.items():
         if text is not None and not (text.strip() and text.strip().isprintable()):
             raise mistake((*_TEMPORAL, key), "it must be one line of text, and not be empty")
-    if any(sign in temporal.address for sign in "/@"):
-        raise mistake((*_TEMPORAL, "address"), "write it as HOST:PORT; for TLS, set tls: true")
+    # Without a port, the SDK would try that of HTTP.
+    if not _ADDRESS.fullmatch(temporal.address.strip()):
+        remedy = "write it as HOST:PORT, such as temporal:7233; for TLS, set tls: true"
+        raise mistake((*_TEMPORAL, "address"), remedy)
     return replace(
         temporal,
         address=temporal.address.strip(),
