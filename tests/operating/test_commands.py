@@ -133,10 +133,11 @@ def test_doctor_reports_temporal_its_workers_and_its_schedule(use, postgres_url,
 def test_doctor_names_the_server_that_is_away(use, away, postgres_url):
     use(on(away) | engine(address := f"127.0.0.1:{servers.free_port()}"))
     found = examined(1)
-    assert "check that PostgreSQL is running" in found["postgresql"]
+    assert found["postgresql"].startswith("error: Connection refused; check that PostgreSQL is")
     assert found["Temporal"].startswith("note: not checked")
     use(on(postgres_url) | engine(address))
-    assert address in examined(1)["Temporal"]
+    assert examined(1)["Temporal"].startswith("error: cannot be reached")
+    assert f"Temporal at {address}: " in cli("doctor").stdout
 
 
 @pytest.mark.parametrize(("module", "extra"), [("psycopg", "postgres"), ("temporalio", "temporal")])

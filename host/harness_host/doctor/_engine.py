@@ -19,7 +19,7 @@ async def check_engine(host: Host, *, has_store: bool) -> list[Finding]:
         assert engine is not None
         status = await engine.status()
     except HostError as error:
-        return [Finding("engine", server, "error", error.message)]
+        return [Finding("engine", server, "error", error.message.removeprefix(f"{server} "))]
     findings = [Finding("engine", server, "ok", f"reachable, with namespace {status.namespace}")]
     if status.pollers:
         workers = counted(status.pollers, "worker")

@@ -37,7 +37,8 @@ async def check_store(
             findings = [*_report(await survey(settings.url, settings.lease_seconds), store)]
         left, turns = await store.leftovers(elsewhere=True), await check_turns(store)
     except HostError as error:
-        return [Finding("store", where, "error", error.message), *old_store]
+        problem = error.message.removeprefix(f"cannot use {where}: ")
+        return [Finding("store", where, "error", problem), *old_store]
     if left.deleted:
         problem = (
             f"the text of {counted(len(left.deleted), 'session')} is deleted but not erased yet"
