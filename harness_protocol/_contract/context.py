@@ -1,5 +1,6 @@
 """The settings and the shared services that the host gives to a harness."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -55,6 +56,7 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
     `state_dir` is a directory for this harness alone, and may not exist yet. `host_state_dir` holds
     every session of the host, so the agent's tools should be kept out of it. So should they out of
     the `private_files`, such as the config, which hold keys or conversations and may not exist.
+    A folder among them is the state directory of the other side of a launcher.
     `stop_seconds` is how long the host lets a harness take to stop an attempt.
 
     `tap` and `note` are set while the host records. With a `playback`, the host replays a
@@ -74,3 +76,9 @@ class HarnessContext(Struct, frozen=True, kw_only=True):
     note: Callable[[ChildNote], None] | None = None
     playback: Playback | None = None
     watchdog: Watchdog | None = None
+
+    @property
+    def state_dirs(self) -> tuple[Path, ...]:
+        """The folders that hold sessions. File tools stay out of them, even with no sandbox."""
+        others = filter(os.path.isdir, self.private_files)
+        return tuple(filter(None, (self.host_state_dir, *others)))

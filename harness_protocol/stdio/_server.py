@@ -59,6 +59,7 @@ class WireLink:
     def __init__(self, host: Endpoint, attempt_id: str) -> None:
         self._host, self._id = host, attempt_id
         self.scope, self.ended = anyio.CancelScope(), anyio.Event()
+        self.underway = anyio.Event()  # The harness has been given the attempt, or never will be.
         self.waits = Waits(lambda message: self.emit(Notice(message)))
 
     def emit(self, event: HarnessEvent, /) -> None:
@@ -150,6 +151,8 @@ class HarnessServer(Endpoint):
             case "session/compact":
                 return await self._attempt(self._harness.compact, request)
             case "turn/steer":
+                if link := self._links.get(request.attempt_id):
+                    await link.underway.wait()  # It may have been right behind `turn/run`.
                 running = request.attempt_id in self._links
                 return wire.SteerResult(
                     running and await self._harness.steer(request.attempt_id, request.text)
@@ -218,6 +221,7 @@ class HarnessServer(Endpoint):
             return AttemptResult(status="interrupted")
         finally:
             del self._links[attempt.id]
+            link.underway.set()
             link.ended.set()
 
     async def _settle(self, work: Work, attempt: Attempt, link: WireLink) -> AttemptResult:
@@ -228,6 +232,7 @@ class HarnessServer(Endpoint):
                 why = support.missing or support.reason or "the route is not supported"
                 raise SelectionError(f"{self._harness.id} cannot run {attempt.route.ref}: {why}")
             await self._harness.negotiate()
+            link.underway.set()
             result: object = await work(attempt, link)
             if not isinstance(result, AttemptResult):
                 raise TypeError(f"it must return an AttemptResult, not {type(result).__name__}")

@@ -11,6 +11,7 @@ import pytest
 
 import programs
 from harness_host import Host, errors
+from harness_host._launcher._connection import LauncherConnection
 from harness_protocol import Media
 from launcher.support import teller_config, wait_ended, wait_until
 from processes import descendants, is_running, send_to_all
@@ -57,6 +58,20 @@ async def test_a_silent_link_stops_the_far_side_before_the_turn_ends(far, config
 async def test_an_interrupt_on_a_silent_link_ends_only_once_the_far_side_has_stopped(far, config):
     async with Host(config) as host:
         turn = await host.session("s").start(BUSY)
+        processes = await at_work(far)
+        far.cut()
+        await turn.interrupt()
+        assert ((await turn.wait()).status, programs_among(processes)) == ("interrupted", [])
+
+
+async def test_an_interrupt_outwaits_a_silence_that_is_longer_than_its_own_limit(
+    far, config, monkeypatch
+):
+    monkeypatch.setattr(LauncherConnection, "interrupt_seconds", 0.1)
+    async with Host(config) as host:
+        turn = await host.session("s").start(BUSY)
+        await host.session("t").start("touch other; tail -f other")  # It keeps the link in use.
+        await wait_until((far.workspace / "other").exists)
         processes = await at_work(far)
         far.cut()
         await turn.interrupt()

@@ -117,6 +117,17 @@ async def test_steering_a_budget_and_compaction(config, model):
             await session.run("More", max_tool_calls=0)
 
 
+@sandboxed
+async def test_a_steer_right_behind_the_start_is_taken(config, model):
+    async with Host(config) as host:
+        for _ in range(4):
+            model.script(wait(gate := Gate()), say("Steered."))
+            turn = await host.session("s").start("Begin")
+            assert await turn.steer("Use blue")
+            gate.open()
+            await turn.wait()
+
+
 @every
 async def test_a_recording_replays_with_no_launcher(config, model, far, home):
     model.script(call("refund", order="7"), say("Done."), partial("Once "), wait(Gate()))

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from harness_host import Host, errors
+from harness_host._launcher._command import short_name
 from harness_protocol import __version__
 from launcher.support import FAR_PATH, behind, teller_config
 
@@ -55,6 +56,10 @@ async def test_a_launcher_that_fails_says_why(launcher, problem):
     assert "the launcher of teller" in failure.value.message
     assert re.search(problem, failure.value.message, re.DOTALL), failure.value.message
     assert failure.value.result.replay_safe
+
+
+def test_a_launcher_is_named_after_its_target():
+    assert short_name(["/bin/ssh", "build-box", "env", "PATH=/opt/venv/bin"]) == "ssh build-box"
 
 
 async def test_what_is_not_our_adapter_gets_no_secret_and_no_endless_wait(home):

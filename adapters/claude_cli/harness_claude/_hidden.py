@@ -25,7 +25,7 @@ class HiddenState:
     """Judges the paths of one attempt's calls. `own` is its thread's folder, which it may read."""
 
     def __init__(self, context: HarnessContext, launch: Launch, own: Path) -> None:
-        self._state, self._harnesses = context.host_state_dir, context.state_dir.parent
+        self._states, self._harnesses = context.state_dirs, context.state_dir.parent
         self._launch, self._workspace, self._own = launch, launch.workspace, own
         self._keys = (*launch.sandbox.keys, "/proc") if launch.sandbox else ()
 
@@ -40,7 +40,7 @@ class HiddenState:
         """New arguments for a Grep of a folder that holds hidden paths, to leave those out."""
         if request.tool_name != "Grep":
             return None
-        target, hidden = self._target(request), filter(None, (self._state, *self._keys))
+        target, hidden = self._target(request), (*map(str, self._states), *self._keys)
         if not (ways := [parts for path in hidden if (parts := _way_down(target, path))]):
             return None
         # Of ripgrep's globs the last one wins, and a leading slash stands for the searched folder.
@@ -72,13 +72,16 @@ class HiddenState:
     def _hides(self, path: str, *, reading: bool) -> bool:
         if any(_way_down(key, path) is not None for key in self._keys):
             return True
-        if self._state is None or _way_down(self._state, path) is None:
+        return any(self._is_in(state, path, reading=reading) for state in self._states)
+
+    def _is_in(self, state: Path, path: str, *, reading: bool) -> bool:
+        if _way_down(state, path) is None:
             return False
         if _way_down(self._harnesses, path) is not None:
             return not (reading and _way_down(self._own, path) is not None)
         given = (self._workspace, *self._launch.writable)
         given += self._launch.readable if reading else ()
-        inside = (folder for folder in given if _way_down(self._state, folder))
+        inside = (folder for folder in given if _way_down(state, folder))
         return all(_way_down(folder, path) is None for folder in inside)
 
 

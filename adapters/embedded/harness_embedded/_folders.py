@@ -27,6 +27,7 @@ class Folders:
     def __init__(self, attempt: Attempt, context: HarnessContext) -> None:
         self.access, self._is_sandboxed, self._context = attempt.access, attempt.os_sandbox, context
         self.state_dir = context.host_state_dir and real_path(context.host_state_dir)
+        self._state_dirs = list(map(real_path, context.state_dirs))
         self.workspace = real_path(attempt.workspace)
         self.writable = [self.workspace, *map(real_path, attempt.writable)]
         # A folder of skills often holds only links to them.
@@ -51,7 +52,7 @@ class Folders:
         return [place for place in places if any(root in place.parents for root in self.writable)]
 
     def is_state(self, path: Path) -> bool:
-        return self.state_dir is not None and is_host_state(path, self.state_dir, self.given)
+        return any(is_host_state(path, state, self.given) for state in self._state_dirs)
 
     def resolve(self, given: str | Path, *, to_write: bool = False) -> Path:
         """The real path of a file that may be used. Raises `Refused` or `ValueError` otherwise."""

@@ -1,6 +1,6 @@
 """The far side's part in a turn's paths, attached files and diff."""
 
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 
 from harness_host._features import Features, find_folders, find_workspace
@@ -23,8 +23,7 @@ def locate(written: Paths) -> wire.Located:
 class Places:
     """Holds each attempt's files and its snapshot of the workspace, until the host is done."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self._new_changes = partial(Changes, state_dir)
+    def __init__(self) -> None:
         self._folders: dict[str, TemporaryFolder] = {}
         self._changes: dict[str, tuple[Changes, list[str]]] = {}
 
@@ -36,14 +35,12 @@ class Places:
         if folder := self._folders.pop(attempt_id, None):
             await folder.empty()
 
-    async def snapshot(self, request: wire.Snapshot) -> None:
+    async def snapshot(self, request: wire.Snapshot, state_dirs: Sequence[Path]) -> None:
         if request.attempt_id not in self._changes:
             warnings: list[str] = []
-            self._changes[request.attempt_id] = (
-                new := self._new_changes(warnings.append),
-                warnings,
-            )
+            new = Changes(state_dirs, warnings.append)
             new.follow(request.workspace)
+            self._changes[request.attempt_id] = new, warnings
         await self._changes[request.attempt_id][0].watch()
 
     async def diff(self, request: wire.Diff) -> wire.Patch:

@@ -13,18 +13,12 @@ from msgspec.structs import replace
 from harness_host._adapter._link import FarLink
 from harness_host._adapter._places import Places, locate
 from harness_host._adapter._runtime import as_configured, from_own_config
+from harness_host._adapter._secrets import FarSecrets
 from harness_host._api.host import _resolve_state_dir
 from harness_host._launcher import messages as wire
 from harness_host.config._document import find_config
 from harness_host.telemetry._notes import current_attempt
-from harness_protocol import (
-    Attempt,
-    AttemptResult,
-    HarnessContext,
-    Secrets,
-    Tasks,
-    __version__,
-)
+from harness_protocol import Attempt, AttemptResult, HarnessContext, Tasks, __version__
 from harness_protocol._contract.playback import ChildNote
 from harness_protocol.deadlines import SLOW_STOP_SECONDS
 from harness_protocol.stdio._heartbeat import Heartbeat
@@ -55,10 +49,9 @@ class AdapterServer(HarnessServer):
         self._heartbeat, self._watchdog = heartbeat, watchdog
         self.is_launched = False
         self._state_dir = _resolve_state_dir(None)
-        self._places = Places(self._state_dir)
-        self._own_keys = Secrets()
-        for secrets in (self._own_keys, self._secrets):
-            secrets.add_named(os.environ)
+        self._places = Places()
+        self._secrets = secrets = FarSecrets()
+        self._own_keys = secrets.own
         self._told: wire.Runtime | None = None
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
@@ -97,7 +90,7 @@ class AdapterServer(HarnessServer):
             case "detach":
                 await self._places.detach(request.attempt_id)
             case "snapshot":
-                await self._places.snapshot(request)
+                await self._places.snapshot(request, self._given_context.state_dirs)
             case "diff":
                 patch = await self._places.diff(request)
                 return replace(patch, diff=patch.diff and self._own_keys.redact(patch.diff))
@@ -116,26 +109,33 @@ class AdapterServer(HarnessServer):
         return wire.Hello(__version__, socket.gethostname())
 
     def _configure(self, given: wire.Configure) -> None:
-        harness = as_configured(self._id, given)
+        harness = as_configured(self._id, given, self._secrets)
         self._given, self._served = given, lambda _: harness
         if given.logs_stderr:  # Our own stderr reaches the host's log.
             stderr_log.setLevel(logging.DEBUG)
 
     def _context(self, params: InitializeParams) -> HarnessContext:
+        """Both sides' files are private, since a container may have the host's mounts."""
         context = super()._context(params)
-        if not self.is_launched:
-            return context
-        # The far side may see the host's files too, as a container with the host's mounts does.
+        others: Path | None = self._state_dir
+        if self.is_launched:
+            # The same path may be quite another folder here, such as the workspaces' parent.
+            others = context.host_state_dir if os.path.isdir(context.state_dir) else None
+            context = self._with_launcher(context)
         private = [*context.private_files, find_config(self._config_path)]
-        if (hosts := context.host_state_dir) and not self._state_dir.is_relative_to(hosts):
-            private.append(hosts)
+        if others and not _real(context.state_dir).is_relative_to(_real(others)):
+            private.append(others)
+        context = replace(context, private_files=tuple(_real(path) for path in private if path))
+        self._given_context = context
+        return context
+
+    def _with_launcher(self, context: HarnessContext) -> HarnessContext:
         is_recorded = self._given.is_recorded
         return replace(
             context,
             # A sandbox takes this folder's parent for the place of all threads, and hides that.
             state_dir=self._state_dir / "harnesses" / f"{self._id}@{self._given.owner}",
             host_state_dir=self._state_dir,
-            private_files=tuple(Path(os.path.realpath(path)) for path in private if path),
             stop_seconds=SLOW_STOP_SECONDS,
             watchdog=self._watchdog,
             tap=self._tap if is_recorded else None,
@@ -149,10 +149,15 @@ class AdapterServer(HarnessServer):
     def _new_link(self, attempt_id: str) -> WireLink:
         if not self.is_launched:
             return super()._new_link(attempt_id)
-        return FarLink(self, attempt_id, self._own_keys, on_bound=self.tell_runtime)
+        return FarLink(self, attempt_id, self._own_keys, self._watchdog, self.tell_runtime)
 
     async def _settle(self, work: Work, attempt: Attempt, link: WireLink) -> AttemptResult:
         current_attempt.set(attempt.id)
+        harness = self._harness
+        # The watchdog cannot kill a tool that runs in this process, so each must ask first.
+        is_ours = harness.placement == "in-process" and harness.contract.native_tool_hooks
+        if isinstance(link, FarLink) and is_ours:
+            link.host_checks, attempt = attempt.check_tools, replace(attempt, check_tools=True)
         try:
             result = await super()._settle(work, attempt, link)
             if result.error is None:
@@ -175,3 +180,7 @@ class AdapterServer(HarnessServer):
 
     def _note(self, note: ChildNote) -> None:
         self.notify("launcher/note", self._secrets.redact_json(wire.Noted(note).to_dict()))
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))

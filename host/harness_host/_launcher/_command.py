@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import takewhile
 
 from harness_protocol import __version__
 
@@ -33,7 +34,8 @@ def variables() -> dict[str, str]:
 
 def short_name(launcher: Sequence[str]) -> str:
     """Such as `ssh build-box`. The whole command may be long, and its options may hold a secret."""
-    targets = [word for word in launcher[1:] if not word.startswith("-") and "=" not in word]
+    own = takewhile(lambda word: word != "env", launcher[1:])  # The rest runs on the far side.
+    targets = [word for word in own if not word.startswith("-") and "=" not in word]
     return " ".join((os.path.basename(launcher[0]), *targets[-1:]))
 
 

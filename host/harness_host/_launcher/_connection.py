@@ -137,6 +137,7 @@ class LauncherConnection(StdioConnection):
             return replace(result, error=result.error and self._placed(result.error))
         finally:
             del self._waits[attempt.id]
+            await self._wait_abandoned(attempt.id)
             if self.failure is not None and not has_result:
                 await self._outwait_far_side()
 
@@ -184,6 +185,12 @@ class LauncherConnection(StdioConnection):
 
     async def _ping(self, attempt_id: str) -> None:
         """The far side's adapter probes its own program, and always ends its attempts."""
+
+    async def _wait_abandoned(self, attempt_id: str) -> None:
+        """An interrupt with no answer may be stuck in the link. Wait until we know that."""
+        for turn in [each for each in self.abandoned.values() if each.id == attempt_id]:
+            with anyio.move_on_after(self.settings.silence_seconds + 1, shield=True):
+                await turn.released.wait()  # The link's failure sets this too.
 
     async def _outwait_far_side(self) -> None:
         """Wait until the far side must have stopped, so that nothing acts after its turn's end."""

@@ -13,6 +13,7 @@ from harness_host._launcher import messages as wire
 from harness_host._launcher._connection import LauncherConnection
 from harness_host._launcher._visit import Visit
 from harness_host.config import Config
+from harness_host.config._places import mistake, suggest
 from harness_host.plugins._registry import Registry
 from harness_host.store._node import node_id
 from harness_protocol import (
@@ -44,9 +45,11 @@ _SILENCE_PER_LEASE = 0.8
 
 
 def use_launchers(registry: Registry, config: Config) -> None:
-    """Replace each registered harness that has a launcher."""
+    """Replace each harness that has a launcher. Raises `ConfigError` if there is no such one."""
     for id, settings in config.harnesses.items():
-        if settings.launcher and id in registry.harnesses:
+        if not settings.launcher:
+            continue
+        if id in registry.harnesses:
             if config.store.url:
                 longest = config.store.lease_seconds * _SILENCE_PER_LEASE
                 settings = replace(settings, silence_seconds=min(settings.silence_seconds, longest))
@@ -54,6 +57,10 @@ def use_launchers(registry: Registry, config: Config) -> None:
             registry.harnesses[id] = LaunchedHarness(
                 registry.harnesses[id], settings, plugin, entry.config if entry else {}
             )
+        elif not (settings.kind or id in registry.unavailable):
+            # Else the runtime that was meant would run on this machine.
+            problem = f"there is no runtime {id}; {suggest(id, registry.harnesses)}"
+            raise mistake(("harnesses", id, "launcher"), problem)
 
 
 class LaunchedHarness(Harness):

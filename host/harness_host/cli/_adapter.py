@@ -21,6 +21,7 @@ def command(runtime: str) -> None:
 
     if sys.stdin.isatty():
         raise click.UsageError(
-            "Its input is a terminal, but only a host can talk to it. Take -t out of the launcher."
+            "Its input is a terminal, but only a program can talk to it. A host starts it through "
+            "harnesses.<id>.launcher; if yours did, take -t out of the launcher."
         )
     sys.exit(serve_adapter(runtime.strip().lower(), config_path()))

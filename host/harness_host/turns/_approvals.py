@@ -28,7 +28,7 @@ class Approvals(Struct, kw_only=True):
     A handler that is missing, or that fails, counts as a refusal. `mask` is given the answers to
     secret questions. `count` is how many requests the turn has made. Only a turn that can be parked
     has `grants`. `calls_began` has, for each host call that the harness awaits, how many entries
-    the turn had at its start. `ALWAYS` is tied to the `place`: the workspace and the access.
+    the turn had at its start. `ALWAYS` is tied to the `place`: workspace, access and launcher.
     """
 
     turn_id: str

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,8 +25,8 @@ class Changes:
     A turn that never acts costs no call of git. If git fails, the turn goes on and `warn` says why.
     """
 
-    def __init__(self, state_dir: Path, warn: Callable[[str], None]) -> None:
-        self._state_dir, self._warn = state_dir, warn
+    def __init__(self, state_dirs: Sequence[Path], warn: Callable[[str], None]) -> None:
+        self._state_dirs, self._warn = state_dirs, warn
         self._workspace, self._is_known = "", False
         self._before: Snapshot | None = None
         self._taking: anyio.Lock | None = None
@@ -63,7 +63,7 @@ class Changes:
 
                 try:
                     with within(GIT_SECONDS):
-                        self._before = await Snapshot.take(self._workspace, self._state_dir)
+                        self._before = await Snapshot.take(self._workspace, self._state_dirs)
                 except GitError as error:
                     self._give_up(error)
 

@@ -65,22 +65,25 @@ def within(seconds: float) -> Iterator[None]:
 class Snapshot:
     """The files of a workspace that git does not ignore, as they were at `take`."""
 
-    def __init__(self, workspace: str, top: str, state_dir: Path, flags: Sequence[str]) -> None:
+    def __init__(
+        self, workspace: str, top: str, state_dirs: Sequence[Path], flags: Sequence[str]
+    ) -> None:
         self._workspace, self._top, self._flags = os.path.realpath(workspace), top, flags
-        self._hidden = os.path.join(os.path.realpath(state_dir), "")
+        self._hidden = tuple(os.path.join(os.path.realpath(each), "") for each in state_dirs)
         # An agent in a sandbox may write in the temp directory, but not in the state directory.
-        self._scratch = Scratch(state_dir / "scratch")
+        self._scratch = Scratch(state_dirs[0] / "scratch")
         self._home, self._stand_ins = self._scratch.path, self._scratch.path / "stand-ins"
         self._tree = ""
 
     @staticmethod
-    async def take(workspace: str, state_dir: Path) -> "Snapshot":
+    async def take(workspace: str, state_dirs: Sequence[Path]) -> "Snapshot":
+        """The `state_dirs` are left out. The first is our own, and gets the repository."""
         found = os.fsdecode(await _git(_LOCATE, workspace, _NO_CONFIG)).splitlines()
         if len(found) != 4:
             raise GitError("the repository's path has a line break in it")
         top, own, common, hashing = found
         flags = await _kept_settings(workspace)
-        snapshot = await run_in_thread(Snapshot, workspace, top, state_dir, flags)
+        snapshot = await run_in_thread(Snapshot, workspace, top, state_dirs, flags)
         try:
             await run_in_thread(snapshot._borrow, Path(own), Path(workspace, common), hashing)
             await snapshot._update_index()

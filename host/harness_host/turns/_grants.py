@@ -54,7 +54,8 @@ def may_store_hash(approval: Approval, secrets: Secrets) -> bool:
 def action_of(approval: Approval, is_host_call: bool, place: tuple[str, ...]) -> str:
     """The hash that two calls share if they are identical, and so if `ALWAYS` allows both.
 
-    `place` is the workspace and the access, since the same command means another thing elsewhere.
+    `place` is the workspace, the access and any launcher, since the same command means another
+    thing elsewhere.
     """
     arguments, reason = dict(approval.arguments), approval.reason
     if approval.command is not None:

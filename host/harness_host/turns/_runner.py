@@ -108,7 +108,7 @@ class Runner:
         self._states = [State.NEW]
         self._state_changed = anyio.Event()
         self._fallback: Fallback | None = None
-        self._changes = Changes(state_dir, self.events.warn)
+        self._changes = Changes([state_dir], self.events.warn)
         self._is_left_to_others = False  # Another worker may give the turn quite another end.
         self._store_late: Callable[[], Awaitable[None]] | None = None
 
@@ -299,7 +299,9 @@ class Runner:
 
     def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
         id, settings = f"{self._attempt_prefix}.{number}", settings.on(choice.harness.id)
-        self._approvals.place = (settings.workspace, settings.access)
+        own = self._config.harnesses.get(choice.harness.id)
+        launcher = own.launcher if own else ()
+        self._approvals.place = (settings.workspace, settings.access, *launcher)
         context = TurnContext(
             turn_id=self.id,
             session=self.spec.session,
