@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 from contextlib import asynccontextmanager, nullcontext
 
 import anyio
@@ -286,3 +287,27 @@ async def test_a_lock_that_keeps_one_write_out_fails_no_other_that_is_in_a_hurry
             until = anyio.current_time() + 2.5  # That write is refused once a second.
             while anyio.current_time() < until:
                 await write_in_a_hurry()
+
+
+async def test_no_thread_is_still_logging_in_once_the_database_has_closed(
+    postgres_url, home, monkeypatch
+):
+    """If the program exited then, OpenSSL would be shut down under that thread, which crashes."""
+
+    def connect_slowly(**parameters):
+        steps.append("began")
+        while not host.db.server.is_closed:
+            time.sleep(0.1)
+        time.sleep(0.1)
+        connection = connect(**parameters)
+        steps.append("ended")
+        return connection
+
+    connect, steps = Connection.connect, []
+    monkeypatch.setattr(Connection, "connect", connect_slowly)
+    monkeypatch.setattr("harness_host.store._postgres._server._CLOSE_SECONDS", 60)
+    async with parts(postgres_url, home) as host, listening(host):
+        await eventually(lambda: steps)
+    assert steps == ["began", "ended"]
+    with pytest.raises(StorageError, match="Host is closed"):
+        host.db.server.connect()

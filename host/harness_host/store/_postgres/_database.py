@@ -66,7 +66,7 @@ class Database:
         self._main = Pool(self.server, _MAIN_CONNECTIONS)
         self._browsing = Pool(self.server, _BROWSING_CONNECTIONS)
         self._patience = max(lease_seconds, STORE_LOCK_SECONDS)
-        self._pid, self._is_closed = os.getpid(), False
+        self._pid = os.getpid()
         self._outage: _Failure | None = None  # Its latest failure.
         self._away_since = self._kept_out_at = -math.inf
         self._insisting: dict[anyio.CancelScope, tuple[Callable[[], bool], float]] = {}
@@ -110,14 +110,15 @@ class Database:
     def require_usable(self) -> None:
         if self._pid != os.getpid():
             raise StorageError(f"{self.location} was opened before a fork; make a new Host")
-        if self._is_closed:
-            raise self.server.error("the Host is closed")
+        self.server.require_open()
 
     async def aclose(self) -> None:
-        self._is_closed = True
+        self.server.is_closed = True
         if self._pid == os.getpid():
             self._main.close()
             self._browsing.close()
+            with anyio.CancelScope(shield=True):
+                await run_in_thread(self.server.wait_for_connects)
 
     async def _run(self, pool: Pool, mode: str, query: Callable[[Connection], T]) -> T:
         seconds, pause, since = self.server.statement_seconds, _FIRST_PAUSE_SECONDS, None

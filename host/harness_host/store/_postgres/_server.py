@@ -1,6 +1,7 @@
 """Connecting to the server, and saying what is wrong with it."""
 
 import enum
+import threading
 from typing import Any
 
 import psycopg
@@ -15,6 +16,7 @@ from harness_protocol import keep_from_forks
 from harness_protocol.errors import StorageError
 
 _PREPARE_AFTER_USES, _MOST_PREPARED = 2, 300
+_CLOSE_SECONDS = 2
 
 
 class Trouble(enum.Enum):
@@ -66,10 +68,34 @@ class Server:
         self.location = location_of(self._parameters)
         self.statement_seconds = min(max(lease_seconds / 4, 1), 5)
         self.idle_seconds = 2 * self.statement_seconds
-        self.was_reached = self.is_pooled = False
+        self.was_reached = self.is_pooled = self.is_closed = False
+        self._connecting, self._changed = 0, threading.Condition()
 
     def connect(self) -> Connection:
         """Connect to a database that has our format. This blocks, and raises psycopg's errors."""
+        with self._changed:
+            self.require_open()
+            self._connecting += 1
+        try:
+            return self._connect()
+        finally:
+            with self._changed:
+                self._connecting -= 1
+                self._changed.notify_all()
+
+    def require_open(self) -> None:
+        if self.is_closed:
+            raise self.error("the Host is closed")
+
+    def wait_for_connects(self) -> None:
+        """Once `is_closed` is set, block for a short while until no thread is connecting.
+
+        A process crashes if it exits, and so shuts OpenSSL down, while a thread is logging in.
+        """
+        with self._changed:
+            self._changed.wait_for(lambda: not self._connecting, _CLOSE_SECONDS)
+
+    def _connect(self) -> Connection:
         connection = Connection.connect(
             autocommit=True, prepare_threshold=None, context=ADAPTERS, **self._parameters
         )
