@@ -355,3 +355,26 @@ async def test_releasing_a_claim_that_was_never_stored_leaves_a_later_one_alone(
         with pytest.raises(ClaimLostError):
             await turns.release(unsure.value.claim, Changes())
         await turns.release(claim, Changes())
+
+
+@only_on("asyncio")
+async def test_an_approval_counts_although_taking_it_seemed_to_fail(postgres_url, monkeypatch):
+    async def commit_and_give_up(query, *arguments):
+        outcome = await write(query, *arguments)
+        if not failures and sql(postgres_url, closed):  # As if the reply were lost in an outage.
+            failures.append(errors.StorageError("the server is away"))
+            raise failures[0]
+        return outcome
+
+    closed = "SELECT id FROM harness_host.requests WHERE state = 'closed'"
+    ran, config = [], store_at(postgres_url)
+    async with worker(tools=[refund_tool(ran)], approve=DEFER, config=config) as host:
+        database, failures = host._store.database, []
+        write, database.write = database.write, commit_and_give_up
+        monkeypatch.setattr(type(database), "is_locked", True)
+        turn = await host.session("s").submit("Refund 7")
+        request = await until(turn, events.ApprovalRequested)
+        async with client(config=config) as web:
+            await web.answer(request.id, True)
+        await turn.wait()
+    assert (ran, len(failures)) == ([7], 1)

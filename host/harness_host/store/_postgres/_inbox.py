@@ -24,6 +24,8 @@ class PostgresInbox:
 
     def __init__(self, database: Database, writes: Writes, turns: PostgresTurns) -> None:
         self._database, self._writes, self._turns = database, writes, turns
+        # A try that seemed to fail may have closed these requests, so the next would find nothing.
+        self._unsure_answers: dict[str, Answer] = {}
 
     async def interrupt(self, id: str) -> None:
         await self._writes.repeatable(id, _interrupt, id)
@@ -49,9 +51,13 @@ class PostgresInbox:
     async def take_answers(
         self, claim: Claim, ids: Sequence[str], changes: Changes
     ) -> dict[str, Answer]:
+        def take(db: Connection) -> None:
+            self._unsure_answers.update(_take_answers(db, claim, me, commit, ids))
+
         me = await self._turns.me()
         commit = await self._turns.prepare(claim, me, changes)
-        return await self._writes.once(claim.session, _take_answers, claim, me, commit, ids)
+        await self._writes.once(claim.session, take)
+        return {id: self._unsure_answers.pop(id) for id in ids if id in self._unsure_answers}
 
     async def mail(self) -> Mail:
         return await self._database.read(_mail, await self._turns.me())
