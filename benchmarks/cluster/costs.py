@@ -2,14 +2,18 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import anyio
 import psutil
+from temporalio.client import Client
+from temporalio.service import RPCError
 
 from benchmarks.cluster import meter
 from benchmarks.cluster.bench import CODEX, NO_OP, PARK_SECONDS, PATIENCE_SECONDS, Bench
 from benchmarks.cluster.worker import ANSWER
+from benchmarks.servers import SESSION_WORKFLOW
 from harness_host import Session, Turn, events
 from harness_host.testing import Gate, say, wait
 
@@ -29,6 +33,7 @@ async def measure(bench: Bench) -> dict[str, Figures]:
     worker_kib = meter.memory_kib([bench.worker.process])
     streaming = await _streaming(bench)
     threads = await _threads(bench)
+    await _end_workflows(bench)
     await anyio.sleep(2 * UNLOAD_SECONDS)
     idle = await _rates(bench) | {"worker_kib": worker_kib}  # By now the servers have warmed up.
     return {
@@ -99,9 +104,19 @@ async def _turns(bench: Bench, model: str, idle: Figures) -> Figures:
 
 async def _parked(bench: Bench) -> Figures:
     """Rates with many parked turns, beside the idle sessions of all the earlier workloads."""
+    await _end_workflows(bench)
     await _bring_to(events.ApprovalRequested, "ask", PARKED, bench.new_session)
     await anyio.sleep(3 * PARK_SECONDS)
     return await _rates(bench)
+
+
+async def _end_workflows(bench: Bench) -> None:
+    """An idle workflow ends by itself after a minute, which would be billed to a later workload."""
+    client = await Client.connect(bench.servers.temporal.address)
+    query = f"WorkflowType = '{SESSION_WORKFLOW}' AND ExecutionStatus = 'Running'"
+    for id in [workflow.id async for workflow in client.list_workflows(query)]:
+        with suppress(RPCError):  # It has just ended.
+            await client.get_workflow_handle(id).terminate()
 
 
 async def _talk(session: Session) -> None:
