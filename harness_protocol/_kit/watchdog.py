@@ -35,6 +35,11 @@ class Watchdog:
         return time.clock_gettime(_CLOCK)
 
     @property
+    def deadline(self) -> float:
+        """It is infinite while there is none."""
+        return self._deadline
+
+    @property
     def is_overdue(self) -> bool:
         """Whether the deadline has passed, and has not been renewed or cleared since."""
         return self.now() > self._deadline

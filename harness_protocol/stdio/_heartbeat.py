@@ -11,10 +11,16 @@ from typing import IO
 from harness_protocol._kit.forks import delay_forks, keep_from_forks
 from harness_protocol._kit.watchdog import Watchdog
 
-BEAT = b"\x16"
-"""ASCII's "synchronous idle". JSON never holds it, so it can be sent in the middle of a line."""
+BEATS = bytes(range(0x16, 0x1F))
+"""JSON never holds these bytes, so a beat can be sent in the middle of a line.
+
+The first, ASCII's "synchronous idle", lets the listener wait out its whole limit of silence. Each
+later one takes an eighth off that.
+"""
 
 BEATS_PER_SILENCE = 8
+_EIGHTHS = len(BEATS) - 1
+_NOT_BEATS = bytes(byte for byte in range(256) if byte not in BEATS)
 _READ_BYTES = 1 << 16
 
 
@@ -79,13 +85,19 @@ class Heartbeat:
         self._on_heard, self._on_end = on_heard, on_end
         self._beat_seconds = self._silence_seconds = self._deaf_seconds = math.inf
         self._heard_at = self.sent_at = Watchdog.now()
+        self._watchdog: Watchdog | None = None
+        self._share = 1.0  # Of the limit of silence, as the last beat has set it.
         self.is_silent = False
         self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         self._thread.start()
 
-    def beat(self, silence_seconds: float) -> None:
-        """From the next message on, beat often enough for a listener with this limit."""
-        self._beat_seconds = silence_seconds / BEATS_PER_SILENCE
+    def beat(self, silence_seconds: float, watchdog: Watchdog | None = None) -> None:
+        """From the next message on, beat often enough for a listener with this limit.
+
+        With a `watchdog`, the listener also gives up before that one's deadline, since the link may
+        have failed by then, and so bring no word of it.
+        """
+        self._beat_seconds, self._watchdog = silence_seconds / BEATS_PER_SILENCE, watchdog
 
     def listen(self, silence_seconds: float, *, echo: bool = False) -> None:
         """Give up on the link once it has been silent for so long.
@@ -106,7 +118,7 @@ class Heartbeat:
         try:
             while not (inward.sink.closed and outward.sink.closed):
                 ready = self._wait()
-                if Watchdog.now() > self._heard_at + self._silence_seconds:
+                if Watchdog.now() > self._silent_at:
                     self.is_silent = not inward.source.closed
                     return
                 self._receive(ready)
@@ -139,8 +151,11 @@ class Heartbeat:
         if flow.source in ready:
             if data := flow.read():
                 self._heard_at = Watchdog.now()
-                self._on_heard(self._heard_at + self._silence_seconds)
-                flow.unsent += data.replace(BEAT, b"")
+                # A terminal's control codes in a login's banner are no beats.
+                if self._silence_seconds < math.inf and (beats := data.translate(None, _NOT_BEATS)):
+                    self._share = 1 - BEATS.index(beats[-1]) / _EIGHTHS
+                self._on_heard(self._silent_at)
+                flow.unsent += data.translate(None, BEATS)
             elif flow.source.closed:
                 self._on_end()
         if flow.unsent and not flow.sink.closed:
@@ -149,15 +164,26 @@ class Heartbeat:
 
     def _send(self, ready: dict[IO[bytes], int]) -> None:
         flow = self._outward
-        if flow.source in ready:
-            flow.unsent += flow.read()
+        if flow.source in ready and (data := flow.read()):
+            # A link that is never idle must carry the watchdog's deadline too.
+            flow.unsent += self._new_beat() + data if self._watchdog else data
         if not (flow.sink.closed or self._is_deaf):
             if not flow.unsent and Watchdog.now() > self.sent_at + self._beat_seconds / 2:
-                flow.unsent += BEAT
+                flow.unsent += self._new_beat()
             if flow.unsent:
                 self.sent_at = Watchdog.now()
                 flow.write()
         _close_if_done(flow, ready)
+
+    def _new_beat(self) -> bytes:
+        left = self._watchdog.deadline - Watchdog.now() if self._watchdog else math.inf
+        silence = self._beat_seconds * BEATS_PER_SILENCE
+        eighths = int(min(max(left / silence, 0), 1) * _EIGHTHS)
+        return bytes([BEATS[_EIGHTHS - eighths]])
+
+    @property
+    def _silent_at(self) -> float:
+        return self._heard_at + self._silence_seconds * self._share
 
     @property
     def _is_deaf(self) -> bool:

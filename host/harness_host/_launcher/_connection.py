@@ -86,7 +86,7 @@ class LauncherConnection(StdioConnection):
 
     def attach(self, source: IO[bytes], sink: IO[bytes]) -> None:
         self._heartbeat = Heartbeat(source, sink)
-        self._heartbeat.beat(self.settings.silence_seconds)
+        self._heartbeat.beat(self.settings.silence_seconds, self.context.watchdog)
         super().attach(self._heartbeat.source, self._heartbeat.sink)
 
     async def handshake(self) -> None:

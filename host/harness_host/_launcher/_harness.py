@@ -40,7 +40,7 @@ from harness_protocol.stdio.messages import (
 from harness_protocol.transport import Pool
 from harness_protocol.transport._connection import stderr_log
 
-# When a host is cut off, its far side must have stopped before another host can take its turns.
+# A beat gives what is left of the lease in eighths of the silence, so that must fit in a lease.
 _SILENCE_PER_LEASE = 0.8
 
 
