@@ -30,6 +30,7 @@ from harness_protocol import ACCESS_LEVELS, Access, Media, Record, Thinking, Too
 from harness_protocol.errors import ConfigError, HostError, InputError
 
 if TYPE_CHECKING:
+    from harness_host.store._interface import SessionStore
     from harness_host.tools._output import OutputSchema
 
 IfBusy = Literal["queue", "steer", "reject"]
@@ -88,6 +89,9 @@ class TurnSpec(Record, frozen=True, kw_only=True):
 
     `default_model` is the model that was given to the host. It is apart from `model` because a
     model that is stored with the session outranks the first, but not the second.
+
+    A submitted turn is stored with the paths that its own machine resolved. If it may run on the
+    far side of a launcher, `written` keeps those that it was given as they were written.
     """
 
     kind: TurnKind = "prompt"
@@ -116,6 +120,7 @@ class TurnSpec(Record, frozen=True, kw_only=True):
     skills: tuple[str, ...] | None = None
     max_tokens: int | None = None
     max_tool_calls: int | None = None
+    written: Paths | None = None
 
 
 class TurnSettings(Struct, frozen=True, kw_only=True):
@@ -150,6 +155,11 @@ class TurnSettings(Struct, frozen=True, kw_only=True):
         env = {**self.features.env, **paths.env}
         features = replace(self.features, writable=paths.writable, skills=paths.skills, env=env)
         return replace(self, workspace=paths.workspace or os.curdir, features=features)
+
+    def require_folders(self) -> None:
+        """Raise `InputError` if this machine lacks the workspace or another of the folders."""
+        find_folders(self.features)
+        find_workspace(self.workspace)
 
     @property
     def media(self) -> tuple[Media, ...]:
@@ -222,7 +232,7 @@ async def resolve(
     """Check a spec, before anything runs or is stored. Raises `InputError` or `ConfigError`.
 
     Without `check_folders`, the workspace, `writable` and `skills` need not exist here. Nor need
-    they if any runtime has a launcher: each attempt then checks them where it runs.
+    they if any runtime has a launcher: `check_folders_if_here` then does that check.
     """
     check_values(options := asdict(spec))
     if not (handlers.credentials is None or callable(handlers.credentials)):
@@ -267,20 +277,42 @@ async def resolve(
     )
 
 
-def launched_runtime(config: Config, selector: Selector, spec: TurnSpec) -> str | None:
-    """The runtime that a turn would try first, if that has a launcher.
+async def check_folders_if_here(
+    settings: TurnSettings, config: Config, selector: Selector, store: "SessionStore"
+) -> None:
+    """Raise `InputError` for a missing folder, unless the turn would begin behind a launcher."""
+    try:
+        if settings.launched:
+            settings.require_folders()
+    except InputError:
+        runtime = await _first_runtime(config, selector, store, settings.spec)
+        if runtime is not None and runtime not in settings.launched:
+            raise
 
-    This is for use before the turn has its session, so a model that the session chose is not seen.
-    """
-    if not (launched := launched_ids(config)):
-        return None
+
+async def is_launched(
+    config: Config, selector: Selector, store: "SessionStore", spec: TurnSpec
+) -> bool:
+    """Whether the runtime that the turn would try first has a launcher."""
+    launched = launched_ids(config)
+    return bool(launched) and await _first_runtime(config, selector, store, spec) in launched
+
+
+async def _first_runtime(
+    config: Config, selector: Selector, store: "SessionStore", spec: TurnSpec
+) -> str | None:
+    """None if there is none. The turn reports why when it runs."""
+    chosen = recorded = None
+    if spec.session is not None:
+        state = await store.session_state(spec.session)
+        chosen, recorded = state.chosen_model, state.runtime
     try:
         agent = config.agent(spec.agent)
-        model = spec.model or spec.default_model or agent.model
-        runtime = selector.select(model, agent=agent, runtime=spec.runtime).harness.id
+        model = spec.model or chosen or spec.default_model or agent.model
+        choice = selector.select(model, agent=agent, runtime=spec.runtime, recorded=recorded)
     except HostError:
-        return None  # The turn reports that when it runs.
-    return runtime if runtime in launched else None
+        return None
+    return choice.harness.id
 
 
 def launched_ids(config: Config) -> frozenset[str]:
@@ -289,11 +321,14 @@ def launched_ids(config: Config) -> frozenset[str]:
 
 
 def _as_written(spec: TurnSpec, agents: Paths, access: Access) -> Paths:
-    writable = agents.writable if spec.writable is None else spec.writable
+    given = spec.written or Paths()
+    workspace = given.workspace or spec.workspace or agents.workspace
+    writable = given.writable or (agents.writable if spec.writable is None else spec.writable)
+    skills = given.skills or (agents.skills if spec.skills is None else spec.skills)
     return Paths(
-        workspace=os.fspath(spec.workspace) if spec.workspace else agents.workspace,
+        workspace=workspace and os.fspath(workspace),
         writable=() if access == "read-only" else tuple(map(os.fspath, writable)),
-        skills=tuple(map(os.fspath, agents.skills if spec.skills is None else spec.skills)),
+        skills=tuple(map(os.fspath, skills)),
         env={name: value for name, value in agents.env.items() if name not in (spec.env or {})},
     )
 

@@ -14,7 +14,7 @@ import msgspec
 from click.core import ParameterSource
 
 from harness_host import Host
-from harness_host._spec import TurnSpec, launched_runtime
+from harness_host._spec import TurnSpec, is_launched
 from harness_host.cli._exit import turn_exit_code
 from harness_host.cli._input_files import read_limited
 from harness_host.cli._interrupts import Interrupts
@@ -148,17 +148,20 @@ def _submit(words: tuple[str, ...], session: str, options: dict[str, Any], form:
         raise click.UsageError("--detach prints no events. Use `turns attach --jsonl` for those.")
     with divert_stdout():
         host = Host(config_path())
-    # Left out, the workspace would be the worker's, and not the one that `run` uses.
     agent = host.config.agent(options["agent"])
-    spec = TurnSpec(agent=agent.id, model=options["model"], runtime=options["runtime"])
-    is_far = launched_runtime(host.config, host._selector, spec) is not None
-    agents = agent.written.workspace if is_far else agent.workspace
-    options = {**options, "workspace": options["workspace"] or agents or os.curdir}
     prompt = read_prompt(words)
     warn_of_unread_input()
 
+    async def agents_workspace() -> str | None:
+        pins = {name: options[name] for name in ("model", "runtime")}
+        spec = TurnSpec(session=host.session(session).key, agent=agent.id, **pins)
+        is_far = await is_launched(host.config, host._selector, host._open_store(), spec)
+        return agent.written.workspace if is_far else agent.workspace
+
     async def submit() -> None:
         async with host:
+            # Left out, the workspace would be the worker's, and not the one that `run` uses.
+            options["workspace"] = options["workspace"] or await agents_workspace() or os.curdir
             turn = await host.session(session).submit(prompt, **options)
             if form == "json":
                 print_json(await turn.status())

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, cast
 import msgspec
 from msgspec.structs import asdict, replace
 
-from harness_host._features import find_folders, find_workspace
 from harness_host._harnesses import Harnesses
 from harness_host._spec import TurnSettings, by_name
 from harness_host.config import Config
@@ -180,10 +179,9 @@ class Preparer:
 
         has_prompt = settings.spec.kind == "prompt"
         if harness.id not in settings.launched:
-            workspace = find_workspace(settings.workspace)
-            find_folders(settings.features)
+            settings.require_folders()
             if has_prompt:
-                changes.follow(workspace)
+                changes.follow(settings.workspace)
             return settings, None
         visit = await self.visit(id, harness, cleanup)
         located = await visit.locate(settings.written)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from harness_host._background import Background
 from harness_host._handlers import Handlers
-from harness_host._spec import TurnSettings, TurnSpec, resolve
+from harness_host._spec import TurnSettings, TurnSpec, check_folders_if_here, resolve
 from harness_host.config import Config
 from harness_host.plugins._context_engine import GuardedEngine
 from harness_host.plugins._hooks import HookQueue, Hooks
@@ -206,6 +206,7 @@ class Runner:
         with self.stopper.stoppable("the host"):
             try:
                 settings = await resolve(self._config, spec, self.handlers)
+                await check_folders_if_here(settings, self._config, self._selector, self._store)
                 self._secrets.add_named(settings.features.env, of_tenant=True)
                 settings = await self._prepare_message(settings)
                 if settings.timeout:

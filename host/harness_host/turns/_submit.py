@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from harness_host._background import Background
 from harness_host._handlers import Handlers
-from harness_host._spec import TurnSettings, TurnSpec, launched_runtime, resolve
+from harness_host._spec import TurnSettings, TurnSpec, check_folders_if_here, resolve
 from harness_host.config import Config
+from harness_host.config._agents import Paths
 from harness_host.selection._selector import Selector
 from harness_host.store._interface import SessionStore
 from harness_host.store._turn_records import (
@@ -54,7 +55,9 @@ async def submit(
         here = replace(here, access="full")
     # If machines share the store, the folders need to exist only on the worker's.
     settings = await resolve(config, here, handlers, check_folders=config.store.url is None)
-    stored = _as_data(spec, settings.on(launched_runtime(config, selector, spec)), secrets)
+    if config.store.url is None:
+        await check_folders_if_here(settings, config, selector, store)
+    stored = _as_data(spec, settings, secrets)
     turn = NewTurn(
         id=new_id(),
         session=spec.session,
@@ -113,6 +116,11 @@ async def _store_once(
 def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSpec:
     """The spec as a worker needs it. The message is in the transcript."""
     timeout = 0 if spec.timeout == math.inf else spec.timeout  # JSON has no infinity.
+    written = Paths(
+        workspace=spec.workspace and settings.written.workspace,
+        writable=settings.written.writable if spec.writable else (),
+        skills=settings.written.skills if spec.skills else (),
+    )
     return replace(
         spec,
         prompt="",
@@ -121,6 +129,7 @@ def _as_data(spec: TurnSpec, settings: TurnSettings, secrets: Secrets) -> TurnSp
         writable=spec.writable and settings.features.writable,
         skills=spec.skills and settings.features.skills,
         workspace=spec.workspace and settings.workspace,
+        written=written if settings.launched else None,
         instructions=spec.instructions and secrets.redact(spec.instructions),
         timeout=timeout if timeout is None else float(timeout),
         output_schema=settings.output.schema if settings.output else None,

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from harness_host._background import Background
 from harness_host._features import FEATURES
 from harness_host._handlers import Handlers
-from harness_host._spec import TurnSpec, launched_runtime
+from harness_host._spec import TurnSpec, is_launched
 from harness_host.config import Config
 from harness_host.selection._selector import Selector
 from harness_host.store._interface import WORK, SessionStore
@@ -189,8 +189,7 @@ class Worker:
             return None  # The turn reports that when it runs.
         if not path or os.path.isdir(os.path.expanduser(path)):
             return None
-        model = spec.model or (await self._store.session_state(spec.session)).chosen_model
-        if launched_runtime(self._config, self._selector, replace(spec, model=model)):
+        if await is_launched(self._config, self._selector, self._store, spec):
             return None  # The workspace is on the launcher's far side.
         return f"lacks the workspace {path}"
 
