@@ -98,7 +98,8 @@ class PostgresTurns:
 
     async def take(self, id: str) -> tuple[Claim, Saved | None] | None:
         def take(db: Connection, me: Me) -> tuple[Claim, Saved | None] | None:
-            if taken := _writing.take(db, id, me, self._unsure_fences.get(id, 0)):
+            above = claims[-1].fence - 1 if claims else self._unsure_fences.get(id, 0)
+            if taken := _writing.take(db, id, me, above):
                 claims.append(taken[0])
                 self._unsure_fences[id] = taken[0].fence
             return taken
