@@ -124,6 +124,23 @@ async def test_a_turn_runs_although_its_signal_came_before_its_commit(fleet, wai
 
 
 @once
+async def test_a_large_turn_runs_although_a_worker_saw_it_half_stored(fleet, monkeypatch):
+    async def add_slowly(*arguments):
+        claim = await add(*arguments)
+        await fleet.history(workflow, "activityTaskCompleted", 2)
+        return claim
+
+    for module in ("_engine", "_lookup"):  # So the submitter does not signal again.
+        monkeypatch.setattr(f"harness_host._temporal.{module}.COMMIT_SECONDS", 3600)
+    async with fleet.host() as web, fleet.worker():
+        await (await web.session(KEY).submit("first")).wait()
+        await fleet.history(workflow := await workflow_of(web), "activityTaskCompleted")
+        add, web._store.turns.add = web._store.turns.add, add_slowly
+        turn = await web.session(KEY).submit("large " * 10_000)
+        assert (await turn.wait()).status == "completed"
+
+
+@once
 async def test_the_schedule_finds_a_turn_that_was_never_signalled(fleet, sweeps):
     async def first_sweep(client):
         info = (await client.get_schedule_handle(status.schedule_id).describe()).info

@@ -113,7 +113,7 @@ async def test_an_api_key_turns_tls_on_and_arrives_as_a_header(fleet, pems, monk
     async with open_front(fleet, pems) as front:
         config = fleet.config(address=front.address, apiKey=API_KEY)
         untrusted = await refusal(fleet, config)
-        assert "certificate" in untrusted.lower()
+        assert "its certificate is refused (UnknownIssuer); check" in untrusted
         assert (front.address in untrusted, API_KEY in untrusted, front.sent) == (True, False, [])
         monkeypatch.setenv("SSL_CERT_FILE", str(pems / "ca.pem"))  # Now the system trusts it.
         await run_a_turn(fleet, config)
@@ -130,6 +130,12 @@ async def test_a_client_certificate_is_shown_to_the_named_server(fleet, pems):
         assert front.address in await refusal(fleet, fleet.config(address=front.address, tls=trust))
         wrong = fleet.config(address=front.address, tls=trust | own | {"serverName": "other.test"})
         assert "other.test" in await refusal(fleet, wrong)
+
+
+async def test_a_server_without_tls_and_a_closed_port_are_explained(fleet):
+    assert "it does not speak TLS" in await refusal(fleet, fleet.config(apiKey=API_KEY))
+    closed = fleet.config(address=f"127.0.0.1:{servers.free_port()}")
+    assert "cannot be reached: Connection refused; check" in await refusal(fleet, closed)
 
 
 async def test_a_file_that_is_missing_or_not_pem_is_named(fleet, home):

@@ -196,7 +196,21 @@ def _describe(error: Exception, settings: TemporalSettings) -> str:
         return f"has no namespace {settings.namespace!r}; create it, or name another"
     if _status(error) in _REFUSALS:
         return f"refused us; check engine.temporal.apiKey and the namespace: {error}"
-    return f"cannot be reached: {' '.join(re.sub(r'[{}()]', ' ', str(error)).split())}"
+    return f"cannot be reached: {_cause_and_remedy(str(error))}"
+
+
+def _cause_and_remedy(text: str) -> str:
+    """The SDK describes a failure to connect as nested Rust values, with the cause innermost."""
+    if "InvalidContentType" in text:
+        return (
+            "it does not speak TLS, which engine.temporal.apiKey also turns on; "
+            "set engine.temporal.tls to false"
+        )
+    if found := re.search(r"InvalidCertificate\((.*)", text):
+        why = " ".join(re.sub(r'[{}()"\\]', " ", found[1]).split())
+        return f"its certificate is refused ({why}); check engine.temporal.tls"
+    *_, cause = text, *re.findall(r'(?:message|error): "([^"]+)"', text)
+    return f"{cause}; check that it is running there, and engine.temporal's address and tls"
 
 
 def _status(error: Exception) -> RPCStatusCode | None:

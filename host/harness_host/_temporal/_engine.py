@@ -91,8 +91,8 @@ class Engine:
         `store` calls its argument with the new turn's id before it writes. Its result begins with
         that id, or with an earlier turn's if this is a repeat.
 
-        An error means that nothing was stored. So only a server that we have never reached causes
-        one, since that is likely a mistake. Otherwise a sweep makes up for a signal that fails.
+        Temporal causes an error only if we have never reached it, which is likely a mistake, and
+        nothing is stored then. Otherwise a sweep makes up for a signal that fails.
         """
         await self._connect()
         storing, signals = _Storing(anyio.Event()), []

@@ -65,7 +65,8 @@ class Lookup:
         if ready := await self._turns.ready(1, (), session):
             return ready[0]
         turns = await self._turns.unended(session)
-        if not any(turn.is_submitted for turn in turns):
+        # A submit that takes several commits may not signal again when it has made the last.
+        if not any(turn.is_submitted or turn.is_new for turn in turns):
             return None
         turn = next((turn for turn in turns if turn.has_begun), turns[0])
         if turn.is_owned:

@@ -9,7 +9,7 @@ import anyio
 
 from harness_host.store._lost_lease import lost_lease
 from harness_host.store._node import node_id
-from harness_host.store._postgres._database import Connection, Database, insisting_since
+from harness_host.store._postgres._database import Database, insisting_since
 from harness_host.store._postgres._heartbeat import Heartbeat
 from harness_protocol import run_in_thread
 from harness_protocol.transport import Watchdog
@@ -56,10 +56,6 @@ class PostgresHosts:
                 if self._db.server.was_reached:  # We may have a row, even if we were cancelled.
                     self.heartbeat.beat_soon()
         raise self._db.server.error("it answers too slowly; raise store.leaseSeconds")
-
-    def notify(self, connection: Connection, *topics: str) -> None:
-        """Have every host hear these topics, if the connection's transaction commits."""
-        connection.topics += topics
 
     async def listen(self, hear: Callable[[str], None]) -> None:
         await self._db.notifications.listen(hear)
