@@ -140,5 +140,5 @@ def _print_report(report: "CopyReport", *, is_configured: bool) -> None:
             print_note("Set store.url in the config to use the copy.")
         print_note(
             "The SQLite store is now read-only. A delete in PostgreSQL does not reach it, so "
-            "remove it once you no longer need it."
+            "remove sessions.db and any sessions.db-wal once you no longer need them."
         )

@@ -87,7 +87,8 @@ def _check_old_store(state_dir: Path) -> Iterator[Finding]:
     else:
         but = f", except for {counted(mark.skipped, 'session')}" if mark.skipped else ""
         fact = f"it was copied to {mark.target}{but}, and no delete reaches it now"
-        yield Finding("store", str(path), "note", f"{fact}; remove it once you no longer need it")
+        remedy = "remove it and any sessions.db-wal once you no longer need them"
+        yield Finding("store", str(path), "note", f"{fact}; {remedy}")
 
 
 def _pending(erasure: Erasure) -> Finding:
