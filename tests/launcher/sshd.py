@@ -4,7 +4,7 @@ import shlex
 
 import psutil
 
-from launcher.support import FAR_PATH
+from launcher.support import FAR_PATH, name_of
 from servers import Server
 
 HOME = "/srv/builder"
@@ -53,7 +53,7 @@ class Sshd(Server):
     def processes(self):
         """Those of its sessions, without its own."""
         found = psutil.Process(self.process.pid).children(recursive=True)
-        return [each for each in found if each.name() != "sshd"]
+        return [each for each in found if name_of(each) != "sshd"]
 
     def prepare(self):
         self.workspace.mkdir(parents=True)

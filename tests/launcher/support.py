@@ -134,6 +134,12 @@ async def wait_ended(processes):
     await wait_until(lambda: not any(map(is_running, processes)))
 
 
+def name_of(process):
+    """None for a process that has ended since it was listed."""
+    with suppress(psutil.NoSuchProcess):
+        return process.name()
+
+
 def files_with(folder, text):
     return [p for p in folder.rglob("*") if p.is_file() and text.encode() in p.read_bytes()]
 

@@ -13,7 +13,7 @@ import programs
 from harness_host import Host, errors
 from harness_host._launcher._connection import LauncherConnection
 from harness_protocol import Media
-from launcher.support import teller_config, wait_ended, wait_until
+from launcher.support import name_of, teller_config, wait_ended, wait_until
 from processes import descendants, is_running, send_to_all
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
@@ -29,7 +29,7 @@ def config(far):
 
 async def at_work(far):
     """The far side's processes, once the command is among them."""
-    await wait_until(lambda: any(each.cmdline()[:1] == ["sleep"] for each in far.processes()))
+    await wait_until(lambda: "sleep" in map(name_of, far.processes()))
     return far.processes()
 
 

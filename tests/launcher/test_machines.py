@@ -14,7 +14,15 @@ from harness_host.testing import call, say, shell
 from harness_protocol import Route
 from harness_protocol.conformance import Scenarios, assert_conforms
 from launcher.sshd import HOME, Sshd
-from launcher.support import FAR_PATH, behind, files_with, make_repository, wait_ended, wait_until
+from launcher.support import (
+    FAR_PATH,
+    behind,
+    files_with,
+    make_repository,
+    name_of,
+    wait_ended,
+    wait_until,
+)
 from processes import command_lines, descendants, is_running, send_to_all
 from wire.kit_support import named
 from wire.test_conformance_adapters import PROMPTS, reply
@@ -82,7 +90,7 @@ def codex_behind(launcher, model):
 
 
 async def at_work(machine):
-    await wait_until(lambda: [each.name() for each in machine.processes()].count("sleep") == 2)
+    await wait_until(lambda: list(map(name_of, machine.processes())).count("sleep") == 2)
     return machine.processes()
 
 
@@ -119,7 +127,7 @@ async def test_a_silent_link_stops_codex_and_its_commands_within_a_lease(machine
     async with Host(codex_behind(machine.launcher, model), access="full") as host:
         turn = await host.session("s").start("Work")
         processes = await at_work(machine)
-        acting = [each for each in processes if each.name() in ("codex", "sleep")]
+        acting = [each for each in processes if name_of(each) in ("codex", "sleep")]
         machine.cut()
         cut_at = time.monotonic()
         await wait_ended(acting)
