@@ -8,6 +8,7 @@ import re
 import socket
 from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import anyio
 
@@ -43,13 +44,22 @@ class Fleet:
 
     @asynccontextmanager
     async def worker(self, play=echo, *, node="a", concurrency=16, **options):
-        """A host whose worker has begun to poll."""
+        """A host whose worker has begun to poll. Its first sweep is over, and adds no signal."""
+        from harness_host._temporal._dispatch import Dispatcher
+
+        async def announce_and_tell(dispatcher):
+            await announce(dispatcher)
+            has_announced.set()
+
+        announce, has_announced = Dispatcher.announce, anyio.Event()
         async with (
             self.host(play, node=node, **options) as host,
             anyio.create_task_group() as group,
         ):
-            group.start_soon(host._work, concurrency, {}, (ready := anyio.Event()).set)
-            await ready.wait()
+            with patch.object(Dispatcher, "announce", announce_and_tell):
+                group.start_soon(host.work, concurrency)
+                if host._engine is not None:
+                    await has_announced.wait()
             while host._store.node not in await host._store.hosts.worker_nodes():
                 await anyio.sleep(0.02)
             try:
