@@ -49,10 +49,10 @@ class Worker(NamedTuple):
     process: psutil.Process
     lines: BufferedByteReceiveStream
 
-    async def next_start(self) -> float:
-        """When its next piece of work began, by `time.monotonic`, which all processes share."""
+    async def next_start(self) -> list[float]:
+        """When each stage of its next work began, by `time.monotonic`, which processes share."""
         with anyio.fail_after(PATIENCE_SECONDS):
-            return float(await self.lines.receive_until(b"\n", 100))
+            return list(map(float, (await self.lines.receive_until(b"\n", 100)).split()))
 
 
 @asynccontextmanager

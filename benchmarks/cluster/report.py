@@ -33,7 +33,7 @@ _OF_A_SECOND = {
 
 
 def dispatch_table(cases: dict[str, Figures]) -> Iterator[str]:
-    yield from _head("Session", "Ours: median, p95", "Bare: median, p95", "Ratio", "Target", "Met")
+    yield from _head("Dispatch", "Ours: median, p95", "Bare: median, p95", "Ratio", "Target", "Met")
     for name, case in cases.items():
         times = (
             f"{number(case[f'{who}_median'])} ms, {number(case[f'{who}_p95'])} ms"

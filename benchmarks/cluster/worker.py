@@ -1,7 +1,8 @@
 """A worker with a harness that costs almost nothing. Its argument is its config, as a path.
 
-The prompt is the work: `start` prints the time at which the attempt began, `stream` sends deltas
-until the turn is interrupted, and `ask` waits for an approval. Any other is answered at once.
+The prompt is the work: `start` prints the times at which its activity and its attempt began,
+`stream` sends deltas until the turn is interrupted, and `ask` waits for an approval. Any other is
+answered at once.
 """
 
 import sys
@@ -10,11 +11,14 @@ import time
 import anyio
 
 from harness_host import DEFER, Host, Manifest, Plugin, events
+from harness_host._temporal._dispatch import Dispatcher
 from harness_protocol import Approval, AttemptResult, Contract, Harness, Support
 
 ANSWER = "Here is a little more of the answer. " * 27  # A kilobyte.
 DELTAS_PER_SECOND = 20
 CONCURRENCY = 128
+
+offered_at = 0.0
 
 
 class NoOp(Harness):
@@ -28,7 +32,7 @@ class NoOp(Harness):
     async def run(self, attempt, host):
         match attempt.prompt:
             case "start":
-                print(time.monotonic(), flush=True)
+                print(offered_at, time.monotonic(), flush=True)
             case "ask":
                 await host.approve(Approval(tool="exec", arguments={"command": "git push"}))
             case "stream":
@@ -42,7 +46,17 @@ class NoOp(Harness):
 PLUGIN = Plugin(NoOp.id, Manifest(), lambda api: api.register_harness(NoOp()))
 
 
+def time_offers() -> None:
+    async def timed(*arguments):
+        global offered_at
+        offered_at = time.monotonic()
+        return await run_turn(*arguments)
+
+    run_turn, Dispatcher.run_turn = Dispatcher.run_turn, timed
+
+
 async def work(config: str) -> None:
+    time_offers()
     async with Host(config, plugins=[PLUGIN], approve=DEFER, access="full") as host:
         await host.work(CONCURRENCY)
 

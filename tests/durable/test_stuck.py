@@ -24,9 +24,9 @@ LARGE = "word " * 200_000  # It is stored in several commits.
 def after(monkeypatch, method, then):
     """Await `then` once, right after that method of the store."""
 
-    async def patched(*arguments):
+    async def patched(*arguments, **options):
         monkeypatch.setattr(turns, method, real)
-        outcome = await real(*arguments)
+        outcome = await real(*arguments, **options)
         await then()
         return outcome
 

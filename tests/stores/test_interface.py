@@ -86,6 +86,21 @@ async def test_only_the_next_turn_of_each_session_is_ready_and_one_host_gets_it(
     assert (await ready(store), await claim_on(store, "a1")) == (["a2", "b1"], None)
 
 
+async def test_a_worker_can_claim_only_a_turn_that_is_ready(store):
+    async def take(id):
+        return (taken := await store.turns.take(id, if_ready=True)) and taken[0]
+
+    for id in "ab":
+        await submit(store, id)
+    assert await take("b") is None
+    claim = await begin(store, "a", await take("a"))
+    await store.turns.release(claim, Changes(opened=[asking(claim)]))
+    assert [await take("a"), await take("b")] == [None, None]
+    await store.inbox.answer("a-1", True)
+    await end(store, await take("a"))
+    assert (await take("b")).id == "b"
+
+
 @pytest.mark.parametrize("text", ["small", HUGE], ids=["small", "huge"])
 @pytest.mark.parametrize("loss", ["death", "release", "end", "successor"])
 async def test_no_write_passes_with_an_old_fencing_token(loss, text, store, connect):

@@ -1,5 +1,6 @@
 """What a store keeps apart for each of the machines that share it."""
 
+import anyio
 import pytest
 
 from each_store import postgres_only, stored_rows
@@ -35,14 +36,27 @@ def threads(erasures):
     return {(each.node, each.runtime, each.binding and each.binding.thread) for each in erasures}
 
 
-async def test_each_node_sees_its_own_thread_and_where_the_last_turn_ran(nodes, connect):
+async def test_each_node_sees_its_own_thread(nodes, connect):
     ann, bob = nodes
     first = await turn_on(ann, "a", "ann's")
-    assert (await thread_of(bob), (await bob.session_state("s")).node) == (None, ann.node)
+    assert await thread_of(bob) is None
     second = await turn_on(bob, "b", "bob's")
     assert await thread_of(connect("ann")) == ("ann's", first, False)
     assert await thread_of(bob) == ("bob's", second, False)
-    assert (await ann.session_state("s")).node == bob.node != ann.node
+
+
+async def test_a_session_prefers_the_node_of_its_last_turn_while_that_has_a_worker(nodes):
+    ann, bob = nodes
+    await turn_on(ann, "a", "ann's")
+    await turn_on(bob, "b", "bob's")
+    await ann.fork("s", "f", "a")
+    assert await ann.hosts.preferred_node("s") is None
+    with ann.hosts.working(), bob.hosts.working():
+        while len(await ann.hosts.worker_nodes()) < 2:
+            await anyio.sleep(0.01)
+        preferred = [await ann.hosts.preferred_node(key) for key in ("s", "f", "new")]
+    assert preferred == [bob.node, ann.node, None]
+    assert await bob.hosts.preferred_node("s") is None
 
 
 @pytest.mark.parametrize("is_overtaken", [False, True])
@@ -69,7 +83,6 @@ async def test_only_the_node_that_ran_a_turn_can_branch_from_it(nodes):
     for key in "sf":
         states = [await node.session_state(key) for node in nodes]
         assert [state.branches for state in states] == [{"r": Branch("s", Binding("ann's"))}, {}]
-        assert states[1].node == ann.node
 
 
 async def test_a_reset_and_then_a_delete_each_reach_every_node_that_ran_a_turn(nodes, connect):

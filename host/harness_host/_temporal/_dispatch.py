@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import anyio
 
-from harness_host._temporal._lookup import Lookup, Offer, preferred_node
+from harness_host._temporal._lookup import Lookup, Offer
 from harness_host._temporal._messages import Outcome, Wake
 from harness_host._temporal._names import Names
 from harness_host.store._interface import WORK, SessionStore
@@ -84,6 +84,11 @@ class Dispatcher:
         """Run the session's next turn, if it has one that is ready."""
         offer = self._lookup.offer(workflow, turns)
         with self._while_in_touch() as scope, self._reporting():
+            # The turn of the latest signal is nearly always the next, and trying it saves a query.
+            if self._worker.room > self._arriving:
+                await (job := self._worker.start(turns[0])).tried.wait()
+                if job.was_ready or job.has_failed:
+                    return await self._after(job, offer)
             with self._counting_arrival():
                 if (turn := await self._lookup.next_turn(offer)) is None or turn.is_owned:
                     return Outcome("held" if turn else "idle")
@@ -110,7 +115,7 @@ class Dispatcher:
                 await self._tracker.wait(turn.id, lambda turn: not turn.is_owned)
             if turn is None:
                 return Outcome("idle")
-            node = await preferred_node(self._store, turn.session)
+            node = await self._store.hosts.preferred_node(turn.session)
             # Going back through a queue could lose more time, to a frozen worker's open poll.
             if node in (None, self._store.node) and self._worker.room > self._arriving:
                 return await self._after(self._worker.start(turn.id), offer)
@@ -139,7 +144,7 @@ class Dispatcher:
         await self.sweep()
 
     async def _remind(self, turn: StoredTurn) -> None:
-        node = await preferred_node(self._store, turn.session)
+        node = await self._store.hosts.preferred_node(turn.session)
         await self._signal(turn.session, Wake(turn.id, node, is_reminder=True))
         self._reminded[turn.id, turn.fence] = anyio.current_time() + _REMINDED_SECONDS
 
@@ -168,7 +173,9 @@ class Dispatcher:
             return Outcome("left", node=self._store.node, worker=self._id, nodes=nodes)
         if (turn := await self._lookup.next_turn(offer)) is None or turn.is_owned:
             return Outcome("held" if turn else "idle")
-        node = self._store.node if job.runner else await preferred_node(self._store, turn.session)
+        node = (
+            self._store.node if job.runner else await self._store.hosts.preferred_node(turn.session)
+        )
         return Outcome("ready", turn.id, node)
 
     async def _wait_until(self, condition: Callable[[], bool]) -> None:

@@ -15,7 +15,7 @@ from msgspec import Struct
 from harness_host._background import Background
 from harness_host._temporal._bridge import HostCalls, SdkThread
 from harness_host._temporal._dispatch import NODE_SECONDS, Dispatcher
-from harness_host._temporal._lookup import COMMIT_SECONDS, preferred_node
+from harness_host._temporal._lookup import COMMIT_SECONDS
 from harness_host._temporal._messages import Start, Wake
 from harness_host._temporal._names import Names
 from harness_host.config import TemporalSettings
@@ -95,10 +95,12 @@ class Engine:
         nothing is stored then. Otherwise a sweep makes up for a signal that fails.
         """
         await self._connect()
+        node = await self._store.hosts.preferred_node(session)
         storing, signals = _Storing(anyio.Event()), []
 
         def signal(id: str) -> None:
-            signals.append(self._pending.spawn(partial(self._signal_ahead, session, id, storing)))
+            ahead = partial(self._signal_ahead, session, Wake(id, node), storing)
+            signals.append(self._pending.spawn(ahead))
 
         try:
             storing.id, rest = await store(signal)
@@ -115,7 +117,7 @@ class Engine:
         async def signal_if_ready() -> None:
             with suppress(StorageError):  # A sweep will find the turn.
                 for turn in await self._store.turns.ready(1, (), session):
-                    wake = Wake(turn.id, await preferred_node(self._store, session))
+                    wake = Wake(turn.id, await self._store.hosts.preferred_node(session))
                     _warn(turn.id, await self._signal(session, wake))
 
         with suppress(RuntimeError):  # asyncio is exiting, and has cancelled our task group.
@@ -177,17 +179,14 @@ class Engine:
             if not self._is_closed:  # Otherwise we closed before the server let the pollers go.
                 raise
 
-    async def _signal_ahead(self, session: str, id: str, storing: _Storing) -> None:
+    async def _signal_ahead(self, session: str, wake: Wake, storing: _Storing) -> None:
         """Signal for a turn that is being stored, and again if a worker may have missed it."""
-        node = None
-        with suppress(StorageError):
-            node = await preferred_node(self._store, session)
         awaited_until = anyio.current_time() + COMMIT_SECONDS
-        problem = await self._signal(session, Wake(id, node))
+        problem = await self._signal(session, wake)
         await storing.ended.wait()
         if storing.id is not None:
-            if problem is None and (storing.id != id or storing.ended_at > awaited_until):
-                problem = await self._signal(session, Wake(storing.id, node))
+            if problem is None and (storing.id != wake.turn or storing.ended_at > awaited_until):
+                problem = await self._signal(session, Wake(storing.id, wake.node))
             _warn(storing.id, problem)
 
     async def _signal(self, session: str, wake: Wake) -> str | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import anyio
 
 from harness_host._temporal._names import Names
-from harness_host.store._interface import SessionStore, Turns
+from harness_host.store._interface import Turns
 from harness_host.store._turn_records import StoredTurn
 
 COMMIT_SECONDS = 0.2
@@ -15,12 +15,6 @@ An activity waits so long for the turn. A submitter that takes longer signals ag
 """
 _LOOK_SECONDS = 0.01
 _MOST_KNOWN = 10_000
-
-
-async def preferred_node(store: SessionStore, session: str) -> str | None:
-    """The node that has the session's thread, if it has a worker."""
-    node = (await store.session_state(session)).node
-    return node if node is not None and node in await store.hosts.worker_nodes() else None
 
 
 class Offer(NamedTuple):

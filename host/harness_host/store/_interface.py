@@ -45,6 +45,10 @@ ERASE = "erase"
 
 
 class Lease(Protocol):
+    @property
+    def session(self) -> SessionState | None:
+        """The session as it was when the lease was taken, if reading that spared a round trip."""
+
     def release(self) -> None: ...
 
 
@@ -87,6 +91,9 @@ class Hosts(Protocol):
 
     async def worker_nodes(self) -> set[str]:
         """The nodes that have a live worker. Empty if the store has no `node`."""
+
+    async def preferred_node(self, key: str) -> str | None:
+        """The node of a session's last turn, which has its thread, if that has a live worker."""
 
 
 class Turns(Protocol):
@@ -145,8 +152,8 @@ class Turns(Protocol):
     async def release(self, claim: Claim, changes: Changes, reason: str | None = None) -> None:
         """Store changes, and give up a turn that has not ended."""
 
-    async def take(self, id: str) -> tuple[Claim, Saved | None] | None:
-        """Claim a turn. None if it has ended, or has an owner that is alive.
+    async def take(self, id: str, *, if_ready: bool = False) -> tuple[Claim, Saved | None] | None:
+        """Claim a turn. None if it has ended, has a live owner, or with `if_ready` is not `ready`.
 
         What `saved` would give may come along, if that spares a round trip. Raises
         `UnsureClaimError` if the store cannot tell whether the claim was committed.

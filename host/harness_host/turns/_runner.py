@@ -140,8 +140,8 @@ class Runner:
             await self.writer.store_waiting()
             self._advance(State.QUEUED)
 
-    async def load_session(self) -> SessionState:
-        await self._transcript.load_session()
+    async def load_session(self, known: SessionState | None) -> SessionState:
+        await self._transcript.load_session(known)
         return self._transcript.session
 
     async def steer(self, text: str, on_taken: Callable[[], None] | None = None) -> bool:

@@ -161,7 +161,7 @@ class Scheduler:
         while True:
             taken = await self._store.leases.acquire(session, partial(_queue_or_reject, runner))
             lease.callback(taken.release)
-            if not (await runner.load_session()).has_submitted or ticket is None:
+            if not (await runner.load_session(taken.session)).has_submitted or ticket is None:
                 return True
             line = {each.id for each in self.runners(session)}
             if (first := await self._tracker.submitted_ahead(session, line)) is None:

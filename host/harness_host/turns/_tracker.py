@@ -185,12 +185,12 @@ class Tracker:
             return f"turn {first[0].id}, which is ahead of it in its session"
         return "a free worker" if turn.is_submitted else "its session"
 
-    async def take(self, id: str) -> "SavedTurn | None":
+    async def take(self, id: str, *, if_ready: bool = False) -> "SavedTurn | None":
         """Claim a turn and load it. If the caller were cancelled, the claim could get lost."""
         from harness_host.turns._saved import SavedTurn
 
         try:
-            if (taken := await self._turns.take(id)) is None:
+            if (taken := await self._turns.take(id, if_ready=if_ready)) is None:
                 return None
         except UnsureClaimError as error:
             self.disown(error.claim)

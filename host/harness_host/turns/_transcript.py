@@ -49,9 +49,9 @@ class Transcript:
         self._own = len(self.entries)
         self.session = replace(self.session, turns=self.session.turns + 1, last_turn=self.number)
 
-    async def load_session(self) -> None:
+    async def load_session(self, known: SessionState | None) -> None:
         if self._writer.turn is not None:
-            self.session = await self._store.session_state(self._writer.turn.session)
+            self.session = known or await self._store.session_state(self._writer.turn.session)
 
     async def begin(self, chosen: Selection) -> None:
         """Store the turn as its session's latest. The caller holds the session's lease."""

@@ -38,11 +38,14 @@ log = logging.getLogger("harness_host")
 class Job(msgspec.Struct):
     """A worker's try at one turn. It has no `runner` if the turn was not ours to run.
 
-    Once it is `done`, the turn `is_left` to other workers if this one lacks something that it
+    Once it has `tried` to claim the turn, it says whether that `was_ready`. Once it is `done`,
+    the turn `is_left` to other workers if this one lacks something that it
     needs. The job `has_failed` if the store could not be used.
     """
 
-    done: anyio.Event
+    tried: anyio.Event = msgspec.field(default_factory=anyio.Event)
+    done: anyio.Event = msgspec.field(default_factory=anyio.Event)
+    was_ready: bool = False
     runner: SubmittedRunner | None = None
     is_left: bool = False
     has_failed: bool = False
@@ -121,9 +124,9 @@ class Worker:
                 await alarm.wait()
 
     def start(self, id: str) -> Job:
-        """Claim a turn and run it, in a task of the host. If we are at it already, join that."""
+        """Claim and run a turn if it is ready, in a task of the host. A repeat joins that job."""
         if id not in self._jobs:
-            self._background.spawn(partial(self._work_on, id, job := Job(anyio.Event())))
+            self._background.spawn(partial(self._work_on, id, job := Job()))
             self._jobs[id] = job
         return self._jobs[id]
 
@@ -142,7 +145,7 @@ class Worker:
     async def _work_on(self, id: str, job: Job) -> None:
         try:
             with anyio.CancelScope(shield=True):
-                runner = job.runner = await self._start(id)
+                runner = job.runner = await self._start(id, job)
             if runner is not None:
                 await runner.wait_for(State.ENDED)
                 if runner.obstacle is not None:
@@ -155,12 +158,15 @@ class Worker:
             self.report(error)
         finally:
             del self._jobs[id]
+            job.tried.set()
             job.done.set()
             self._wakeups.wake(WORK)
 
-    async def _start(self, id: str) -> SubmittedRunner | None:
-        if (turn := await self._tracker.take(id)) is None:
+    async def _start(self, id: str, job: Job) -> SubmittedRunner | None:
+        if (turn := await self._tracker.take(id, if_ready=True)) is None:
             return None
+        job.was_ready = True
+        job.tried.set()
         obstacle = None
         try:
             if not turn.must_end:

@@ -102,12 +102,15 @@ def hold(db: Connection, claim: Claim, me: Me) -> TurnRow | None:
     return row
 
 
-def lock_unended(db: Connection, id: str) -> TurnRow | None:
-    """Lock the session of a turn, whoever has that. None if it has ended, or is not stored."""
+def lock_unended(db: Connection, id: str, condition: str = "true") -> TurnRow | None:
+    """Lock the session of a turn, whoever has that.
+
+    None if the turn has ended, is not stored, or does not meet the SQL `condition`.
+    """
     locked = db.execute(
         f"""SELECT id FROM sessions
             WHERE id = (SELECT turns.session FROM {LIVE} WHERE {_UNENDED} LIMIT 1)
             FOR NO KEY UPDATE""",
         {"id": id},
     )
-    return row_under(locked, db.execute(f"{_ROW} WHERE {_UNENDED}", {"id": id}))
+    return row_under(locked, db.execute(f"{_ROW} WHERE {_UNENDED} AND {condition}", {"id": id}))

@@ -11,6 +11,7 @@ from harness_host.store._lost_lease import lost_lease
 from harness_host.store._node import node_id
 from harness_host.store._postgres._database import Database, insisting_since
 from harness_host.store._postgres._heartbeat import Heartbeat
+from harness_host.store._postgres._text import hashed
 from harness_protocol import run_in_thread
 from harness_protocol.transport import Watchdog
 
@@ -74,11 +75,22 @@ class PostgresHosts:
         return bool(self.heartbeat.workers or await self.worker_nodes())
 
     async def worker_nodes(self) -> set[str]:
-        # Our own row can be a moment behind, and must not count once we have stopped working.
-        stopped = None if self.heartbeat.workers else self.heartbeat.id
         query = "SELECT node FROM live_hosts WHERE is_worker AND id <> %s"
-        rows = await self._db.read(lambda db: db.execute(query, [stopped or ""]).fetchall())
+        values = [self._stopped_id]
+        rows = await self._db.read(lambda db: db.execute(query, values).fetchall())
         return {node for (node,) in rows}
+
+    async def preferred_node(self, key: str) -> str | None:
+        query = """SELECT node FROM sessions WHERE key_hash = %s
+                   AND node IN (SELECT node FROM live_hosts WHERE is_worker AND id <> %s)"""
+        values = [hashed(key), self._stopped_id]
+        row = await self._db.read(lambda db: db.execute(query, values).fetchone())
+        return row[0] if row else None
+
+    @property
+    def _stopped_id(self) -> str:
+        """Our own row can be a moment behind, and must not count once we have stopped working."""
+        return "" if self.heartbeat.workers else self.heartbeat.id or ""
 
     async def aclose(self) -> None:
         """Give up the lease, and with it every claim and session."""

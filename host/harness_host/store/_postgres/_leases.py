@@ -12,7 +12,9 @@ import anyio
 from harness_host.store._postgres._database import Connection, Database
 from harness_host.store._postgres._heartbeat import SESSION_TOPIC, Heartbeat
 from harness_host.store._postgres._hosts import PostgresHosts
+from harness_host.store._postgres._sessions import ask_for_state, state_in
 from harness_host.store._postgres._text import hashed
+from harness_host.store._records import SessionState
 
 _FIRST_POLL_SECONDS, _POLL_SECONDS = 0.01, 0.25
 # A release reaches the server just after its turn's end, and a caller can be quicker than that.
@@ -47,7 +49,8 @@ class PostgresLease:
 
     def __init__(self, db: Database, heartbeat: Heartbeat, key: str) -> None:
         self._db, self._heartbeat, self.token = db, heartbeat, heartbeat.new_token()
-        self.key_hash = hashed(key)
+        self.key, self.key_hash = key, hashed(key)
+        self.session: SessionState | None = None
         self.topic = SESSION_TOPIC + self.key_hash.hex()
 
     def release(self) -> None:
@@ -105,6 +108,8 @@ class PostgresLeases:
                 connection.execute(statement, values)
                 for statement in (_LOCK, _CLEAR, _JOIN_LINE, _TAKE)
             ]
+            state = ask_for_state(connection, lease.key, self._hosts.node)
+        lease.session = state_in(state)
         if cleared.rowcount and not taken.rowcount:  # Someone else is first in line now.
             connection.topics.append(lease.topic)
         return bool(taken.rowcount)

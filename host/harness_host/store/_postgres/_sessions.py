@@ -19,7 +19,7 @@ USAGE_ROWS = 2000
 _STATE = """
     SELECT bindings.runtime, binding, covered, unsure, can_branch,
            sessions.channel, sessions.chosen_model, sessions.runtime, sessions.turns,
-           sessions.last_turn, sessions.omissions, sessions.allowed, sessions.node,
+           sessions.last_turn, sessions.omissions, sessions.allowed,
            EXISTS (SELECT FROM erasures WHERE (node, key_hash) = (%(node)s, %(hash)s)),
            EXISTS (
                SELECT FROM turns WHERE session = sessions.id AND state <> 'ended' AND submitted
@@ -43,8 +43,8 @@ def ask_for_state(db: Connection, key: str, node: str) -> Cursor[Any]:
 def state_in(asked: Cursor[Any]) -> SessionState:
     if not (rows := asked.fetchall()):
         return SessionState()
-    channel, chosen_model, runtime, turns, last_turn, omissions, allowed, node = rows[0][5:13]
-    has_erasures, has_submitted, has_files, kept_runtime, owner, branch = rows[0][13:]
+    channel, chosen_model, runtime, turns, last_turn, omissions, allowed = rows[0][5:12]
+    has_erasures, has_submitted, has_files, kept_runtime, owner, branch = rows[0][12:]
     can_branch = branch is not None and owner is not None
     return SessionState(
         channel=channel,
@@ -59,7 +59,6 @@ def state_in(asked: Cursor[Any]) -> SessionState:
         has_files=has_files,
         allowed=frozenset(allowed),
         branches={kept_runtime: Branch(owner, _decode_binding(branch))} if can_branch else {},
-        node=node,
     )
 
 

@@ -31,8 +31,8 @@ _COLUMNS = f"""
 _OTHERS = (
     "SELECT FROM turns AS other WHERE other.session = turns.session AND other.state <> 'ended'"
 )
-_IS_READY = f"""
-    NOT {IS_OWNED} AND turns.id <> ALL (%(skip)s::text[]) AND (
+IS_READY = f"""
+    state <> 'parked' AND NOT {IS_OWNED} AND (
         begun OR NOT EXISTS ({_OTHERS} AND other.place < turns.place OFFSET 0)
         AND NOT EXISTS ({_OTHERS} AND other.begun OFFSET 0)
     )"""
@@ -49,8 +49,9 @@ def unended(db: Connection, key: str | None, limit: int | None) -> list[StoredTu
 
 
 def ready(db: Connection, limit: int, skip: Collection[str], key: str | None) -> list[StoredTurn]:
-    state = "IN ('new', 'queued', 'running')" if key is None else "NOT IN ('ended', 'parked')"
-    return _oldest(db, f"state {state} AND {_IS_READY}", key, limit=limit, skip=list(skip))
+    state = "IN ('new', 'queued', 'running')" if key is None else "<> 'ended'"
+    where = f"state {state} AND turns.id <> ALL (%(skip)s::text[]) AND {IS_READY}"
+    return _oldest(db, where, key, limit=limit, skip=list(skip))
 
 
 def check_duplicate(db: Connection, turn: NewTurn) -> None:

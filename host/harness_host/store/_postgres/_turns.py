@@ -96,10 +96,10 @@ class PostgresTurns:
         commit = await self.prepare(claim, me := await self.me(), changes)
         await self._writes.once(claim.session, _writing.release, claim, me, commit, reason)
 
-    async def take(self, id: str) -> tuple[Claim, Saved | None] | None:
+    async def take(self, id: str, *, if_ready: bool = False) -> tuple[Claim, Saved | None] | None:
         def take(db: Connection, me: Me) -> tuple[Claim, Saved | None] | None:
             above = claims[-1].fence - 1 if claims else self._unsure_fences.get(id, 0)
-            if taken := _writing.take(db, id, me, above):
+            if taken := _writing.take(db, id, me, above, if_ready):
                 claims.append(taken[0])
                 self._unsure_fences[id] = taken[0].fence
             return taken

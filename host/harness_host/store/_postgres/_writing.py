@@ -25,7 +25,7 @@ from harness_host.store._postgres._claims import (
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._erasing import add_erasures
 from harness_host.store._postgres._sessions import ask_for_state, state_in
-from harness_host.store._postgres._states import KEYED, ask_for_saved, saved_in
+from harness_host.store._postgres._states import IS_READY, KEYED, ask_for_saved, saved_in
 from harness_host.store._postgres._text import hashed
 from harness_host.store._records import SessionState, StoredBinding
 from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn, Saved, UndoneError
@@ -73,9 +73,11 @@ def submit(db: Connection, claim: Claim, me: Me, commit: Commit, spec: bytes) ->
     return row is not None
 
 
-def take(db: Connection, id: str, me: Me, above: int) -> tuple[Claim, Saved | None] | None:
+def take(
+    db: Connection, id: str, me: Me, above: int, if_ready: bool
+) -> tuple[Claim, Saved | None] | None:
     """The claim's fence is higher than the turn's, and than `above`."""
-    if (row := lock_unended(db, id)) is None or row.is_owned:
+    if (row := lock_unended(db, id, IS_READY if if_ready else "true")) is None or row.is_owned:
         return None
     if row.has_mail:
         _requests.refuse_steers(db, row.place)

@@ -71,6 +71,9 @@ class SqliteHosts:
     async def worker_nodes(self) -> set[str]:
         return set()
 
+    async def preferred_node(self, key: str) -> str | None:
+        return None
+
     async def listen(self, hear: Callable[[str], None]) -> None:
         self._hear = hear
         if not _HAS_SOCKETS:

@@ -22,6 +22,8 @@ _POLL_SECONDS = 0.02
 class FileLock:
     """An exclusive lock on a file that exists only while it is held."""
 
+    session = None  # As a `Lease`, it has read nothing.
+
     def __init__(self, path: str) -> None:
         self._path, self._pid = path, os.getpid()
         self._descriptor: int | None = None

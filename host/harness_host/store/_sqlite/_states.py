@@ -33,6 +33,13 @@ _LIVE = """states CROSS JOIN sessions ON sessions.id = states.session AND key IS
            CROSS JOIN turns ON number = turn"""
 _REQUESTS = "SELECT count(*) FROM requests WHERE requests.place = states.place"
 _OF_SESSION = "states.session = (SELECT id FROM sessions WHERE key = ?)"
+_OTHERS = (
+    "SELECT 1 FROM states AS other WHERE other.session = states.session AND other.state != 'ended'"
+)
+_IS_NEXT = f"""state IN ('new', 'queued', 'running') AND (
+    begun OR NOT EXISTS ({_OTHERS} AND other.place < states.place)
+    AND NOT EXISTS ({_OTHERS} AND other.begun)
+)"""
 
 
 class Held(NamedTuple):
@@ -75,10 +82,10 @@ def claim_of(db: Connection, number: int) -> Claim | None:
     return Claim(*row) if row else None
 
 
-def take(db: Connection, id: str, owner: str, is_alive: IsAlive) -> Claim | None:
+def take(db: Connection, id: str, owner: str, if_ready: bool, is_alive: IsAlive) -> Claim | None:
     row = db.execute(
         f"""SELECT place, owner, key, turn, fence FROM {_LIVE}
-            WHERE states.id = ? AND state != 'ended'""",
+            WHERE states.id = ? AND state != 'ended' AND {_IS_NEXT if if_ready else 1}""",
         [id],
     ).fetchone()
     if row is None or is_alive(row[1]):
@@ -146,14 +153,7 @@ def unended(db: Connection, key: str | None, limit: int, is_alive: IsAlive) -> l
 def ready(
     db: Connection, limit: int, skip: Collection[str], key: str | None, is_alive: IsAlive
 ) -> list[StoredTurn]:
-    where = """state IN ('new', 'queued', 'running') AND (begun OR NOT EXISTS (
-                   SELECT 1 FROM states AS other WHERE other.session = states.session
-                   AND other.state != 'ended' AND other.place < states.place
-               ) AND NOT EXISTS (
-                   SELECT 1 FROM states AS other WHERE other.session = states.session
-                   AND other.state != 'ended' AND other.begun
-               ))"""
-    values = []
+    where, values = _IS_NEXT, []
     if key is not None:
         where, values = f"{_OF_SESSION} AND state != 'ended' AND {where}", [key]
     with closing(_select(db, where, values, is_alive)) as turns:

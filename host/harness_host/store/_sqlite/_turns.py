@@ -102,8 +102,9 @@ class SqliteTurns:
         await self._main.write(_writing.release, claim, await self.prepare(claim, changes), reason)
         self._hosts.notify(claim.id, WORK)
 
-    async def take(self, id: str) -> tuple[Claim, Saved | None] | None:
-        claim = await self._main.write(_states.take, id, self._hosts.join(), self._hosts.is_alive)
+    async def take(self, id: str, *, if_ready: bool = False) -> tuple[Claim, Saved | None] | None:
+        owner, is_alive = self._hosts.join(), self._hosts.is_alive
+        claim = await self._main.write(_states.take, id, owner, if_ready, is_alive)
         return None if claim is None else (claim, None)
 
     async def saved(self, claim: Claim) -> Saved:
