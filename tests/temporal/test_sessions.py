@@ -241,7 +241,7 @@ async def test_no_failure_of_a_turn_or_a_worker_reaches_temporal(fleet, monkeypa
         await echo(attempt, host)
         raise ValueError("private trouble")
 
-    async def fail_in_store(*_):
+    async def fail_in_store(*_, **__):
         del worker._store.turns.take
         raise errors.StorageError("private store trouble")
 
