@@ -129,17 +129,23 @@ async def test_a_worker_with_a_launcher_takes_a_turn_whose_workspace_is_far(flee
 
 @once
 async def test_an_answered_turn_reaches_the_worker_of_a_node_that_has_the_tool(fleet):
-    options = {"tools": [refund_tool(ran := [])], "approve": DEFER, "park": 0}
+    def play(name):
+        async def note(attempt, host):
+            polling.add(name)
+            await refunding(attempt, host)
+
+        return note
+
+    polling, options = set(), {"tools": [refund_tool(ran := [])], "approve": DEFER, "park": 0}
     async with fleet.host() as web:
         async with fleet.worker(refunding, **options):
             turn = await web.session(KEY).submit("refund 7")
             request = await until(turn, events.ApprovalRequested)
             await parked(web, turn)
-        async with (
-            fleet.worker(refunding),
-            fleet.worker(refunding),
-            fleet.worker(refunding, **options),
-        ):
+            await (await web.session("other").submit("hi")).wait()
+        async with fleet.worker(play(1)), fleet.worker(play(2)), fleet.worker(play(3), **options):
+            while len(polling) < 3:  # A worker joins its node's rotation with its first poll.
+                await (await web.session("other").submit("hi")).wait()
             await web.answer(request.id, True)
             await turn.wait()
     assert ran == [7]
