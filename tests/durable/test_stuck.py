@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import anyio
 import pytest
 
-from durable.support import PIN, client, on_disk, worker
+from durable.support import PIN, client, on_disk, parked, refund_tool, until, worker
 from each_store import ON_EACH_STORE, is_postgres, sqlite_only
-from harness_host import errors
+from harness_host import DEFER, errors, events
 from harness_host.store._postgres._turns import PostgresTurns
 from harness_host.store._sqlite._turns import SqliteTurns
+from harness_host.store._turn_records import Changes
 from harness_host.turns import _runner
 from puppet import Hold, Puppet, echo, host_of
 
@@ -138,3 +139,20 @@ async def test_only_keys_are_masked_in_what_is_sent_to_a_stored_turn(home):
         assert b"zebra" not in on_disk(home)
         await holder.interrupt()
         assert (await turn.wait()).text == "re: order 912345\n\n1234, [redacted]"
+
+
+async def test_a_worker_that_loses_an_answered_turn_is_fit_to_take_it_again(caplog):
+    async def lose_the_claim(claim, *arguments):
+        del host._store.inbox.take_answers
+        await host._store.turns.release(claim, Changes())
+        return await host._store.inbox.take_answers(claim, *arguments)
+
+    async with worker(tools=[refund_tool(ran := [])], approve=DEFER, park=0) as host:
+        turn = await host.session("s").submit("refund 7")
+        request = await until(turn, events.ApprovalRequested)
+        await parked(host, turn)
+        host._store.inbox.take_answers = lose_the_claim
+        await host.answer(request.id, True)
+        await turn.wait()
+    assert ran == [7]
+    assert "left to another worker" not in caplog.text

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSettings, TurnSpec
 from harness_host.selection._selector import Choice
-from harness_host.store._turn_records import NewTurn, Request
+from harness_host.store._turn_records import ClaimLostError, NewTurn, Request
 from harness_host.telemetry._measuring import record_queue_wait
 from harness_host.turns._grants import Grants
 from harness_host.turns._life import State
@@ -183,6 +183,8 @@ class SubmittedRunner(Runner):
     async def _settle(self, result: TurnResult) -> TurnResult:
         failure = self.stopper.failure.info if self.stopper.failure else result.error
         if self._resumption is not None and self._resumption.untaken and failure is not None:
+            if isinstance(self.stopper.failure, ClaimLostError):
+                return await self._let_go(result)  # We are as fit as any worker to take it again.
             cause = self._secrets.redact(failure.message)
             self.obstacle = self._resumption.lacks or f"failed to go on with it: {cause}"
         if self.stopper.is_parking or self.obstacle or (self._is_closing and self._can_wait):
