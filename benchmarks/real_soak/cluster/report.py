@@ -7,6 +7,7 @@ from itertools import pairwise
 from benchmarks.real_soak.cluster.checks import growths
 from benchmarks.real_soak.cluster.ledger import ClusterLedger, Size
 from benchmarks.real_soak.durable import report
+from benchmarks.real_soak.durable.ledger import Fault
 
 
 def figures(ledger: ClusterLedger) -> Iterator[str]:
@@ -25,8 +26,9 @@ def figures(ledger: ClusterLedger) -> Iterator[str]:
     )
     if waits := list(_waits_after_a_kill(ledger)):
         yield (
-            f"From a kill until a turn ended as crashed: {statistics.median(waits):.1f} s in the "
-            f"median and {max(waits):.1f} s at most, of {len(waits)} turns."
+            "From a kill until a turn ended as crashed, if both servers stayed up: "
+            f"{statistics.median(waits):.1f} s in the median and {max(waits):.1f} s at most, of "
+            f"{len(waits)} turns."
         )
     for server, outages in ledger.outages.items():
         yield f"Outages of {server}: {', '.join(f'{o.seconds:.1f} s' for o in outages) or 'none'}."
@@ -43,4 +45,6 @@ def _waits_after_a_kill(ledger: ClusterLedger) -> Iterator[float]:
         if story.outcome == "crashed" and story.runs:
             run = story.runs[-1]
             if run.lost_at == run.worker.first("kill") < story.end:
-                yield story.end - run.lost_at
+                wait = Fault("wait", run.lost_at, story.end)
+                if not any(map(wait.overlaps, ledger.all_outages())):
+                    yield wait.seconds

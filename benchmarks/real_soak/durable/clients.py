@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,6 +28,8 @@ Log = AsyncIterator[tuple[int, events.AnyEvent]]
 
 RESTLESS = "restless-reader"
 RETRY_SECONDS = 0.5
+# With a long backlog at once, the restless reader would leave each host before its first event.
+LOGS_AT_ONCE = 40
 MOMENTS = {
     "text": events.TextDelta,
     "tool": events.ToolStarted,
@@ -77,7 +80,7 @@ class RestlessReader:
 
     async def _connect_for(self, seconds: float) -> None:
         async with open_host(self._setup) as host, anyio.create_task_group() as group:
-            for job, id in self._cursors:
+            for job, id in islice(self._cursors, LOGS_AT_ONCE):
                 group.start_soon(insist, partial(self._read, host, job, id))
             await anyio.sleep(seconds)
             group.cancel_scope.cancel()

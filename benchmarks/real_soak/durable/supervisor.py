@@ -116,6 +116,7 @@ class Supervisor:
     async def _see_through(self, story: Story) -> None:
         job, id = story.job, story.turn_id
         for name in READERS:
+            story.logs[name] = []  # So that a reader is judged even if it sees nothing.
             await self._give(name, records.Follow(job, id))
         if any(call.is_guarded for call in job.calls):
             for name, value in zip(DESKS, job.answers, strict=False):
