@@ -142,16 +142,18 @@ async def test_only_keys_are_masked_in_what_is_sent_to_a_stored_turn(home):
 
 
 async def test_a_worker_that_loses_an_answered_turn_is_fit_to_take_it_again(caplog):
-    async def lose_the_claim(claim, *arguments):
-        del host._store.inbox.take_answers
-        await host._store.turns.release(claim, Changes())
-        return await host._store.inbox.take_answers(claim, *arguments)
+    async def lose_the_claim(new, claim, *arguments, **options):
+        del turns.begin
+        await turns.release(claim, Changes())
+        await turns.release((await turns.take(claim.id))[0], Changes())
+        return await turns.begin(new, claim, *arguments, **options)
 
     async with worker(tools=[refund_tool(ran := [])], approve=DEFER, park=0) as host:
         turn = await host.session("s").submit("refund 7")
         request = await until(turn, events.ApprovalRequested)
         await parked(host, turn)
-        host._store.inbox.take_answers = lose_the_claim
+        turns = host._store.turns
+        turns.begin = lose_the_claim
         await host.answer(request.id, True)
         await turn.wait()
     assert ran == [7]
