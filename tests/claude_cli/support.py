@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -78,3 +79,13 @@ class Approver:
 
 def notices(seen):
     return [notice.message for notice in only(events.Notice, seen)]
+
+
+def files_in(folder, pattern="*"):
+    """The files at any depth. `Path.rglob` fails if the CLI removes a lock's folder meanwhile."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return [path for path in paths if path.match(pattern) and path.is_file()]
+
+
+def thread_files(home):
+    return files_in(home / "state", "projects/*/*.jsonl")

@@ -2,14 +2,14 @@
 
 import pytest
 
-from claude_cli.support import real_host
+from claude_cli.support import files_in, real_host
 from harness_host.testing import ScriptedModel, say, shell
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives]
 
 
 def on_disk(home, text):
-    files = (file for file in home.rglob("*") if file.is_file() and "threads" in file.parts)
+    files = (file for file in files_in(home) if "threads" in file.parts)
     return any(text.encode() in file.read_bytes() for file in files)
 
 

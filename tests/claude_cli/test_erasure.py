@@ -7,7 +7,7 @@ import sqlite3
 import anyio
 import pytest
 
-from claude_cli.support import eventually, real_children, real_host
+from claude_cli.support import eventually, files_in, real_children, real_host, thread_files
 from harness_claude import ClaudeHarness
 from harness_host import Media, errors, tool
 from harness_host.testing import Gate, ScriptedModel, call, say, shell, wait
@@ -29,7 +29,7 @@ def scratch_temp(home, monkeypatch):
 
 
 def holders(home, text=b"PRIVATE"):
-    files = (path for path in home.rglob("*") if path.is_file() and "sessions.db" not in path.name)
+    files = (path for path in files_in(home) if "sessions.db" not in path.name)
     return [path for path in files if text in path.read_bytes()]
 
 
@@ -40,7 +40,7 @@ async def test_a_delete_erases_every_thread_and_every_other_file(home, workspace
         async with real_host(model, workspace, access="full", tools=[refund]) as host:
             await host.session("s").run("PRIVATE", images=[image])
             await host.session("other").run("KEPT")
-        for file in home.glob("state/**/projects/*/*.jsonl"):
+        for file in thread_files(home):
             if b"PRIVATE" in file.read_bytes():
                 file.write_text('{"PRIVATE')
         async with real_host(model, workspace) as host:
@@ -75,7 +75,7 @@ async def test_the_child_of_another_host_does_not_bring_the_text_back(home, work
             await idle.session("s").run("PRIVATE")
             async with real_host(model, workspace) as host:
                 await host.session("s").delete()
-    assert list(home.glob("state/**/*.jsonl")) == holders(home) == []
+    assert files_in(home / "state", "*.jsonl") == holders(home) == []
 
 
 async def test_a_one_off_turn_leaves_nothing(home, workspace):

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from claude_cli.support import eventually, real_children, real_host, until
+from claude_cli.support import eventually, real_children, real_host, thread_files, until
 from harness_host import errors, events, tool
 from harness_host.testing import (
     Gate,
@@ -34,7 +34,7 @@ def model():
 
 
 def thread_file(home):
-    [file] = home.glob("state/**/projects/*/*.jsonl")
+    [file] = thread_files(home)
     return file
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from claude_cli.support import notices, only, real_host, watch
+from claude_cli.support import files_in, notices, only, real_host, watch
 from harness_host import events
 from harness_host.testing import ScriptedModel, call, say, shell
 
@@ -77,7 +77,7 @@ async def test_imports_and_rules_load_but_nothing_else_of_the_workspace(workspac
             seen, _ = await watch(host, "go")
     assert list(map(marks, model.requests)) == [{"import", "rule"}] * 4
     assert sum("is left out of the project's instructions" in n for n in notices(seen)) == 3
-    assert not list(home.rglob("ran"))
+    assert not files_in(home, "ran")
 
 
 @pytest.mark.parametrize("os_sandbox", [False, True])

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 import programs
-from claude_cli.support import Approver, only, real_host, watch
+from claude_cli.support import Approver, files_in, only, real_host, watch
 from harness_host import events
 from harness_host.testing import ScriptedModel, call, patch, say, shell
 from wire.support import write_json
@@ -43,7 +43,7 @@ async def test_no_file_tool_reaches_the_state_directory(workspace, home, access)
     assert [end.status for end in ends] == ["denied"] * 6 + ["completed"] * 4
     assert ["near.txt" in result for result in told[6:9]] == [True] * 3
     assert [result for result in told if "PRIVATE" in result or "hidden" in result] == []
-    assert list(state.rglob("made.txt")) == []
+    assert files_in(state, "made.txt") == []
 
 
 async def test_a_session_reads_back_its_own_large_result_and_no_other_session_does(home):

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from claude_cli.support import only, real_children, real_host, watch
+from claude_cli.support import files_in, only, real_children, real_host, watch
 from harness_host import errors, events
 from harness_host.testing import ScriptedModel, call, fail, say, shell
 
@@ -33,7 +33,7 @@ async def test_tenants_share_two_children_and_each_keeps_its_key_and_thread(work
             async with anyio.create_task_group() as group:
                 for name in ("ann", "bob", "cy", "di"):
                     group.start_soon(serve, host, name)
-            files = [file for file in home.rglob("*") if file.is_file()]
+            files = files_in(home)
             assert [file for file in files if b"-0123456789" in file.read_bytes()] == []
     assert len(model.requests) == 8
     for request in model.requests:

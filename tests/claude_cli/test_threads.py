@@ -4,7 +4,14 @@ import psutil
 import pytest
 
 import programs
-from claude_cli.support import eventually, only, real_children, real_host, watch
+from claude_cli.support import (
+    eventually,
+    only,
+    real_children,
+    real_host,
+    thread_files,
+    watch,
+)
 from harness_host import Host, errors, events, tool
 from harness_host.testing import ScriptedModel, call, fail, say
 
@@ -15,10 +22,6 @@ pytestmark = [pytest.mark.anyio, pytest.mark.natives]
 def model():
     with ScriptedModel(default=lambda request: say(f"re {request.prompt[-5:]}")) as model:
         yield model
-
-
-def thread_files(home):
-    return list(home.glob("state/**/projects/*/*.jsonl"))
 
 
 async def test_one_child_serves_a_session_and_a_killed_one_is_replaced(model, workspace):
