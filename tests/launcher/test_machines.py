@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -63,6 +64,8 @@ class InContainer:
     def __init__(self, far):
         mounts = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
         home = ["--tmpfs", "/srv", "--bind", str(far.home), HOME, "--tmpfs", "/var/tmp"]
+        for needed in (str(programs.ROOT), sys.prefix, sys.base_prefix):  # Wherever those are.
+            home += ["--ro-bind", needed, needed]
         inside = ["--unshare-pid", "--setenv", "HOME", HOME, "--unsetenv", "TMPDIR"]
         inside += ["--setenv", "PATH", FAR_PATH]
         self.bwrap = ["bwrap", *mounts, *home, *inside, "--chdir", HOME]

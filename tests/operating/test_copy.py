@@ -154,9 +154,7 @@ async def session_states(host):
             runtime: replace(each, covered=each.covered == state.last_turn)
             for runtime, each in state.bindings.items()
         }
-        states[row.key] = replace(
-            state, last_turn=bool(state.last_turn), bindings=bindings, node=None
-        )
+        states[row.key] = replace(state, last_turn=bool(state.last_turn), bindings=bindings)
     return states
 
 
