@@ -46,6 +46,7 @@ INSERT INTO bindings SELECT id, 'far', 'r', '', '{{"thread": "t"}}', 1, false, f
     FROM sessions WHERE id < 0;
 INSERT INTO erasures SELECT 'far', key_hash, 'r', '', key, 'null' FROM sessions WHERE id < 0;
 """
+TABLES = "SELECT tablename FROM pg_tables WHERE schemaname = 'harness_host'"
 # The rows and index entries that this connection has read, since it last reported to the server.
 READ = """
 SELECT relname, pg_stat_get_xact_tuples_returned(oid) FROM pg_class
@@ -135,6 +136,12 @@ async def test_nothing_on_the_path_of_a_turn_scans(store, monkeypatch):
             if read.total() > exceptions.get(name, most)
         }
 
+    await store.check_writable()
+    with database() as db:
+        # A real store is analyzed again as it grows. This one grows at once, so statistics that
+        # the server happened to take just before would be wrong by a factor of thousands.
+        for (table,) in db.execute(TABLES).fetchall():
+            db.execute(f"ALTER TABLE {table} SET (autovacuum_enabled = false)")
     for n in range(12):
         await use(store, "early", f"early {n}")
     with database() as db:
