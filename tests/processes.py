@@ -2,7 +2,16 @@
 
 from contextlib import suppress
 
+import anyio
 import psutil
+
+
+async def wait_until(condition):
+    """Wait for what gives us no event, such as another process's work. Returns what was found."""
+    with anyio.fail_after(60):
+        while not (found := condition()):
+            await anyio.sleep(0.01)
+    return found
 
 
 def descendants(matches):

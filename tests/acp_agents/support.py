@@ -5,11 +5,11 @@ import json
 import sys
 from pathlib import Path
 
-import anyio
 import psutil
 
 from harness_host import Host
 from harness_protocol import Media
+from processes import wait_until
 from puppet import events_of
 
 RESUMES = {"sessionCapabilities": {"resume": {}}}
@@ -125,13 +125,6 @@ async def watch(runner, prompt="hi", **options):
 
 def only(seen, type):
     return [event for event in seen if event.type == type]
-
-
-async def wait_until(condition):
-    """For what other processes do, which gives us no event."""
-    with anyio.fail_after(60):
-        while not condition():
-            await anyio.sleep(0.01)
 
 
 async def wait_gone(pid):

@@ -13,11 +13,11 @@ from acp_agents.support import (
     stops,
     update,
     wait_gone,
-    wait_until,
     watch,
     yes,
 )
 from harness_host import errors
+from processes import wait_until
 
 pytestmark = pytest.mark.anyio
 

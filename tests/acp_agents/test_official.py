@@ -7,7 +7,7 @@ import pytest
 
 from acp_agents.real import claude_acp_config, codex_acp_config
 from acp_agents.schema import check_recording
-from acp_agents.support import only, wait_until, watch
+from acp_agents.support import only, watch
 from harness_host import Host
 from harness_host.testing import (
     Gate,
@@ -20,6 +20,7 @@ from harness_host.testing import (
     usage,
     wait,
 )
+from processes import wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives, pytest.mark.timeout(300)]
 

@@ -5,18 +5,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from acp_agents.support import (
-    LOADS,
-    RESUMES,
-    Scripted,
-    fails,
-    says,
-    text,
-    wait_gone,
-    wait_until,
-    watch,
-)
+from acp_agents.support import LOADS, RESUMES, Scripted, fails, says, text, wait_gone, watch
 from harness_host import errors, tool
+from processes import wait_until
 
 pytestmark = pytest.mark.anyio
 

@@ -15,12 +15,12 @@ from acp_agents.support import (
     only,
     says,
     stops,
-    wait_until,
     watch,
     yes,
 )
 from harness_host import Host
 from harness_host.testing import ScriptedModel, say, shell
+from processes import wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.timeout(300)]
 

@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import anyio
 import pytest
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.metrics import MeterProvider
@@ -13,6 +12,7 @@ import traces
 from durable.support import client, refund_tool, until, worker
 from harness_host import DEFER, Host, HostError, events
 from harness_protocol.errors import BusyError, RateLimitError
+from processes import wait_until
 from puppet import Puppet, echo, host_of
 
 pytestmark = pytest.mark.anyio
@@ -45,11 +45,6 @@ def turns(points):
     return {tuple(map(point.attributes.get, names)): point.value for point in points("turns")}
 
 
-async def eventually(condition):
-    while not condition():
-        await anyio.sleep(0.01)
-
-
 async def test_each_turn_is_counted_once_by_its_result(points):
     async def play(attempt, host):
         if attempt.prompt == "fail":
@@ -78,11 +73,11 @@ async def test_a_parked_turn_is_an_open_request_and_is_counted_only_at_its_end(p
             request = await until(turn, events.ApprovalRequested)
         assert points("requests.open") == []
         async with worker(**options):
-            await eventually(lambda: [point.value for point in points("requests.open")] == [1])
+            await wait_until(lambda: [point.value for point in points("requests.open")] == [1])
             assert turns(points) == {}
             await web.answer(request.id, True)
             await turn.wait()
-            await eventually(lambda: [point.value for point in points("requests.open")] == [0])
+            await wait_until(lambda: [point.value for point in points("requests.open")] == [0])
     assert turns(points) == {("completed", None): 1}
     assert [point.count for point in points("turn.queue_wait")] == [1]
 

@@ -10,11 +10,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-import anyio
 import psutil
 
 import programs
-from processes import is_running, send_to_all
+from processes import is_running, send_to_all, wait_until
 
 HERE = Path(__file__).parent
 FAR_PATH = os.pathsep.join([os.path.dirname(programs.HARNESS_HOST), programs.PATH])
@@ -121,13 +120,6 @@ def teller_config(**agent):
         "models": {"providers": {"local": {"agentRuntime": {"id": "teller"}}}},
         "harnesses": {"teller": HARNESS},
     }
-
-
-async def wait_until(condition):
-    with anyio.fail_after(60):
-        while not (found := condition()):
-            await anyio.sleep(0.02)
-    return found
 
 
 async def wait_ended(processes):

@@ -5,7 +5,8 @@ import pytest
 import programs
 from harness_host import DEFER, Host, errors
 from harness_host.testing import Gate, call, say, shell, wait
-from launcher.support import files_with, make_repository, teller_config, wait_ended, wait_until
+from launcher.support import files_with, make_repository, teller_config, wait_ended
+from processes import wait_until
 from runtimes.support import CONFIGS, case
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.timeout(300)]

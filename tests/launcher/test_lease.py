@@ -6,9 +6,10 @@ import anyio
 import pytest
 
 from harness_host import Host, errors
-from launcher.support import teller_config, wait_until
+from launcher.support import teller_config
 from launcher.test_link import BUSY, at_work, programs_among
 from postgres.support import Relay, sql, store_at
+from processes import wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
 

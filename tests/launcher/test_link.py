@@ -13,8 +13,8 @@ import programs
 from harness_host import Host, errors
 from harness_host._launcher._connection import LauncherConnection
 from harness_protocol import Media
-from launcher.support import name_of, teller_config, wait_ended, wait_until
-from processes import descendants, is_running, send_to_all
+from launcher.support import name_of, teller_config, wait_ended
+from processes import descendants, is_running, send_to_all, wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 

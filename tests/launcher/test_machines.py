@@ -15,16 +15,8 @@ from harness_host.testing import call, say, shell
 from harness_protocol import Route
 from harness_protocol.conformance import Scenarios, assert_conforms
 from launcher.sshd import HOME, Sshd
-from launcher.support import (
-    FAR_PATH,
-    behind,
-    files_with,
-    make_repository,
-    name_of,
-    wait_ended,
-    wait_until,
-)
-from processes import command_lines, descendants, is_running, send_to_all
+from launcher.support import FAR_PATH, behind, files_with, make_repository, name_of, wait_ended
+from processes import command_lines, descendants, is_running, send_to_all, wait_until
 from wire.kit_support import named
 from wire.test_conformance_adapters import PROMPTS, reply
 

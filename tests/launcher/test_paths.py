@@ -11,13 +11,8 @@ import programs
 from harness_host import Host, errors
 from harness_host.testing import fail, say, shell
 from harness_protocol import Media
-from launcher.support import (
-    HERE,
-    files_with,
-    make_repository,
-    teller_config,
-    wait_until,
-)
+from launcher.support import HERE, files_with, make_repository, teller_config
+from processes import wait_until
 
 pytestmark = pytest.mark.anyio
 

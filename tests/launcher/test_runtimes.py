@@ -9,7 +9,8 @@ import pytest
 from doubles.test_replay_runtimes import events_of, replayed
 from harness_host import DEFER, Host, errors, events, tool
 from harness_host.testing import Gate, call, partial, say, shell, wait
-from launcher.support import files_with, make_repository, wait_until
+from launcher.support import files_with, make_repository
+from processes import wait_until
 from runtimes.parking import wait_parked, wait_requests
 from runtimes.support import CONFIGS, case, times_said
 

@@ -6,7 +6,6 @@ from itertools import cycle
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-import anyio
 import psycopg
 import pytest
 
@@ -93,12 +92,6 @@ def locked(url, table):
 
 def end_leases(url):
     sql(url, "UPDATE harness_host.hosts SET expires_at = now()")
-
-
-async def eventually(condition):
-    with anyio.fail_after(60):
-        while not condition():
-            await anyio.sleep(0.02)
 
 
 async def never_waits():

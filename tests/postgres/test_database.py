@@ -12,7 +12,8 @@ import pytest
 from harness_host.store._postgres._database import Connection
 from harness_protocol import run_in_thread
 from harness_protocol.errors import StorageError
-from postgres.support import eventually, locked, never_waits, only_on, parts, rows, sql
+from postgres.support import locked, never_waits, only_on, parts, rows, sql
+from processes import wait_until
 from servers import PgBouncer
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
@@ -31,7 +32,7 @@ async def test_slow_browsing_holds_up_no_write_and_the_pool_is_bounded(postgres_
         try:
             for _ in range(10):
                 group.start_soon(host.db.browse, browse)
-            await eventually(lambda: len(browsing) >= 2)
+            await wait_until(lambda: len(browsing) >= 2)
             async with anyio.create_task_group() as writes:
                 for _ in range(40):
                     writes.start_soon(host.db.write, rows, "SELECT pg_sleep(0.01)")
@@ -47,7 +48,7 @@ async def test_queries_that_asyncio_has_cancelled_give_up_their_connections(post
         endless = "SET LOCAL statement_timeout = 0; SELECT pg_sleep(1000)"
         tasks = [asyncio.create_task(host.db.browse(Connection.run, endless)) for _ in range(2)]
         asleep = f"SELECT pid {OTHERS} AND wait_event = 'PgSleep'"
-        await eventually(lambda: len(sql(postgres_url, asleep)) == 2)
+        await wait_until(lambda: len(sql(postgres_url, asleep)) == 2)
         for task in tasks:
             task.cancel()
         with anyio.fail_after(5):  # Their connections would be given up as silent after 6 s.
@@ -204,17 +205,17 @@ async def test_topics_are_heard_once_committed_also_after_a_lost_link(postgres_u
         listening(sender) as own,
         listening(hearer) as heard,
     ):
-        await eventually(lambda: "work" in heard and "work" in own)
+        await wait_until(lambda: "work" in heard and "work" in own)
         with pytest.raises(KeyError):
             await sender.db.write(notify_and_fail)
         await sender.db.write(notify, "it's-100%", *many)
-        await eventually(lambda: many[-1] in heard)
+        await wait_until(lambda: many[-1] in heard)
         assert heard[3:] == own[3:] == ["it's-100%", *many]
         heard.clear()
         relay.strand()
-        await eventually(lambda: "work" in heard)
+        await wait_until(lambda: "work" in heard)
         await sender.db.write(notify, "again")
-        await eventually(lambda: "again" in heard)
+        await wait_until(lambda: "again" in heard)
 
 
 async def test_nothing_is_left_on_a_poolers_connections(postgres_url, home):
@@ -307,7 +308,7 @@ async def test_no_thread_is_still_logging_in_once_the_database_has_closed(
     monkeypatch.setattr(Connection, "connect", connect_slowly)
     monkeypatch.setattr("harness_host.store._postgres._server._CLOSE_SECONDS", 60)
     async with parts(postgres_url, home) as host, listening(host):
-        await eventually(lambda: steps)
+        await wait_until(lambda: steps)
     assert steps == ["began", "ended"]
     with pytest.raises(StorageError, match="Host is closed"):
         host.db.server.connect()

@@ -7,7 +7,8 @@ import anyio.lowlevel
 import pytest
 
 from harness_host.store._turn_records import ClaimLostError
-from postgres.support import end_leases, eventually, never_waits, only_on, parts, sql
+from postgres.support import end_leases, never_waits, only_on, parts, sql
+from processes import wait_until
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]
 
@@ -54,7 +55,7 @@ async def test_those_who_wait_come_before_the_holders_next_turn(postgres_url, ho
         lease = await busy.leases.acquire("s", never_waits)
         for count, name in enumerate(["first", "second"], 2):
             group.start_soon(take, name)
-            await eventually(lambda count=count: places(postgres_url) == count)
+            await wait_until(lambda count=count: places(postgres_url) == count)
         lease.release()
         await busy.leases.acquire("s", waits)
         assert order == ["first", "second"]
@@ -65,7 +66,7 @@ async def test_one_who_gives_up_leaves_the_line(postgres_url, home):
         await one.leases.acquire("s", never_waits)
         with pytest.raises(AssertionError, match="busy"):
             await other.leases.acquire("s", never_waits)
-        await eventually(lambda: places(postgres_url) == 1)
+        await wait_until(lambda: places(postgres_url) == 1)
         assert await other.leases.is_held("s")
         assert await one.leases.is_held_here("s")
         assert not await other.leases.is_held_here("s")
@@ -80,7 +81,7 @@ async def test_a_release_counts_here_at_once_and_outlasts_an_outage(postgres_url
         lease = await host.leases.acquire("s", never_waits)
         relay.strand()
         lease.release()
-        await eventually(lambda: places(postgres_url) == 0)
+        await wait_until(lambda: places(postgres_url) == 0)
         assert host.hosts.losses == 0
 
 
@@ -126,7 +127,7 @@ async def test_a_lease_that_the_server_has_ended_is_not_revived(postgres_url, ho
         first_id = await host.hosts.join()
         with host.db.insisting(lambda: False):
             end_leases(postgres_url)
-            await eventually(lambda: ids(postgres_url))
+            await wait_until(lambda: ids(postgres_url))
             with pytest.raises(ClaimLostError, match="lost its lease"):
                 await host.hosts.join()
         assert ids(postgres_url) == {await host.hosts.join()} != {first_id}
@@ -141,5 +142,5 @@ async def test_the_rows_of_dead_hosts_are_removed(postgres_url, home):
         sql(postgres_url, "INSERT INTO harness_host.leases VALUES ('dead', 1, '')")
         assert not await host.hosts.has_worker()
         id = await host.hosts.join()
-        await eventually(lambda: ids(postgres_url, "hosts") == {id})
+        await wait_until(lambda: ids(postgres_url, "hosts") == {id})
         assert places(postgres_url) == 0

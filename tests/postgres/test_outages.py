@@ -17,8 +17,8 @@ from harness_host.testing import ScriptedModel, patch, say
 from harness_host.turns import _scheduler
 from harness_protocol import ToolCall
 from harness_protocol.transport import Child
-from postgres.support import end_leases, eventually, only_on, sql, store_at
-from processes import is_running
+from postgres.support import end_leases, only_on, sql, store_at
+from processes import is_running, wait_until
 from puppet import Hold, Puppet, echo, host_of, of_type
 from servers import PASSWORD, PgBouncer, Postgres
 
@@ -165,7 +165,7 @@ async def test_a_turn_whose_child_the_watchdog_killed_goes_back_in_line(postgres
     async with worker(play, config=store_at(postgres_url, 6)) as host:
         turn = await host.session("s").submit("hello")
         await until(turn, events.TurnStarted)
-        await eventually(lambda: children)
+        await wait_until(lambda: children)
         end_leases(postgres_url)
         assert (await turn.wait()).text == "re: hello"
         assert [notice.kind for notice in of_type(await log_of(turn), events.Notice)] == ["retry"]
@@ -209,7 +209,7 @@ async def test_a_frozen_worker_loses_its_children_and_does_nothing_more(postgres
             guardian = psutil.Process(int(sleeper.stdout.readline()))
             async with worker(echo, config=store_at(postgres_url)):
                 assert (await turn.wait()).text == "re: hello"
-            await eventually(lambda: not is_running(guardian))
+            await wait_until(lambda: not is_running(guardian))
             before = await log_of(turn), await web.session("s").transcript()
             sleeper.send_signal(signal.SIGCONT)
             assert sleeper.stdout.read() == b"re: recovered\n"
@@ -320,7 +320,7 @@ async def test_a_turn_runs_although_a_live_host_never_learned_that_it_had_claime
         turn = await web.session("s").submit("hello")
         async with client(config=store_at(relay.url, 3600)) as host:
             with host._store.hosts.working():  # Once that is stored, the lease has its connection.
-                await eventually(lambda: sql(postgres_url, "SELECT 1 FROM harness_host.hosts"))
+                await wait_until(lambda: sql(postgres_url, "SELECT 1 FROM harness_host.hosts"))
             await host._store.check_writable()
             host._store.database._patience = 0.5
             postgres.sql(f"{allow} false")

@@ -39,8 +39,8 @@ class Job(msgspec.Struct):
     """A worker's try at one turn. It has no `runner` if the turn was not ours to run.
 
     Once it has `tried` to claim the turn, it says whether that `was_ready`. Once it is `done`,
-    the turn `is_left` to other workers if this one lacks something that it
-    needs. The job `has_failed` if the store could not be used.
+    the turn `is_left` to other workers if this one lacks something that it needs. The job
+    `has_failed` if the store could not be used.
     """
 
     tried: anyio.Event = msgspec.field(default_factory=anyio.Event)
