@@ -16,6 +16,7 @@ import anyio
 from harness_host._api.arguments import check_count, seconds_of, time_ago, time_since
 from harness_host._api.credentials import server_secrets
 from harness_host._api.parts import HostParts, StrPath
+from harness_host._errors import NotFoundError
 from harness_host._spec import (
     Options,
     TurnOptions,
@@ -159,7 +160,7 @@ class Host(HostParts):
 
         check_text(id, "a turn's id")
         if (stored := await self._open_tracker().look(id)) is None:
-            raise InputError(f"there is no turn {id!r} in {self._store.location}")
+            raise NotFoundError(f"there is no turn {id!r} in {self._store.location}")
         turn = Turn(id, stored.session, self._tracker)
         if stored.state == "ended":
             await turn.status()  # So that `result` is there from the start.

@@ -251,9 +251,10 @@ class CredentialsResult(Record, frozen=True):
 
 
 class RequestsParams(Record, frozen=True, forbid_unknown_fields=True):
-    """The session whose open requests to list, or null for all."""
+    """The session whose open requests to list, or the start of the sessions' keys, or neither."""
 
     session: str | None = None
+    prefix: str | None = None
 
 
 class OpenApproval(ApprovalRequest, frozen=True, kw_only=True, tag="approval"):
@@ -313,9 +314,10 @@ class UsageByModel(Record, frozen=True):
 
 
 class PruneParams(Record, frozen=True, forbid_unknown_fields=True):
-    """For how many seconds a session must have been idle to be deleted."""
+    """For how many seconds a session must have been idle to be deleted, and how its key begins."""
 
     older_than: Seconds
+    prefix: str | None = None
 
 
 class Pruned(Record, frozen=True):
@@ -373,6 +375,7 @@ class SearchParams(Record, frozen=True, forbid_unknown_fields=True):
     words: str
     session: str | None = None
     limit: int = 20
+    prefix: str | None = None
 
 
 class Found(Record, frozen=True):

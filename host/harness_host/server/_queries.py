@@ -36,7 +36,7 @@ async def query(host: Host, method: str, params: Any) -> Record:
         case "session/prune":
             return wire.Pruned(await host.prune(params.older_than))
         case "session/search":
-            return wire.Hits(await host.search(**asdict(params)))
+            return wire.Hits(await host.search(params.words, session=params.session, limit=params.limit))
         case "model/list":
             return wire.Models(await host.models())
         case "model/select":
