@@ -8,6 +8,7 @@ import pytest
 from acp_agents.real import claude_acp_config, codex_acp_config
 from acp_agents.schema import check_recording
 from acp_agents.support import only, watch
+from disk import files_with
 from harness_host import Host
 from harness_host.testing import (
     Gate,
@@ -202,8 +203,8 @@ async def test_the_thinking_level_max_reaches_the_provider(open_host, model, age
 @both
 async def test_a_delete_erases_the_conversation_from_the_agents_files(open_host, home, agent):
     def holding():
-        files = (home / f".{agent}").rglob("*.jsonl")
-        return [path.name for path in files if b"periwinkle" in path.read_bytes()]
+        files = files_with("periwinkle", home / f".{agent}")
+        return [path.name for path in files if path.suffix == ".jsonl"]
 
     async with open_host() as host:
         await host.session("s").run("I like periwinkle")

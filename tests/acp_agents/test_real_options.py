@@ -9,6 +9,7 @@ import pytest
 from acp_agents.real import claude_acp_config, codex_acp_config, gemini_config, opencode_config
 from acp_agents.schema import check_recording
 from acp_agents.support import only, watch
+from disk import files_with
 from harness_host import Host, Media, errors, tool
 from harness_host.testing import call, fail, patch, say, shell
 
@@ -54,10 +55,6 @@ def sent(request):
 
 def keys_of(request):
     return re.findall(r"sk-[\w-]+", str(request.headers))
-
-
-def on_disk(home, text):
-    return [p for p in home.rglob("*") if p.is_file() and text.encode() in p.read_bytes()]
 
 
 @every
@@ -115,7 +112,7 @@ async def test_variables_are_for_one_turns_commands_alone(agent, host, model, ho
     model.script(shell(f"{show} > one"), say("Done"), shell(f"{show} > two"), say("Done"))
     await host.session("s").run("Go", env=env, access="full")
     assert (workspace / "one").read_text() == "".join(f"{value}\n" for value in env.values())
-    assert on_disk(home, "marmalade") == [workspace / "one"]
+    assert files_with("marmalade", home) == [workspace / "one"]
     await host.session("s").run("Again", access="full", network=True)
     assert not [value for value in env.values() if value in (workspace / "two").read_text()]
 
@@ -152,7 +149,7 @@ async def test_a_turns_key_outranks_every_login_of_the_agent(agent, host, model,
         await session.run("Again", credentials=lambda turn: "sk-tenant-b")
     assert "I like plums" in sent(model.requests[0])
     assert {key for r in model.requests for key in keys_of(r)} == {"sk-tenant-b"}
-    assert on_disk(home, "sk-tenant") == []
+    assert files_with("sk-tenant", home) == []
 
 
 @pytest.mark.parametrize("agent", ["codex", "claude"])

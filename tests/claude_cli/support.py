@@ -1,11 +1,11 @@
 import json
-import os
 import sys
 from pathlib import Path
 
 import anyio
 
 import programs
+from disk import files_in
 from harness_host import Host, events
 from processes import descendants
 
@@ -79,12 +79,6 @@ class Approver:
 
 def notices(seen):
     return [notice.message for notice in only(events.Notice, seen)]
-
-
-def files_in(folder, pattern="*"):
-    """The files at any depth. `Path.rglob` fails if the CLI removes a lock's folder meanwhile."""
-    paths = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    return [path for path in paths if path.match(pattern) and path.is_file()]
 
 
 def thread_files(home):

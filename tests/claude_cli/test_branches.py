@@ -2,15 +2,15 @@
 
 import pytest
 
-from claude_cli.support import files_in, real_host
+from claude_cli.support import real_host
+from disk import files_with
 from harness_host.testing import ScriptedModel, say, shell
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives]
 
 
 def on_disk(home, text):
-    files = (file for file in files_in(home) if "threads" in file.parts)
-    return any(text.encode() in file.read_bytes() for file in files)
+    return any("threads" in file.parts for file in files_with(text, home))
 
 
 async def test_a_fork_keeps_real_roles_and_outlives_its_parent(workspace, home):

@@ -7,7 +7,8 @@ import sqlite3
 import anyio
 import pytest
 
-from claude_cli.support import eventually, files_in, real_children, real_host, thread_files
+from claude_cli.support import eventually, real_children, real_host, thread_files
+from disk import files_in, files_with
 from harness_claude import ClaudeHarness
 from harness_host import Media, errors, tool
 from harness_host.testing import Gate, ScriptedModel, call, say, shell, wait
@@ -28,9 +29,8 @@ def scratch_temp(home, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(home / "tmp"))
 
 
-def holders(home, text=b"PRIVATE"):
-    files = (path for path in files_in(home) if "sessions.db" not in path.name)
-    return [path for path in files if text in path.read_bytes()]
+def holders(home):
+    return [path for path in files_with("PRIVATE", home) if "sessions.db" not in path.name]
 
 
 async def test_a_delete_erases_every_thread_and_every_other_file(home, workspace):

@@ -5,7 +5,8 @@ import re
 
 import pytest
 
-from claude_cli.support import files_in, notices, only, real_host, watch
+from claude_cli.support import notices, only, real_host, watch
+from disk import files_in
 from harness_host import events
 from harness_host.testing import ScriptedModel, call, say, shell
 

@@ -12,12 +12,12 @@ import programs
 from claude_cli.support import (
     Approver,
     eventually,
-    files_in,
     only,
     real_children,
     real_host,
     watch,
 )
+from disk import files_with
 from harness_claude._sandbox import check_applied
 from harness_host import Host, errors, events
 from harness_host.testing import ScriptedModel, call, patch, say, shell
@@ -251,10 +251,7 @@ async def test_env_reaches_one_turns_commands_and_nothing_else(workspace, home, 
         options = {"state_dir": home / "state", "approve": Approver(True), "os_sandbox": os_sandbox}
         async with real_host(model, workspace, **WRITING, **options) as host:
             await host.session("s").run("go", env=env)
-            files = files_in(home / "state")
-            assert [
-                f for f in files if "harnesses" in f.parts and b"quince" in f.read_bytes()
-            ] == []
+            assert files_with("quince", home / "state" / "harnesses") == []
             assert (await host.session("s").run("go")).thread == "resumed"
     assert (workspace / "one").read_text() == value
     assert (workspace / "one.more").read_text() == "/none http://127.0.0.1:1\n"

@@ -6,7 +6,8 @@ import subprocess
 import pytest
 
 import programs
-from claude_cli.support import Approver, files_in, only, real_host, watch
+from claude_cli.support import Approver, only, real_host, watch
+from disk import files_in
 from harness_host import events
 from harness_host.testing import ScriptedModel, call, patch, say, shell
 from wire.support import write_json

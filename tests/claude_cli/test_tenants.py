@@ -3,7 +3,8 @@
 import anyio
 import pytest
 
-from claude_cli.support import files_in, only, real_children, real_host, watch
+from claude_cli.support import only, real_children, real_host, watch
+from disk import files_with
 from harness_host import errors, events
 from harness_host.testing import ScriptedModel, call, fail, say, shell
 
@@ -33,8 +34,7 @@ async def test_tenants_share_two_children_and_each_keeps_its_key_and_thread(work
             async with anyio.create_task_group() as group:
                 for name in ("ann", "bob", "cy", "di"):
                     group.start_soon(serve, host, name)
-            files = files_in(home)
-            assert [file for file in files if b"-0123456789" in file.read_bytes()] == []
+            assert files_with("-0123456789", home) == []
     assert len(model.requests) == 8
     for request in model.requests:
         name, _, renewed = request.prompt.partition("-")

@@ -4,7 +4,7 @@ import pytest
 
 from cluster.machine import until
 from cluster.support import MARKS, completed, conversation, ran_on, result_of, stop
-from codex.support import files_with
+from disk import files_with
 from harness_host.testing import Gate, shell, wait
 
 pytestmark = MARKS

@@ -121,8 +121,3 @@ async def output_of(runner, model, command, **options):
     model.script(shell(f"({command}) 2>/dev/null; true"), say("done"))
     assert (await runner.run("go", **options)).text == "done"
     return model.requests[-1].tool_results[-1]
-
-
-def files_with(text, folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-    return [path for path in files if text.encode() in path.read_bytes()]

@@ -3,6 +3,7 @@ import stat
 
 import pytest
 
+from disk import files_with
 from harness_host import Host, errors
 from harness_host.testing import say, shell
 from processes import command_lines
@@ -43,11 +44,6 @@ def log_in(users_codex):
     (users_codex / "auth.json").write_text(json.dumps({"OPENAI_API_KEY": LOGIN}))
 
 
-def files_holding(secret, folder):
-    files = (path for path in folder.rglob("*") if path.is_file() and not path.is_symlink())
-    return [path for path in files if secret.encode() in path.read_bytes()]
-
-
 @pytest.mark.slow
 async def test_the_configs_key_beats_the_login_which_beats_the_variable(
     official, model, users_codex, monkeypatch, home
@@ -67,7 +63,7 @@ async def test_the_configs_key_beats_the_login_which_beats_the_variable(
 
     assert (users_codex / "config.toml").read_text() == settings
     assert json.loads((users_codex / "auth.json").read_text()) == {"OPENAI_API_KEY": LOGIN}
-    assert files_holding(VARIABLE, home) + files_holding(CONFIGURED, home) == []
+    assert files_with(VARIABLE, home) + files_with(CONFIGURED, home) == []
 
 
 async def test_with_no_credential_the_error_says_how_to_log_in(
@@ -119,7 +115,7 @@ async def test_secrets_stay_out_of_argv_the_shell_and_the_disk(
     assert "PATH=" in request.tool_results[0]
     for secret in (model.api_key, "the-header-token", VARIABLE):
         assert secret not in argv + request.tool_results[0]
-        assert files_holding(secret, home) == []
+        assert files_with(secret, home) == []
     (private,) = (home / "state").rglob("home")
     assert stat.S_IMODE(private.stat().st_mode) == 0o700
     assert not (home / ".codex").exists()

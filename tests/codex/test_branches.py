@@ -4,7 +4,8 @@ import shutil
 
 import pytest
 
-from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, files_with
+from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE
+from disk import files_with
 from harness_codex.testing import FakeCodex
 from harness_host import Host
 from harness_host.testing import say, think, usage

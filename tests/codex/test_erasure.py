@@ -5,7 +5,6 @@ import hashlib
 import json
 import shutil
 import sqlite3
-import subprocess
 import sys
 from contextlib import closing
 
@@ -13,6 +12,7 @@ import anyio
 import pytest
 
 from codex.support import until
+from disk import files_with
 from harness_codex._harness import CodexHarness
 from harness_host.testing import Gate, say, wait
 from harness_protocol import HarnessContext, open_tasks
@@ -21,14 +21,6 @@ from processes import descendants
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
-# Closing a database's file in this process would drop the locks of the test's own connections.
-SEARCH = """
-import pathlib, sys
-for path in pathlib.Path(sys.argv[1]).rglob("*"):
-    if path.is_file() and not path.is_symlink() and sys.argv[2].encode() in path.read_bytes():
-        print(path.name)
-"""
-
 
 @pytest.fixture
 def state(home):
@@ -36,7 +28,7 @@ def state(home):
 
 
 def holding(folder, word):
-    return subprocess.check_output([sys.executable, "-c", SEARCH, folder, word], text=True).split()
+    return [path.name for path in files_with(word, folder)]
 
 
 def database(state, name="state"):

@@ -10,7 +10,8 @@ import anyio
 import pytest
 
 from codex.own_home import own_home  # noqa: F401
-from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, answering, files_with, output_of
+from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, answering, output_of
+from disk import files_with
 from harness_host.testing import Gate, call, say, shell, wait
 from harness_protocol.errors import ConfigError, SelectionError
 

@@ -121,7 +121,8 @@ async def test_a_subagent_is_in_its_parents_sandbox(open_host, model, private, c
         await host.session("s").run("go", network=True, writable=[outside])
     (shown,) = [request for request in model.requests if is_subagent(request)][-1].tool_results
     assert "of another session" not in shown
-    assert "given\nconnected" in shown
+    # Codex reads stdout and stderr apart, so the refusal of `cat` can land between these lines.
+    assert {"given", "connected"} <= set(shown.splitlines())
     assert (outside / "f").exists()
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import programs
 from codex.support import ON_THE_NEWEST_MODEL_TOO, conversation, events_of, guardians, only, until
+from disk import files_in, files_with
 from harness_host import events, tool
 from harness_host.testing import Gate, call, say, usage, wait
 from processes import send_to_all
@@ -194,16 +195,11 @@ async def test_a_returning_session_is_given_only_what_it_missed(open_host, model
 async def test_a_reset_session_and_a_one_off_turn_start_afresh(open_host, model, home):
     async with open_host() as host:
         await host.run("one-off")
-        assert not list((home / "state").rglob("rollout-*"))
+        assert not files_in(home / "state", "rollout-*")
         await host.session("s").run("one")
         await host.session("s").reset()
         assert (await host.session("s").run("two")).thread == "new"
     assert conversation(model.requests[-1], "one-off", "one", "two") == ["two"]
-
-
-def files_holding(folder, word):
-    files = (path for path in folder.rglob("*") if path.is_file())
-    return [path.name for path in files if word in path.read_bytes()]
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["same-host", "new-host"])
@@ -227,13 +223,13 @@ async def test_deleting_a_session_erases_all_its_threads(open_host, model, home,
         await host.session("kept").run("giraffe")
         await host.session("s").run("zebra one", model="local/plain")
         assert (await host.session("s").run("zebra two", tools=[lookup])).thread == "rebuilt"
-        assert len(list(codex_files.rglob("rollout-*"))) == 4
+        assert len(files_in(codex_files, "rollout-*")) == 4
         if not restart:
             await host.session("s").delete()
             assert (await host.session("kept").run("more")).thread == "resumed"
     async with open_host() as host:
         await host.session("s").delete()
-        left = files_holding(codex_files, b"zebra")
+        left = [path.name for path in files_with("zebra", codex_files)]
         assert (await host.session("kept").run("more")).thread == "resumed"
     assert left == []
     assert conversation(model.requests[-1], "giraffe") == ["giraffe"]

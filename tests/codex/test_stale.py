@@ -71,7 +71,7 @@ async def test_a_deleted_private_home_or_hook_socket_is_made_again(
         monkeypatch.setattr(tempfile, "tempdir", temporary)
         async with open_host(config={"tools": {"deny": ["web_search"]}}) as host:
             await host.session("s").run("first")
-            for lost in (next((home / "state").rglob("home")), temporary):
+            for lost in (home / "state/harnesses/codex/home", temporary):
                 shutil.rmtree(lost)
                 Path(temporary).mkdir(exist_ok=True)
                 model.script(shell("echo allowed-$((1+1))"), say("done"))

@@ -4,7 +4,8 @@ import anyio
 import pytest
 
 from codex.own_home import own_home  # noqa: F401
-from codex.support import ON_EACH_RELEASE, files_with, guardians
+from codex.support import ON_EACH_RELEASE, guardians
+from disk import files_with
 from harness_host.testing import fail, say
 from harness_protocol.errors import AuthError
 

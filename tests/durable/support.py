@@ -9,6 +9,7 @@ import anyio
 from msgspec.structs import replace
 
 import programs
+from disk import contents
 from each_store import expire_children, stored_rows
 from harness_host import events, tool
 from harness_protocol import Approval, AttemptResult, Binding, Question, ToolCall
@@ -92,8 +93,7 @@ def connect(home):
 
 
 def on_disk(home):
-    files = [path for path in (home / "state").rglob("*") if path.is_file()]
-    return b"".join(path.read_bytes() for path in files) + stored_rows()
+    return b"".join(contents(home / "state").values()) + stored_rows()
 
 
 @contextmanager

@@ -12,6 +12,7 @@ import anyio
 import pytest
 from msgspec.structs import asdict, replace
 
+from durable.support import on_disk
 from harness_host import errors, events
 from harness_host.store import Store, StoredBinding, _words
 from harness_host.store._sqlite import _content, _erasing, _reading, _writing
@@ -24,10 +25,6 @@ pytestmark = pytest.mark.anyio
 
 LONG = "a line of the log, with é and \x00 and 🚚\n" * 50_000 + "the end"
 PICTURE = Media(b"\x89PNG\r\n\x1a\n" + random.Random(0).randbytes(1_200_000), "image/png")
-
-
-def on_disk(home):
-    return b"".join(path.read_bytes() for path in (home / "state").glob("sessions.db*"))
 
 
 def nested(depth):

@@ -132,10 +132,6 @@ def name_of(process):
         return process.name()
 
 
-def files_with(folder, text):
-    return [p for p in folder.rglob("*") if p.is_file() and text.encode() in p.read_bytes()]
-
-
 def make_repository(folder):
     folder.mkdir(exist_ok=True)
     subprocess.run(["git", "init", "-q", folder], check=True)

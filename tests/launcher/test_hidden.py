@@ -3,9 +3,10 @@
 import pytest
 
 import programs
+from disk import files_with
 from harness_host import DEFER, Host, errors
 from harness_host.testing import Gate, call, say, shell, wait
-from launcher.support import files_with, make_repository, teller_config, wait_ended
+from launcher.support import make_repository, teller_config, wait_ended
 from processes import wait_until
 from runtimes.support import CONFIGS, case
 
@@ -74,7 +75,7 @@ async def test_the_far_sides_key_is_not_stored_with_an_approval(far, model, home
             if event.type == "approval_requested":
                 await host.answer(event.id, True)
     assert (far.workspace / "made").read_text() == f"{key}\n"
-    assert files_with(home / "state", key) == []
+    assert files_with(key, home / "state") == []
 
 
 async def test_an_adapter_that_thaws_after_its_turn_has_ended_does_nothing(far, model):

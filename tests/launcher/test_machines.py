@@ -10,12 +10,13 @@ import time
 import pytest
 
 import programs
+from disk import files_with
 from harness_host import Host, errors, tool
 from harness_host.testing import call, say, shell
 from harness_protocol import Route
 from harness_protocol.conformance import Scenarios, assert_conforms
 from launcher.sshd import HOME, Sshd
-from launcher.support import FAR_PATH, behind, files_with, make_repository, name_of, wait_ended
+from launcher.support import FAR_PATH, behind, make_repository, name_of, wait_ended
 from processes import command_lines, descendants, is_running, send_to_all, wait_until
 from wire.kit_support import named
 from wire.test_conformance_adapters import PROMPTS, reply
@@ -106,14 +107,14 @@ async def test_a_session_lives_and_is_erased_over_there(machine, model, home):
         assert [argv for argv in command_lines() if model.api_key in str(argv)] == []
     async with Host(config, tools=[order_status]) as host:
         second = await host.session("s").run("Which colour?")
-        assert files_with(machine.home, "teal-green")
+        assert files_with("teal-green", machine.home)
         await host.session("s").delete()
-        assert files_with(machine.home, "teal-green") == []
+        assert files_with("teal-green", machine.home) == []
     assert (first.text, first.runtime, second.thread) == ("Done.", "codex", "resumed")
     assert f"+{HOME}/project" in first.diff, model.requests[2].tool_results
     assert "order 7 has shipped" in model.requests[1].tool_results[0]
     assert (machine.home / "outside").exists() == (machine.access == "full")
-    assert files_with(machine.home, model.api_key) == []
+    assert files_with(model.api_key, machine.home) == []
     await wait_ended(machine.processes())
 
 

@@ -8,10 +8,11 @@ import anyio
 import pytest
 
 import programs
+from disk import files_with
 from harness_host import Host, errors
 from harness_host.testing import fail, say, shell
 from harness_protocol import Media
-from launcher.support import HERE, files_with, make_repository, teller_config
+from launcher.support import HERE, make_repository, teller_config
 from processes import wait_until
 
 pytestmark = pytest.mark.anyio
@@ -86,7 +87,7 @@ async def test_files_and_the_diff_are_those_of_the_far_side(far, home):
         later = await session.run("cat $READABLE/*")
         assert (json.loads(later.text)["output"], later.diff) == ("Buy milk", "")
         assert (await host.run("touch made", workspace="~/plain")).diff is None
-        await wait_until(lambda: not files_with(far.home / "tmp", "Buy milk"))
+        await wait_until(lambda: not files_with("Buy milk", far.home / "tmp"))
 
 
 @pytest.mark.slow

@@ -6,10 +6,11 @@ from contextlib import suppress
 import anyio
 import pytest
 
+from disk import files_with
 from doubles.test_replay_runtimes import events_of, replayed
 from harness_host import DEFER, Host, errors, events, tool
 from harness_host.testing import Gate, call, partial, say, shell, wait
-from launcher.support import files_with, make_repository
+from launcher.support import make_repository
 from processes import wait_until
 from runtimes.parking import wait_parked, wait_requests
 from runtimes.support import CONFIGS, case, times_said
@@ -60,7 +61,7 @@ async def test_a_session_acts_resumes_forks_and_is_erased_over_there(config, mod
         second = await host.session("s").run("And then?")
         fork = await host.session("s").fork("t")
         await fork.run("In the fork")
-        kept = files_with(far.state_dir, "teal-green")
+        kept = files_with("teal-green", far.state_dir)
         for session in (fork, host.session("s")):
             await session.delete()
     assert (first.text, first.runtime, second.thread) == ("Done.", runtime, "resumed")
@@ -70,7 +71,7 @@ async def test_a_session_acts_resumes_forks_and_is_erased_over_there(config, mod
     assert "couplets" in json.dumps(model.requests[0].body)
     assert times_said(model.requests[-1], "I like teal-green") == 1
     assert bool(kept) == (runtime in ("codex", "claude-cli"))
-    assert files_with(far.state_dir, "teal-green") == []
+    assert files_with("teal-green", far.state_dir) == []
 
 
 @sandboxed
@@ -186,8 +187,8 @@ async def test_two_hosts_keep_their_threads_apart_and_an_erasure_waits_for_the_l
     unreachable = far.behind(config, launcher=["false"])
     async with Host(unreachable, state_dir=home / "ann") as host:
         await host.session("s").reset()
-    assert files_with(far.state_dir, "ann-the-user")
+    assert files_with("ann-the-user", far.state_dir)
     async with Host(config, state_dir=home / "ann") as host:
         await host.sessions()
-    assert files_with(far.state_dir, "ann-the-user") == []
-    assert files_with(far.state_dir, "bob-the-user")
+    assert files_with("ann-the-user", far.state_dir) == []
+    assert files_with("bob-the-user", far.state_dir)

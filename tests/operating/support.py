@@ -1,30 +1,14 @@
 """Nodes that share a PostgreSQL database, and ways to compare what stores hold."""
 
-import subprocess
-import sys
-
 import anyio
 
+from disk import files_with
 from harness_protocol import run_in_thread
-
-# Closing a database's file in this process would drop the locks of the test's own connections.
-_SEARCH = """
-import contextlib, pathlib, sys
-for path in pathlib.Path(sys.argv[1]).rglob("*"):
-    with contextlib.suppress(OSError):
-        if not path.is_symlink() and sys.argv[2].encode() in path.read_bytes():
-            print(path)
-"""
 
 
 def on(url):
     """The part of a config that puts the store at a URL."""
     return {"store": {"url": url}}
-
-
-def files_with(word, folder):
-    search = [sys.executable, "-IS", "-c", _SEARCH, folder, word]
-    return subprocess.check_output(search, text=True).split()
 
 
 async def until_gone(word, folder):

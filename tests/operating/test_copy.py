@@ -15,6 +15,7 @@ from msgspec.structs import replace
 import programs
 import servers
 from cli.support import cli, configure, parsed
+from disk import files_with
 from durable.support import (
     PIN,
     Threads,
@@ -32,7 +33,7 @@ from harness_host.store import Omission
 from harness_host.store._copy import _copy, _source, copy_store
 from harness_host.testing import ScriptedModel, call, say
 from harness_protocol import Media, run_in_thread
-from operating.support import all_that_shows, dump, files_with, on, until_erased
+from operating.support import all_that_shows, dump, on, until_erased
 from puppet import Puppet, host_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]

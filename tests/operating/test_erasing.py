@@ -11,11 +11,12 @@ import programs
 import servers
 from cli.support import configure
 from cli.test_chat import typed
+from disk import files_with
 from harness_host import Host
 from harness_host.testing import ScriptedModel
 from harness_host.turns import _eraser
 from harness_protocol import Media
-from operating.support import files_with, on, until, until_erased, until_gone
+from operating.support import on, until, until_erased, until_gone
 from puppet import Hold, Puppet, host_of
 
 pytestmark = [pytest.mark.anyio, pytest.mark.cluster]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from disk import contents
 from durable.support import on_disk, refund_tool, talk
 from harness_host import ALWAYS, Host
 from harness_host.testing import call, say, shell
@@ -40,7 +41,8 @@ def ask(model):
 
 def words_on_disk(home):
     """An ACP agent keeps its transcripts in the user's home, outside the state directory."""
-    data = on_disk(home) + b"".join(path.read_bytes() for path in home.rglob("*.jsonl"))
+    kept = (data for path, data in contents(home).items() if path.suffix == ".jsonl")
+    data = on_disk(home) + b"".join(kept)
     return [word for word in WORDS if word.encode() in data]
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import anyio
 import pytest
 
+from disk import files_with
 from harness_host import Host, Media, errors, events, tool
 from harness_host.testing import call, patch, say, shell, together, usage
 from puppet import events_of, of_type
@@ -320,8 +321,7 @@ async def test_each_tenant_has_its_own_key_and_thread(host_for, runtime, model, 
         [tenant] = set(re.findall(r"I am <(\w+)>", sent(request)))
         keys = set(re.findall(r"sk-[\w-]+", str(request.headers)))
         assert keys == {model.api_key if tenant == "ours" else f"sk-key-of-{tenant}"}
-    for path in filter(Path.is_file, home.rglob("*")):
-        assert b"sk-key-of-" not in path.read_bytes(), path
+    assert files_with("sk-key-of-", home) == []
 
 
 NATIVE_SETTINGS = {
