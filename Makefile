@@ -24,7 +24,7 @@ setup: .venv/.dev
 
 # Delete .natives to move on to a Codex that was released since.
 natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.llama \
-	.natives/.typescript .natives/smollm/model.gguf
+	.natives/.typescript .natives/.clients .natives/smollm/model.gguf
 
 .venv/.natives: .venv/.dev
 	$(BIN)/python -m pip install --quiet --editable '.[dev,natives]'
@@ -53,6 +53,15 @@ natives: .venv/.natives .natives/.installed .natives/.acp-adapters .natives/.lla
 	PATH="$(CURDIR)/.natives/node/bin:$$PATH" $(NPM) .natives/typescript \
 		json-schema-to-typescript@18.2.0 typescript@7.1.2 @types/node@20.19.43 ajv@8.21.0
 	$(NPM) .natives/json2ts-16 json-schema-to-typescript@16.0.0
+	touch $@
+
+# The clients of the HTTP and ACP fronts. Schemathesis has an environment of its own, because its
+# plugin would slow down each start of pytest.
+.natives/.clients: Makefile | .natives/.acp-adapters
+	PATH="$(CURDIR)/.natives/node/bin:$$PATH" $(NPM) .natives/clients \
+		@ag-ui/client@1.0.5 acpx@0.19.1
+	$(PYTHON) -m venv .natives/schemathesis
+	.natives/schemathesis/bin/pip install --quiet schemathesis==4.32.5
 	touch $@
 
 .natives/.llama: Makefile
