@@ -90,8 +90,8 @@ demo: setup
 test: setup
 	$(PYTEST) -n $(WORKERS) -m 'not (natives or repeat or slow or cluster)'
 
-test-all: natives
-	$(PYTEST) -n auto -m 'not cluster'
+test-all: natives test
+	$(PYTEST) -n auto -m '(natives or repeat or slow) and not cluster'
 
 test-natives: natives
 	$(PYTEST) -n auto -m 'natives and not cluster'
