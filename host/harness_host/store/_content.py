@@ -32,7 +32,7 @@ _VALUE = 16  # The least that a value among a call's arguments counts for.
 
 _TEXTS, _CONTAINERS = (str, bytes, bytearray), (dict, list, tuple)
 _UNSTORABLE = "[This entry could not be stored.]"
-_JSON, _TEXT, _FIRST_MEDIA = range(3)
+_JSON, TEXT, _FIRST_MEDIA = range(3)
 
 decode_entry = msgspec.json.Decoder(Entry).decode
 
@@ -122,13 +122,18 @@ def unpack(pieces_of: Callable[[int, int], Iterable[bytes]], most_text: int | No
 
     entry = decode_entry(whole(_JSON))
     wanted = sys.maxsize if most_text is None else most_text // PIECE + 1
-    text = "".join([piece.decode() for piece in pieces_of(_TEXT, wanted)])
+    text = "".join([piece.decode() for piece in pieces_of(TEXT, wanted)])
     media = tuple(
         replace(each, data=each.data or whole(part))
         for part, each in enumerate(entry.media, _FIRST_MEDIA)
     )
     # An entry from SQLite's format 1 has everything in its JSON.
     return replace(entry, text=entry.text or text, media=media)
+
+
+def opening_of(body: bytes | None, first_piece: bytes | None) -> str:
+    """How an entry's text begins, from its body or else from the first piece of its `TEXT`."""
+    return decode_entry(body).text if body else (first_piece or b"").decode()
 
 
 def _pack(entry: Entry) -> Packed:

@@ -13,10 +13,12 @@ from harness_host.store._records import (
     Erasure,
     History,
     Leftovers,
+    ListedSession,
     Omission,
     SearchHit,
     SessionInfo,
     SessionState,
+    Setup,
     TranscriptEntry,
 )
 from harness_host.store._turn_records import (
@@ -331,6 +333,20 @@ class SessionStore(Protocol):
 
     async def set_model(self, key: str, model: str | None) -> None:
         """Store the model for a session's later turns, or with None forget it."""
+
+    async def setup(self, key: str) -> Setup | None:
+        """A session's setup, or None if there is no such session."""
+
+    async def set_setup(self, key: str, setup: Setup) -> None:
+        """Replace a session's setup. This stores the session, even if it has no turn yet."""
+
+    async def sessions_in(
+        self, workspace: str | None, *, limit: int, after: tuple[datetime, str] | None = None
+    ) -> list[ListedSession]:
+        """Like `sessions`, but those whose setup has this workspace, or with None any."""
+
+    async def opening(self, key: str) -> str:
+        """The start of the text of the conversation's first entry. No attachment is read."""
 
     async def reset(self, key: str, runtimes: Iterable[str] = ()) -> dict[str, Binding] | None:
         """Start afresh. Returns the dropped bindings, or None if there is no such session.

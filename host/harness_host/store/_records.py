@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Literal
 
-from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, Record
+from harness_protocol import Access, Binding, Branch, Entry, ErrorInfo, Media, Record, Thinking
 
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
@@ -17,6 +17,26 @@ class SessionInfo(Record, frozen=True):
     runtime: str | None
     turns: int
     created_at: datetime
+    updated_at: datetime
+
+
+class Setup(Record, frozen=True):
+    """Where an editor last opened a session, and what was chosen for it. None is no choice.
+
+    `model` is the one that `set_model` stores.
+    """
+
+    workspace: str | None = None
+    model: str | None = None
+    access: Access | None = None
+    thinking: Thinking | None = None
+
+
+class ListedSession(Record, frozen=True):
+    """A session whose `Setup` has a workspace."""
+
+    key: str
+    workspace: str
     updated_at: datetime
 
 

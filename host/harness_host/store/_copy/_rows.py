@@ -104,8 +104,8 @@ class SessionCopier:
     def _sessions(self) -> Iterator[Row]:
         for row in self._select(
             f"""SELECT id, key, epoch, rewinds, channel, chosen_model, model, runtime, turns,
-                       last_turn, branch_turn, omissions, created_at, updated_at,
-                       iif(last_turn, :node, NULL) AS node,
+                       last_turn, branch_turn, omissions, created_at, updated_at, workspace,
+                       chosen_access, chosen_thinking, iif(last_turn, :node, NULL) AS node,
                        (SELECT group_concat(action, ' ') FROM allowed WHERE session = id) AS allowed
                 FROM sessions WHERE id {_OURS}"""
         ):

@@ -56,7 +56,8 @@ def hide(
     _drop_bindings(db, key, session, node, runtimes)
     db.execute(
         """UPDATE sessions SET key = NULL, key_hash = NULL, channel = NULL, chosen_model = NULL,
-               model = NULL, runtime = NULL, omissions = NULL, allowed = '{}'
+               model = NULL, runtime = NULL, omissions = NULL, allowed = '{}', workspace = NULL,
+               chosen_access = NULL, chosen_thinking = NULL
            WHERE id = %s""",
         [session],
     )

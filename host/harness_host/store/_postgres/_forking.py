@@ -139,8 +139,10 @@ class Copier:
         try:
             db.execute(
                 f"""UPDATE sessions SET key = %(key)s, key_hash = %(hash)s, builder = NULL,
-                       created_at = DEFAULT, updated_at = DEFAULT, (channel, chosen_model) = (
-                           SELECT channel, chosen_model FROM sessions WHERE id = %(source)s
+                       created_at = DEFAULT, updated_at = DEFAULT,
+                       (channel, chosen_model, workspace, chosen_access, chosen_thinking) = (
+                           SELECT channel, chosen_model, workspace, chosen_access, chosen_thinking
+                           FROM sessions WHERE id = %(source)s
                        ), turns = (SELECT count(*) FROM turns WHERE {KEPT} AND begun)
                    WHERE id = %(fork)s RETURNING true""",
                 self._ids | {"session": self._fork, "epoch": 0, "key": key, "hash": hashed(key)},

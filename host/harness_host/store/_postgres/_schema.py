@@ -224,4 +224,8 @@ MIGRATIONS: tuple[str, ...] = (
     ALTER TABLE requests ALTER body SET STATISTICS 0, ALTER answer SET STATISTICS 0;
     ALTER TABLE steers ALTER body SET STATISTICS 0;
     """,
+    """
+    -- With `chosen_model`, these are a session's `Setup`.
+    ALTER TABLE sessions ADD workspace text, ADD chosen_access text, ADD chosen_thinking text;
+    """,
 )

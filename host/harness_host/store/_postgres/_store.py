@@ -12,7 +12,14 @@ from harness_host.store._budget import HistoryQuery
 from harness_host.store._content import spaced
 from harness_host.store._interface import ERASE
 from harness_host.store._json import add_usage
-from harness_host.store._postgres import _erasing, _forking, _reading, _rewinding, _sessions
+from harness_host.store._postgres import (
+    _erasing,
+    _forking,
+    _reading,
+    _rewinding,
+    _sessions,
+    _setups,
+)
 from harness_host.store._postgres._database import Connection, Database
 from harness_host.store._postgres._hosts import PostgresHosts
 from harness_host.store._postgres._inbox import PostgresInbox
@@ -24,10 +31,12 @@ from harness_host.store._records import (
     Erasure,
     History,
     Leftovers,
+    ListedSession,
     Omission,
     SearchHit,
     SessionInfo,
     SessionState,
+    Setup,
     TranscriptEntry,
 )
 from harness_host.store._turn_records import Rewound
@@ -166,6 +175,20 @@ class PostgresStore:
 
     async def set_model(self, key: str, model: str | None) -> None:
         await self._writes.once(key, _sessions.set_model, key, model)
+
+    async def setup(self, key: str) -> Setup | None:
+        return await self.database.read(_setups.setup, key)
+
+    async def set_setup(self, key: str, setup: Setup) -> None:
+        await self._writes.once(key, _setups.set_setup, key, setup)
+
+    async def sessions_in(
+        self, workspace: str | None, *, limit: int, after: tuple[datetime, str] | None = None
+    ) -> list[ListedSession]:
+        return await self.database.browse(_setups.sessions_in, workspace, limit, after)
+
+    async def opening(self, key: str) -> str:
+        return await self.database.browse(_setups.opening, key)
 
     async def reset(self, key: str, runtimes: Iterable[str] = ()) -> dict[str, Binding] | None:
         return await self._writes.once(key, _erasing.reset, key, self.node, list(runtimes))

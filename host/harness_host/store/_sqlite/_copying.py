@@ -146,8 +146,9 @@ class Copier:
         _require_free(db, key)
         db.execute(
             """UPDATE sessions SET key = :key, builder = NULL, created_at = :now, updated_at = :now,
-                   (channel, chosen_model) = (
-                       SELECT channel, chosen_model FROM sessions WHERE id = :source
+                   (channel, chosen_model, workspace, chosen_access, chosen_thinking) = (
+                       SELECT channel, chosen_model, workspace, chosen_access, chosen_thinking
+                       FROM sessions WHERE id = :source
                    ), turns = (
                        SELECT total(begun) FROM turns CROSS JOIN states ON turn = number
                        WHERE turns.session = :fork

@@ -54,7 +54,8 @@ def hide(
     _drop_bindings(db, key, runtimes)
     hidden = db.execute(
         """UPDATE sessions SET key = NULL, channel = NULL, chosen_model = NULL, model = NULL,
-           runtime = NULL, omissions = NULL WHERE key = ? RETURNING id""",
+           runtime = NULL, omissions = NULL, workspace = NULL, chosen_access = NULL,
+           chosen_thinking = NULL WHERE key = ? RETURNING id""",
         [key],
     ).fetchall()
     return hidden[0][0] if hidden else None

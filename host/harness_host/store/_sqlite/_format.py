@@ -345,6 +345,12 @@ MIGRATIONS: list[Step] = [
             PRIMARY KEY (session, action)
         ) WITHOUT ROWID""",
     ),
+    (
+        # With `chosen_model`, these are a session's `Setup`.
+        "ALTER TABLE sessions ADD COLUMN workspace TEXT",
+        "ALTER TABLE sessions ADD COLUMN chosen_access TEXT",
+        "ALTER TABLE sessions ADD COLUMN chosen_thinking TEXT",
+    ),
 ]
 
 

@@ -13,13 +13,23 @@ from harness_host.store._records import (
     Erasure,
     History,
     Leftovers,
+    ListedSession,
     Omission,
     SearchHit,
     SessionInfo,
     SessionState,
+    Setup,
     TranscriptEntry,
 )
-from harness_host.store._sqlite import _copying, _erasing, _reading, _rewinding, _usage, _writing
+from harness_host.store._sqlite import (
+    _copying,
+    _erasing,
+    _reading,
+    _rewinding,
+    _setups,
+    _usage,
+    _writing,
+)
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
 from harness_host.store._sqlite._inbox import SqliteInbox
@@ -144,6 +154,20 @@ class SqliteStore:
 
     async def set_model(self, key: str, model: str | None) -> None:
         await self._main.write(_writing.set_model, key, model)
+
+    async def setup(self, key: str) -> Setup | None:
+        return await self._main.read(_setups.setup, key)
+
+    async def set_setup(self, key: str, setup: Setup) -> None:
+        await self._main.write(_setups.set_setup, key, setup)
+
+    async def sessions_in(
+        self, workspace: str | None, *, limit: int, after: tuple[datetime, str] | None = None
+    ) -> list[ListedSession]:
+        return await self._browsing.read(_setups.sessions_in, workspace, limit, after)
+
+    async def opening(self, key: str) -> str:
+        return await self._browsing.read(_setups.opening, key)
 
     async def reset(self, key: str, runtimes: Iterable[str] = ()) -> dict[str, Binding] | None:
         return await self._main.write(_erasing.reset, key, runtimes)

@@ -39,7 +39,7 @@ class _Spec(msgspec.Struct):
 
 def set_model(db: Connection, key: str, model: str | None) -> None:
     if model is not None:
-        _touch(db, key)
+        touch(db, key)
     db.execute("UPDATE sessions SET chosen_model = ? WHERE key = ?", [model, key])
 
 
@@ -254,7 +254,7 @@ def _apply(
 
 
 def _add_row(db: Connection, key: str, id: str) -> int:
-    _touch(db, key)
+    touch(db, key)
     number = db.execute(
         """INSERT INTO turns (id, session, epoch, heard)
            SELECT ?, id, epoch, 0 FROM sessions WHERE key = ?""",
@@ -282,7 +282,7 @@ def _now() -> float:
     return datetime.now(UTC).timestamp()
 
 
-def _touch(db: Connection, key: str) -> None:
+def touch(db: Connection, key: str) -> None:
     values = {"key": key, "now": _now()}
     if not db.execute("UPDATE sessions SET updated_at = :now WHERE key = :key", values).rowcount:
         db.execute(
