@@ -4,12 +4,19 @@ import math
 import sys
 from datetime import UTC, datetime, timedelta
 
+from harness_host._spec import check_text
 from harness_protocol.errors import InputError
 
 
 def check_count(value: object, name: str) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= sys.maxsize:
         raise InputError(f"{name} is {value!r}; it must be from 1 to {sys.maxsize}")
+
+
+def prefix_of(given: str | None) -> str:
+    """The start of some sessions' keys. It is text, and not a pattern."""
+    check_text(prefix := "" if given is None else given, "prefix")
+    return prefix
 
 
 def seconds_of(value: object, name: str) -> float:

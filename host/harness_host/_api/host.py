@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import anyio
 
-from harness_host._api.arguments import check_count, seconds_of, time_ago, time_since
+from harness_host._api.arguments import check_count, prefix_of, seconds_of, time_ago, time_since
 from harness_host._api.credentials import server_secrets
 from harness_host._api.parts import HostParts, StrPath
-from harness_host._errors import NotFoundError
+from harness_host._errors import ConflictError, NotFoundError
 from harness_host._spec import (
     Options,
     TurnOptions,
@@ -175,37 +175,44 @@ class Host(HostParts):
         """
         await self._work(concurrency, options)
 
-    async def requests(self, session: str | None = None) -> list[ApprovalRequest | InputRequest]:
-        """The approvals and questions that wait for an answer, oldest first."""
+    async def requests(
+        self, session: str | None = None, *, prefix: str | None = None
+    ) -> list[ApprovalRequest | InputRequest]:
+        """The approvals and questions that wait for an answer, oldest first.
+
+        `prefix` is the start of their sessions' keys.
+        """
         from harness_host.turns._answers import open_requests
 
         check_text(session or "", "session")
-        return await open_requests(session, self._open_store().inbox, self._scheduler.all_runners)
+        prefix, inbox = prefix_of(prefix), self._open_store().inbox
+        return await open_requests(session, prefix, inbox, self._scheduler.all_runners)
 
     async def answer(self, id: str, value: bool | Always | str | Mapping[str, Any]) -> bool:
         """Answer a request as its handler would. False if it was answered or withdrawn before.
 
         An unknown id, or a value that does not fit the request, raises `InputError`.
         """
-        from harness_host.turns._answers import answer
-
-        inbox = self._open_store().inbox
-        return await answer(id, value, inbox, self._scheduler.all_runners, self._wake)
+        return await self._answer(id, value, prefix="")
 
     def select(self, model: str | None = None, **options: Any) -> Selection:
         """What a turn with these options, such as `agent`, would run on. Starts no process."""
         return self._select(narrow(self._options, {**options, "model": model}))
 
     async def search(
-        self, words: str, *, session: str | None = None, limit: int = 20
+        self, words: str, *, session: str | None = None, prefix: str | None = None, limit: int = 20
     ) -> list[SearchHit]:
-        """Stored entries that hold all the words, newest first. The words are text, not syntax."""
+        """Stored entries that hold all the words, newest first. The words are text, not syntax.
+
+        `prefix` is the start of their sessions' keys.
+        """
         check_text(words, "the search")
         check_text(session or "", "session")
         if len(words) > MAX_SEARCH_CHARACTERS:
             raise InputError(f"the search is over the limit of {MAX_SEARCH_CHARACTERS} characters")
         check_count(limit, "limit")
-        return await self._open_store().search(words, session=session, limit=limit)
+        prefix = prefix_of(prefix)
+        return await self._open_store().search(words, session=session, prefix=prefix, limit=limit)
 
     async def sessions(
         self,
@@ -220,10 +227,11 @@ class Host(HostParts):
         """
         from harness_host.store import SessionInfo
 
-        check_text(prefix := "" if prefix is None else prefix, "prefix")
+        prefix = prefix_of(prefix)
         check_count(1 if limit is None else limit, "limit")
         if not isinstance(after, SessionInfo | None):
             raise InputError(f"after must be the last row of a page, not a {type(after).__name__}")
+        check_text("" if after is None else after.key, "the key of after")
         last = None if after is None else (after.updated_at, after.key)
         return await self._open_store().sessions(prefix=prefix, limit=limit, after=last)
 
@@ -235,18 +243,21 @@ class Host(HostParts):
         `prefix` is the start of the sessions' keys. `since` is a `datetime`, a Unix time, or a
         `timedelta` back from now.
         """
-        check_text(prefix := "" if prefix is None else prefix, "prefix")
+        prefix = prefix_of(prefix)
         start = None if since is None else time_since(since)
         return await self._open_store().usage(prefix=prefix, since=start)
 
-    async def prune(self, older_than: timedelta | float | datetime) -> int:
+    async def prune(
+        self, older_than: timedelta | float | datetime, *, prefix: str | None = None
+    ) -> int:
         """Delete the sessions that have been idle for so long, one by one, and count them.
 
-        A session with a turn that is queued, running or waiting is not idle.
+        A session with a turn that is queued, running or waiting is not idle. `prefix` is the start
+        of the sessions' keys.
         """
-        before = time_ago(older_than, "older_than")
+        before, prefix = time_ago(older_than, "older_than"), prefix_of(prefix)
         self._open_store()
-        return await self._eraser.prune(before)
+        return await self._eraser.prune(before, prefix)
 
     async def models(self) -> list[ModelInfo]:
         """Every model that the config or a provider names, with its runtime."""
@@ -255,6 +266,20 @@ class Host(HostParts):
     async def harnesses(self) -> list[HarnessInfo]:
         """Every runtime. This starts each program, for its version, login and models."""
         return await self._open_inventory().harnesses()
+
+    async def _answer(self, id: str, value: object, *, prefix: str) -> bool:
+        from harness_host.turns._answers import answer
+
+        inbox = self._open_store().inbox
+        return await answer(id, value, prefix, inbox, self._scheduler.all_runners, self._wake)
+
+    async def _submit_compaction(self, session: Session) -> str:
+        """Store a compaction for a worker, which runs it as it does the session's turns."""
+        state = await self._open_store().session_state(session.key)
+        if not (state.turns or state.has_submitted):
+            raise ConflictError(f"session {session.key} has nothing to compact")
+        id, _ = await self._submit(*session._spec("compact", "", {}))
+        return id
 
     async def _work(
         self, concurrency: int, options: Options, on_ready: Callable[[], None] = lambda: None

@@ -20,12 +20,11 @@ async def query(host: Host, method: str, params: Any) -> Record:
             turn = await host.session(params.session).submit(params.prompt, **turn_options(params))
             return wire.Submitted(turn.id)
         case "turn/status" | "turn/wait" | "turn/steer" | "turn/interrupt":
-            return await _query_turn(await host.turn(params.turn_id), method, params)
+            return await query_turn(await host.turn(params.turn_id), method, params)
         case "request/list":
-            return wire.Requests(list(map(_tagged, await host.requests(params.session))))
+            return wire.Requests(list(map(_tagged, await host.requests(**asdict(params)))))
         case "request/answer":
-            value = params.answers if params.approved is None else decision(params.approved)
-            return wire.Answered(await host.answer(params.id, value))
+            return wire.Answered(await host.answer(params.id, answer_in(params)))
         case "host/drain":
             await host.aclose(params.seconds)
             return Empty()
@@ -34,9 +33,9 @@ async def query(host: Host, method: str, params: Any) -> Record:
         case "session/usage":
             return wire.UsageByModel(await host.usage(**asdict(params)))
         case "session/prune":
-            return wire.Pruned(await host.prune(params.older_than))
+            return wire.Pruned(await host.prune(**asdict(params)))
         case "session/search":
-            return wire.Hits(await host.search(params.words, session=params.session, limit=params.limit))
+            return wire.Hits(await host.search(**asdict(params)))
         case "model/list":
             return wire.Models(await host.models())
         case "model/select":
@@ -70,6 +69,11 @@ def decision(approved: wire.Approved) -> bool | Always:
     return ALWAYS if approved == "always" else approved
 
 
+def answer_in(params: wire.AnswerParams) -> Any:
+    """The answer to a request of either kind, as the library spells it."""
+    return params.answers if params.approved is None else decision(params.approved)
+
+
 async def failure_as_result(turn: Awaitable[TurnResult]) -> TurnResult:
     try:
         return await turn
@@ -84,7 +88,8 @@ def _tagged(request: ApprovalRequest | InputRequest) -> wire.OpenApproval | wire
     return kind(**asdict(request))
 
 
-async def _query_turn(turn: Turn, method: str, params: Any) -> Record:
+async def query_turn(turn: Turn, method: str, params: Any) -> Record:
+    """Answer a method about one turn, whose handle the caller has."""
     match method:
         case "turn/status":
             return await turn.status()

@@ -23,16 +23,16 @@ class AgentParams(Record, frozen=True, kw_only=True, forbid_unknown_fields=True)
 
 
 class AgentSessionParams(AgentParams, frozen=True, kw_only=True):
-    """A session, and the agent that its turns name."""
+    """A session, with the agent and the model that its turns name, if they do."""
 
     session: str
+    model: str | None = None
 
 
 class RemoteSubmitParams(AgentSessionParams, frozen=True, kw_only=True):
     """A user message for a session. `model` must be one that the config names for the agent."""
 
     prompt: str
-    model: str | None = None
     thinking: Thinking | None = None
     images: tuple[Media, ...] = ()
     files: tuple[Media, ...] = ()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from harness_host._errors import ConflictError, NotFoundError
 from harness_host.store._records import Omission
 from harness_protocol.errors import InputError
 
@@ -42,24 +43,24 @@ def point_from(row: Sequence[Any] | None, key: str, id: str) -> Point:
     The row says whether the turn is undone and whether it was a steer, and then has the fields.
     """
     if row is None:
-        raise InputError(f"session {key} has no turn {id!r}; its transcript has the turns' ids")
+        raise NotFoundError(f"session {key} has no turn {id!r}; its transcript has the turns' ids")
     if row[0]:
-        raise InputError(f"turn {id} of session {key} has been undone by a rewind")
+        raise ConflictError(f"turn {id} of session {key} has been undone by a rewind")
     if row[1]:
-        raise InputError(f"the message of turn {id} joined the turn before it; name that one")
+        raise ConflictError(f"the message of turn {id} joined the turn before it; name that one")
     return Point(*row[2:])
 
 
 def require_current(point: Point, key: str, id: str) -> None:
     if not point.is_current:
-        raise InputError(
+        raise ConflictError(
             f"turn {id} is from before session {key} was reset; fork at a turn to go back there"
         )
 
 
 def require_ended(point: Point, id: str) -> None:
     if not point.has_ended:
-        raise InputError(f"turn {id} has not ended; wait for it, or fork at an earlier turn")
+        raise ConflictError(f"turn {id} has not ended; wait for it, or fork at an earlier turn")
 
 
 def omissions_up_to(last_turn: int, omissions: Iterable[Omission]) -> list[Omission]:
@@ -67,12 +68,12 @@ def omissions_up_to(last_turn: int, omissions: Iterable[Omission]) -> list[Omiss
 
 
 def nothing_to_fork(key: str) -> InputError:
-    return InputError(f"there is no session {key} to fork")
+    return NotFoundError(f"there is no session {key} to fork")
 
 
 def key_is_in_use(key: str) -> InputError:
-    return InputError(f"there is already a session {key}; choose another key, or delete that")
+    return ConflictError(f"there is already a session {key}; choose another key, or delete that")
 
 
 def deleted_meanwhile(key: str) -> InputError:
-    return InputError(f"session {key}, or its fork, was deleted meanwhile")
+    return ConflictError(f"session {key}, or its fork, was deleted meanwhile")

@@ -198,7 +198,10 @@ class Inbox(Protocol):
         """Mark a turn, so that whoever has it or takes it ends it."""
 
     async def steer(self, id: str, text: str) -> int | None:
-        """Leave a message for a turn. Returns the id for `was_steered`, or None if it has ended."""
+        """Leave a message for a turn. Returns the id for `was_steered`.
+
+        Returns None if the turn has ended, or is a compaction.
+        """
 
     async def was_steered(self, steer: int) -> bool | None:
         """Whether the turn took a message. None while its owner has not said.
@@ -206,14 +209,14 @@ class Inbox(Protocol):
         A message for a submitted turn that has no owner counts as taken, as the next owner gets it.
         """
 
-    async def requests(self, key: str | None) -> list[Request]:
-        """The open requests of one session, or of all, oldest first."""
+    async def requests(self, key: str | None, prefix: str = "") -> list[Request]:
+        """The open requests of the sessions with a prefix, or of one of them, oldest first."""
 
     async def count_open(self) -> int:
         """How many open `requests` all sessions have."""
 
-    async def request(self, id: str) -> Request | bool:
-        """An open request. Otherwise, whether there has been one with this id."""
+    async def request(self, id: str, prefix: str = "") -> Request | bool:
+        """An open request of a session with the prefix. Otherwise, whether one has had this id."""
 
     async def answer(self, id: str, answer: Answer) -> bool:
         """Store an answer. False if the request is not open."""
@@ -285,8 +288,10 @@ class SessionStore(Protocol):
         A turn that was not submitted, and whose process died, is reported as interrupted.
         """
 
-    async def search(self, words: str, *, session: str | None, limit: int) -> list[SearchHit]:
-        """The entries that hold all the words, newest first."""
+    async def search(
+        self, words: str, *, session: str | None, limit: int, prefix: str = ""
+    ) -> list[SearchHit]:
+        """The entries that hold all the words, in the sessions with a prefix, newest first."""
 
     async def history(
         self,

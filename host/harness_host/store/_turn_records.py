@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from harness_host._errors import ConflictError
 from harness_host.store._records import Omission, StoredBinding
 from harness_protocol import Answers, Approval, Entry, Question, Record, TokenUsage, TurnResult
 from harness_protocol.errors import StorageError
@@ -16,6 +17,8 @@ Entries = Mapping[int, Entry]
 """Some of a turn's entries, by their position in the turn."""
 Bindings = Mapping[str, StoredBinding]
 """Some of a session's bindings, by runtime."""
+COMPACTION = "compaction"
+"""The `terms` of a compaction, which no message can join."""
 
 
 class NewTurn(Record, frozen=True, kw_only=True):
@@ -191,6 +194,12 @@ class DuplicateTurnError(Exception):
     def __init__(self, id: str) -> None:
         super().__init__(id)
         self.id = id
+
+
+class KeyTakenError(ConflictError):
+    """The session already has the turn `id` with that idempotency key, but another message."""
+
+    id: str
 
 
 class UndoneError(Exception):

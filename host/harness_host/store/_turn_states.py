@@ -8,12 +8,13 @@ from harness_host.store._turn_records import (
     Claim,
     ClaimLostError,
     DuplicateTurnError,
+    KeyTakenError,
     NewTurn,
     StoredTurn,
     TurnState,
 )
 from harness_protocol import Binding, TurnResult
-from harness_protocol.errors import BusyError, InputError
+from harness_protocol.errors import BusyError
 
 
 def stored_turn(row: Sequence[Any], *, is_owned: bool) -> StoredTurn:
@@ -100,10 +101,12 @@ def key_is_taken(turn: NewTurn, id: str, digest: str) -> Exception:
     """What to raise if the turn with this id and digest has the new turn's idempotency key."""
     if digest == turn.digest:
         return DuplicateTurnError(id)
-    return InputError(
+    error = KeyTakenError(
         f"that idempotency_key belongs to turn {id} of session {turn.session}, which has "
         "another prompt; use a new key for a new message"
     )
+    error.id = id
+    return error
 
 
 def not_alone(key: str) -> BusyError:

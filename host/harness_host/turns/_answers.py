@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
+from harness_host._errors import NotFoundError
 from harness_host._handlers import ALWAYS, ApprovalRequest, InputRequest
 from harness_host._spec import check_text
 from harness_host.store._interface import Inbox
@@ -18,28 +19,36 @@ MAX_ANSWER_CHARACTERS = 1 << 20
 
 
 async def open_requests(
-    session: str | None, inbox: Inbox, runners: Iterable[Runner]
+    session: str | None, prefix: str, inbox: Inbox, runners: Iterable[Runner]
 ) -> list[ApprovalRequest | InputRequest]:
-    requests = await inbox.requests(session)
-    if session is None:
+    requests = await inbox.requests(session, prefix)
+    if session is None and not prefix:
         requests += (wait.request for wait in _of_one_offs(runners) if not wait.is_over)
     return list(map(public_form, requests))
 
 
 async def answer(
-    id: str, value: object, inbox: Inbox, runners: Iterable[Runner], wake: Callable[[str], None]
+    id: str,
+    value: object,
+    prefix: str,
+    inbox: Inbox,
+    runners: Iterable[Runner],
+    wake: Callable[[str], None],
 ) -> bool:
-    """Store an answer. `wake` is then given its session, whose turn may be ready to go on."""
+    """Store an answer. `wake` is then given its session, whose turn may be ready to go on.
+
+    With a `prefix`, the requests of other sessions and of one-off turns count as unknown.
+    """
     check_text(id, "a request's id")
-    for runner in runners:
+    for runner in () if prefix else runners:
         if runner.spec.session is None and runner.has_asked(id):
             if (wait := runner.requests.open.get(id)) is None or wait.is_over:
                 return False
             wait.end(_checked(wait.request, value))
             return True
-    request = await inbox.request(id)
+    request = await inbox.request(id, prefix)
     if request is False:
-        raise InputError(f"there is no request {id!r}; `harness-host requests list` shows them")
+        raise NotFoundError(f"there is no request {id!r}; `harness-host requests list` shows them")
     if request is True or not await inbox.answer(id, _checked(request, value)):
         return False
     assert request.session is not None

@@ -82,10 +82,10 @@ class Eraser:
             with suppress(RuntimeError):  # As in `sweep_soon`.
                 self._tasks.spawn(self._drop_old_deltas)
 
-    async def prune(self, before: datetime) -> int:
+    async def prune(self, before: datetime, prefix: str) -> int:
         """Delete the sessions that have been idle since before that time, and count them."""
         count, after = 0, (before, "")
-        while page := await self._store.sessions(limit=_PRUNED_AT_ONCE, after=after):
+        while page := await self._store.sessions(prefix=prefix, limit=_PRUNED_AT_ONCE, after=after):
             for session in page:
                 turns = await self._store.turns.unended(session.key)
                 is_idle = not any(turn.is_submitted or turn.is_owned for turn in turns)

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from harness_host._features import FEATURES
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSettings, TurnSpec
-from harness_host.store._turn_records import NewTurn
+from harness_host.store._interface import Turns
+from harness_host.store._turn_records import COMPACTION, KeyTakenError, NewTurn
 
 
 def new_id() -> str:
@@ -26,7 +27,7 @@ def terms(spec: TurnSpec, handlers: Handlers) -> tuple[object, ...]:
 
 def terms_of(spec: TurnSpec, handlers: Handlers) -> str:
     """The `terms`, for comparing with those of another process. The spec has been checked."""
-    return _hash(ascii(terms(spec, handlers)).encode())
+    return COMPACTION if spec.kind == "compact" else _hash(ascii(terms(spec, handlers)).encode())
 
 
 def identified(turn: NewTurn, settings: TurnSettings) -> NewTurn:
@@ -35,6 +36,17 @@ def identified(turn: NewTurn, settings: TurnSettings) -> NewTurn:
         return turn
     message = (settings.spec.prompt.encode(), *(media.data for media in settings.media))
     return replace(turn, idempotency=_hash(key.encode()), digest=_hash(key.encode(), *message))
+
+
+async def turn_with_key(turns: Turns, session: str, key: str) -> str | None:
+    """The id of the session's turn that has this idempotency key, whatever its message."""
+    try:  # No message has an empty digest.
+        await turns.check_duplicate(
+            NewTurn(id="", session=session, idempotency=_hash(key.encode()))
+        )
+    except KeyTakenError as taken:
+        return taken.id
+    return None
 
 
 def _hash(*parts: bytes) -> str:

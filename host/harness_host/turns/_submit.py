@@ -66,7 +66,8 @@ async def submit(
         alone=spec.if_busy == "reject",
     )
     turn = identified(turn, settings)
-    entries = {0: masked(Entry("user", spec.prompt, settings.media), secrets)}
+    message = Entry("user", spec.prompt, settings.media)
+    entries = {0: masked(message, secrets)} if spec.kind == "prompt" else {}
     with trace_submit(spec.session) as headers:
         submission = Submission(submitted_at=time.time(), trace=headers)
         data = msgspec.to_builtins(stored) | submission.to_dict()

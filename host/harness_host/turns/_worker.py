@@ -23,7 +23,7 @@ from harness_host.turns._scheduler import Scheduler
 from harness_host.turns._submitted import SubmittedRunner
 from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import Wakeups
-from harness_protocol import HostError
+from harness_protocol import Entry, HostError
 from harness_protocol.errors import ConfigError, StorageError
 
 IDLE_POLL_SECONDS = 0.5
@@ -206,7 +206,7 @@ class Worker:
         if spec.env is not None:
             spec = replace(spec, env={**(own.env or {}), **spec.env})
         gaps = (n for n in (*_OWN_FIELDS, "timeout", *FEATURES) if getattr(spec, n) is None)
-        message, progress = turn.saved.entries[0], turn.progress
+        message = turn.saved.entries[0] if spec.kind == "prompt" else Entry("user")
         images = len(message.media) - len(spec.files)
         spec = replace(
             spec,
@@ -217,7 +217,7 @@ class Worker:
             default_model=spec.default_model or own.model,
         )
         # What a person has approved was meant for that place, and for those rights.
-        pinned = {name: getattr(progress, name) for name in _PINNED if turn.saved.requests}
+        pinned = {name: getattr(turn.progress, name) for name in _PINNED if turn.saved.requests}
         return replace(spec, **pinned)
 
     def _give_up(self, id: str, obstacle: str) -> None:

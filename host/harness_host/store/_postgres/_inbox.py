@@ -12,7 +12,7 @@ from harness_host.store._postgres._database import Connection, Database
 from harness_host.store._postgres._text import hashed
 from harness_host.store._postgres._turns import PostgresTurns
 from harness_host.store._postgres._writes import Writes
-from harness_host.store._turn_records import Answer, Changes, Claim, Mail, Request
+from harness_host.store._turn_records import COMPACTION, Answer, Changes, Claim, Mail, Request
 
 _REQUESTS = f"{LIVE} JOIN requests ON turn = place"
 # A turn that was not submitted dies with its process, and its requests with it.
@@ -36,14 +36,14 @@ class PostgresInbox:
     async def was_steered(self, steer: int) -> bool | None:
         return await self._database.read(_was_steered, steer)
 
-    async def requests(self, key: str | None) -> list[Request]:
-        return await self._database.browse(_open_requests, key)
+    async def requests(self, key: str | None, prefix: str = "") -> list[Request]:
+        return await self._database.browse(_open_requests, key, prefix)
 
     async def count_open(self) -> int:
         return await self._database.browse(_count_open)
 
-    async def request(self, id: str) -> Request | bool:
-        return await self._database.read(_request, id)
+    async def request(self, id: str, prefix: str = "") -> Request | bool:
+        return await self._database.read(_request, id, prefix)
 
     async def answer(self, id: str, answer: Answer) -> bool:
         return await self._writes.once(id, _answer, id, msgspec.json.encode(answer))
@@ -73,12 +73,15 @@ def _steer(db: Connection, id: str, text: bytes) -> int | None:
     row = lock_unended(db, id)
     if row is None or row.is_interrupted or not (row.is_owned or row.is_submitted):
         return None
-    ((steer,),) = db.execute(
-        "INSERT INTO steers (turn, state, body) VALUES (%s, %s, %s) RETURNING id",
-        [row.place, "sent" if row.is_owned else "kept", text],
-    ).fetchall()
+    steer = db.execute(
+        """INSERT INTO steers (turn, state, body)
+           SELECT place, %s, %s FROM turns WHERE place = %s AND terms <> %s RETURNING id""",
+        ["sent" if row.is_owned else "kept", text, row.place, COMPACTION],
+    ).fetchone()
+    if steer is None:
+        return None
     db.topics.append(MAIL)
-    return int(steer)
+    return int(steer[0])
 
 
 def _was_steered(db: Connection, steer: int) -> bool | None:
@@ -90,12 +93,12 @@ def _was_steered(db: Connection, steer: int) -> bool | None:
     return None if state == "sent" and is_owned else state in ("kept", "taken")
 
 
-def _open_requests(db: Connection, key: str | None) -> list[Request]:
+def _open_requests(db: Connection, key: str | None, prefix: str) -> list[Request]:
     where = "true" if key is None else f"{OF_SESSION} AND turns.state <> 'ended'"
     rows = db.execute(
         f"""SELECT body, deferred FROM {_REQUESTS} WHERE {_IS_OPEN} AND {where}
-            ORDER BY requests.number""",
-        {"hash": hashed(key or "")},
+              AND starts_with(key, %(prefix)s) ORDER BY requests.number""",
+        {"hash": hashed(key or ""), "prefix": prefix},
         binary=True,
     )
     return [decode_request(*row) for row in rows]
@@ -106,9 +109,10 @@ def _count_open(db: Connection) -> int:
     return int(count)
 
 
-def _request(db: Connection, id: str) -> Request | bool:
-    query = f"SELECT {_IS_OPEN}, body, deferred FROM {_REQUESTS} WHERE requests.id = %s"
-    if (row := db.execute(query, [id]).fetchone()) is None:
+def _request(db: Connection, id: str, prefix: str) -> Request | bool:
+    query = f"""SELECT {_IS_OPEN}, body, deferred FROM {_REQUESTS}
+                WHERE requests.id = %s AND starts_with(key, %s)"""
+    if (row := db.execute(query, [id, prefix]).fetchone()) is None:
         return False
     is_open, *request = row
     return decode_request(*request) if is_open else True

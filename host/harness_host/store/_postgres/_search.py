@@ -16,10 +16,10 @@ _SCAN_BYTES = 16 << 20
 
 
 def search_page(
-    db: Connection, phrases: Sequence[bytes], key: str | None, limit: int, before: int
+    db: Connection, phrases: Sequence[bytes], key: str | None, prefix: str, limit: int, before: int
 ) -> tuple[list[SearchHit], int | None]:
     """Some hits among the entries before an id, and the id before which to look for more."""
-    suggested = _suggested(db, phrases, key, before)
+    suggested = _suggested(db, phrases, key, prefix, before)
     ids, scanned = [], 0
     for id, size in suggested:
         ids.append(id)
@@ -48,17 +48,20 @@ def search_page(
 
 
 def _suggested(
-    db: Connection, phrases: Sequence[bytes], key: str | None, before: int
+    db: Connection, phrases: Sequence[bytes], key: str | None, prefix: str, before: int
 ) -> list[tuple[int, int]]:
     """The ids of the entries that may hold the phrases, with the sizes of their words."""
     values = {"buckets": buckets(b"".join(phrases)), "before": before, "hash": hashed(key or "")}
-    turns = f"SELECT place FROM turns WHERE {OF_SESSION} AND {IN_ORDER}"
-    where = "true" if key is None else f"turn IN ({turns})"
+    sessions = [] if key is None else [OF_SESSION]
+    if prefix:
+        sessions.append("session IN (SELECT id FROM sessions WHERE starts_with(key, %(prefix)s))")
+    turns = f"SELECT place FROM turns WHERE {' AND '.join(sessions)} AND {IN_ORDER}"
+    where = f"turn IN ({turns})" if sessions else "true"
     db.execute("SET LOCAL enable_bitmapscan = on")  # A GIN index can be read in no other way.
     return db.execute(
         f"""SELECT id, length(words) FROM entries
             WHERE buckets @> %(buckets)s::smallint[] AND id < %(before)s AND {where}
             ORDER BY id DESC LIMIT {_CANDIDATES}""",
-        values,
+        values | {"prefix": prefix},
         prepare=False,  # The best plan depends on how common the words are.
     ).fetchall()

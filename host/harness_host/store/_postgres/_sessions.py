@@ -85,15 +85,21 @@ def set_model(db: Connection, key: str, model: str | None) -> None:
 
 
 def usage_page(
-    db: Connection, prefix: str, since: datetime | None, after: int
-) -> list[tuple[int, bytes | None]]:
-    """The places of the next turns, with the usage of those that count."""
+    db: Connection, prefix: str, since: datetime | None, after: tuple[int, int, int]
+) -> list[tuple[int, int, int, bytes | None]]:
+    """The sessions' ids, epochs and numbers of the next turns, with the usage that counts."""
+    session, epoch, number = after
     return db.execute(
-        f"""SELECT place, (
-                SELECT usage FROM sessions
-                WHERE id = session AND ended_at >= %s AND starts_with(key, %s)
-            ) FROM turns WHERE place > %s ORDER BY place LIMIT {USAGE_ROWS}""",
-        [since or "-infinity", prefix, after],
+        f"""SELECT id, next.* FROM sessions, LATERAL (
+                SELECT epoch, number, CASE WHEN ended_at >= %(since)s THEN usage END FROM turns
+                WHERE session = sessions.id AND {IN_ORDER} AND (epoch, number) > (
+                    CASE sessions.id WHEN %(session)s THEN %(epoch)s ELSE -1 END, %(number)s
+                ) ORDER BY epoch, number LIMIT {USAGE_ROWS}
+            ) AS next
+            WHERE id >= %(session)s AND starts_with(key, %(prefix)s)
+            ORDER BY id, next.epoch, number LIMIT {USAGE_ROWS}""",
+        {"since": since or "-infinity", "prefix": prefix}
+        | {"session": session, "epoch": epoch, "number": number},
         binary=True,
     ).fetchall()
 

@@ -110,12 +110,16 @@ class PostgresStore:
             entries += page
         return entries
 
-    async def search(self, words: str, *, session: str | None, limit: int) -> list[SearchHit]:
+    async def search(
+        self, words: str, *, session: str | None, limit: int, prefix: str = ""
+    ) -> list[SearchHit]:
         phrases = [spaced(phrase) for phrase in await run_in_thread(match_query, words)]
         hits: list[SearchHit] = []
         before: int | None = sys.maxsize
         while phrases and before is not None and (room := limit - len(hits)) > 0:
-            page, before = await self.database.browse(search_page, phrases, session, room, before)
+            page, before = await self.database.browse(
+                search_page, phrases, session, prefix, room, before
+            )
             hits += page
         return hits
 
@@ -144,11 +148,11 @@ class PostgresStore:
 
     async def usage(self, *, prefix: str, since: datetime | None) -> dict[str, TokenUsage]:
         by_model: dict[str, TokenUsage] = {}
-        after = -sys.maxsize
+        after = (-sys.maxsize, 0, 0)
         while rows := await self.database.browse(_sessions.usage_page, prefix, since, after):
-            for _, usage in rows:
+            for *_, usage in rows:
                 add_usage(by_model, usage)
-            after = rows[-1][0]
+            after = rows[-1][:3]
         return by_model
 
     async def session_usage(self, key: str) -> dict[str, TokenUsage]:

@@ -11,10 +11,11 @@ from harness_host.store._json import decode_request
 from harness_host.store._sqlite import _requests, _writing
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
+from harness_host.store._sqlite._reading import HAS_PREFIX
 from harness_host.store._sqlite._slots import data_in, put
 from harness_host.store._sqlite._states import IsAlive
 from harness_host.store._sqlite._turns import SqliteTurns
-from harness_host.store._turn_records import Answer, Changes, Claim, Mail, Request
+from harness_host.store._turn_records import COMPACTION, Answer, Changes, Claim, Mail, Request
 
 _SESSIONS = "CROSS JOIN sessions ON sessions.id = session AND key IS NOT NULL"
 _REQUESTS = f"requests CROSS JOIN states USING (place) {_SESSIONS}"
@@ -41,14 +42,14 @@ class SqliteInbox:
     async def was_steered(self, steer: int) -> bool | None:
         return await self._main.read(_was_steered, steer, self._hosts.is_alive)
 
-    async def requests(self, key: str | None) -> list[Request]:
-        return await self._browsing.read(_open_requests, key, self._hosts.is_alive)
+    async def requests(self, key: str | None, prefix: str = "") -> list[Request]:
+        return await self._browsing.read(_open_requests, key, prefix, self._hosts.is_alive)
 
     async def count_open(self) -> int:
-        return len(await self._browsing.read(_open_rows, None, self._hosts.is_alive, "NULL"))
+        return len(await self._browsing.read(_open_rows, None, "", self._hosts.is_alive, "NULL"))
 
-    async def request(self, id: str) -> Request | bool:
-        return await self._main.read(_request, id, self._hosts.is_alive)
+    async def request(self, id: str, prefix: str = "") -> Request | bool:
+        return await self._main.read(_request, id, prefix, self._hosts.is_alive)
 
     async def answer(self, id: str, answer: Answer) -> bool:
         data = msgspec.json.encode(answer)
@@ -79,7 +80,8 @@ def _interrupt(db: Connection, id: str) -> None:
 
 def _steer(db: Connection, id: str, text: bytes, is_alive: IsAlive) -> int | None:
     row = db.execute(
-        f"SELECT place, owner, submitted FROM {_UNENDED} AND NOT interrupted", [id]
+        f"SELECT place, owner, submitted FROM {_UNENDED} AND NOT interrupted AND terms != ?",
+        [id, COMPACTION],
     ).fetchone()
     if row is None:
         return None
@@ -99,30 +101,32 @@ def _was_steered(db: Connection, steer: int, is_alive: IsAlive) -> bool | None:
     return None if state == "sent" and is_alive(owner) else state in ("kept", "taken")
 
 
-def _open_requests(db: Connection, key: str | None, is_alive: IsAlive) -> list[Request]:
-    return [decode_request(*row) for row in _open_rows(db, key, is_alive, data_in("body"))]
+def _open_requests(
+    db: Connection, key: str | None, prefix: str, is_alive: IsAlive
+) -> list[Request]:
+    return [decode_request(*row) for row in _open_rows(db, key, prefix, is_alive, data_in("body"))]
 
 
 def _open_rows(
-    db: Connection, key: str | None, is_alive: IsAlive, body: str
+    db: Connection, key: str | None, prefix: str, is_alive: IsAlive, body: str
 ) -> list[tuple[bytes, int]]:
     """For each open request, what the SQL `body` gives, and whether the request is deferred."""
     is_alive = cache(is_alive)
     rows = db.execute(
         f"""SELECT {body}, deferred, submitted, owner FROM {_REQUESTS}
             WHERE requests.state != 'closed' AND requests.state = 'open' AND NOT interrupted
-              AND key = coalesce(?, key) ORDER BY number""",
-        [key],
+              AND key = coalesce(:key, key) AND {HAS_PREFIX} ORDER BY number""",
+        {"key": key, "prefix": prefix.encode()},
     )
     return [row[:2] for row in rows if row[2] or is_alive(row[3])]
 
 
-def _request(db: Connection, id: str, is_alive: IsAlive) -> Request | bool:
+def _request(db: Connection, id: str, prefix: str, is_alive: IsAlive) -> Request | bool:
     row = db.execute(
         f"""SELECT requests.state = 'open' AND NOT interrupted, submitted, owner,
                    {data_in("body")}, deferred
-            FROM {_REQUESTS} WHERE requests.id = ?""",
-        [id],
+            FROM {_REQUESTS} WHERE requests.id = :id AND {HAS_PREFIX}""",
+        {"id": id, "prefix": prefix.encode()},
     ).fetchone()
     if row is None:
         return False
@@ -134,7 +138,7 @@ def _request(db: Connection, id: str, is_alive: IsAlive) -> Request | bool:
 
 def _answer(db: Connection, id: str, answer: bytes, is_alive: IsAlive) -> str | None:
     """Returns the id of the request's turn, or None if the request is not open."""
-    if not isinstance(request := _request(db, id, is_alive), Request):
+    if not isinstance(request := _request(db, id, "", is_alive), Request):
         return None
     ((place,),) = db.execute(
         "UPDATE requests SET state = 'answered', answer = ? WHERE id = ? RETURNING place",

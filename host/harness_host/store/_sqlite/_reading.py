@@ -36,7 +36,10 @@ from harness_protocol import Binding, Branch, Entry, ErrorInfo, Media, entry_tex
 _PAGE_SIZE = 2 << 20  # Of entries that are decoded.
 _SCAN_SIZE = 16 << 20  # Of entries that are searched.
 _BODY = data_in("body")
-HAS_PREFIX = "substr(CAST(key AS BLOB), 1, length(:prefix)) = :prefix"  # A key may hold a NUL.
+_FEW_ROWS = 10_000
+# The prefix is given as bytes. A range can use the keys' index, and no UTF-8 has the byte FF.
+PAST_PREFIX = "CAST(:prefix || x'ff' AS TEXT)"
+HAS_PREFIX = f"key >= CAST(:prefix AS TEXT) AND key < {PAST_PREFIX}"
 
 
 class TooLongError(Exception):
@@ -88,16 +91,25 @@ def sessions(
     db: Connection, prefix: str, limit: int, after: tuple[datetime, str] | None
 ) -> list[SessionInfo]:
     at, last = (after[0].timestamp(), after[1]) if after else (math.inf, "")
+    # A few sessions are found by their keys and then sorted. Many are met soon enough in any order.
+    is_few = prefix and _is_few(db, f"SELECT 1 FROM sessions WHERE {HAS_PREFIX}", prefix)
+    source = "sessions" if is_few else "sessions INDEXED BY sessions_by_use"
+    time = "+updated_at" if is_few else "updated_at"  # The sign keeps its index from being used.
     rows = db.execute(
-        f"""SELECT key, channel, model, runtime, turns, created_at, updated_at FROM sessions
-            WHERE {HAS_PREFIX} AND (updated_at, key) < (:at, :last)
-            ORDER BY updated_at DESC, key DESC LIMIT :limit""",
+        f"""SELECT key, channel, model, runtime, turns, created_at, updated_at FROM {source}
+            WHERE {HAS_PREFIX} AND ({time}, key) < (:at, :last)
+            ORDER BY {time} DESC, key DESC LIMIT :limit""",
         {"prefix": prefix.encode(), "at": at, "last": last, "limit": limit},
     )
     return [
         SessionInfo(key, channel, model, runtime, turns, _date(created), _date(updated))
         for key, channel, model, runtime, turns, created, updated in rows
     ]
+
+
+def _is_few(db: Connection, query: str, prefix: str) -> bool:
+    one_more = db.execute(f"{query} LIMIT 1 OFFSET {_FEW_ROWS}", {"prefix": prefix.encode()})
+    return not one_more.fetchall()
 
 
 def history(db: Connection, query: HistoryQuery, quick: bool) -> History:
@@ -232,24 +244,37 @@ class TranscriptPages:
 
 
 class SearchPages:
-    """Gathers the `hits` that hold every phrase, from the newest back."""
+    """Gathers the `hits` that hold every phrase, from the newest back.
 
-    def __init__(self, phrases: Sequence[bytes], key: str | None, limit: int) -> None:
-        self._phrases, self._key, self._limit = phrases, key, limit
+    The index suggests entries of all sessions. So if those with the prefix have few entries, each
+    of these is checked instead, and the rest of the store costs nothing.
+    """
+
+    def __init__(self, phrases: Sequence[bytes], key: str | None, prefix: str, limit: int) -> None:
+        self._phrases, self._key, self._prefix, self._limit = phrases, key, prefix, limit
         self._query = " ".join(f'"{bucket}"' for bucket in buckets(b"".join(phrases)).split())
         self.hits: list[SearchHit] = []
         self._before = sys.maxsize  # The id of the last entry that was checked.
 
     def read_next(self, db: Connection) -> bool:
         """Read one page. False if it was the last."""
-        holds_all = " AND ".join(["instr(data, ?)"] * len(self._phrases))
+        own = f"""SELECT entries.id FROM sessions CROSS JOIN turns ON session = sessions.id
+                  CROSS JOIN entries ON turn = number WHERE {HAS_PREFIX}"""
+        if self._prefix and _is_few(db, own, self._prefix):
+            source, id, where = "entries", "entries.id", f"entries.id IN ({own})"
+        else:
+            source = "search CROSS JOIN entries ON entries.id = search.rowid"
+            id, where = "search.rowid", "search MATCH :query"
+        phrases = {f"phrase{n}": phrase for n, phrase in enumerate(self._phrases)}
+        holds_all = " AND ".join(f"instr(data, :{name})" for name in phrases)
+        values = {"query": self._query, "before": self._before, "key": self._key}
         rows = db.execute(
             f"""SELECT entries.id, size, (SELECT {holds_all} FROM slots WHERE slots.id = words)
-                FROM search CROSS JOIN entries ON entries.id = search.rowid
+                FROM {source}
                      CROSS JOIN turns ON number = turn CROSS JOIN sessions ON sessions.id = session
-                WHERE search MATCH ? AND search.rowid < ? AND key = coalesce(?, key)
-                ORDER BY search.rowid DESC""",
-            [*self._phrases, self._query, self._before, self._key],
+                WHERE {where} AND {id} < :before AND key = coalesce(:key, key) AND {HAS_PREFIX}
+                ORDER BY {id} DESC""",
+            {**phrases, **values, "prefix": self._prefix.encode()},
         )
         loader, checked = Loader(db), 0
         with closing(rows):

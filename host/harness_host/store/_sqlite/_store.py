@@ -91,11 +91,13 @@ class SqliteStore:
             pass
         return pages.entries
 
-    async def search(self, words: str, *, session: str | None, limit: int) -> list[SearchHit]:
+    async def search(
+        self, words: str, *, session: str | None, limit: int, prefix: str = ""
+    ) -> list[SearchHit]:
         if not (query := await self._browsing.read(lambda _: match_query(words))):
             return []
         phrases = [spaced(phrase) for phrase in query]
-        pages = _reading.SearchPages(phrases, session, limit)
+        pages = _reading.SearchPages(phrases, session, prefix, limit)
         while await self._browsing.read(pages.read_next):
             pass
         return pages.hits

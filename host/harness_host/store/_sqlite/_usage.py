@@ -4,7 +4,7 @@ from datetime import datetime
 from sqlite3 import Connection
 
 from harness_host.store._json import add_usage
-from harness_host.store._sqlite._reading import HAS_PREFIX
+from harness_host.store._sqlite._reading import PAST_PREFIX
 from harness_protocol import TokenUsage
 
 _USAGE_ROWS = 2000
@@ -16,17 +16,22 @@ class UsagePages:
     def __init__(self, prefix: str, since: datetime | None) -> None:
         self._values = {"prefix": prefix.encode(), "since": since.timestamp() if since else 0}
         self.by_model: dict[str, TokenUsage] = {}
-        self._after = 0  # The place of the last turn that was looked at.
+        # The session's key, the epoch and the number of the last turn that was looked at.
+        self._after = {"key": prefix, "epoch": 0, "number": 0}
 
     def read_next(self, db: Connection) -> bool:
         """Read one page. False if it was the last."""
         rows = db.execute(
-            f"""SELECT place, iif(ended_at >= :since AND {HAS_PREFIX}, usage, NULL)
-                FROM states CROSS JOIN sessions ON sessions.id = session
-                WHERE place > :after ORDER BY place LIMIT {_USAGE_ROWS}""",
-            self._values | {"after": self._after},
+            f"""SELECT key, turns.epoch, number, iif(ended_at >= :since, usage, NULL)
+                FROM sessions CROSS JOIN turns ON turns.session = sessions.id
+                     CROSS JOIN states ON turn = number
+                WHERE key >= :key AND key < {PAST_PREFIX}
+                  AND (key, turns.epoch, number) > (:key, :epoch, :number)
+                ORDER BY key, turns.epoch, number LIMIT {_USAGE_ROWS}""",
+            {**self._values, **self._after},
         ).fetchall()
-        for self._after, usage in rows:
+        for key, epoch, number, usage in rows:
+            self._after = {"key": key, "epoch": epoch, "number": number}
             add_usage(self.by_model, usage)
         return len(rows) == _USAGE_ROWS
 
