@@ -34,6 +34,7 @@ _COMMANDS = {
     "conformance": "Test a harness against the protocol.",
     "scripted-model": "Serve a model that plays a script, for tests.",
     "serve": "Serve the host in JSON-RPC on stdin and stdout.",
+    "acp": "Be an editor's agent, in the Agent Client Protocol.",
     "adapter": "Serve one runtime to a host at the other end of a launcher.",
 }
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000

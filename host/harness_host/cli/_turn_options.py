@@ -60,14 +60,14 @@ _APPROVE = click.option(
     help="How to answer requests for approval. Default: ask; with no terminal, that denies. defer"
     " leaves them, and questions, to `requests`.",
 )
+_WORKSPACE = click.option(
+    "--cwd",
+    "workspace",
+    type=_FOLDER,
+    metavar="DIR",
+    help="The workspace. Default: the agent's, else this directory.",
+)
 _EXECUTION = [
-    click.option(
-        "--cwd",
-        "workspace",
-        type=_FOLDER,
-        metavar="DIR",
-        help="The workspace. Default: the agent's, else this directory.",
-    ),
     click.option("--access", type=click.Choice(ACCESS_LEVELS), help="What the agent may change."),
     click.option("--thinking", type=click.Choice(get_args(Thinking)), help="How hard it reasons."),
     click.option(
@@ -152,11 +152,16 @@ def selection_options(function: _Function) -> _Function:
 
 
 def turn_options(function: _Function) -> _Function:
-    return _add(function, *_SELECTION, _SESSION, *_EXECUTION, *_FEATURES, _APPROVE)
+    return _add(function, *_SELECTION, _SESSION, _WORKSPACE, *_EXECUTION, *_FEATURES, _APPROVE)
 
 
 def worker_options(function: _Function) -> _Function:
     """The flags of a turn, less those that a worker lacks or has in another form."""
+    return _add(function, *_SELECTION, _WORKSPACE, *_EXECUTION, *_FEATURES)
+
+
+def editor_options(function: _Function) -> _Function:
+    """The flags of a turn, less what an editor gives: the session, its folder and answers."""
     return _add(function, *_SELECTION, *_EXECUTION, *_FEATURES)
 
 

@@ -1,0 +1,1 @@
+"""The host as an agent of the Agent Client Protocol, for editors."""
