@@ -162,3 +162,11 @@ async def test_nothing_on_the_path_of_a_turn_scans(store, monkeypatch):
     await store.reset("k7777")
     await store.wipe(await store.hide("k7777"))
     assert scans(1000) == {}
+
+    # A key has no index, so a prefix reads the sessions' rows. But it reads no other's turns.
+    assert len(await store.search("hi", session=None, limit=20, prefix="k5555")) == 9
+    assert len(await store.sessions(prefix="k5555", limit=5)) == 1
+    await store.usage(prefix="k5555", since=None)
+    assert len(reads) >= 3
+    for _, read in reads:
+        assert sum(n for name, n in read.items() if not name.startswith("sessions")) < 1000
