@@ -1,0 +1,1 @@
+from each_store import reused_database, store_url  # noqa: F401
