@@ -37,6 +37,7 @@ from harness_protocol._data.attempt import (
     RuntimePlan,
     Thinking,
 )
+from harness_protocol._data.changes import FileChange, ToolKind
 from harness_protocol._data.content import (
     Answers,
     Approval,
@@ -104,6 +105,7 @@ __all__ = [
     "Contract",
     "Entry",
     "ErrorInfo",
+    "FileChange",
     "Harness",
     "HarnessContext",
     "HarnessSection",
@@ -132,6 +134,7 @@ __all__ = [
     "TokenUsage",
     "Tool",
     "ToolCall",
+    "ToolKind",
     "ToolResult",
     "ToolSpec",
     "ToolStatus",

@@ -3,6 +3,9 @@
 import re
 from typing import Any, Literal
 
+from msgspec import UNSET, UnsetType
+
+from harness_protocol._data.changes import FileChange, ToolKind
 from harness_protocol._data.content import (
     Approval,
     Media,
@@ -84,6 +87,8 @@ class ToolStarted(Event, frozen=True):
     """A tool call began. `title` is one line for people, such as the shell command.
 
     `subagent` is set if a subagent made the call, and is the same for all the calls of that one.
+    The rest is for display, and optional: the `kind` of work where the name does not tell it, the
+    `paths` that the call acts on, and the `changes` that it is about to make to files.
     """
 
     item_id: str
@@ -92,6 +97,9 @@ class ToolStarted(Event, frozen=True):
     title: str = ""
     native: bool = True
     subagent: str | None = None
+    kind: ToolKind | UnsetType = UNSET
+    paths: tuple[str, ...] | UnsetType = UNSET
+    changes: tuple[FileChange, ...] | UnsetType = UNSET
 
 
 class ToolOutput(Event, frozen=True, gc=False):
@@ -105,7 +113,7 @@ class ToolOutput(Event, frozen=True, gc=False):
 class ToolFinished(Event, frozen=True):
     """A tool call ended, with the `status` `unknown` if its outcome was never reported.
 
-    The host fills in `name` and `subagent`.
+    The host fills in `name` and `subagent`. Any `changes` replace those of the call's start.
     """
 
     item_id: str
@@ -115,6 +123,7 @@ class ToolFinished(Event, frozen=True):
     media: tuple[Media, ...] = ()
     name: str = ""
     subagent: str | None = None
+    changes: tuple[FileChange, ...] | UnsetType = UNSET
 
 
 class ApprovalRequested(Event, Approval, frozen=True, kw_only=True):

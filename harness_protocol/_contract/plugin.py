@@ -21,7 +21,8 @@ class Tool:
 
     Before `run`, the host validates the arguments against `input_schema`. If `checks_arguments` is
     given, the host calls that instead, and it raises `ValueError` for bad arguments. `timeout` is
-    in seconds and starts after any approval; 0 means no limit.
+    in seconds and starts after any approval; 0 means no limit. `instructions` join the system
+    prompt when the tool is offered, once for all the tools that have the same.
     """
 
     name: str
@@ -32,6 +33,7 @@ class Tool:
     needs_approval: bool = False
     replay_safe: bool = False
     checks_arguments: Callable[[dict[str, Any]], object] | None = None
+    instructions: str = ""
 
 
 class Provider(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from msgspec import UNSET, UnsetType
 
+from harness_protocol._data.changes import FileChange
 from harness_protocol._data.record import Record
 
 Phase = Literal["commentary", "final"]
@@ -49,7 +50,8 @@ class ToolCall(Record, frozen=True):
 
     A harness sets `namespaced_name` when it asks to check a native tool that it keeps in a
     namespace. A rule of the tool policy may then use either name. It sets `subagent`, as in
-    `ToolStarted`, on a call that a subagent makes.
+    `ToolStarted`, on a call that a subagent makes. The `changes` that the call would make to files
+    are shown to a person if a hook asks for approval.
     """
 
     id: str
@@ -57,6 +59,7 @@ class ToolCall(Record, frozen=True):
     arguments: dict[str, Any] = {}
     namespaced_name: str | UnsetType = UNSET
     subagent: str | UnsetType = UNSET
+    changes: tuple[FileChange, ...] | UnsetType = UNSET
 
 
 class ToolResult(Record, frozen=True):
@@ -78,7 +81,8 @@ class Approval(Record, frozen=True, kw_only=True):
     """An action that needs a person's consent.
 
     `item_id` names the tool call that waits, if none of it runs without this consent. The host
-    then records that call as not run until the consent is given.
+    then records that call as not run until the consent is given. `changes` say the same as `diff`,
+    for a client that draws its own.
     """
 
     tool: str
@@ -87,6 +91,7 @@ class Approval(Record, frozen=True, kw_only=True):
     diff: str | None = None
     reason: str | None = None
     item_id: str | None = None
+    changes: tuple[FileChange, ...] | UnsetType = UNSET
 
 
 class Option(Record, frozen=True):

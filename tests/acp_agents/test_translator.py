@@ -1,12 +1,12 @@
 import json
 
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from acp_agents.support import begins, changes, says, text, update
 from harness_acp import _wire as wire
 from harness_acp._translator import Translator
-from harness_protocol import Attempt, Route, RuntimePlan, ToolSpec
+from harness_protocol import Attempt, Route, RuntimePlan, ToolSpec, acp
 from harness_protocol.errors import CrashedError
 
 ATTEMPT = Attempt(
@@ -40,9 +40,9 @@ def play(translator, name, sent=None):
         params = json.dumps({"sessionId": "s", "update": sent}).encode()
         translator.feed(wire.read_update(params, "s"))
     elif name == "ask":
-        calls.asked(wire.CallFields("c"))
+        calls.asked(acp.CallFields("c"))
     elif name == "deny":
-        calls.deny(calls.asked(wire.CallFields("h")), "no")
+        calls.deny(calls.asked(acp.CallFields("h")), "no")
     elif name == "serve":
         calls.served("echo")
     else:
@@ -55,6 +55,15 @@ def play(translator, name, sent=None):
     st.sampled_from(["end_turn", "cancelled", "refusal", "max_tokens", None]),
     st.lists(st.sampled_from(STEPS), max_size=5),
 )
+@example(
+    [
+        ["update", {"sessionUpdate": "tool_call", "toolCallId": "h", "title": "host_echo"}],
+        ["serve"],
+        STEPS[0],
+    ],
+    "end_turn",
+    [],
+)
 def test_messages_in_any_order_and_number_end_the_turn_exactly_once(before, reason, after):
     seen = []
     translator = Translator(ATTEMPT, seen.append)
@@ -63,11 +72,11 @@ def test_messages_in_any_order_and_number_end_the_turn_exactly_once(before, reas
     if reason is None:
         result = translator.fail(CrashedError("gone"))
     else:
-        result = translator.complete(wire.PromptReply(reason))
+        result = translator.complete(acp.PromptReply(reason))
     count = len(seen)
     for step in after:
         play(translator, *step)
-    translator.complete(wire.PromptReply("end_turn"))
+    translator.complete(acp.PromptReply("end_turn"))
     assert len(seen) == count
 
     states, deltas = {}, {}

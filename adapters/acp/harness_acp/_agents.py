@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from harness_acp import _launch
-from harness_acp._wire import Greeting
 from harness_protocol import Attempt, HarnessSettings
+from harness_protocol.acp import Greeting
 
 ERASING = {"jetbrains": {"air": {"version": 1, "capabilities": ["sessionIndex"]}}}
 """The `_meta` of a client for which codex-acp really deletes a session, and does not archive it."""

@@ -23,6 +23,7 @@ from harness_protocol import (
     HostLink,
     ToolCall,
     ToolResult,
+    acp,
     events,
 )
 from harness_protocol.deadlines import NATIVE_STOP_SECONDS
@@ -57,7 +58,7 @@ class AcpAttempt:
             asks_for_folders=connection.agent.asks_for_folders,
         )
         self._replied = anyio.Event()
-        self._reply: wire.PromptReply | HostError = AbortedError("the prompt was never sent")
+        self._reply: acp.PromptReply | HostError = AbortedError("the prompt was never sent")
         self._waits: set[anyio.Event] = set()
         self._tasks = anyio.create_task_group()
         self._over = self._stopping = self.closed_child = False
@@ -115,7 +116,7 @@ class AcpAttempt:
     async def on_elicitation(self, request: wire.Elicitation) -> object:
         return await self._serve(partial(elicit, request, self._host)) or wire.DISMISSED
 
-    async def on_permission(self, request: wire.PermissionRequest) -> object:
+    async def on_permission(self, request: acp.PermissionRequest) -> object:
         return await self._serve(partial(self._permissions.answer, request)) or wire.CANCELLED
 
     async def on_tool(self, call: ToolCall) -> ToolResult:
@@ -183,7 +184,7 @@ class AcpAttempt:
                     return
                 params = {"sessionId": connection.session_id, "prompt": prompt}
                 reply = await connection.request(
-                    "session/prompt", params, wire.PromptReply, lane="waiting"
+                    "session/prompt", params, acp.PromptReply, lane="waiting"
                 )
                 if (prompt := self._sequel(reply)) is None:
                     self._reply = reply
@@ -200,7 +201,7 @@ class AcpAttempt:
             connection.spoke_at = anyio.current_time()
             self._replied.set()
 
-    def _sequel(self, reply: wire.PromptReply) -> object:
+    def _sequel(self, reply: acp.PromptReply) -> object:
         """The prompt that takes the turn up again, if the agent took a denial for an interrupt.
 
         codex-acp offers no other way to reject a command or an edit.
@@ -245,7 +246,7 @@ class AcpAttempt:
         finally:
             if not self._replied.is_set():
                 connection.fail(AbortedError(f"{connection.name} ignored a cancellation"))
-        if isinstance(self._reply, wire.PromptReply):
+        if isinstance(self._reply, acp.PromptReply):
             self.translator.count(self._reply)
         # An agent kills only the command that it is waiting for, and not what that one detached.
         if connection.failure is not None or calls.ran_command:

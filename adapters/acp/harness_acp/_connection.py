@@ -23,6 +23,7 @@ from harness_protocol import (
     ToolCall,
     ToolResult,
     __version__,
+    acp,
     events,
 )
 from harness_protocol.errors import HandshakeError, ProtocolError, SelectionError, StalledError
@@ -42,7 +43,7 @@ from harness_protocol.transport import (
 T = TypeVar("T")
 
 _HELLO = {
-    "protocolVersion": wire.PROTOCOL_VERSION,
+    "protocolVersion": acp.PROTOCOL_VERSION,
     "clientInfo": {"name": "harness-host", "version": __version__},
 }
 _CAPABILITIES = {
@@ -79,7 +80,7 @@ class Listener(Protocol):
 
     def on_mode(self) -> None: ...
 
-    async def on_permission(self, request: wire.PermissionRequest, /) -> object: ...
+    async def on_permission(self, request: acp.PermissionRequest, /) -> object: ...
 
     async def on_elicitation(self, request: wire.Elicitation, /) -> object: ...
 
@@ -101,7 +102,7 @@ class AcpConnection(Connection):
         self,
         harness: str,
         context: HarnessContext,
-        on_greeting: Callable[[wire.Greeting], None],
+        on_greeting: Callable[[acp.Greeting], None],
         settings: HarnessSettings,
         cwd: str,
         extensions: object = None,
@@ -131,7 +132,7 @@ class AcpConnection(Connection):
         )
 
     @property
-    def can(self) -> wire.Capabilities:
+    def can(self) -> acp.Capabilities:
         return self._greeting.agent_capabilities
 
     @property
@@ -140,11 +141,11 @@ class AcpConnection(Connection):
 
     async def handshake(self) -> None:
         hello = _HELLO | {"clientCapabilities": self._capabilities}
-        self._greeting = greeting = await self._ask("initialize", hello, wire.Greeting)
-        if greeting.protocol_version != wire.PROTOCOL_VERSION:
+        self._greeting = greeting = await self._ask("initialize", hello, acp.Greeting)
+        if greeting.protocol_version != acp.PROTOCOL_VERSION:
             raise HandshakeError(
                 f"{self.name} speaks ACP version {greeting.protocol_version}; use a release that "
-                f"speaks version {wire.PROTOCOL_VERSION}"
+                f"speaks version {acp.PROTOCOL_VERSION}"
             )
         self._on_greeting(greeting)
         self.agent = identify(greeting)
@@ -156,7 +157,7 @@ class AcpConnection(Connection):
 
     async def new_session(self, params: dict[str, Any]) -> None:
         try:
-            setup = await self._ask("session/new", params, wire.NewSession)
+            setup = await self._ask("session/new", params, acp.NewSession)
         except RpcError as error:
             raise self.classify(error) from None
         self._adopt(setup.session_id, setup)
@@ -170,9 +171,9 @@ class AcpConnection(Connection):
         method = "session/resume" if resumes else "session/load"
         self.session_id = id  # So that we hear the replay.
         try:
-            setup = await self._ask(method, {**params, "sessionId": id}, wire.Setup)
+            setup = await self._ask(method, {**params, "sessionId": id}, acp.Setup)
         except RpcError as error:
-            if error.code == wire.AUTH_REQUIRED:
+            if error.code == acp.AUTH_REQUIRED:
                 raise self.classify(error) from None
             return False  # Agents differ in the error that they give for a lost session.
         self._adopt(id, setup)
@@ -183,13 +184,13 @@ class AcpConnection(Connection):
 
     async def set_title(self, title: str) -> None:
         params = {"sessionId": self.session_id, "title": title}
-        await self._ask("session/set_title", params, wire.Setup)
+        await self._ask("session/set_title", params, acp.Setup)
 
     async def delete_session(self, id: str) -> None:
         """Have the agent erase a session, if it can. It is no error if the session is gone."""
         if self.can.session_capabilities.delete is not None:
             try:
-                await self._ask("session/delete", {"sessionId": id}, wire.Setup)
+                await self._ask("session/delete", {"sessionId": id}, acp.Setup)
             except RpcError as error:
                 if not is_unknown_session(error):
                     raise self.classify(error) from None
@@ -276,23 +277,23 @@ class AcpConnection(Connection):
                 before, self.spent = self.spent, update.usd
                 if self.listener is not None and before is not None and before < update.usd:
                     self.listener.on_cost(update.usd - before)
-            elif isinstance(update, wire.OptionsChanged | wire.ModeChanged):
+            elif isinstance(update, acp.OptionsChanged | acp.ModeChanged):
                 self._read_change(update)
             elif update is not None:
                 self._working &= not isinstance(update, wire.Failing)
                 self.spoke_at = self.read_at
                 self.said.feed(update)
-                if self.listener is not None and not isinstance(update, wire.UserChunk):
+                if self.listener is not None and not isinstance(update, acp.UserChunk):
                     self.listener.on_update(update)
         elif method == "$/cancel_request":
-            if (id := decode(params, wire.CancelRequest, what=method).request_id) is not None:
+            if (id := decode(params, acp.CancelRequest, what=method).request_id) is not None:
                 self.cancel_request(id)
         elif self.listener is not None:
             self.listener.emit(events.Native(method, decode(params, object, what=method)))
 
     async def on_request(self, method: str, params: Raw, id: RequestId) -> object:
         if method == "session/request_permission":
-            request = self._read_request(method, params, wire.PermissionRequest)
+            request = self._read_request(method, params, acp.PermissionRequest)
             if self.listener is None or request.session_id != self.session_id:
                 return wire.CANCELLED
             return await self.listener.on_permission(request)
@@ -319,7 +320,7 @@ class AcpConnection(Connection):
             self._answers_pings = True
 
     def _starts_work(self, update: wire.Update | None) -> bool:
-        if isinstance(update, wire.CallBegun):  # One that comes while we linger is merely late.
+        if isinstance(update, acp.CallBegun):  # One that comes while we linger is merely late.
             return self.listener is None and update.status not in ("completed", "failed")
         return isinstance(update, wire.Working) and update.is_active and not self._working
 
@@ -331,14 +332,14 @@ class AcpConnection(Connection):
         reply = await request_at_start(self, method, params, object)
         return wire.read_reply(reply, result, what=f"the reply of {self.name} to {method}")
 
-    async def _set(self, choice: Choice, value: str, method: str, key: str) -> wire.Setup:
+    async def _set(self, choice: Choice, value: str, method: str, key: str) -> acp.Setup:
         """Set a config option, or else call the setting's own `method`."""
         params = {key: value}
         if choice.option is not None:
             method = "session/set_config_option"
             params = {"configId": choice.option, "value": value}
         try:
-            return await self._ask(method, {"sessionId": self.session_id, **params}, wire.Setup)
+            return await self._ask(method, {"sessionId": self.session_id, **params}, acp.Setup)
         except RpcError as error:
             raise SelectionError(f"{self.name} refused to use {value}: {error}") from None
 
@@ -349,22 +350,22 @@ class AcpConnection(Connection):
             self._warn(f"refused a request: {error}")
             raise
 
-    def _read_change(self, change: wire.OptionsChanged | wire.ModeChanged) -> None:
-        if isinstance(change, wire.OptionsChanged):
+    def _read_change(self, change: acp.OptionsChanged | acp.ModeChanged) -> None:
+        if isinstance(change, acp.OptionsChanged):
             self._read_options(change.config_options)
         elif self.modes is not None:
             self.modes = replace(self.modes, current=change.current_mode_id)
         if self.listener is not None:
             self.listener.on_mode()
 
-    def _adopt(self, session_id: str, setup: wire.Setup) -> None:
+    def _adopt(self, session_id: str, setup: acp.Setup) -> None:
         self.session_id, self.models = session_id, from_models(setup.models)
         self.modes = from_modes(setup.modes)
         if self.context.playback and self.tool_server is not None:
             self.tool_server.reached = True  # A recording has the calls, and never connects.
         self._read_options(setup.config_options)
 
-    def _read_options(self, options: tuple[wire.ConfigOption, ...] | None) -> None:
+    def _read_options(self, options: tuple[acp.ConfigOption, ...] | None) -> None:
         if options is not None:
             self.models = from_options(options, "model") or self.models
             self.modes = from_options(options, "mode") or self.modes

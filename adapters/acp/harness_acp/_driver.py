@@ -15,7 +15,6 @@ from harness_acp._connection import AcpConnection
 from harness_acp._launch import for_any_agent
 from harness_acp._options import describe_skills, needs_known_agent, require_options
 from harness_acp._session import Session, can_continue, deletable_sessions
-from harness_acp._wire import Greeting
 from harness_protocol import (
     Attempt,
     AttemptResult,
@@ -30,6 +29,7 @@ from harness_protocol import (
     events,
     run_in_thread,
 )
+from harness_protocol.acp import Greeting
 from harness_protocol.errors import AuthError, HandshakeError, SelectionError
 from harness_protocol.transport import Pool
 

@@ -5,7 +5,7 @@ from msgspec import UNSET
 from harness_acp import _wire as wire
 from harness_acp._options import are_inside
 from harness_acp._tools import Call, CallTracker
-from harness_protocol import Attempt, HostLink, ToolCall
+from harness_protocol import Attempt, HostLink, ToolCall, acp
 
 
 class Permissions:
@@ -29,7 +29,7 @@ class Permissions:
         self.refusals: list[str] = []
         self._parents: dict[str, str | None] = {}  # The objection to each, once it is checked.
 
-    async def answer(self, request: wire.PermissionRequest) -> object:
+    async def answer(self, request: acp.PermissionRequest) -> object:
         """Allow or reject this one call. An `always` would outlive the policy that chose it."""
         # Of two options of one kind, agents list the milder first: to skip a call, then to stop.
         options = {option.kind: option.option_id for option in reversed(request.options)}
@@ -47,7 +47,7 @@ class Permissions:
         chosen = options.get("allow_once" if objection is None else "reject_once")
         return wire.CANCELLED if chosen is None else _selected(chosen)
 
-    def _only_enters(self, asked: wire.CallFields) -> bool:
+    def _only_enters(self, asked: acp.CallFields) -> bool:
         """Whether it asks only to treat one of the attempt's folders like the workspace."""
         folders = (*self._attempt.readable, *self._attempt.writable)
         return self._asks_for_folders and asked.kind == "other" and _keeps_to(asked, folders)
@@ -86,12 +86,13 @@ class Permissions:
     async def _check(self, call: Call) -> str | None:
         if not self._attempt.check_tools:
             return None
-        checked = ToolCall(call.id, call.name, call.arguments, subagent=call.subagent or UNSET)
+        subagent, changes = call.subagent or UNSET, call.changes
+        checked = ToolCall(call.id, call.name, call.arguments, subagent=subagent, changes=changes)
         verdict = await self._host.check_tool(checked)
         return None if verdict.allowed else verdict.reason or "the host's policy forbids it"
 
 
-def _keeps_to(call: wire.CallFields, folders: tuple[str, ...]) -> bool:
+def _keeps_to(call: acp.CallFields, folders: tuple[str, ...]) -> bool:
     return are_inside((place.path for place in call.locations or ()), folders)
 
 

@@ -7,7 +7,7 @@ replays what it has loaded.
 import hashlib
 
 from harness_acp import _wire as wire
-from harness_protocol import Record
+from harness_protocol import Record, acp
 
 _COMPARED_CHARACTERS = 200
 _LATE_CHARACTERS = 2000  # What an agent says after its turn has ended is in its replay too.
@@ -28,10 +28,10 @@ class AgentText:
         self._has_user = False
 
     def feed(self, update: wire.Update) -> None:
-        if isinstance(update, wire.MessageChunk):
+        if isinstance(update, acp.MessageChunk):
             words = "".join(update.content.words.split())
             self._tail = (self._tail + words)[-_COMPARED_CHARACTERS - _LATE_CHARACTERS :]
-        elif isinstance(update, wire.UserChunk):
+        elif isinstance(update, acp.UserChunk):
             self._tail, self._has_user = "", True  # An earlier answer may have had the same words.
 
     @property

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
-from harness_acp._wire import CallBegun, CallFields, ToolContent
-from harness_protocol import Approval, Media, ToolStatus, events
+from harness_protocol import Approval, FileChange, Media, ToolKind, ToolStatus, events
+from harness_protocol.acp import CallBegun, CallFields, ToolContent
 from harness_protocol.mcp_tools import SERVER_NAME
 
 _NAMES = {
@@ -20,6 +21,13 @@ _NAMES = {
     "read": "read",
     "search": "read",
     "fetch": "web_search",
+}
+# The kinds that say more than our name for them does.
+_KINDS: dict[str | None, ToolKind] = {
+    "delete": "delete",
+    "move": "move",
+    "search": "search",
+    "think": "think",
 }
 ACTING = ("exec", "apply_patch")
 _EXIT_KEYS = ("exit_code", "exitCode", "exit")
@@ -126,6 +134,11 @@ class Call:
         blocks = (item.content for item in self.fields.content or () if item.content)
         return "\n".join(filter(None, (block.words for block in blocks)))
 
+    @property
+    def changes(self) -> tuple[FileChange, ...] | UnsetType:
+        diffs = (item for item in self.fields.content or () if item.type == "diff")
+        return tuple(_change(diff, self.fields.kind) for diff in diffs) or UNSET
+
     def named_host_tool(self, tools: Iterable[str]) -> str | None:
         """The host tool that the agent's own name for the call spells, such as `mcp__host__x`."""
         if self.mcp_name is not None:
@@ -166,11 +179,20 @@ class Call:
             diff="".join(diffs) or None,
             reason=None if title == command else title,
             item_id=self.id,
+            changes=self.changes,
         )
 
     def start_event(self) -> events.ToolStarted:
-        title = self.fields.title or ""
-        return events.ToolStarted(self.id, self.name, self.arguments, title, subagent=self.subagent)
+        return events.ToolStarted(
+            self.id,
+            self.name,
+            self.arguments,
+            self.fields.title or "",
+            subagent=self.subagent,
+            kind=_KINDS.get(self.fields.kind, UNSET),
+            paths=tuple(place.path for place in self.fields.locations or ()) or UNSET,
+            changes=self.changes,
+        )
 
     def end_event(self, *, cut_short: bool) -> events.ToolFinished:
         raw = self.fields.raw_output
@@ -185,7 +207,7 @@ class Call:
         blocks = (item.content for item in self.fields.content or () if item.content)
         media = tuple(Media(b.data, b.mime_type) for b in blocks if b.data and b.mime_type)
         made = () if self.name == "read" else media  # The host delivers media to the user.
-        return events.ToolFinished(self.id, status, output, code, made)
+        return events.ToolFinished(self.id, status, output, code, made, changes=self.changes)
 
 
 def _gemini_name(meta: dict[str, Any] | None) -> str | None:
@@ -205,8 +227,17 @@ def _exit_code(raw: Any) -> int | None:
     return None
 
 
+def _change(diff: ToolContent, kind: str | None) -> FileChange:
+    """ACP shows a deleted file as an empty one, so we look for other signs."""
+    marked = diff.meta.get("kind") if isinstance(diff.meta, dict) else None
+    is_deleted = "delete" in (kind, marked) and not diff.new_text
+    after = None if is_deleted else diff.new_text or ""
+    # An agent may give only a part of the file, so we cannot number its lines.
+    return msgspec.structs.replace(FileChange.between(diff.path, diff.old_text, after), line=None)
+
+
 def _diff(change: ToolContent) -> str:
-    old, new = (change.old_text or "").splitlines(), change.new_text.splitlines()
+    old, new = (change.old_text or "").splitlines(), (change.new_text or "").splitlines()
     lines = difflib.unified_diff(old, new, change.path, change.path, lineterm="")
     return "".join(f"{line}\n" for line in lines)
 
@@ -294,8 +325,10 @@ class CallTracker:
         for call in self._all:
             if call.waiting:
                 self.deny(call, _NOT_ANSWERED)
-            elif not (call.finished or self._was_ours(call)):
-                self._start(call)
+            elif not call.finished:
+                call.finished = self._was_ours(call)  # That holds only once, and we may end twice.
+                if not call.finished:
+                    self._start(call)
 
     def _add(self, fields: CallFields) -> Call:
         id = fields.tool_call_id

@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 from harness_acp import _wire as wire
 from harness_acp._failures import from_text
 from harness_acp._tools import ACTING, Call, CallTracker
-from harness_protocol import Attempt, AttemptResult, HostError, PlanStep, events
+from harness_protocol import Attempt, AttemptResult, HostError, PlanStep, acp, events
 from harness_protocol.errors import ModelError
 from harness_protocol.transport import RpcError
 
@@ -35,7 +35,7 @@ _STEP_STATES: dict[str, Literal["pending", "in_progress", "completed"]] = {
 
 
 class _Todos(msgspec.Struct):
-    todos: tuple[wire.PlanEntry, ...]
+    todos: tuple[acp.PlanEntry, ...]
 
 
 class Translator:
@@ -79,27 +79,27 @@ class Translator:
         match update:
             case wire.Failing():
                 self._failure = self._failure or []
-            case wire.MessageChunk(content=block, message_id=None) if self._failure is not None:
+            case acp.MessageChunk(content=block, message_id=None) if self._failure is not None:
                 self._failure.append(block.words)
-            case wire.MessageChunk():
+            case acp.MessageChunk():
                 self._say(update)
-            case wire.ThoughtChunk(content=block):
+            case acp.ThoughtChunk(content=block):
                 self._think(block.words)
-            case wire.CallFields():
+            case acp.CallFields():
                 if self.calls.is_new(update):
                     self.end_message()
                 self.calls.update(update)
-            case wire.Plan(entries=entries):
+            case acp.Plan(entries=entries):
                 self._show_plan(entries)
-            case wire.PlanReplaced(plan=plan):
+            case acp.PlanReplaced(plan=plan):
                 self._show_plan(plan.entries, plan.content)
-            case wire.PlanRemoved():
+            case acp.PlanRemoved():
                 self._show_plan(())
-            case wire.Advice(title=title, description=description):
+            case acp.Advice(title=title, description=description):
                 self.emit(events.Notice(f"{title}: {description}" if description else title))
-            case wire.SummaryChunk(content=block):
+            case acp.SummaryChunk(content=block):
                 self._summary.append(block.words)
-            case wire.Compacting():
+            case acp.Compacting():
                 self._compact(update)
             case wire.Unknown(params=params):
                 self._in_doubt = True  # It may tell of a tool.
@@ -112,7 +112,7 @@ class Translator:
         if text:
             self.emit(events.Message(self._message, text))
 
-    def count(self, reply: wire.PromptReply) -> None:
+    def count(self, reply: acp.PromptReply) -> None:
         """Add the tokens of a reply to the turn's, if it tells them."""
         with suppress(msgspec.ValidationError):
             self._add_usage(_usage(msgspec.convert(reply.usage, wire.Tokens)))
@@ -127,14 +127,14 @@ class Translator:
     def retract(self, error: RpcError) -> str:
         """Take back the last message if it only tells of this error, and return its text."""
         text = "".join(self._text).strip()
-        if not (text and (error.code == wire.AUTH_REQUIRED or error.message.endswith(text))):
+        if not (text and (error.code == acp.AUTH_REQUIRED or error.message.endswith(text))):
             return ""
         if not self._held:
             self.emit(events.MessageDiscarded(self._message))
         self._text, self._held = [], ""
         return text
 
-    def complete(self, reply: wire.PromptReply) -> AttemptResult:
+    def complete(self, reply: acp.PromptReply) -> AttemptResult:
         """End with the agent's reply."""
         self.count(reply)
         if self._failure is not None:
@@ -167,7 +167,7 @@ class Translator:
             self._thought = self._thought or f"thought-{next(self._numbers)}"
             self.emit(events.ReasoningDelta(self._thought, words))
 
-    def _say(self, chunk: wire.MessageChunk) -> None:
+    def _say(self, chunk: acp.MessageChunk) -> None:
         if not (words := chunk.content.words):
             if chunk.content.type != "text":
                 self.emit(events.Native("session/update", {"update": chunk.to_dict()}))
@@ -187,13 +187,13 @@ class Translator:
             self.emit(events.TextDelta(self._message, self._held))
             self._held = ""
 
-    def _show_plan(self, entries: Iterable[wire.PlanEntry], text: str = "") -> None:
+    def _show_plan(self, entries: Iterable[acp.PlanEntry], text: str = "") -> None:
         steps = (PlanStep(e.content, _STEP_STATES.get(e.status, "pending")) for e in entries)
         if (plan := events.PlanUpdated(tuple(steps), text)) != self._plan:
             self._plan = plan
             self.emit(plan)
 
-    def _compact(self, update: wire.Compacting) -> None:
+    def _compact(self, update: acp.Compacting) -> None:
         before = self._compactions.get(update.compaction_id)
         if before is None:
             self.emit(events.Compaction("started"))

@@ -1,118 +1,20 @@
-"""What an agent sends in ACP 1, as far as we read it. Enums stay open, since ACP keeps growing."""
+"""Reading what an agent sends, and the types for that beyond those of `harness_protocol.acp`."""
 
 from typing import Any, TypeVar
 
 import msgspec
 
-from harness_protocol import Record
+from harness_protocol import Record, acp
 from harness_protocol.errors import ProtocolError
 from harness_protocol.forms import Form
 from harness_protocol.transport import decode
 
 T = TypeVar("T")
 
-PROTOCOL_VERSION = 1
-AUTH_REQUIRED = -32000
-RESOURCE_NOT_FOUND = -32002
 CANCELLED = {"outcome": {"outcome": "cancelled"}}
 """Our answer to a request for permission that has become moot."""
 DISMISSED = {"action": "cancel"}
 """The same for an elicitation."""
-
-
-class AgentInfo(Record, frozen=True):
-    name: str | None = None
-    version: str | None = None
-
-
-class AuthMethod(Record, frozen=True):
-    name: str = ""
-    description: str | None = None
-
-
-class PromptCapabilities(Record, frozen=True):
-    image: bool = False
-    embedded_context: bool = False
-
-
-class SessionCapabilities(Record, frozen=True):
-    """What the agent can do with sessions. An object, even an empty one, means that it can."""
-
-    resume: dict[str, Any] | None = None
-    delete: dict[str, Any] | None = None
-    system_prompt: dict[str, Any] | None = None
-    additional_directories: dict[str, Any] | None = None
-
-
-class Capabilities(Record, frozen=True):
-    load_session: bool = False
-    prompt_capabilities: PromptCapabilities = PromptCapabilities()
-    session_capabilities: SessionCapabilities = SessionCapabilities()
-
-
-class Greeting(Record, frozen=True):
-    protocol_version: int
-    agent_capabilities: Capabilities = Capabilities()
-    agent_info: AgentInfo | None = None
-    auth_methods: tuple[AuthMethod, ...] = ()
-    meta: Any = msgspec.field(default=None, name="_meta")
-
-    @property
-    def steers(self) -> bool:
-        match self.meta:
-            case {"steering": {"supported": True}}:
-                return True
-        return False
-
-    @property
-    def version(self) -> str | None:
-        return self.agent_info.version if self.agent_info else None
-
-
-class OptionValue(Record, frozen=True):
-    """One value of a config option, or a group of them."""
-
-    value: str | None = None
-    options: tuple["OptionValue", ...] = ()
-
-
-class ConfigOption(Record, frozen=True):
-    id: str
-    category: str | None = None
-    current_value: Any = None
-    options: tuple[OptionValue, ...] = ()
-
-
-class Model(Record, frozen=True):
-    model_id: str
-
-
-class Models(Record, frozen=True):
-    """The choice of models from before config options. It has left the schema, but not agents."""
-
-    current_model_id: str | None = None
-    available_models: tuple[Model, ...] = ()
-
-
-class Mode(Record, frozen=True):
-    id: str
-
-
-class Modes(Record, frozen=True):
-    """The choice of modes from before config options."""
-
-    current_mode_id: str | None = None
-    available_modes: tuple[Mode, ...] = ()
-
-
-class Setup(Record, frozen=True):
-    config_options: tuple[ConfigOption, ...] | None = None
-    models: Models | None = None
-    modes: Modes | None = None
-
-
-class NewSession(Setup, frozen=True, kw_only=True):
-    session_id: str
 
 
 class Tokens(Record, frozen=True):
@@ -124,77 +26,8 @@ class Tokens(Record, frozen=True):
     cached_write_tokens: int | None = None
 
 
-class PromptReply(Record, frozen=True):
-    """The end of a turn. `usage` is not yet in the stable protocol, so it may not fit `Tokens`."""
-
-    stop_reason: str
-    usage: Any = None
-
-
 class SteerReply(Record, frozen=True):
     outcome: str = ""
-
-
-class Resource(Record, frozen=True):
-    uri: str = ""
-    text: str | None = None
-
-
-class Block(Record, frozen=True):
-    """Content of any type: text, an image, a sound, a link or an embedded resource."""
-
-    type: str
-    text: str | None = None
-    data: bytes | None = None
-    mime_type: str | None = None
-    uri: str | None = None
-    resource: Resource | None = None
-
-    @property
-    def words(self) -> str:
-        if self.resource is not None:
-            return self.resource.text or self.resource.uri
-        return self.text or self.uri or ""
-
-
-class ToolContent(Record, frozen=True):
-    """A block or a diff."""
-
-    type: str
-    content: Block | None = None
-    path: str = ""
-    old_text: str | None = None
-    new_text: str = ""
-
-
-class Location(Record, frozen=True):
-    path: str
-
-
-class CallFields(Record, frozen=True):
-    """A partial update of a tool call. A field that is None has not changed."""
-
-    tool_call_id: str
-    title: str | None = None
-    name: str | None = None
-    kind: str | None = None
-    status: str | None = None
-    content: tuple[ToolContent, ...] | None = None
-    locations: tuple[Location, ...] | None = None
-    raw_input: Any = None
-    raw_output: Any = None
-    meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
-
-
-class PermissionOption(Record, frozen=True):
-    option_id: str
-    kind: str
-
-
-class PermissionRequest(Record, frozen=True):
-    session_id: str
-    tool_call: CallFields
-    options: tuple[PermissionOption, ...]
 
 
 class Elicitation(Record, frozen=True):
@@ -203,65 +36,6 @@ class Elicitation(Record, frozen=True):
     message: str
     session_id: str | None = None
     requested_schema: Form | None = None
-
-
-class CancelRequest(Record, frozen=True):
-    request_id: int | str | None = None
-
-
-class PlanEntry(Record, frozen=True):
-    content: str
-    status: str = "pending"
-
-
-class PlanBody(Record, frozen=True):
-    entries: tuple[PlanEntry, ...] = ()
-    content: str = ""
-
-
-class _Update(Record, frozen=True, tag_field="sessionUpdate"):
-    pass
-
-
-class MessageChunk(_Update, frozen=True, tag="agent_message_chunk"):
-    content: Block
-    message_id: str | None = None
-
-
-class UserChunk(_Update, frozen=True, tag="user_message_chunk"):
-    """Part of a user's message, which matters only in the replay of a loaded session."""
-
-
-class ThoughtChunk(_Update, frozen=True, tag="agent_thought_chunk"):
-    content: Block
-
-
-class CallBegun(CallFields, frozen=True, tag_field="sessionUpdate", tag="tool_call"):
-    pass
-
-
-class CallChanged(CallFields, frozen=True, tag_field="sessionUpdate", tag="tool_call_update"):
-    pass
-
-
-class Plan(_Update, frozen=True, tag="plan"):
-    entries: tuple[PlanEntry, ...]
-
-
-class PlanReplaced(_Update, frozen=True, tag="plan_update"):
-    plan: PlanBody
-
-
-class PlanRemoved(_Update, frozen=True, tag="plan_removed"):
-    pass
-
-
-class OptionsChanged(_Update, frozen=True, tag="config_option_update"):
-    config_options: tuple[ConfigOption, ...]
-
-
-class ModeChanged(_Update, frozen=True, tag="current_mode_update"):
-    current_mode_id: str
 
 
 class Failing(Record, frozen=True):
@@ -283,58 +57,22 @@ class Spent(Record, frozen=True):
     usd: float
 
 
-class Advice(_Update, frozen=True, tag="notice"):
-    title: str
-    description: str | None = None
-
-
-class Compacting(_Update, frozen=True, tag="compaction_update"):
-    compaction_id: str
-    status: str
-    summary: tuple[Block, ...] | None = None
-    error: str | None = None
-
-
-class SummaryChunk(_Update, frozen=True, tag="compaction_summary_chunk"):
-    content: Block
-
-
 class Unknown(Record, frozen=True):
     """An update of a kind or a shape that we do not know."""
 
     params: Any
 
 
-Known = (
-    MessageChunk
-    | UserChunk
-    | ThoughtChunk
-    | CallBegun
-    | CallChanged
-    | Plan
-    | PlanReplaced
-    | PlanRemoved
-    | OptionsChanged
-    | ModeChanged
-    | Advice
-    | Compacting
-    | SummaryChunk
-)
-Update = Known | Failing | Working | Spent | Unknown
+Update = acp.Update | Failing | Working | Spent | Unknown
 
 # These are for an editor's own display. `usage_update` has the context's size, not a turn's tokens.
 _FOR_EDITORS = ("available_commands_update", "session_info_update", "usage_update")
 
 
-class _Notification(Record, frozen=True):
-    session_id: str
-    update: Known
-
-
 def read_update(params: msgspec.Raw | bytes, session_id: str | None) -> Update | None:
     """The update in a `session/update`, or None if it is another session's or of no use to us."""
     try:
-        known = decode(params, _Notification, what="session/update")
+        known = decode(params, acp.Notification, what="session/update")
     except ProtocolError:
         match other := decode(params, object, what="session/update"):
             case {"sessionId": id} if id != session_id:

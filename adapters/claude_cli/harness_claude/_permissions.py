@@ -5,6 +5,7 @@ import os
 import msgspec
 from msgspec import UNSET
 
+from harness_claude._edits import EDITING_TOOLS, planned_changes
 from harness_claude._folder import ThreadFolder
 from harness_claude._hidden import HiddenState
 from harness_claude._launch import Launch
@@ -140,9 +141,12 @@ class Permissions:
             name = subject(tool, arguments).strip().removeprefix("/").removeprefix(f"{PLUGIN}:")
             if all(skill.name != name for skill in self._launch.skills):
                 return _NO_SKILL
+        id, subagent = request.tool_use_id, request.agent_id or UNSET
+        if tool in EDITING_TOOLS:
+            self._translator.changes[id] = await run_in_thread(planned_changes, arguments)
         if self._attempt.check_tools:
-            subagent = request.agent_id or UNSET
-            call = ToolCall(request.tool_use_id, our_name(tool), arguments, subagent=subagent)
+            changes = self._translator.changes.get(id, UNSET)
+            call = ToolCall(id, our_name(tool), arguments, subagent=subagent, changes=changes)
             if not (verdict := await self._host.check_tool(call)).allowed:
                 return verdict.reason or "The host's policy denies this call."
         return None

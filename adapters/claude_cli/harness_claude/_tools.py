@@ -1,13 +1,16 @@
 """The CLI's tools: our names for them, and what each access level lets them do unasked."""
 
-import difflib
 import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
+from msgspec import UNSET
+
+from harness_claude._edits import EDITING_TOOLS, planned_changes, unified_diff
 from harness_claude._wire import Json, ToolRequest
-from harness_protocol import Approval, Attempt
+from harness_protocol import Approval, Attempt, ToolKind
+from harness_protocol.events import ToolStarted
 from harness_protocol.mcp_tools import SERVER_NAME
 
 PLAN_TOOL = "TodoWrite"
@@ -15,7 +18,6 @@ QUESTION_TOOL = "AskUserQuestion"
 SUBAGENT_TOOL = "Agent"
 SKILL_TOOL = "Skill"
 _HOST_PREFIX = f"mcp__{SERVER_NAME}__"
-_LARGEST_DIFFED_FILE = 1 << 20
 
 # Each tool's name in the tool policy, and the argument that says what it acts on.
 _NATIVE = {
@@ -31,6 +33,7 @@ _NATIVE = {
     SUBAGENT_TOOL: ("spawn_agent", "description"),
     SKILL_TOOL: ("skill", "skill"),
 }
+_KINDS: dict[str, ToolKind] = {"Glob": "search", "Grep": "search"}  # The policy calls these `read`.
 
 
 def offered_tools(denied: Collection[str], *, has_skills: bool) -> list[str]:
@@ -51,6 +54,13 @@ def our_name(tool: str) -> str:
 def subject(tool: str, arguments: Json) -> str:
     """The command, path, pattern or address that a call acts on."""
     return str(arguments.get(_NATIVE[tool][1], "")) if tool in _NATIVE else ""
+
+
+def tool_started(id: str, tool: str, arguments: Json, subagent: str | None) -> ToolStarted:
+    title = subject(tool, arguments)
+    paths = (title,) if title and _NATIVE[tool][1].endswith("_path") else UNSET
+    kind = _KINDS.get(tool, UNSET)
+    return ToolStarted(id, our_name(tool), arguments, title, True, subagent, kind, paths)
 
 
 def permission(tool: str, arguments: Json, attempt: Attempt) -> Literal["allow", "ask"] | None:
@@ -80,35 +90,13 @@ def _is_inside(path: str, folder: str) -> bool:
 def describe(request: ToolRequest) -> Approval:
     """The request as a person should see it. It may read a file."""
     tool, arguments = request.tool_name, request.input
-    target = subject(tool, arguments)
+    target, is_edit = subject(tool, arguments), tool in EDITING_TOOLS
     return Approval(
         tool=our_name(tool).removeprefix(_HOST_PREFIX),
         arguments=arguments,
         command=target if tool == "Bash" else None,
-        diff=_diff(target, arguments) if tool in ("Edit", "Write") else None,
+        diff=unified_diff(target, arguments) if is_edit else None,
         reason=request.decision_reason or request.description,
         item_id=request.tool_use_id,
+        changes=planned_changes(arguments) if is_edit else UNSET,
     )
-
-
-def _diff(path: str, arguments: Json) -> str:
-    before = _current_text(path)
-    old, new = arguments.get("old_string", ""), arguments.get("new_string", "")
-    if "content" in arguments:
-        after = arguments["content"]
-    elif old and old in before:
-        after = before.replace(old, new, -1 if arguments.get("replace_all") else 1)
-    else:
-        before, after = old, new
-    lines = difflib.unified_diff(before.splitlines(), after.splitlines(), path, path, lineterm="")
-    return "".join(f"{line}\n" for line in lines)
-
-
-def _current_text(path: str) -> str:
-    file = Path(path)
-    try:
-        if file.is_file() and file.stat().st_size <= _LARGEST_DIFFED_FILE:
-            return file.read_text("utf-8", "replace")
-    except OSError:
-        pass  # The diff then shows the new text alone.
-    return ""

@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw
+from msgspec import UNSET, Raw
 
 from harness_claude import _wire as wire
 from harness_claude._failures import classify
-from harness_claude._tools import PLAN_TOOL, SUBAGENT_TOOL, is_native, our_name, subject
+from harness_claude._tools import PLAN_TOOL, SUBAGENT_TOOL, is_native, our_name, tool_started
 from harness_claude._usage import UsageCounter
-from harness_protocol import AttemptResult, HostError, PlanStep, ToolStatus, events
+from harness_protocol import AttemptResult, FileChange, HostError, PlanStep, ToolStatus, events
 from harness_protocol.transport import decode
 
 # For all the retries of one request, so that a limit is reported within 10 s.
@@ -55,6 +55,8 @@ class Translator:
         self.result: AttemptResult | None = None
         self.prompts: set[str] = set()
         """The ids of the user messages that are sent and not yet answered."""
+        self.changes: dict[str, tuple[FileChange, ...]] = {}
+        """What each edit that has passed our hook is to change, by the id of its call."""
         self.tip: str | None = None
         self.messages: list[str] = []
         self.stopping = self.has_subagents = False
@@ -101,9 +103,7 @@ class Translator:
         if name in self._denied_names:
             self.decided(id, allowed=False)
         self.has_subagents |= name == our_name(SUBAGENT_TOOL)
-        self._emit(
-            events.ToolStarted(id, name, arguments, subject(tool, arguments), True, subagent)
-        )
+        self._emit(tool_started(id, tool, arguments, subagent))
 
     def decided(self, tool_use_id: str, *, allowed: bool) -> None:
         """Note our answer about a native call."""
@@ -260,7 +260,9 @@ class Translator:
         elif block.is_error:
             status = "denied" if self._is_denied(id) else "failed"
         exit_code = _exit_code(status, output, details) if name == "exec" else None
-        self._emit(events.ToolFinished(id, status, output, exit_code))
+        planned = self.changes.pop(id, UNSET)
+        changes = planned if status == "completed" else UNSET
+        self._emit(events.ToolFinished(id, status, output, exit_code, changes=changes))
 
     def _on_status(self, frame: wire.Status) -> None:
         if frame.status == "compacting":

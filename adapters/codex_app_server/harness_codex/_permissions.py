@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from harness_codex import _wire
 from harness_codex._late import LateNews
+from harness_codex._patches import item_changes
 from harness_codex._sandbox import is_sealed
 from harness_codex._scripts import is_from_script
 from harness_codex._tools import (
@@ -191,6 +192,7 @@ class Permissions:
             subagent = None if request.thread_id == self._thread_id else request.thread_id
             arguments = approval.arguments | patch
             call = ToolCall(item_id, approval.tool, arguments, subagent=subagent or UNSET)
+            call = replace(call, changes=approval.changes)
             allowed = (await self._check(call)).allowed
         # In a sealed turn Codex asks only about a command that looks dangerous, such as `rm -f`,
         # and runs it in the sandbox all the same.
@@ -213,9 +215,12 @@ class Permissions:
     async def _approve_patch(self, request: _wire.ApprovalRequest) -> Json:
         changes = self.changes.pop(request.item_id, [])
         arguments = _given(paths=[change.path for change in changes], root=request.grant_root)
-        diff = unified_diff(changes) or None
         approval = Approval(
-            tool="apply_patch", arguments=arguments, diff=diff, reason=request.reason
+            tool="apply_patch",
+            arguments=arguments,
+            diff=unified_diff(changes) or None,
+            reason=request.reason,
+            changes=item_changes(changes) or UNSET,
         )
         return await self._decide(request, approval)
 
@@ -260,7 +265,14 @@ class Permissions:
 
 def _started(call: ToolCall) -> ToolStarted:
     title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
-    return ToolStarted(call.id, call.name, call.arguments, title, subagent=call.subagent or None)
+    return ToolStarted(
+        call.id,
+        call.name,
+        call.arguments,
+        title,
+        subagent=call.subagent or None,
+        changes=call.changes,
+    )
 
 
 def _given(**values: object) -> Json:

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
+from harness_codex._patches import item_changes, written_changes
 from harness_codex._wire import Change, HookInput, Item, Json
 from harness_protocol import Media, ToolCall, ToolSpec, ToolStatus
 from harness_protocol.events import ToolFinished, ToolStarted
@@ -50,7 +51,11 @@ def hooked_call(hook: HookInput) -> ToolCall:
         return ToolCall(
             hook.tool_use_id, name, arguments, namespaced_name=hooked, subagent=subagent
         )
-    return ToolCall(hook.tool_use_id, _OUR_NAMES.get(hooked, hooked), arguments, subagent=subagent)
+    name, patch = _OUR_NAMES.get(hooked, hooked), arguments.get("command")
+    changes = written_changes(str(patch), hook.cwd) if name == "apply_patch" else ()
+    return ToolCall(
+        hook.tool_use_id, name, arguments, subagent=subagent, changes=changes or msgspec.UNSET
+    )
 
 
 def is_host_tool(hooked: str, tools: Sequence[ToolSpec]) -> bool:
@@ -121,7 +126,12 @@ def _command(item: Item) -> ToolStarted:
 def _patch(item: Item) -> ToolStarted:
     paths = [change.path for change in item.changes]
     arguments = {"paths": paths, "diff": unified_diff(item.changes)}
-    return ToolStarted(item.id, "apply_patch", arguments, ", ".join(paths))
+    changes = item_changes(item.changes)
+    return ToolStarted(item.id, "apply_patch", arguments, ", ".join(paths), changes=changes)
+
+
+def _image_view(item: Item) -> ToolStarted:
+    return ToolStarted(item.id, "read", {"path": item.path}, item.path, paths=(item.path,))
 
 
 def _mcp_call(item: Item) -> ToolStarted:
@@ -145,7 +155,7 @@ _TOOL_ITEMS: dict[str, Callable[[Item], ToolStarted]] = {
     "collabAgentToolCall": _subagent,
     "subAgentActivity": _activity,
     "webSearch": lambda item: ToolStarted(item.id, "web_search", {"query": item.query}, item.query),
-    "imageView": lambda item: ToolStarted(item.id, "read", {"path": item.path}, item.path),
+    "imageView": _image_view,
     "imageGeneration": lambda item: ToolStarted(item.id, "image_generation"),
 }
 

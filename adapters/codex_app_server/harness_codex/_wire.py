@@ -155,6 +155,7 @@ class HookInput(msgspec.Struct):
     tool_input: Any = None
     tool_response: Any = None
     agent_id: str | None = None
+    cwd: str = ""
 
 
 class CommandEnd(Wire):

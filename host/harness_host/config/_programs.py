@@ -49,4 +49,4 @@ def build_mcp(mcp: shape.Mcp, folder: Path) -> shape.Mcp:
         command = resolve_command((*server.command, *server.args), Path(cwd or folder))
         env = resolve_env(server.env)
         servers[name] = replace(server, command=command, args=(), env=env, cwd=cwd)
-    return shape.Mcp(servers=servers)
+    return replace(mcp, servers=servers)

@@ -202,10 +202,18 @@ class McpServer(Section, frozen=True, kw_only=True):
     timeout_seconds: Annotated[float, Meta(gt=0)] = 90
 
 
+class EditorServers(Section, frozen=True, kw_only=True):
+    """The rules for the MCP servers that an editor names for a session of `harness-host acp`."""
+
+    enabled: bool = True
+    needs_approval: bool = False
+
+
 class Mcp(Section, frozen=True, kw_only=True):
     """The MCP servers, by name."""
 
     servers: dict[str, McpServer] = {}
+    from_editor: EditorServers = EditorServers()
 
 
 class StoreSettings(Section, frozen=True, kw_only=True):

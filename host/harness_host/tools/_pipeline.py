@@ -220,6 +220,7 @@ class Pipeline(Struct, kw_only=True):
                 command=command if isinstance(command, str) else None,
                 reason=decision.reason,
                 item_id=call.id,
+                changes=call.changes,
             )
             if not await self.approve(plain_record(approval), tool is not None):
                 raise _Refused(_DENIED)

@@ -52,6 +52,9 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     if type(None) in get_args(kind):
         convert = _converter(get_args(kind)[0])
         return lambda value: None if value is None else convert(value)
+    if msgspec.UnsetType in get_args(kind):
+        convert = _converter(get_args(kind)[0])
+        return lambda value: msgspec.UNSET if value in (None, msgspec.UNSET) else convert(value)
     if isinstance(kind, type) and issubclass(kind, Record):
         return lambda value: plain_record(msgspec.convert(value, kind))
     return lambda value: msgspec.convert(plain_json(value), kind)

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterable
 
 import msgspec
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from harness_host.turns._masking import masked
@@ -63,12 +64,12 @@ def action_of(approval: Approval, is_host_call: bool, place: tuple[str, ...]) ->
     # Otherwise the reason may be all that tells one action from another, as for an MCP server's.
     if is_host_call or approval.command or approval.diff:
         reason = None
-    action = replace(approval, arguments=arguments, reason=reason, item_id=None)
+    action = replace(approval, arguments=arguments, reason=reason, item_id=None, changes=UNSET)
     return _digest((action, is_host_call, place))
 
 
 def _hash(approval: Approval) -> str:
-    return _digest(replace(approval, reason=None, item_id=None))
+    return _digest(replace(approval, reason=None, item_id=None, changes=UNSET))
 
 
 def _digest(value: object) -> str:

@@ -11,11 +11,11 @@ R = TypeVar("R", bound=Record)
 
 # The fields that hold free text or JSON. Masking an id or a status would only garble it.
 _TEXTS = frozenset(
-    "arguments command description diff header label message output params provider_data "  # noqa: SIM905
-    "question reason summary text title".split()
+    "arguments command description diff header label message moved_to new_text old_text "  # noqa: SIM905
+    "output params path paths provider_data question reason summary text title".split()
 )
 _RECORDS = frozenset(
-    ("approval", "attempts", "call", "error", "options", "questions", "result", "steps")
+    ("approval", "attempts", "call", "changes", "error", "options", "questions", "result", "steps")
 )
 
 

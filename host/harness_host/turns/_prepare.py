@@ -128,7 +128,7 @@ class Preparer:
             images=images,
             instructions=paragraphs(
                 built.instructions,
-                self._mcp.instructions(built.tools) if self._mcp else "",
+                *dict.fromkeys(tool.instructions for tool in pipeline.tools.values()),
                 router.instructions if router else "",
                 missed.instructions,
             ),

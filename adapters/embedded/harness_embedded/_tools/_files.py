@@ -3,10 +3,15 @@
 import io
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
+from msgspec import UNSET
+from msgspec.structs import replace
+
 from harness_embedded._disk import as_text, list_folder, read_start, replace_file
+from harness_embedded._folders import Refused
 from harness_embedded._tools._native import (
     MAX_OUTPUT_CHARS,
     CallContext,
@@ -14,9 +19,11 @@ from harness_embedded._tools._native import (
     NativeTool,
     described,
 )
-from harness_protocol import Media, run_in_thread
+from harness_protocol import FileChange, Media, ToolCall, run_in_thread
+from harness_protocol.events import ToolStarted
 
 MAX_FILE_BYTES = 32 << 20
+_LARGEST_DIFFED_FILE = 1 << 20
 MAX_IMAGE_BYTES = 3 << 20  # In base64 it must stay under Anthropic's 5 MB.
 # Images are recognised by content, not by name, because a provider refuses the whole request if an
 # image has the wrong media type.
@@ -31,6 +38,10 @@ class _FileTool(NativeTool):
     @property
     def title(self) -> str:
         return self.path
+
+    def start_event(self, call: ToolCall) -> ToolStarted:
+        started = replace(super().start_event(call), paths=(self.path,))
+        return replace(started, kind="edit" if self.needs_write_access else UNSET)
 
     async def run(self, context: CallContext) -> NativeResult:
         def work() -> NativeResult:
@@ -47,10 +58,35 @@ class _FileTool(NativeTool):
             raise ValueError(f"{self.path} is over the limit of {MAX_FILE_BYTES >> 20} MiB.")
         return read_start(path, MAX_FILE_BYTES)
 
-    def _replace(self, path: Path, data: bytes) -> None:
+
+class _WritingTool(_FileTool):
+    policy_name = "apply_patch"
+    needs_write_access = True
+
+    async def planned_changes(self, context: CallContext) -> tuple[FileChange, ...]:
+        with suppress(Refused, OSError, ValueError):  # The call itself will report that.
+            return await run_in_thread(
+                lambda: self._plan(context.folders.resolve(self.path, to_write=True))[1]
+            )
+        return ()
+
+    def _plan(self, path: Path) -> tuple[bytes, tuple[FileChange, ...]]:
+        """The file's new content, and the same as a change, if that can be shown."""
+        raise NotImplementedError
+
+    def _report(self, data: bytes) -> str:
+        raise NotImplementedError
+
+    def _apply(self, path: Path) -> NativeResult:
+        data, changes = self._plan(path)
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise ValueError(f"{self.path} is not a writable file.")
         replace_file(path, data)
+        return NativeResult(self._report(data), changes=changes)
+
+    def _change(self, before: bytes, after: bytes) -> FileChange:
+        old, new = before.decode(errors="replace"), after.decode(errors="replace")
+        return FileChange.between(self.path, old, new)
 
 
 class Read(_FileTool):
@@ -87,38 +123,46 @@ class Read(_FileTool):
         return NativeResult(text)
 
 
-class Write(_FileTool):
+class Write(_WritingTool):
     """Create a file, or replace all of it. Missing directories are made."""
 
     name = "write"
-    policy_name = "apply_patch"
-    needs_write_access = True
 
     content: str
 
-    def _apply(self, path: Path) -> NativeResult:
+    def _plan(self, path: Path) -> tuple[bytes, tuple[FileChange, ...]]:
         data = self.content.encode()
-        self._replace(path, data)
-        return NativeResult(f"Wrote {len(data)} bytes to {self.path}.")
+        if not path.exists():
+            return data, (FileChange(self.path, None, self.content),)
+        with suppress(OSError, ValueError):  # A file that cannot be read may still be written.
+            if path.stat().st_size <= _LARGEST_DIFFED_FILE:
+                return data, (self._change(self._bytes(path), data),)
+        return data, ()
+
+    def _report(self, data: bytes) -> str:
+        return f"Wrote {len(data)} bytes to {self.path}."
 
 
-class Edit(_FileTool):
+class Edit(_WritingTool):
     """Replace a piece of text in a file."""
 
     name = "edit"
-    policy_name = "apply_patch"
-    needs_write_access = True
 
     old_text: Annotated[
         str, described("Must occur exactly once, white space included.", min_length=1)
     ]
     new_text: str
 
-    def _apply(self, path: Path) -> NativeResult:
+    def _plan(self, path: Path) -> tuple[bytes, tuple[FileChange, ...]]:
         data, old, new = self._bytes(path), self.old_text.encode(), self.new_text.encode()
         if old not in data and b"\r\n" in data:  # Models write plain newlines whatever they read.
             old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
         if (count := data.count(old)) != 1:
             raise ValueError(f"old_text occurs {count} times in {self.path}; it must occur once.")
-        self._replace(path, data.replace(old, new))
-        return NativeResult(f"Edited {self.path}.")
+        edited = data.replace(old, new)
+        if len(data) > _LARGEST_DIFFED_FILE:
+            return edited, (FileChange(self.path, old.decode(), new.decode()),)
+        return edited, (self._change(data, edited),)
+
+    def _report(self, data: bytes) -> str:
+        return f"Edited {self.path}."

@@ -12,7 +12,8 @@ import msgspec
 
 from harness_embedded._folders import Folders
 from harness_embedded._shell import Shell
-from harness_protocol import Approval, Media
+from harness_protocol import Approval, FileChange, Media, ToolCall
+from harness_protocol.events import ToolStarted
 
 MAX_OUTPUT_CHARS = 40_000
 
@@ -34,6 +35,7 @@ class NativeResult:
     media: tuple[Media, ...] = ()
     exit_code: int | None = None
     failed: bool = False
+    changes: tuple[FileChange, ...] = ()
 
 
 class NativeTool(msgspec.Struct):
@@ -44,6 +46,13 @@ class NativeTool(msgspec.Struct):
     @property
     def title(self) -> str:
         raise NotImplementedError
+
+    def start_event(self, call: ToolCall) -> ToolStarted:
+        return ToolStarted(call.id, call.name, call.arguments, self.title)
+
+    async def planned_changes(self, context: CallContext) -> tuple[FileChange, ...]:
+        """What the call would do to files if it ran now."""
+        return ()
 
     def approval(self, context: CallContext) -> Approval | None:
         """What a person must agree to first, if anything."""

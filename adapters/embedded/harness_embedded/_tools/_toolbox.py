@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import anyio
 import anyio.lowlevel
 import msgspec
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 
 from harness_embedded._conversation import Call
@@ -17,6 +18,7 @@ from harness_embedded._tools._files import Edit, Read, Write
 from harness_embedded._tools._native import CallContext, NativeResult, NativeTool, ToolRunner
 from harness_protocol import (
     Attempt,
+    FileChange,
     HostLink,
     PlanStep,
     ToolCall,
@@ -108,7 +110,7 @@ class Toolbox:
         return ToolResult("The plan is updated.")
 
     async def _run_native(self, call: ToolCall, tool: NativeTool) -> ToolResult:
-        self._host.emit(events.ToolStarted(call.id, call.name, call.arguments, tool.title))
+        self._host.emit(tool.start_event(call))
         context = CallContext(
             self._folders,
             self._shell,
@@ -130,7 +132,9 @@ class Toolbox:
         if self._attempt.check_tools:
             # Arguments that the tool ignores must not mislead a hook, or a person who is asked.
             used = {k: v for k, v in call.arguments.items() if k in tool.__struct_fields__}
-            verdict = await self._host.check_tool(ToolCall(call.id, tool.policy_name, used))
+            changes = self._shown(await tool.planned_changes(context))
+            checked = ToolCall(call.id, tool.policy_name, used, changes=changes)
+            verdict = await self._host.check_tool(checked)
             if not verdict.allowed:
                 raise Refused(verdict.reason or f"The host blocked this use of {call.name}.")
         approval = await self._runner.approval(tool, context)
@@ -144,10 +148,16 @@ class Toolbox:
             return "The workspace is read-only."
         return None
 
+    def _shown(self, changes: tuple[FileChange, ...]) -> tuple[FileChange, ...] | UnsetType:
+        """A change quotes its file, and so would be a way around a rule against reading."""
+        quotes = any(change.old_text for change in changes)
+        return UNSET if not changes or (quotes and self._objection(Read)) else changes
+
     def _finish(self, id: str, status: ToolStatus, done: NativeResult) -> ToolResult:
         # The host delivers the event's media to the user. An image that the model only read is not
         # meant for the user, so the event leaves it out.
-        self._host.emit(events.ToolFinished(id, status, done.text, done.exit_code))
+        changes = self._shown(done.changes)
+        self._host.emit(events.ToolFinished(id, status, done.text, done.exit_code, changes=changes))
         return ToolResult(done.text, done.media, is_error=status != "completed")
 
 

@@ -45,15 +45,19 @@ Call = Callable[[ListedTool, dict[str, Any], TurnContext], Awaitable[ToolResult]
 
 
 class Listing:
-    """One server's `tools`, made from what it `listed`, and the `warnings` about them."""
+    """One server's `tools`, made from what it `listed`, and the `warnings` about them.
+
+    `advice` is what the server tells a model that has its tools.
+    """
 
     def __init__(
-        self, server: str, settings: McpServer, listed: Sequence[object], call: Call
+        self, server: str, settings: McpServer, listed: Sequence[object], call: Call, advice: str
     ) -> None:
         self.listed, self._server = listed, server
         self.warnings: list[str] = []
         found = {_tool_name(server, each.name): each for each in self._read()}
         asking = self._needing_approval(settings.needs_approval, found)
+        instructions = advice and f"The MCP server {server} says this about its tools:\n{advice}"
         self.tools = [
             Tool(
                 name=name,
@@ -64,6 +68,7 @@ class Listing:
                 # interrupt.
                 timeout=0,
                 needs_approval=name in asking,
+                instructions=instructions,
             )
             for name, each in found.items()
         ]

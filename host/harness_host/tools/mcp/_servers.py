@@ -1,8 +1,8 @@
-"""Tools from the config's `mcp.servers`. All sessions share one connection to each server."""
+"""Tools from MCP servers. All the turns that use a server share one connection to it."""
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import TYPE_CHECKING, Any
@@ -38,15 +38,33 @@ _CONNECTION_MODULE = "harness_host.tools.mcp._connection"
 
 
 class McpServers:
-    """The config's MCP servers, which are started when their tools are first needed."""
+    """Some MCP servers, which are started when their tools are first needed.
+
+    `servers` is the config that names them, or else their settings by name.
+    """
 
     def __init__(
-        self, config: Config, tasks: Tasks, secrets: Secrets, watchdog: Watchdog | None
+        self,
+        servers: Config | Mapping[str, McpServer],
+        tasks: Tasks,
+        secrets: Secrets,
+        watchdog: Watchdog | None,
     ) -> None:
+        config = servers if isinstance(servers, Config) else None
+        named = servers.mcp.servers if isinstance(servers, Config) else servers
         self._servers = [
-            _Server(name, config, tasks, secrets, watchdog) for name in config.mcp.servers
+            _Server(name, settings, config, tasks, secrets, watchdog)
+            for name, settings in named.items()
         ]
         self._has_sdk = False
+
+    async def start(self) -> None:
+        """Start those that a new turn calls for, without waiting for them."""
+        if self._servers and not self._has_sdk:
+            await _import_sdk()
+            self._has_sdk = True
+        for server in self._servers:
+            server.start_for_turn()
 
     async def tools(self) -> list[Tool]:
         """The tools that the servers have now. The current `Waits` is warned of any left out.
@@ -54,11 +72,7 @@ class McpServers:
         Raises `ConfigError` or `HandshakeError` if a required server does not start. A later call
         tries again.
         """
-        if not self._has_sdk:
-            await _import_sdk()
-            self._has_sdk = True
-        for server in self._servers:
-            server.start_for_turn()
+        await self.start()
         tools: dict[str, Tool] = {}
         for server in self._servers:
             for tool in await server.tools():
@@ -69,10 +83,6 @@ class McpServers:
                     )
         return list(tools.values())
 
-    def instructions(self, offered: Collection[str]) -> str:
-        """What the servers tell a model that has the `offered` tools."""
-        return "\n\n".join(filter(None, (each.instructions(offered) for each in self._servers)))
-
     async def aclose(self) -> None:
         async with anyio.create_task_group() as group:
             for server in self._servers:
@@ -81,7 +91,7 @@ class McpServers:
 
 async def _import_sdk() -> None:
     if importlib.util.find_spec("mcp") is None:
-        raise ConfigError("mcp.servers needs the MCP SDK: pip install 'harness-host[mcp]'")
+        raise ConfigError("MCP servers need the MCP SDK: pip install 'harness-host[mcp]'")
     # The import takes most of a second, so it runs on a thread, where it blocks no other session.
     await run_in_thread(
         delay_forks()(importlib.import_module), _CONNECTION_MODULE, abandon_on_cancel=True
@@ -125,22 +135,26 @@ class _Start:
 
 
 class _Server:
-    """One configured MCP server, which is started again when it has gone away or is outdated.
+    """One MCP server, which is started again when it has gone away or is outdated.
 
     A server may keep state from one call to the next, such as an open page. So an outdated one is
     kept until the attempts that have called it are over.
     """
 
     def __init__(
-        self, name: str, config: Config, tasks: Tasks, secrets: Secrets, watchdog: Watchdog | None
+        self,
+        name: str,
+        settings: McpServer,
+        config: Config | None,
+        tasks: Tasks,
+        secrets: Secrets,
+        watchdog: Watchdog | None,
     ) -> None:
-        self._watchdog = watchdog
+        self._settings, self._watchdog = settings, watchdog
         self.name, self._config, self._tasks, self._secrets = name, config, tasks, secrets
-        self._settings = settings = config.mcp.servers[name]
         self._start: _Start | None = None
         self._connection: McpConnection | None = None
         self._listing: Listing | None = None
-        self._instructions = ""
         self._failure: HostError | None = None
         self._retry_at, self._backoff = 0.0, FIRST_BACKOFF_SECONDS
         self._listers = 0
@@ -183,12 +197,6 @@ class _Server:
         for warning in self._listing.warnings:
             warn(warning)
         return self._listing.tools
-
-    def instructions(self, offered: Collection[str]) -> str:
-        tools = self._listing.tools if self._listing and self._instructions else ()
-        if not any(tool.name in offered for tool in tools):
-            return ""
-        return f"The MCP server {self.name} says this about its tools:\n{self._instructions}"
 
     async def aclose(self) -> None:
         self._closed = True
@@ -247,20 +255,26 @@ class _Server:
         )
         if connection.is_misconfigured:
             raise ConfigError(failure)
-        raise HandshakeError(f"{failure}; check mcp.servers.{self.name}")
+        raise HandshakeError(
+            f"{failure}; check mcp.servers.{self.name}" if self._config else failure
+        )
 
     def _check_settings(self) -> None:
         if self._closed:
             raise AbortedError("the host is closed")
-        self._config.require("mcp", "servers", self.name)
+        if self._config is not None:
+            self._config.require("mcp", "servers", self.name)
         command = self._settings.command
         if command and not is_installed(command[0], self._settings.env):
-            raise ConfigError(f"mcp.servers.{self.name}.command: {command[0]} is not installed")
+            place = (
+                f"mcp.servers.{self.name}.command" if self._config else f"MCP server {self.name}"
+            )
+            raise ConfigError(f"{place}: {command[0]} is not installed")
 
     def _adopt(self, connection: "McpConnection") -> None:
-        self._instructions = plain_text(connection.instructions).strip()
         if self._listing is None or self._listing.listed is not connection.tools:
-            self._listing = Listing(self.name, self._settings, connection.tools, self._call)
+            advice = plain_text(connection.instructions).strip()
+            self._listing = Listing(self.name, self._settings, connection.tools, self._call, advice)
 
     async def _call(
         self, tool: ListedTool, arguments: dict[str, Any], _: TurnContext
