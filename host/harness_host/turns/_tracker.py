@@ -19,6 +19,7 @@ from harness_host.store._turn_records import (
     UnsureClaimError,
 )
 from harness_host.store._turn_states import is_being_ended, must_end
+from harness_host.turns._shared_reads import Finder, SharedCalls
 from harness_host.turns._wakeups import POLL_SECONDS, Alarm, Wakeups
 from harness_protocol import Secrets, Tasks, TurnResult, Waits
 from harness_protocol.deadlines import CALL_STOP_SECONDS, HOST_STOP_SECONDS
@@ -37,6 +38,8 @@ class Tracker:
 
     Nobody watches over the processes that run turns. Instead, whoever looks at a turn and finds
     that it may not go on stores its end. `require_open` raises once the host has closed.
+
+    Callers share their queries, so the store's work does not grow with the number of readers.
     """
 
     def __init__(
@@ -53,6 +56,10 @@ class Tracker:
         self._tasks, self._background, self._require_open = tasks, background, require_open
         self._secrets = Secrets(secrets)  # The keys, without other sessions' secret answers.
         self._disowned: deque[Claim] = deque()
+        self._finder = Finder(lambda ids: self._turns.find(ids))
+        self._endings: SharedCalls[None] = SharedCalls()
+        self._results: SharedCalls[TurnResult | None] = SharedCalls()
+        self._pages: SharedCalls[LogPage | None] = SharedCalls()
         self._seen: dict[Alarm, StoredTurn] = {}
         self._is_polling = False
         self._reading = 0  # The waiters that are not asleep.
@@ -63,12 +70,17 @@ class Tracker:
         """Before the host closes, let those who wait for its last turns see their ends."""
         self._wakeups.wake_all()
         with anyio.move_on_after(CALL_STOP_SECONDS):
-            while self._reading or any(alarm.is_set for alarm in self._seen):
+            while (
+                self._reading
+                or self._pages.is_handing_out
+                or self._results.is_handing_out
+                or any(alarm.is_set for alarm in self._seen)
+            ):
                 await anyio.sleep(0.002)
 
     async def look(self, id: str) -> StoredTurn | None:
         self._require_open()
-        turn = (await self._turns.find([id])).get(id)
+        turn = await self._finder.find(id)
         if turn is None or turn.state == "ended" or turn.is_owned or not must_end(turn):
             return turn
 
@@ -76,8 +88,8 @@ class Tracker:
             if saved := await self.take(id):
                 await self.hand_back(saved)
 
-        await self._background.run(end)
-        return (await self._turns.find([id])).get(id)
+        await self._endings.call(id, lambda: self._background.run(end))
+        return await self._finder.find(id)
 
     async def end_abandoned(self, session: str) -> None:
         """End those of a session's turns that may not go on, or wait for whoever is doing so."""
@@ -106,18 +118,30 @@ class Tracker:
         return turn
 
     async def wait_result(self, id: str) -> TurnResult | None:
-        await self.wait(id, lambda turn: False)
-        with self._counting(1):
-            return await self._turns.result(id)
+        async def wait_result() -> TurnResult | None:
+            await self.wait(id, lambda turn: False)
+            with self._counting(1):
+                return await self._turns.result(id)
+
+        self._require_open()
+        return await self._results.call(id, wait_result)
 
     async def read(self, id: str, after: int) -> LogPage | None:
-        """Wait for the events after a sequence number, or for the turn's end."""
-        while turn := await self.wait(id, lambda turn: turn.last_seq > after):
-            with self._counting(1):
-                page = await self._turns.log(turn.id, after)
-            if page is None or page.events or page.is_last:
-                return page
-        return None
+        """Wait for the events after a sequence number, or for the turn's end.
+
+        Other readers may get the same page, so it must not be changed.
+        """
+
+        async def read() -> LogPage | None:
+            while turn := await self.wait(id, lambda turn: turn.last_seq > after):
+                with self._counting(1):
+                    page = await self._turns.log(turn.id, after)
+                if page is None or page.events or page.is_last:
+                    return page
+            return None
+
+        self._require_open()
+        return await self._pages.call(id, read, after)
 
     async def interrupt(self, id: str) -> None:
         """Stop a turn, and wait for its end."""
