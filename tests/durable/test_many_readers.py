@@ -85,7 +85,7 @@ async def test_the_readers_of_one_turn_share_their_queries_and_each_gets_every_e
         assert counts.total() < 80, counts
         assert logs == [[pair async for pair in turn.events()]] * CROWD
         assert results == ["completed"] * CROWD
-        assert not (web._tracker._pages._open or web._tracker._pages._handing_out)
+        assert web._tracker._pages._open == web._tracker._pages._handing_out == {}
 
 
 async def test_the_readers_of_many_turns_find_them_together():
