@@ -67,6 +67,7 @@ def test_sessions_and_turns_work_with_no_await():
         session.set_model("puppet/m2")
         assert session.status().model == "puppet/m2"
         assert [row.key for row in host.sessions(prefix="s")] == ["s"]
+        assert host.prune(older_than=0, prefix="%") == 0
         assert host.prune(older_than=0) == 1
 
 

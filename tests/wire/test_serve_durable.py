@@ -164,7 +164,7 @@ def test_bad_params_are_refused_and_change_nothing(serve):
         ("session/list", {"after": row | {"updatedAt": "0001-01-01T00:00:00"}}, "updatedAt"),
         ("session/usage", {"since": "yesterday"}, "since"),
         ("session/prune", {}, "olderThan"),
-        ("session/prune", {"olderThan": 0, "prefix": "other"}, "prefix"),
+        ("session/prune", {"olderThan": 0, "session": "other"}, "session"),
     ]:
         refusal = client.refusal(method, **params)
         assert (refusal["code"], named in refusal["message"]) == (-32602, True), refusal
@@ -181,8 +181,12 @@ def test_paging_usage_and_pruning(serve):
     assert [row["key"] for row in page] == ["a:3", "a:2", "a:1"]
     usage = client.call("session/usage", prefix="a:", since="2020-01-01T00:00:00Z")["usage"]
     assert usage["acme/m1"]["totalTokens"] == 15
+    hits = client.call("session/search", words="ok", prefix="b:", limit=1)["hits"]
+    assert [hit["session"] for hit in hits] == ["b:1"]
+    assert client.call("request/list", prefix="b:") == {"requests": []}
     assert client.call("session/usage", since=time.time() + 60) == {"usage": {}}
     assert client.call("session/prune", olderThan=3600) == {"deleted": 0}
+    assert client.call("session/prune", olderThan=0, prefix="%") == {"deleted": 0}
     assert client.call("session/prune", olderThan=0) == {"deleted": 4}
 
 
