@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from harness_host.http import _ag_ui
 from harness_host.http import _handlers as handlers
 from harness_host.http._paths import names_in
 from harness_host.http._route import Route
@@ -130,4 +131,5 @@ ROUTES = (
     _route("GET /v1/usage", "session/usage", "getUsage", "Add up tokens and cost, by model"),
     _route("POST /v1/prune", "session/prune", "prune", "Delete the sessions that have been idle"),
     _route("GET /v1/models", "model/list", "listModels", "List the models that you may pick"),
+    _ag_ui.ROUTE,
 )

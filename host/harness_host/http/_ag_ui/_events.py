@@ -1,9 +1,7 @@
 """The events of AG-UI 1.0 that the host sends. Its clients refuse a null, so none is written."""
 
 import re
-from typing import Annotated, Any, Literal
-
-from msgspec import Meta
+from typing import Any, Literal
 
 from harness_protocol import Record
 from harness_protocol.events import AnyEvent, Notice
@@ -183,7 +181,7 @@ class CustomEvent(BaseEvent, frozen=True):
     value: dict[str, Any]
 
 
-AgUiEvent = Annotated[
+AgUiEvent = (
     RunStartedEvent
     | RunFinishedEvent
     | RunErrorEvent
@@ -201,9 +199,8 @@ AgUiEvent = Annotated[
     | ToolCallResultEvent
     | ActivitySnapshotEvent
     | MessagesSnapshotEvent
-    | CustomEvent,
-    Meta(title="AgUiEvent"),
-]
+    | CustomEvent
+)
 
 
 def custom(event: AnyEvent) -> CustomEvent:

@@ -9,20 +9,15 @@ import msgspec
 from msgspec.structs import replace
 
 from harness_host import TranscriptEntry
+from harness_host._api.session import MAX_KEY_CHARACTERS
 from harness_host._errors import ConflictError, NotFoundError
 from harness_host.http._ag_ui._input import AgUiResumeEntry, RunAgentInput
 from harness_host.http._ag_ui._interrupts import answer_in, turn_id_of
-from harness_host.http._ag_ui._prompt import attachments_of, options_of, prompt_of, text_of
-from harness_host.http._ag_ui._thread import (
-    MOST_IN_A_TURN,
-    PastTurn,
-    Thread,
-    count_unheard,
-    line_up,
-)
+from harness_host.http._ag_ui._prompt import attachments_of, options_of, prompt_of
+from harness_host.http._ag_ui._thread import PastTurn, Thread, count_unheard, line_up
 from harness_host.server import _messages as wire
 from harness_host.server._remote import Remote
-from harness_host.server._remote_messages import RemoteSubmitParams
+from harness_host.server._remote_messages import AgentSessionParams, RemoteSubmitParams
 from harness_protocol.errors import BusyError, InputError
 
 
@@ -36,6 +31,9 @@ class Opening:
     def __init__(self, remote: Remote, run: RunAgentInput) -> None:
         self._remote, self._run = remote, run
         self.session = remote.prefix + run.thread_id
+        if not self.session.strip() or len(self.session) > MAX_KEY_CHARACTERS:
+            most = MAX_KEY_CHARACTERS - len(remote.prefix)
+            raise InputError(f"`threadId` must have 1 to {most} characters, and not only spaces")
         self.resumed: dict[str, list[str]] = {}
         self.warnings: list[str] = []
         self._options = options_of(run, self._warn)
@@ -58,7 +56,7 @@ class Opening:
         transcript = await self._transcript()
         thread = line_up(self._run.messages, transcript)
         if thread.new and transcript and (count := count_unheard(thread, transcript)):
-            self._warn(f"{count} earlier user messages are not in the host's conversation")
+            self._warn(f"of the earlier user messages, the host's conversation lacks {count}")
         return thread
 
     async def _resume(self, thread: Thread) -> None:
@@ -70,15 +68,16 @@ class Opening:
             id, turn_id = entry.interrupt_id, turn_id_of(entry.interrupt_id)
             try:
                 if turn_id not in turn_ids:
-                    raise NotFoundError(f"this thread has no interrupt {id!r}")
+                    raise NotFoundError("this thread has no interrupt with that id")
                 if not (gives_up and id in is_deferred):
                     await self._answer(entry)
                 self.resumed.setdefault(turn_id, []).append(id)
             except InputError as error:
                 # A client cannot go on without resuming, even if the session has been deleted.
+                problem = f"`resume[{number}]`: {error.message}"
                 if not (entry.status == "cancelled" and isinstance(error, NotFoundError)):
-                    raise type(error)(f"`resume[{number}]`: {error.message}") from None
-                self._warn(error.message)
+                    raise type(error)(problem) from None
+                self._warn(problem)
 
     async def _answer(self, entry: AgUiResumeEntry) -> None:
         id = entry.interrupt_id
@@ -96,7 +95,7 @@ class Opening:
         sent = [turn for turn, _ in thread.sent]
         key = self._key()
         if (sent or thread.new) and (id := await self._remote.turn_with_key(self.session, key)):
-            return [*self._ahead(thread, sent, id), id]
+            return [*self._ahead(thread, id), id]
         if thread.new:
             return await self._send(thread, key, is_sure=is_sure)
         if sent and sent[-1].has_ended and not self.resumed:
@@ -109,47 +108,43 @@ class Opening:
         known = [*self.resumed] or [turn.id for turn in filter(None, [thread.replied])]
         if not (ids := [turn.id for turn in sent] or known):
             raise InputError("`messages` does not end with a user message, and nothing is resumed")
-        return [*self._ahead(thread, sent, ids[-1]), ids[-1]]
+        return [*self._ahead(thread, ids[-1]), ids[-1]]
 
-    def _ahead(self, thread: Thread, sent: Sequence[PastTurn], id: str) -> list[str]:
+    def _ahead(self, thread: Thread, id: str) -> list[str]:
         """The turns before this one that the front end may not have seen the end of."""
-        ids = [turn.id for turn in thread.turns]
+        ids, sent = [turn.id for turn in thread.turns], [turn for turn, _ in thread.sent]
         ahead = thread.turns[: ids.index(id)] if id in ids else thread.turns
         return [t.id for t in ahead if not t.has_ended or t.id in self.resumed or t in sent]
 
     async def _send(self, thread: Thread, key: str, *, is_sure: bool) -> list[str]:
-        """Submit the new messages as one turn."""
-        if len(new := thread.new) > MOST_IN_A_TURN:
-            raise InputError(f"`messages` ends with over {MOST_IN_A_TURN} new user messages")
-        media = attachments_of(self._run, new, self._warn)
-        if not (text_of(new).strip() or media):
-            raise InputError(f"`messages[{self._run.messages.index(new[-1])}].content` is empty")
-        kept = await self._undo_missing(thread)
+        """Submit the new messages as one turn, in place of the turns that the user has dropped."""
+        new, missing = thread.new, thread.missing
+        undoes = bool(missing) and thread.is_certain and await self._can_undo(missing)
+        kept = thread.turns[: -len(missing)] if undoes else thread.turns
         earlier = thread.earlier if await self._lacks_history(thread, kept) else []
+        media = attachments_of(self._run, new, self._warn)
         params = RemoteSubmitParams(
             session=self.session,
-            prompt=prompt_of(self._run, new, earlier, self._warn),
+            prompt=prompt_of(self._run, new, earlier, self._warn, has_media=bool(media)),
             files=media,  # The host tells the images among them by their content.
             idempotency_key=key,
             if_busy="queue" if is_sure or not all(turn.has_ended for turn in kept) else "reject",
             **self._options,
         )
+        if undoes:
+            await self._undo(missing, params)
+        elif missing:
+            self._warn(f"turns that the front end lacks stay in the conversation: {_ids(missing)}")
         id = cast(wire.Submitted, await self._remote.query("turn/submit", params)).turn_id
         await self._stop_waiting(kept)
-        return [*self._ahead(replace(thread, turns=kept), [t for t, _ in thread.sent], id), id]
+        return [*self._ahead(replace(thread, turns=kept), id), id]
 
-    async def _undo_missing(self, thread: Thread) -> list[PastTurn]:
-        """Undo the turns that the user has dropped, if that is safe. Returns those that stay."""
-        if not (missing := thread.missing):
-            return thread.turns
-        if thread.is_certain and await self._can_undo(missing):
-            await self._remote.query(
-                "session/rewind", wire.RewindParams(self.session, missing[0].id)
-            )
-            self._warn(f"{len(missing)} turns that the front end has dropped were undone")
-            return thread.turns[: -len(missing)]
-        self._warn(f"{len(missing)} turns that the front end lacks stay in the conversation")
-        return thread.turns
+    async def _undo(self, turns: Sequence[PastTurn], instead: RemoteSubmitParams) -> None:
+        # A request that is about to be refused for its agent or its model must undo nothing.
+        picked = AgentSessionParams(session=self.session, agent=instead.agent, model=instead.model)
+        await self._remote.query("session/status", picked)
+        await self._remote.query("session/rewind", wire.RewindParams(self.session, turns[0].id))
+        self._warn(f"turns that the front end has dropped were undone: {_ids(turns)}")
 
     async def _can_undo(self, turns: Sequence[PastTurn]) -> bool:
         """The model must not forget what it has done, or it might do that again."""
@@ -190,3 +185,7 @@ class Opening:
     def _warn(self, message: str) -> None:
         if message not in self.warnings:
             self.warnings.append(message)
+
+
+def _ids(turns: Sequence[PastTurn]) -> str:
+    return ", ".join(turn.id for turn in turns)

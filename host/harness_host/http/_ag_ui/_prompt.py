@@ -6,8 +6,9 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import fields
 
+from harness_host._spec import MAX_PROMPT_CHARACTERS
 from harness_host.http._ag_ui._input import AgUiMessage, AgUiPart, RunAgentInput, convert
 from harness_host.server._remote_messages import RemoteSubmitParams, refuse_fields
 from harness_protocol import Media
@@ -33,7 +34,11 @@ def options_of(run: RunAgentInput, warn: Warn) -> dict[str, Any]:
         warn(f"the model is not offered the front end's tools {names}; give them to the worker")
     options = {name: props[name] for name in _OPTIONS if name in props}
     params = convert({"session": "", "prompt": "", **options}, RemoteSubmitParams, "forwardedProps")
-    return {name: value for name, value in asdict(params).items() if value not in (None, "", ())}
+    return {
+        each.name: getattr(params, each.name)
+        for each in fields(params)
+        if each.encode_name in options
+    }
 
 
 def attachments_of(
@@ -73,19 +78,33 @@ def text_of(messages: Sequence[AgUiMessage]) -> str:
 
 
 def prompt_of(
-    run: RunAgentInput, new: Sequence[AgUiMessage], earlier: Sequence[AgUiMessage], warn: Warn
+    run: RunAgentInput,
+    new: Sequence[AgUiMessage],
+    earlier: Sequence[AgUiMessage],
+    warn: Warn,
+    *,
+    has_media: bool,
 ) -> str:
     """The `new` messages, after all else that the model should know, such as the `earlier` ones."""
+    if not ((text := text_of(new)).strip() or has_media):
+        raise InputError(f"`messages[{run.messages.index(new[-1])}].content` is empty")
+    if len(prompt := _preface(run, earlier, warn) + text) > MAX_PROMPT_CHARACTERS:
+        raise InputError(
+            "the new `messages`, with `context` and `state`, are over the limit of "
+            f"{MAX_PROMPT_CHARACTERS:,} characters"
+        )
+    return prompt
+
+
+def _preface(run: RunAgentInput, earlier: Sequence[AgUiMessage], warn: Warn) -> str:
     told = [m.text for m in run.messages if m.role in ("system", "developer") and m.text]
     told += (f"{context.description}:\n{context.value}" for context in run.context or ())
     if run.state not in (None, {}, [], ""):
         told.append(f"The application's state:\n{msgspec.json.encode(run.state).decode()}")
     if earlier:
         told.append(_quoted(earlier, warn))
-    if not told:
-        return text_of(new)
     preface = "\n\n".join(told).replace("</front_end", "<\\/front_end")
-    return f"{_OPEN}\n{preface}\n{_CLOSE}{text_of(new)}"
+    return f"{_OPEN}\n{preface}\n{_CLOSE}" if told else ""
 
 
 def said_in(prompt: str) -> str:

@@ -17,8 +17,8 @@ from harness_host.http._ag_ui._prompt import readable_data, said_in, text_of
 from harness_host.http._ag_ui._translator import turn_of
 from harness_protocol._kit.secrets import MASK
 
-MOST_IN_A_TURN = 32
-"""How many user messages one turn may be made of. This bounds the search for them."""
+# This bounds the search for a turn's messages. One with more is known only by its reply's id.
+_MOST_IN_A_TURN = 32
 
 
 class PastTurn(Struct, frozen=True):
@@ -107,7 +107,7 @@ def _record_of(chat: Sequence[AgUiMessage], unanswered: Sequence[AgUiMessage]) -
 def _after(turn: PastTurn, chat: Sequence[AgUiMessage]) -> list[AgUiMessage]:
     """The user messages that follow a turn's own. Some may have been written before its reply."""
     reply = start = next(at for at, message in enumerate(chat) if turn.id in turn_of(message))
-    while start > max(0, reply - 2 * MOST_IN_A_TURN) and chat[start - 1].role == "user":
+    while start > max(0, reply - 2 * _MOST_IN_A_TURN) and chat[start - 1].role == "user":
         start -= 1
     for at in range(start, reply):
         if length := _length_of(turn, chat[at:reply]):
@@ -129,7 +129,7 @@ def _count_by_text(earlier: Sequence[AgUiMessage], turns: Sequence[PastTurn]) ->
 
 def _length_of(turn: PastTurn, messages: Sequence[AgUiMessage]) -> int:
     """How many of these messages, from the first, were sent as this turn. 0 if none were."""
-    for length in range(1, min(len(messages), MOST_IN_A_TURN) + 1):
+    for length in range(1, min(len(messages), _MOST_IN_A_TURN) + 1):
         own = messages[:length]
         if _is_same(turn.said, text_of(own)) and turn.data == sorted(
             data for message in own for data in readable_data(message)
