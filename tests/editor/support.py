@@ -3,15 +3,19 @@
 import itertools
 import json
 import subprocess
+import sys
 import threading
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import anyio
 import jsonschema
+import pytest
 
 import programs
 from acp_agents.schema import SCHEMA, checked_against_schema
+from harness_host import Host
 
 PATIENCE = 60
 FORMS = {"elicitation": {"form": {}}}
@@ -135,7 +139,8 @@ class Editor:
         """Wait until `find()` gives something, looking after each message, and return that."""
         with self._changed:
             self._changed.wait_for(lambda: find() or self._is_over, PATIENCE)
-            assert (found := find()), f"it never came; the last messages: {self.received[-3:]}"
+            found = find()
+            assert found, f"it never came; the last messages: {self.received[-3:]}"
             return found
 
     def next(self, method):
@@ -215,3 +220,29 @@ def editor(config, *flags, cwd=None, capabilities=None, greets=True, checks=True
     assert {message["jsonrpc"] for message in client.received} <= {"2.0"}
     if checks:
         check_wire(client.wire)
+
+
+def asker_config():
+    """A config whose model `acme/m1` runs on asker.py, which knows only the access `read-only`."""
+    command = [sys.executable, str(Path(__file__).with_name("asker.py"))]
+    return {
+        "agents": {"defaults": {"model": "acme/m1"}},
+        "harnesses": {"asker": {"kind": "stdio", "command": command, "providers": ["acme"]}},
+    }
+
+
+def refusal(call, *args, **params):
+    """The error that a request gets."""
+    with pytest.raises(Refused) as caught:
+        call(*args, **params)
+    return caught.value
+
+
+def on_host(work):
+    """Await `work(host)` on a host of this process, which shares the editor's store."""
+
+    async def main():
+        async with Host(Path.home() / "config.json") as host:
+            return await work(host)
+
+    return anyio.run(main)

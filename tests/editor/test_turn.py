@@ -10,7 +10,8 @@ def test_a_conversation_on_codex_is_approved_listed_and_loaded_by_another_proces
     model.script(shell("echo hi > made.txt", approval="to write"), say("Made it."), say("Yes."))
     with editor(config, checks=False) as first:
         first.permits = "allow_once"
-        assert first.prompt(session := first.new(), "Make a file") == "end_turn"
+        session = first.new()
+        assert first.prompt(session, "Make a file") == "end_turn"
     assert (first.said(), (workspace / "made.txt").read_text()) == ("Made it.", "hi\n")
     assert first.process.returncode == 0
     with editor(config, checks=False) as second:

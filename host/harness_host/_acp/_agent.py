@@ -167,10 +167,13 @@ class Agent(Peer):
                 if session := self._sessions.get(key):
                     session.cancel()
             elif (id := decode(params, acp.CancelRequest, what=method).request_id) is not None:
-                if not any(session.withdraw(id) for session in self._sessions.values()):
-                    self.cancel_request(id)
+                self._withdraw(id)
         except HostError as error:  # A notification has no reply.
             log.warning("%s", error.message)
+
+    def _withdraw(self, id: RequestId) -> None:
+        if not any(session.withdraw(id) for session in self._sessions.values()):
+            self.cancel_request(id)
 
 
 def _folder(cwd: str, *, check: bool) -> str:

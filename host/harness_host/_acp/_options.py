@@ -13,9 +13,9 @@ from harness_protocol import Access, Thinking, acp
 from harness_protocol.errors import HostError, InputError
 
 _ACCESS = {
-    "read-only": ("Read only", "The agent asks before it changes anything"),
+    "read-only": ("Read only", "The agent changes nothing without your approval"),
     "workspace-write": ("Write in the workspace", "The agent may change the project's files"),
-    "full": ("Full access", "The agent may change anything, and does not ask"),
+    "full": ("Full access", "The agent may run any command"),
 }
 _MODELS_OWN = "default"
 
@@ -63,7 +63,7 @@ class Choices:
             return setup
         recorded = (await self._host._open_store().session_state(key)).runtime
         try:
-            choice = self._choice(self._model(setup), recorded)
+            choice = await self._start(self._choice(self._model(setup), recorded))
         except HostError:
             if option == "model":
                 raise
@@ -71,19 +71,24 @@ class Choices:
         await self._require_able(choice, setup)
         return replace(setup, model=choice.selection.model) if option == "model" else setup
 
-    async def _require_able(self, choice: Choice, setup: Setup) -> None:
-        """Raise what a turn would, if the runtime cannot keep to the access and the policy."""
-        host, harness = self._host, choice.harness
+    async def _start(self, choice: Choice) -> Choice:
+        """Check the route, and learn the contract of a harness that states it only once started."""
+        host = self._host
         if self._flags.get("credentials") is None:
             host._selector.authorize(choice.route)
-        host.config.require_harness(harness.id)
-        await host._harnesses.open(harness)
-        await harness.negotiate()
+        host.config.require_harness(choice.harness.id)
+        await host._harnesses.open(choice.harness)
+        await choice.harness.negotiate()
+        return choice
+
+    async def _require_able(self, choice: Choice, setup: Setup) -> None:
+        """Raise what a turn would, if the runtime cannot keep to the access and the policy."""
+        host = self._host
         spec, handlers = make_spec(narrow(self._flags, turn_options(setup)), prompt="any")
         settings = await resolve(host.config, spec, handlers, check_folders=False)
         policy = settings.agent.tool_policy
         tools = [tool.name for tool in settings.tools if not policy.refusal(tool.name)]
-        host._preparer.require_contract(harness, settings, tools)
+        host._preparer.require_contract(choice.harness, settings, tools)
 
     def _model(self, setup: Setup) -> str:
         return setup.model or self._flags.get("model") or self._agent.model

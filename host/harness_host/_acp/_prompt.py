@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from contextlib import AbstractAsyncContextManager
 
 import anyio
 
@@ -24,6 +24,7 @@ class Prompt:
     """Runs a prompt's turn, and tells the editor of it.
 
     Whatever waits for the turn to begin must do so inside `scope`, so that `cancel` ends the wait.
+    A prompt `is_withdrawn` if it was cancelled as a request, and not with its session.
     """
 
     def __init__(self, content: Content, editor: Editor, cwd: str, tasks: Tasks) -> None:
@@ -32,7 +33,7 @@ class Prompt:
         self._turn: Turn | None = None
         self._told: defaultdict[str, anyio.Event] = defaultdict(anyio.Event)
         self.scope = anyio.CancelScope()
-        self.is_cancelled = False
+        self.is_cancelled = self.is_withdrawn = False
 
     def cancel(self) -> None:
         """Stop the turn. One that has begun is read to its end, which closes its tool calls."""
@@ -44,24 +45,30 @@ class Prompt:
 
     async def run(self, session: Session, tools: Sequence[Tool]) -> str:
         """Return the stop reason. A failure that ACP has no stop reason for raises `HostError`."""
+        flushing = self._tasks.spawn(self._flush_often)
+        try:
+            async with self._open_turn(session, tools) as turn:
+                self._turn = turn
+                async for event in turn:
+                    await self._tell(event)
+        except BudgetError as error:
+            self._editor.warn(error.message)
+            return "max_turn_requests" if "max_tool_calls" in error.message else "max_tokens"
+        finally:
+            flushing.cancel()
+        if turn.result.outcome in ("empty", "reasoning-only"):
+            self._editor.warn("the model ended its turn without an answer")
+        return "cancelled" if turn.result.status == "interrupted" else "end_turn"
+
+    def _open_turn(
+        self, session: Session, tools: Sequence[Tool]
+    ) -> AbstractAsyncContextManager[Turn]:
         text, images, files = self._content
         if text.strip() == f"/{COMPACT.name}" and not (images or files):
-            result = await session.compact(self._tell)
-        else:
-            stream = partial(session.stream, tools=tools, approve=self._approve, ask=self._ask)
-            flushing = self._tasks.spawn(self._flush_often)
-            try:
-                async with stream(text, images=images, files=files) as turn:
-                    self._turn = turn
-                    async for event in turn:
-                        await self._tell(event)
-            except BudgetError as error:
-                self._editor.warn(error.message)
-                return "max_turn_requests" if "max_tool_calls" in error.message else "max_tokens"
-            finally:
-                flushing.cancel()
-            result = turn.result
-        return "cancelled" if result.status == "interrupted" else "end_turn"
+            return session._stream_compaction()
+        return session.stream(
+            text, images=images, files=files, tools=tools, approve=self._approve, ask=self._ask
+        )
 
     async def _tell(self, event: AnyEvent) -> None:
         await self._editor.send(self._updates.feed(event))

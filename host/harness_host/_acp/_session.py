@@ -54,7 +54,6 @@ class OpenSession:
         self._host, self._cwd, self._tasks, self._shown = host, cwd, tasks, setup
         self._choices, self._servers = Choices(host), EditorServers(host, servers, cwd)
         self._prompts: dict[RequestId, Prompt] = {}
-        self._withdrawn: set[RequestId] = set()
         self._title: str | None = None
         # An idle lock is taken with no pause, so requests get these in the order of the wire.
         self._running = anyio.Lock(fast_acquire=True)
@@ -72,8 +71,7 @@ class OpenSession:
                 raise
         finally:
             del self._prompts[id]
-        if id in self._withdrawn:
-            self._withdrawn.remove(id)
+        if prompt.is_withdrawn:
             raise RpcError(REQUEST_CANCELLED, "the request was cancelled")
         return acp.PromptReply("cancelled" if prompt.is_cancelled else reason)
 
@@ -85,7 +83,7 @@ class OpenSession:
     def withdraw(self, id: RequestId) -> bool:
         """Stop one prompt, which then gets an error. False if it is not this session's."""
         if prompt := self._prompts.get(id):
-            self._withdrawn.add(id)
+            prompt.is_withdrawn = True
             prompt.cancel()
         return prompt is not None
 

@@ -118,7 +118,7 @@ class Session:
 
     async def compact(self, on_event: Callable[[AnyEvent], object] | None = None) -> TurnResult:
         """Have the runtime shorten its history. The transcript keeps everything."""
-        async with open_turn(lambda: self._start("compact", "", {}, stream=True)) as turn:
+        async with self._stream_compaction() as turn:
             async for event in turn:
                 if on_event is not None and inspect.isawaitable(handling := on_event(event)):
                     await handling
@@ -214,6 +214,9 @@ class Session:
         Text that cannot be erased now is logged as a warning, and erased later.
         """
         return await self._host._open_scheduler().clear(self.key, delete=True)
+
+    def _stream_compaction(self) -> AbstractAsyncContextManager[Turn]:
+        return open_turn(lambda: self._start("compact", "", {}, stream=True))
 
     def _start(
         self, kind: TurnKind, prompt: str, options: TurnOptions, *, stream: bool = False
