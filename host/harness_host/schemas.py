@@ -1,6 +1,7 @@
 """Writes the JSON Schema files from the types: `python -m harness_host.schemas DIRECTORY`."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -12,12 +13,16 @@ from harness_protocol.stdio.schema import DIALECT, Schema, message_schema, porta
 
 
 def generate() -> dict[str, str]:
-    """The text of each file, by name."""
+    """The text of each file, by name. `openapi.json` is among them only with the extra `http`."""
     documents = {
         "harness-protocol-1.json": message_schema("Harness Protocol message", messages.METHODS),
         "serve-1.json": _serve(),
         "config.json": _config(),
     }
+    with suppress(ModuleNotFoundError):
+        from harness_host.http._openapi import document_at
+
+        documents["openapi.json"] = document_at("")
     return {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
 
 
@@ -45,7 +50,7 @@ def _config() -> Schema:
 @click.command()
 @click.argument("directory", type=click.Path(exists=True, file_okay=False, path_type=Path))
 def main(directory: Path) -> None:
-    """Write the JSON Schema of both protocols and the config into DIRECTORY."""
+    """Write the schemas of both protocols, the config and the HTTP API into DIRECTORY."""
     for name, text in generate().items():
         (directory / name).write_text(text)
 

@@ -189,7 +189,7 @@ def _checked_origins(origins: Collection[str]) -> frozenset[str]:
     for origin in origins:
         if not (isinstance(origin, str) and _ORIGIN.fullmatch(origin)):
             raise InputError(
-                f"{origin!r} is not an origin; write it as https://example.com, "
+                f"{origin!r} in cors_origins is not an origin; write it as https://example.com, "
                 "in lower case and with no path"
             )
     return frozenset(origins)

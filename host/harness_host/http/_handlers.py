@@ -65,6 +65,8 @@ async def submit(call: Call) -> Answer:
         if fields["idempotency_key"] not in (None, key):
             raise InputError("the header `Idempotency-Key` and the field `idempotencyKey` differ")
         fields["idempotency_key"] = key
+    if fields["idempotency_key"] == "":  # Most likely a variable that was not set.
+        raise InputError("`Idempotency-Key` or `idempotencyKey` is empty; leave it out instead")
     return _accepted(call, await _query(call, fields))
 
 

@@ -31,9 +31,13 @@ _ERRORS = {
     503: ("ServiceUnavailable", "The server is stopping or full, or its store cannot be used."),
 }
 _ONLY_WITH_BODY = (408, 413, 415)
+_SOME_TEXT = {"type": "string", "minLength": 1}
 _IN_PATH = {
     "id": "The id of the turn or the request.",
-    "session": "The session's whole key, percent-encoded.",
+    "session": (
+        "The session's whole key, percent-encoded. For a key that a path cannot hold, such as `..`,"
+        " write `-` here and give the key as the query parameter `session`."
+    ),
 }
 
 
@@ -119,9 +123,10 @@ def _operation(route: Route, types: _Types) -> Schema:
         "parameters": _parameters(route, types),
     }
     if route.body is not None:
+        example = {} if route.example is None else {"example": route.example}
         operation["requestBody"] = {
             "required": bool(types.definition(route.body).get("required")),
-            "content": {"application/json": {"schema": types.schema(route.body)}},
+            "content": {"application/json": {"schema": types.schema(route.body), **example}},
         }
     responses = {route.status: _success(route, types)}
     responses |= {status: {"description": text} for status, text in route.other_statuses.items()}
@@ -149,9 +154,6 @@ def _parameters(route: Route, types: _Types) -> list[Schema]:
     ]
 
 
-_SOME_TEXT = {"type": "string", "minLength": 1}
-
-
 def _parameter(name: str, place: str, schema: Schema, is_required: bool) -> Schema:
     schema = dict(schema)
     described = {"description": schema.pop("description")} if "description" in schema else {}
@@ -171,6 +173,11 @@ def _success(route: Route, types: _Types) -> Schema:
     if route.status == 202:
         location = {"description": "The path of the turn.", "required": True, "schema": _SOME_TEXT}
         response["headers"] = {"Location": location}
+        response["links"] = {
+            each.name: {"operationId": each.name, "parameters": {"id": "$response.body#/id"}}
+            for each in ROUTES
+            if each.path.startswith("/v1/turns/{id}")
+        }
     return response
 
 

@@ -72,9 +72,10 @@ class Route:
     handler: Callable[[Call], Awaitable[Answer]]
     query: type[Record] = Empty
     body: type | None = None
+    example: Mapping[str, Any] | None = None  # Of the body.
     result: Any = Any
     status: int = 200
     is_stream: bool = False
-    method: str | None = None  # The method of `REMOTE_METHODS` that the route stands for.
+    method: str | None = None  # The method of `serve` that the route stands for.
     headers: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # Schemas, by name.
     other_statuses: Mapping[int, str] = field(default_factory=dict)  # Those with no body.

@@ -49,6 +49,7 @@ ROUTES = (
         "submitTurn",
         "Store a turn for a worker to run",
         handler=handlers.submit,
+        example={"session": "acme:42", "prompt": "Refund order 7"},
         headers={
             "Idempotency-Key": {
                 "description": "Within a session, the same key gives the same turn.",
@@ -92,6 +93,7 @@ ROUTES = (
         "request/answer",
         "answerRequest",
         "Answer with either `approved` or `answers`",
+        example={"approved": True},
     ),
     _route(
         "GET /v1/sessions",
