@@ -3,12 +3,14 @@
 import re
 from typing import Any, Literal
 
+import msgspec
+
 from harness_protocol import Record
 from harness_protocol.events import AnyEvent, Notice
 
 PROTOCOL_VERSION = "1.0"
 # The official client fails on an event of over 10 MiB, and JSON can take 6 bytes for a character.
-MOST_EVENT_BYTES = 9 << 20
+_MOST_EVENT_BYTES = 9 << 20
 MOST_CHARACTERS = 1 << 20
 
 
@@ -201,6 +203,11 @@ AgUiEvent = (
     | MessagesSnapshotEvent
     | CustomEvent
 )
+
+
+def fits(value: object) -> bool:
+    """Whether a client can take this in one event."""
+    return len(msgspec.json.encode(value)) <= _MOST_EVENT_BYTES
 
 
 def custom(event: AnyEvent) -> CustomEvent:

@@ -2,12 +2,16 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from harness_host.http._ag_ui._events import AgUiInterrupt
 from harness_host.http._ag_ui._input import AgUiResumeEntry, convert
 from harness_host.server import _messages as wire
 from harness_protocol import Question, Record, format_questions
 from harness_protocol.errors import InputError
 from harness_protocol.events import ApprovalRequested, InputRequested
+
+_SHORT_CHARACTERS = 10_000
 
 
 class _Payload(Record, frozen=True):
@@ -42,6 +46,14 @@ def input_interrupt(request: InputRequested) -> AgUiInterrupt:
         response_schema=_object_of(answers=answers),
         metadata=request.to_dict(),
     )
+
+
+def shortened(interrupt: AgUiInterrupt) -> AgUiInterrupt:
+    """For a request that is too big for a client, which could then never resume."""
+    message = (
+        f"{interrupt.message[:_SHORT_CHARACTERS]}\n(`GET /v1/requests` has the whole request.)"
+    )
+    return replace(interrupt, message=message, metadata={})
 
 
 def answer_in(entry: AgUiResumeEntry, where: str) -> wire.AnswerParams:

@@ -55,7 +55,8 @@ class Opening:
     async def _thread(self) -> Thread:
         transcript = await self._transcript()
         thread = line_up(self._run.messages, transcript)
-        if thread.new and transcript and (count := count_unheard(thread, transcript)):
+        goes_on = thread.new and transcript and not thread.undone
+        if goes_on and (count := count_unheard(thread, transcript)):
             self._warn(f"of the earlier user messages, the host's conversation lacks {count}")
         return thread
 
@@ -121,7 +122,7 @@ class Opening:
         new, missing = thread.new, thread.missing
         undoes = bool(missing) and thread.is_certain and await self._can_undo(missing)
         kept = thread.turns[: -len(missing)] if undoes else thread.turns
-        earlier = thread.earlier if await self._lacks_history(thread, kept) else []
+        earlier = thread.earlier if await self._lacks_history(thread, kept) else thread.undone
         media = attachments_of(self._run, new, self._warn)
         params = RemoteSubmitParams(
             session=self.session,

@@ -113,17 +113,18 @@ def said_in(prompt: str) -> str:
 
 
 def _quoted(messages: Sequence[AgUiMessage], warn: Warn) -> str:
-    lines = []
+    lines: list[str] = []
     for message in messages:
         calls = (f"{c.function.name} {c.function.arguments}" for c in message.tool_calls or ())
         lines += filter(None, (f"[{message.role}]", message.text, *calls))
     text = "\n\n".join(lines)
     how_much = "the end of the text" if len(text) > _MOST_EARLIER_CHARACTERS else "the text"
     warn(
-        f"the host did not have this thread, so the model is given {how_much} of its "
-        f"{len(messages)} earlier messages, without any attachments"
+        f"the host's conversation lacks {len(messages)} earlier messages, so the model is given "
+        f"{how_much} of those, without any attachments"
     )
-    return f"The conversation so far, as a record:\n\n{text[-_MOST_EARLIER_CHARACTERS:]}"
+    text = text[-_MOST_EARLIER_CHARACTERS:]
+    return f"A record of the messages that came just before this one:\n\n{text}"
 
 
 def _media_of(part: AgUiPart) -> Media:

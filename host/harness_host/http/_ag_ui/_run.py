@@ -8,7 +8,12 @@ import msgspec
 
 from harness_host.http._ag_ui import _events as ui
 from harness_host.http._ag_ui._input import RunAgentInput
-from harness_host.http._ag_ui._interrupts import approval_interrupt, input_interrupt, turn_id_of
+from harness_host.http._ag_ui._interrupts import (
+    approval_interrupt,
+    input_interrupt,
+    shortened,
+    turn_id_of,
+)
 from harness_host.http._ag_ui._opening import Opening
 from harness_host.http._ag_ui._translator import Translator
 from harness_host.http._route import Call, Route
@@ -117,7 +122,8 @@ class _Run:
 
     def _last_event(self, end: TurnResult | list[_Request]) -> ui.BaseEvent:
         if not isinstance(end, TurnResult):
-            interrupts = tuple(map(self._interrupt, end))
+            if not ui.fits(interrupts := tuple(map(self._interrupt, end))):
+                interrupts = tuple(map(shortened, interrupts))
             return ui.RunFinishedEvent(*self._ids, ui.AgUiOutcome("interrupt", interrupts))
         if end.error is not None:
             return _failure(end.error, _usage_of(end))

@@ -14,7 +14,7 @@ from msgspec import Struct
 from harness_host import TranscriptEntry
 from harness_host.http._ag_ui._input import AgUiMessage
 from harness_host.http._ag_ui._prompt import readable_data, said_in, text_of
-from harness_host.http._ag_ui._translator import turn_of
+from harness_host.http._ag_ui._translator import turns_of
 from harness_protocol._kit.secrets import MASK
 
 # This bounds the search for a turn's messages. One with more is known only by its reply's id.
@@ -37,32 +37,44 @@ class PastTurn(Struct, frozen=True):
 class Thread(Struct, frozen=True, kw_only=True):
     """How a history and a session differ.
 
-    The history has replies up to the turn `replied`. The user messages after that have been `sent`
+    The history has replies up to the turn `replied`. The user messages after those have been `sent`
     as turns already, or else are `new`. Last come the turns that are `missing` from the history. It
-    `is_certain` that the user has dropped those only if a reply's id shows where they begin: a
-    client that sends just its latest message has not. `earlier` is the rest of the chat.
+    `is_certain` that the user has dropped them only if a reply's id shows where they begin, since a
+    client may send just its latest message.
+
+    `earlier` is the rest of the chat. If that ends with turns that the host has undone, as when a
+    user goes back to an old branch, their messages are also in `undone`.
     """
 
     turns: list[PastTurn]
-    earlier: list[AgUiMessage]
     replied: PastTurn | None
     sent: list[tuple[PastTurn, list[AgUiMessage]]]
     new: list[AgUiMessage]
     missing: list[PastTurn]
     is_certain: bool
+    earlier: list[AgUiMessage]
+    undone: list[AgUiMessage]
 
 
 def line_up(messages: Sequence[AgUiMessage], transcript: Sequence[TranscriptEntry]) -> Thread:
     turns = _turns_in(transcript)
-    chat = [message for message in messages if message.role not in ("system", "developer")]
-    replies = [at for at, message in enumerate(chat) if message.role in ("assistant", "reasoning")]
-    earlier = chat[: replies[-1] + 1] if replies else []
     places = {turn.id: at for at, turn in enumerate(turns)}
-    if is_certain := bool(earlier) and not turn_of(earlier[-1]).isdisjoint(places):
-        count = 1 + max(places.get(id, -1) for message in earlier for id in turn_of(message))
-        unanswered = _after(turns[count - 1], chat)
+    chat = [message for message in messages if message.role not in ("system", "developer")]
+    ends = (at + 1 for at, each in enumerate(chat) if each.role in ("assistant", "reasoning"))
+    end = max(ends, default=0)
+    # For each message from a turn of the session, by its position, that turn's place.
+    known = {
+        at: places[id] for at, each in enumerate(chat) for id in turns_of(each) & places.keys()
+    }
+    unanswered, undone = _of_user(chat[end:]), []
+    if is_certain := bool(known and end and turns_of(chat[end - 1])):
+        count = max(known.values()) + 1
+        if end - 1 in known:
+            unanswered = _after(turns[count - 1], chat)
+        else:
+            undone = _record_of(chat[max(known) + 1 :], unanswered)
     else:
-        count, unanswered = _count_by_text(earlier, turns), _of_user(chat[len(earlier) :])
+        count = _count_by_text(chat[:end], turns)
     sent, new, missing = [], unanswered, turns[count:]
     while missing and (length := _length_of(missing[0], new)):
         sent.append((missing.pop(0), new[:length]))
@@ -71,12 +83,13 @@ def line_up(messages: Sequence[AgUiMessage], transcript: Sequence[TranscriptEntr
         sent, new, missing = [], unanswered, turns[count:]
     return Thread(
         turns=turns,
-        earlier=_record_of(chat, unanswered),
         replied=turns[count - 1] if count else None,
         sent=sent,
         new=new,
         missing=missing,
         is_certain=is_certain,
+        earlier=_record_of(chat, unanswered),
+        undone=undone,
     )
 
 
@@ -106,7 +119,7 @@ def _record_of(chat: Sequence[AgUiMessage], unanswered: Sequence[AgUiMessage]) -
 
 def _after(turn: PastTurn, chat: Sequence[AgUiMessage]) -> list[AgUiMessage]:
     """The user messages that follow a turn's own. Some may have been written before its reply."""
-    reply = start = next(at for at, message in enumerate(chat) if turn.id in turn_of(message))
+    reply = start = next(at for at, message in enumerate(chat) if turn.id in turns_of(message))
     while start > max(0, reply - 2 * _MOST_IN_A_TURN) and chat[start - 1].role == "user":
         start -= 1
     for at in range(start, reply):

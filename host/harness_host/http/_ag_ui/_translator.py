@@ -1,5 +1,6 @@
 """Turning the logs of a run's turns into AG-UI events. This has no I/O."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
@@ -13,11 +14,13 @@ from harness_protocol import Media, events
 Events = Iterator[ui.BaseEvent]
 _Role = Literal["assistant", "reasoning"]
 
+_OUR_ID = re.compile(r"([0-9a-f]+):(?:text|reasoning|call|caller|result)[0-9]*:")
 
-def turn_of(message: AgUiMessage) -> set[str]:
-    """What would be the id of a message's turn, if the message or one of its calls is ours."""
+
+def turns_of(message: AgUiMessage) -> set[str]:
+    """The turns that the ids of a message and of its calls name. None do, unless we made them."""
     ids = [message.id, *(call.id for call in message.tool_calls or ())]
-    return {id.partition(":")[0] for id in ids if ":" in id}
+    return {match[1] for id in ids if (match := _OUR_ID.match(id))}
 
 
 class Translator:
@@ -184,7 +187,7 @@ class Translator:
     def _snapshot(self, changed: str) -> ui.BaseEvent:
         """AG-UI has no other way to take text back than to send the whole history."""
         snapshot = ui.MessagesSnapshotEvent(list(self._history.values()))
-        if _fits(snapshot):
+        if ui.fits(snapshot):
             return snapshot
         return ui.notice(f"message {changed} is out of date, but the history is too big to replace")
 
@@ -223,7 +226,9 @@ def _content_of(end: events.ToolFinished) -> str | list[dict[str, Any]]:
     if not end.media:
         return text
     parts = [{"type": "text", "text": text}, *map(_part_of, end.media)]
-    return parts if _fits(parts) else f"{text}\n(Its media are too big, and are in the turn's log.)"
+    return (
+        parts if ui.fits(parts) else f"{text}\n(Its media are too big, and are in the turn's log.)"
+    )
 
 
 def _part_of(media: Media) -> dict[str, Any]:
@@ -237,10 +242,6 @@ def _part_of(media: Media) -> dict[str, Any]:
 
 def _given(**fields: object) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _fits(value: object) -> bool:
-    return len(msgspec.json.encode(value)) <= ui.MOST_EVENT_BYTES
 
 
 def _pieces(text: str) -> Iterator[str]:

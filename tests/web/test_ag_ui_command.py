@@ -1,0 +1,75 @@
+"""AG-UI on `harness-host serve --http`, with real Codex."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+import programs
+from harness_host.testing import ScriptedModel, comment, question, say, shell
+from web.ag_ui import MODULES, NODE, FrontEnd, outcome, resolved
+from web.command import TOKEN, server
+from web.support import Client
+
+
+@pytest.fixture
+def model(home, monkeypatch):
+    with ScriptedModel() as model:
+        (home / "config.json").write_text(json.dumps(model.config("codex", programs.codex())))
+        monkeypatch.setenv("HARNESS_HOST_CONFIG", str(home / "config.json"))
+        yield model
+
+
+@pytest.mark.natives
+def test_the_manuals_example_asks_and_goes_on(model, workspace):
+    model.script(
+        question("Which name?", "notes", "todo"),
+        shell("touch notes.txt", approval="May I?"),
+        say("It is there."),
+    )
+    page = (programs.ROOT / "docs" / "ag-ui.md").read_text()
+    (workspace / "chat.mjs").write_text(re.search(r"(?ms)^```js\n(.*?)^```", page)[1])
+    (workspace / "node_modules").symlink_to(programs.installed(MODULES))
+    with server("--cwd", workspace) as serving:
+        command = [programs.installed(NODE), "chat.mjs", serving.url, "Create notes.txt"]
+        env, pipe = {**os.environ, "HARNESS_HOST_TOKEN": TOKEN}, subprocess.PIPE
+        with subprocess.Popen(command, cwd=workspace, env=env, stdin=pipe, stdout=pipe) as chat:
+            shown = b""
+            for prompts, reply in enumerate([b"1\n", b"yes\n"], 1):
+                while shown.count(b"\n> ") < prompts:
+                    shown += (more := chat.stdout.read1())
+                    assert more, shown
+                chat.stdin.write(reply)
+                chat.stdin.flush()
+            shown += chat.communicate(timeout=60)[0]
+    assert re.search("(?s)Which name.*touch notes.txt.*It is there.$", shown.decode())
+    assert (chat.returncode, (workspace / "notes.txt").exists()) == (0, True)
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_chat_outlives_a_server_that_stops_and_one_that_is_killed(model, workspace):
+    touch = shell("touch made", approval="May I?")
+    model.script(comment("Making it."), touch, touch, say("Done."))
+    front = FrontEnd(token=TOKEN)
+
+    async def stop(_):
+        first.terminate()
+
+    with server("--no-worker") as first:
+        async with Client(first.url) as front.client:
+            assert outcome(await front.say("Make it", on_start=stop)) == "aborted"
+        first.exit_code()
+    with server("--cwd", workspace) as second:
+        async with Client(second.url) as front.client:
+            assert outcome(await front.run()) == "interrupt"
+    with server("--cwd", workspace) as third:
+        async with Client(third.url) as front.client:
+            resume = [resolved(front.pending[0], approved=True)]
+            assert outcome(await front.run(resume=resume)) == "success"
+    texts = [text for _, text in front.chat("assistant")]
+    assert texts == ["Making it.", "exec", "exec", "Done."]
+    assert (workspace / "made").exists()
