@@ -47,14 +47,15 @@ def everything_on(transport):
     if transport == "stdio":
         yield settings_of("everything")
         return
-    command = [*programs.mcp_server("everything"), "streamableHttp"]
+    mode, path = ("sse", "sse") if transport == "sse" else ("streamableHttp", "mcp")
+    command = [*programs.mcp_server("everything"), mode]
     env = {"PATH": programs.PATH, "SHOP": "open", "PORT": "0"}
     pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=env, **pipes) as server:
         try:
-            assert any(b"listening" in line for line in server.stderr)
+            assert any(b"on port" in line for line in server.stderr)
             [listener] = psutil.Process(server.pid).net_connections()
-            yield {"url": f"http://127.0.0.1:{listener.laddr.port}/mcp"}
+            yield {"url": f"http://127.0.0.1:{listener.laddr.port}/{path}"}
         finally:
             server.kill()
 

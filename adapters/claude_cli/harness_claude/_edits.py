@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 
 from harness_claude._wire import Json
@@ -19,9 +20,9 @@ def planned_changes(arguments: Json) -> tuple[FileChange, ...]:
     if "content" in arguments:
         return () if is_unreadable else (FileChange.between(path, before, arguments["content"]),)
     old, new = arguments.get("old_string", ""), arguments.get("new_string", "")
-    if not old and not is_unreadable:
-        return (FileChange.between(path, before, new),)
-    after = before and _edited(before, old, new, everywhere=bool(arguments.get("replace_all")))
+    if not old:  # That is how it makes a file.
+        return () if is_unreadable else (FileChange.between(path, before, new),)
+    after = _edited(before or "", old, new, everywhere=bool(arguments.get("replace_all")))
     # The CLI also finds text that differs a little from what the model wrote, as in its quotes.
     return (
         FileChange(path, old, new) if after is None else FileChange.between(path, before, after),
@@ -45,14 +46,13 @@ def unified_diff(path: str, arguments: Json) -> str:
 
 def _edited(before: str, old: str, new: str, *, everywhere: bool) -> str | None:
     """The file as the CLI leaves it, or None if it lacks the old text."""
-    text = before.replace("\r\n", "\n")
-    if old not in text:
+    newline = "\r\n" if 2 * before.count("\r\n") > before.count("\n") else "\n"
+    old, new = (re.sub(r"\r?\n", newline, text) for text in (old, new))
+    if old not in before:
         return None
-    if not new and not old.endswith("\n") and f"{old}\n" in text:
-        old += "\n"
-    text = text.replace(old, new, -1 if everywhere else 1)
-    is_crlf = 2 * before.count("\r\n") > before.count("\n")
-    return text.replace("\r\n", "\n").replace("\n", "\r\n") if is_crlf else text
+    if not new and not old.endswith("\n") and old + newline in before:
+        old += newline
+    return before.replace(old, new, -1 if everywhere else 1)
 
 
 def _current_text(path: str) -> str | None:

@@ -23,7 +23,14 @@ _KINDS: dict[str, ToolKind] = {
     "read": "read",
     "web_search": "fetch",
 }
-_VERBS = {"read": "Read", "edit": "Edit", "delete": "Delete", "move": "Move", "search": "Search"}
+_VERBS = {
+    "read": "Read",
+    "edit": "Edit",
+    "delete": "Delete",
+    "move": "Move",
+    "search": "Search",
+    "fetch": "Look up",
+}
 # ACP has no status for these, so they fail, and say why.
 _ENDINGS = {
     "denied": "Denied: this call did not run.",
@@ -68,9 +75,10 @@ class Call:
         self._printed += len(text)
         self._credit += _TIMES_OVER * len(text)
         self._is_behind = True
-        if self._credit < len(self._tail):
+        cost = len(self._tail) + sum(map(len, _texts(self._changes)))
+        if self._credit < cost:
             return []
-        self._credit -= len(self._tail)
+        self._credit -= cost
         return self.flush()
 
     def flush(self) -> list[acp.Update]:
@@ -149,7 +157,7 @@ class Call:
     def _title(self) -> str:
         started, kind = self._started, self._kind()
         paths = [change.path for change in self._changes] or started.paths or ()
-        if paths and kind in _VERBS and kind != "search":
+        if paths and kind in ("read", "edit", "delete", "move"):
             names = dict.fromkeys(_diffs.relative(path, self._cwd) for path in paths)
             is_new = bool(self._changes) and all(c.old_text is None for c in self._changes)
             title = f"{'Create' if is_new else _VERBS[kind]} {', '.join(names)}"

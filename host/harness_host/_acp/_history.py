@@ -94,9 +94,9 @@ class _Details:
         logged = _next_of(self._calls[call.id])
         yield from logged
         if not any(isinstance(event, events.ToolStarted) for event in logged):
-            yield events.ToolStarted(
-                call.id, call.name, call.arguments, subagent=call.subagent or None
-            )
+            title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
+            subagent = call.subagent or None
+            yield events.ToolStarted(call.id, call.name, call.arguments, title, subagent=subagent)
         if not any(isinstance(event, events.ToolFinished) for event in logged):
             status = entry.status or "unknown"
             yield events.ToolFinished(call.id, status, entry.text, media=entry.media)
