@@ -51,6 +51,11 @@ ROUTE = Route(
     body=RunAgentInput,
     result=ui.AgUiEvent,
     is_stream=True,
+    example={
+        "threadId": "42",
+        "runId": "1",
+        "messages": [{"id": "m1", "role": "user", "content": "Hello"}],
+    },
 )
 
 
