@@ -51,7 +51,7 @@ def hold_finds(host):
 
 
 def readers(host):
-    return sum(call.callers for call in host._tracker._pages._open.values())
+    return sum(1 + len(call.waiting) for call in host._tracker._pages._open.values())
 
 
 async def test_the_readers_of_one_turn_share_their_queries_and_each_gets_every_event():

@@ -285,7 +285,7 @@ async def test_readers_in_a_closing_host_see_the_ends_of_its_last_turns():
         await hold.reached.wait()
         for _ in range(20):
             group.start_soon(read)
-        while sum(call.callers for call in host._tracker._pages._open.values()) < 20:
+        while sum(1 + len(call.waiting) for call in host._tracker._pages._open.values()) < 20:
             await turn.state()
         await host.aclose()
     assert ends == ["interrupted"] * 20

@@ -6,25 +6,25 @@ import hmac
 import logging
 import resource
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import anyio
 import uvicorn
 from starlette.requests import Request
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from harness_host import Host
 from harness_host.http._app import MAX_STREAMS, app
-from harness_protocol import open_tasks
+from harness_host.http._connection import Connection
+from harness_protocol import Tasks, open_tasks
 from harness_protocol.errors import ConfigError
 
-REQUEST_SECONDS = 10
-"""How long a connection may take to send a request's headers."""
 _LAST_BYTES_SECONDS = 2  # For the responses that are still on their way once the host has closed.
 _WAITING_CONNECTIONS = 4096
+_ACCEPT_SECONDS = 0.003  # A new stream takes about a quarter of this to set up.
+_RETRY_SECONDS = 1
 # Of the open files, these many go to requests that are not streams, and as many again to the host.
 _SPARE_FILES = 1024
 
@@ -47,28 +47,25 @@ class Server:
     async def serving(self, host: Host) -> AsyncIterator[None]:
         """Serve during the block. Close the host inside it, since that is what ends the streams."""
         host._secrets.add(self._token)
-        connection = partial(_Connection, idle={}, limit=self._max_connections)
         config = uvicorn.Config(
             app(host, authorize=self._authorize, **self._options),
-            http=cast(type[asyncio.Protocol], connection),
+            http="h11",
             ws="none",
             lifespan="off",
             workers=1,
-            # asyncio accepts this many in a row, and the running turns wait meanwhile.
-            backlog=1,
             log_config=None,
             log_level="error",  # Any stranger could fill the log with its warnings.
             access_log=False,
             server_header=False,
         )
+        # Its `serve` would take over the signals, and accept a whole crowd without a pause.
+        server = uvicorn.Server(config)
         config.load()
-        # `Server.serve` would take over the signals, and only then run these steps.
-        server = self._uvicorn = uvicorn.Server(config)
-        server.lifespan = config.lifespan_class(config)
-        await server.startup([self._listener])
-        self._listener.listen(_WAITING_CONNECTIONS)
+        self._state, self._accepting = server.server_state, anyio.CancelScope()
+        connection = partial(Connection, config, self._state, idle={}, limit=self._max_connections)
         async with open_tasks() as tasks:
             tasks.spawn(server.main_loop)  # This keeps the header `Date` current.
+            tasks.spawn(self._accept, connection, tasks, host)
             try:
                 yield
             finally:
@@ -76,13 +73,28 @@ class Server:
 
     def stop_listening(self) -> None:
         """Free the port, and close each connection once it has its response."""
-        for each in self._uvicorn.servers:
-            each.close()
-        for connection in list(self._uvicorn.server_state.connections):
+        self._accepting.cancel()
+        for connection in list(self._state.connections):
             connection.shutdown()
 
+    async def _accept(self, new: Callable[[], Connection], tasks: Tasks, host: Host) -> None:
+        """Accept connections, at a pace that leaves the turns that run here most of the time."""
+        loop = asyncio.get_running_loop()
+        with self._listener, self._accepting:
+            while True:
+                try:
+                    accepted, _ = await loop.sock_accept(self._listener)
+                except ConnectionError:
+                    continue
+                except OSError as error:
+                    log.error("cannot accept a connection: %s", error.strerror)
+                    await anyio.sleep(_RETRY_SECONDS)
+                    continue
+                tasks.spawn(loop.connect_accepted_socket, new, accepted)
+                await anyio.sleep(_ACCEPT_SECONDS if host._scheduler.all_runners else 0)
+
     async def _finish(self) -> None:
-        state = self._uvicorn.server_state
+        state = self._state
         self.stop_listening()
         for _ in ("those that end by themselves", "those that we have cut"):
             with anyio.move_on_after(_LAST_BYTES_SECONDS, shield=True):
@@ -95,53 +107,6 @@ class Server:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(given.strip(" ").encode(), self._token.encode())
         return "" if is_right and scheme.lower() == "bearer" else None
-
-
-class _Connection(H11Protocol):
-    """A connection that cannot stay open without a request, as uvicorn's own can.
-
-    `idle` has those that wait for a request, oldest first, with their timers. Past the `limit` the
-    oldest is closed, so that they can neither lock a client out nor use up the host's open files.
-    """
-
-    def __init__(
-        self, *, idle: "dict[_Connection, asyncio.TimerHandle]", limit: int, **options: Any
-    ) -> None:
-        super().__init__(**options)
-        self._idle, self._limit = idle, limit
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._await_request()
-        if len(self.connections) > self._limit:
-            oldest = next(iter(self._idle))
-            oldest._stop_waiting()
-            oldest.transport.abort()
-
-    def handle_events(self) -> None:
-        super().handle_events()
-        if self.cycle is not None and not self.cycle.response_complete:
-            self._stop_waiting()
-
-    def on_response_complete(self) -> None:
-        self._await_request()
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
-        super().connection_lost(exc)
-
-    def shutdown(self) -> None:
-        if not self.transport.is_closing():
-            super().shutdown()
-
-    def _await_request(self) -> None:
-        self._stop_waiting()
-        self._idle[self] = self.loop.call_later(REQUEST_SECONDS, self.transport.close)
-
-    def _stop_waiting(self) -> None:
-        if timer := self._idle.pop(self, None):
-            timer.cancel()
 
 
 def _make_room(max_streams: int) -> tuple[int, int]:
@@ -167,11 +132,14 @@ def _make_room(max_streams: int) -> tuple[int, int]:
 def _listen(name: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+        listener = socket.create_server(
+            address, family=family, backlog=_WAITING_CONNECTIONS, dualstack_ipv6=address[0] == "::"
+        )
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot listen on {_address(name, port)}: {_cause(error)}") from None
     # Connections inherit this. Without it, a small event waits for the last one to be acknowledged.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setblocking(False)
     return listener
 
 

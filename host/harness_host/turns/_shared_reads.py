@@ -1,20 +1,26 @@
 """Reads of the store that many callers share, so that a crowd costs the store what one caller does.
 
-No task is started here. One of the callers makes the query, and if it is cancelled, another does.
+One of the callers makes the query, and if it is cancelled, another does.
 """
 
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import nullcontext
+from contextlib import suppress
+from contextvars import Context
 from types import TracebackType
 from typing import Generic, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 from harness_host.store._turn_records import StoredTurn
 from harness_host.turns._wakeups import POLL_SECONDS
-from harness_protocol import Waits
+from harness_protocol import Tasks, Waits
 
 T = TypeVar("T")
+
+# Sending a few events to so many readers takes about as long as the pause.
+_AT_A_TIME, _PAUSE_SECONDS = 8, 0.001
 
 
 class _Batch:
@@ -78,27 +84,33 @@ class Finder:
 
 
 class _Call(Generic[T]):
-    """The callers stand in the line of a lock. The first does the work while it holds that."""
+    """One piece of work, and the callers that are `waiting` for it, oldest first."""
 
     def __init__(self) -> None:
-        self.line, self.callers = anyio.Lock(fast_acquire=True), 0
+        self.waiting: OrderedDict[anyio.Event, None] = OrderedDict()
         self.outcome: tuple[T] | Exception | None = None
         self.traceback: TracebackType | None = None  # Or each caller's would be added to it.
         self.is_handed_out = anyio.Event()
+
+    def wake(self, count: int) -> None:
+        for _ in range(min(count, len(self.waiting))):
+            self.waiting.popitem(last=False)[0].set()
 
 
 class SharedCalls(Generic[T]):
     """Gives those who ask the same about a turn, while one of them is at it, that one's outcome.
 
-    They get it one by one, each in a round of the event loop of its own, so that the turns which
-    run here go on in between. The next call about that turn begins once all have it. By then they
-    have come back for more, and can share that call too.
+    They get it a few at a time, so that the turns which run here go on in between. The next call
+    about that turn begins once all have it. By then they have come back for more, and can share
+    that call too. One who does not come back holds up nobody.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
         self._open: dict[tuple[str, int], _Call[T]] = {}
-        self._handing_out: dict[str, set[_Call[T]]] = {}
+        self._handing_out: dict[_Call[T], str] = {}
         self._waiting_to_begin = 0
+        self.is_hurried = False  # If so, all get an outcome at once.
 
     @property
     def is_handing_out(self) -> bool:
@@ -108,45 +120,61 @@ class SharedCalls(Generic[T]):
         """Do `work`, or join the call that is open for the same turn and `position` in its log."""
         if (call := self._open.get(key := (id, position))) is None:
             call = self._open[key] = _Call()
-        call.callers += 1
-        try:
-            # A turn whose tool waits here must not keep the awaited one from running.
-            with Waits.current().stepping_aside() if call.callers > 1 else nullcontext():
-                await call.line.acquire()
+        else:
+            await self._wait(call, key)
+        if call.outcome is None:
             try:
-                if call.outcome is None:
-                    call.outcome = await self._outcome_of(id, work)
-                    call.traceback = getattr(call.outcome, "__traceback__", None)
-                    del self._open[key]
-                    self._handing_out.setdefault(id, set()).add(call)
+                await self._wait_handed_out(id)
+                call.outcome = (await work(),)
+            except Exception as error:
+                call.outcome, call.traceback = error, error.__traceback__
             finally:
-                call.line.release()
-        finally:
-            self._leave(call, key)
+                self._pass_on(call, key)
         if isinstance(call.outcome, Exception):
             raise call.outcome.with_traceback(call.traceback)
         return call.outcome[0]
 
-    async def _outcome_of(self, id: str, work: Callable[[], Awaitable[T]]) -> tuple[T] | Exception:
+    async def _wait(self, call: _Call[T], key: tuple[str, int]) -> None:
+        """Wait for the outcome, or for our turn to do the work."""
+        call.waiting[woken := anyio.Event()] = None
+        try:
+            # A turn whose tool waits here must not keep the awaited one from running.
+            with Waits.current().stepping_aside():
+                await woken.wait()
+        except BaseException:
+            call.waiting.pop(woken, None)
+            if woken.is_set() and call.outcome is None:
+                self._pass_on(call, key)
+            raise
+
+    async def _wait_handed_out(self, id: str) -> None:
         self._waiting_to_begin += 1
         try:
-            for earlier in list(self._handing_out.get(id, ())):
+            for earlier in [call for call, turn in self._handing_out.items() if turn == id]:
                 await earlier.is_handed_out.wait()
         finally:
             self._waiting_to_begin -= 1
-        try:
-            return (await work(),)
-        except Exception as error:
-            return error
 
-    def _leave(self, call: _Call[T], key: tuple[str, int]) -> None:
-        call.callers -= 1
-        if call.callers:
+    def _pass_on(self, call: _Call[T], key: tuple[str, int]) -> None:
+        """Give the others the outcome, or give one of them the work."""
+        if call.outcome is None and call.waiting:
+            call.wake(1)
             return
-        if call.outcome is None:
-            del self._open[key]
-            return
-        call.is_handed_out.set()
-        (calls := self._handing_out[key[0]]).remove(call)
-        if not calls:
-            del self._handing_out[key[0]]
+        del self._open[key]
+        if len(call.waiting) > _AT_A_TIME and not isinstance(call.outcome, Exception):
+            with suppress(RuntimeError):  # The host's tasks have ended.
+                Context().run(self._tasks.spawn, self._hand_out, call)
+                self._handing_out[call] = key[0]
+                return
+        call.wake(len(call.waiting))
+
+    async def _hand_out(self, call: _Call[T]) -> None:
+        try:
+            while call.waiting and not self.is_hurried:
+                call.wake(_AT_A_TIME)
+                await anyio.lowlevel.checkpoint()  # The pause begins once they have run.
+                await anyio.sleep(_PAUSE_SECONDS)
+        finally:
+            call.wake(len(call.waiting))
+            call.is_handed_out.set()
+            del self._handing_out[call]
