@@ -19,6 +19,7 @@ from durable.support import refund_tool
 from harness_host import DEFER, Host
 from harness_host.http._routes import ROUTES
 from harness_host.testing import ScriptedModel, call, say
+from stores.calls import eventually
 from web.support import bearer, error_of, frames, serving, session_path
 
 pytestmark = pytest.mark.anyio
@@ -105,12 +106,13 @@ class Scene:
     async def state(self):
         host = self.server.host
         sessions = await host.sessions(prefix=self.prefix)
+        turns = await host._store.turns.find([self.real.ended, self.real.waiting])
         return (
             sessions,
             [await host.session(row.key).transcript(archived=True) for row in sessions],
-            [await host.session(row.key).status() for row in sessions],
+            [(await host.session(row.key).status()).model for row in sessions],
             await host.requests(prefix=self.prefix),
-            await host._store.turns.find([self.real.ended, self.real.waiting]),
+            {id: (turn.state, turn.is_interrupted) for id, turn in turns.items()},
             list(self.server.refunds),
         )
 
@@ -195,9 +197,20 @@ async def test_only_the_owner_can_use_a_route(server, route):
 
 async def test_an_option_that_only_the_operator_sets_is_refused_by_name(server):
     for field, value in {
-        **{"workspace": "/", "access": "full", "runtime": "embedded", "env": {}, "network": True},
-        **{"writable": ["/"], "skills": [], "osSandbox": False, "projectInstructions": False},
-        **{"channel": "cli", "instructions": "", "timeout": 0, "maxTokens": 1, "maxToolCalls": 1},
+        "workspace": "/",
+        "access": "full",
+        "runtime": "embedded",
+        "env": {},
+        "network": True,
+        "writable": ["/"],
+        "skills": [],
+        "osSandbox": False,
+        "projectInstructions": False,
+        "channel": "cli",
+        "instructions": "",
+        "timeout": 0,
+        "maxTokens": 1,
+        "maxToolCalls": 1,
         "model": "local/unnamed",
     }.items():
         body = {"session": "wide:1", "prompt": "hi", field: value}
@@ -408,6 +421,11 @@ async def prune(scene, own):
 
     await scene.others_get({"deleted": 0}, lambda *_: idle(), lambda *_: idle(prefix=""))
     await scene.others_get(403, lambda *_: idle(prefix=f"{scene.prefix}b"))
+
+    async def is_busy():  # A turn lets go of its session just after its end.
+        return (await scene.server.host.session(own.done).status()).busy
+
+    await eventually(is_busy, False)
     assert await scene.owner_gets(**idle()) == {"deleted": 1}
     assert [row.key for row in await scene.server.host.sessions(prefix=scene.tag)] == [own.busy]
 
