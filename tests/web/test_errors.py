@@ -45,6 +45,9 @@ BAD_TURNS = [
     (turn_with(b'"outputSchema": {"enum": [NaN]}'), "`outputSchema.enum[0]`"),
     (turn_with(b'"outputSchema": %b{}%b' % (b'{"not":' * 200, b"}" * 200)), "`outputSchema`"),
     (turn_with(b'"outputSchema": %b%b' % (b"[" * 100_000, b"]" * 100_000)), "nested"),
+    (turn_with(b'"files": [%b[]]' % (b"[]," * 250_000)), "500,000"),
+    (b'{"prompt": "%b"}' % (b'[{,\\"' * 500_000), "`session`"),
+    (b'{"prompt": "%b' % (b'\\"' * 500_000), "not JSON"),
     (b"[]", "object"),
     (b"{", "not JSON"),
     (b"\xff\xfe{\x00}\x00", "not JSON"),
@@ -106,6 +109,11 @@ async def test_a_bad_body_gets_a_short_error_that_names_the_field():
         widening = await http.post("/v1/turns", content=turn_with(b'"access": 1'), headers=JSON)
         assert "`access`" in error_of(widening, 403)
         assert await host.sessions() == []
+
+
+async def test_a_model_that_no_runtime_can_run_is_unprocessable():
+    async with client(runtime="missing") as host, serving(host) as http:
+        assert "missing" in error_of(await http.get("/v1/sessions/s"), 422, "selection")
 
 
 async def test_a_bad_url_or_header_gets_an_error_that_names_its_part(store_url):

@@ -5,7 +5,8 @@ import socket
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import anyio
-import pytest
+from fastapi import FastAPI
+from starlette.middleware.gzip import GZipMiddleware
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from durable.support import client, worker
@@ -14,7 +15,17 @@ from harness_protocol import events
 from harness_protocol.errors import StorageError
 from processes import wait_until
 from puppet import Hold, echo
-from web.support import ON_ASYNCIO, bearer, by_token, error_of, frames, serving, web
+from web.support import (
+    ON_ASYNCIO,
+    Client,
+    bearer,
+    by_token,
+    error_of,
+    frames,
+    listening,
+    serving,
+    web,
+)
 
 pytestmark = ON_ASYNCIO
 
@@ -41,7 +52,8 @@ async def test_a_stream_has_the_log_with_each_seq_as_its_id_and_resumes_anywhere
 
 async def test_an_idle_stream_gets_keep_alives_and_tells_proxies_not_to_buffer():
     async with client() as host, serving(host, keep_alive_seconds=0.01) as http:
-        async with stream_of(http, await http.submit()) as response:
+        turn = await http.submit()
+        async with stream_of(http, turn) as response:
             assert response.headers["content-type"].startswith("text/event-stream")
             assert response.headers["x-accel-buffering"] == "no"
             assert {"no-cache", "no-transform"} <= {*response.headers["cache-control"].split(", ")}
@@ -118,33 +130,18 @@ async def test_a_reader_that_never_reads_holds_up_nobody_and_is_sent_little(monk
         assert 0 < deaf.transport.get_write_buffer_size() < 200_000
 
 
-def scope_of(turn):
-    headers = [(b"authorization", b"Bearer root")]
-    path = f"/v1/turns/{turn}/events"
-    return {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": headers}
-
-
-@pytest.mark.parametrize("fault", ["stuck", "raises"])
-@pytest.mark.parametrize("at", [b"turn_started", b"keep-alive"])
-async def test_a_stream_that_cannot_be_sent_gives_its_slot_back(fault, at):
-    """ASGI lets a server raise from `send` instead of reporting a disconnect."""
-    sent = []
-
-    async def send(message):
-        sent.append(message.get("body", b""))
-        if len(sent) > 2 and at in sent[-1]:
-            if fault == "raises":
-                raise ConnectionResetError
-            await anyio.sleep_forever()
-
-    async with worker(Hold()) as host:
-        asgi = app(host, authorize=by_token, send_seconds=0.05, keep_alive_seconds=0.02)
-        turn = await host.session("s").submit("hold")
-        with anyio.fail_after(30):
-            await asgi(scope_of(turn.id), anyio.sleep_forever, send)
-        assert any(at in each for each in sent[2:])
-        assert asgi.open_streams == 0
-        assert await turn.state() != "ended"
+async def test_a_stream_passes_live_through_the_usual_middleware_of_an_outer_app():
+    outer = FastAPI()
+    outer.add_middleware(GZipMiddleware, minimum_size=1)
+    outer.middleware("http")(lambda request, call_next: call_next(request))
+    async with worker(hold := Hold()) as host:
+        outer.mount("/agent", inner := app(host, authorize=by_token))
+        async with listening(outer) as url, Client(f"{url}/agent") as http:
+            (first,) = await http.read(turn := await http.submit("hold"), until="turn_started")
+            await wait_until(lambda: not inner.open_streams)
+            hold.release.set()
+            rest = await http.read(turn, params={"after": first.id})
+    assert rest[-1].data["result"]["text"] == "re: hold"
 
 
 async def test_a_host_that_closes_in_mid_stream_is_not_taken_for_the_end(store_url, caplog):

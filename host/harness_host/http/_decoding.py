@@ -2,18 +2,24 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, TypeVar
+from itertools import islice
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 import msgspec
 
 from harness_protocol.errors import InputError, ProtocolError
-from harness_protocol.stdio._fields import decode_and_warn
+from harness_protocol.stdio._fields import _unknown_fields
+from harness_protocol.transport import decode
 
 T = TypeVar("T")
 
 MAX_DEPTH = 100
+# Millions of tiny values would fit in a body, and take seconds and hundreds of MB to parse.
+MAX_TOKENS = 500_000
+_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[,\[{]', re.DOTALL)
 _LONGEST_INTEGER = 30
 _QUOTED_CHARACTERS = 200
 
@@ -29,8 +35,10 @@ def decode_body(
     members = _parse(body)
     if check_names is not None:
         check_names(members)
+    if not allow_unknown and (field := next(_unknown_fields(body, type), None)):
+        raise InputError(f"the body has the unknown field {field}")
     try:
-        return decode_and_warn(body, type, what="the body", warn=len if allow_unknown else _refuse)
+        return decode(body, type, what="the body")
     except ProtocolError as error:
         raise InputError(_shortened(error.message, 5 * _QUOTED_CHARACTERS)) from None
 
@@ -68,12 +76,10 @@ def as_text(data: bytes, what: str) -> str:
         raise InputError(f"{what} is not valid UTF-8") from None
 
 
-def _refuse(warning: str) -> NoReturn:
-    raise InputError(warning.removesuffix(", which is ignored"))
-
-
 def _parse(body: bytes) -> dict[str, Any]:
     """Parse leniently and then check, since a strict parser names a byte and not a field."""
+    if len(body) > MAX_TOKENS and any(islice(_TOKEN.finditer(body), MAX_TOKENS, None)):
+        raise InputError(f"the body has more than {MAX_TOKENS:,} strings, commas and brackets")
     try:
         tree = json.loads(body.decode(errors="surrogateescape"), parse_int=_integer)
     except ValueError as error:

@@ -55,7 +55,8 @@ def field_of(name: str, params: type[Record]) -> str:
 async def call_method(call: Call) -> Answer:
     """Call the route's method, with params from the path, the query and the body."""
     body = {} if call.route.body is None else asdict(await call.body(call.route.body))
-    return await _query(call, asdict(call.query) | body)
+    result: Record = await _query(call, asdict(call.query) | body)
+    return result
 
 
 async def submit(call: Call) -> Answer:
