@@ -38,14 +38,14 @@ def decode_and_warn(payload: Raw | bytes, type: type[T], *, what: str, warn: War
     try:
         decoded = decode(payload, type, what=what)
     except ProtocolError as error:
-        notes = (f"; it has the unknown field {each}" for each in _unknown_fields(payload, type))
+        notes = (f"; it has the unknown field {each}" for each in unknown_fields(payload, type))
         raise ProtocolError(error.message + "".join(notes)) from None
-    for field in _unknown_fields(payload, type):
+    for field in unknown_fields(payload, type):
         warn(f"{what} has the unknown field {field}, which is ignored")
     return decoded
 
 
-def _unknown_fields(payload: Raw | bytes, type: object) -> Iterator[str]:
+def unknown_fields(payload: Raw | bytes, type: object) -> Iterator[str]:
     return islice(_find(payload, _type_info(type), ""), _MOST_WARNINGS)
 
 

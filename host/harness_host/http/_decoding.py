@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from harness_protocol.errors import InputError, ProtocolError
-from harness_protocol.stdio._fields import _unknown_fields
+from harness_protocol.stdio._fields import unknown_fields
 from harness_protocol.transport import decode
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def decode_body(
     members = _parse(body)
     if check_names is not None:
         check_names(members)
-    if not allow_unknown and (field := next(_unknown_fields(body, type), None)):
+    if not allow_unknown and (field := next(unknown_fields(body, type), None)):
         raise InputError(f"the body has the unknown field {field}")
     try:
         return decode(body, type, what="the body")
