@@ -211,3 +211,17 @@ async def test_a_request_is_no_interrupt_while_the_workers_handler_decides(decis
         inbox.requests = counting
         run = await front.say("refund 7")
     assert (outcome(run), ran) == (("success", [7]) if decision is True else ("interrupt", []))
+
+
+async def test_only_the_deferred_one_of_two_open_requests_is_an_interrupt():
+    async def approve(request):
+        if request.arguments["order"] == 1:
+            deciding.set()
+            await anyio.sleep_forever()
+        await deciding.wait()
+        return DEFER
+
+    deciding = anyio.Event()
+    async with shop(approve=approve) as (front, _):
+        await front.say("refund 1 2")
+    assert [each["metadata"]["arguments"] for each in front.pending] == [{"order": 2}]

@@ -116,10 +116,11 @@ def test_resumed_runs_repeat_nothing_even_if_the_history_has_other_ids(drawn):
         kinds = ("CONTENT", "ARGS", "RESULT")
         return [e for e in sent if e["type"].endswith(kinds) or e["type"] == "ACTIVITY_SNAPSHOT"]
 
-    log, in_runs, resumed = drawn[0], [], ()
+    log, in_runs, resumed, front = drawn[0], [], (), FrontEnd()
     for at, event in enumerate(log):
         if isinstance(event, events.ApprovalRequested | events.TurnEnded):
-            in_runs += content(run_of([], log[: at + 1], resumed))
+            in_runs += content(sent := run_of([], log[: at + 1], resumed))
+            front.take([each for each in sent if each["type"] != "MESSAGES_SNAPSHOT"])
             resumed = [getattr(event, "id", None)]
     assert in_runs == content(run_of([], log))
 
