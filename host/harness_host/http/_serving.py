@@ -4,6 +4,7 @@ import asyncio
 import errno
 import hmac
 import logging
+import math
 import resource
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -24,6 +25,7 @@ from harness_protocol.errors import ConfigError
 _LAST_BYTES_SECONDS = 2  # For the responses that are still on their way once the host has closed.
 _WAITING_CONNECTIONS = 4096
 _ACCEPT_SECONDS = 0.003  # A new stream takes about a quarter of this to set up.
+_BETWEEN_TURNS_SECONDS = 0.25  # The worker needs the loop to take its next turn, too.
 _RETRY_SECONDS = 1
 # Of the open files, these many go to requests that are not streams, and as many again to the host.
 _SPARE_FILES = 1024
@@ -79,7 +81,7 @@ class Server:
 
     async def _accept(self, new: Callable[[], Connection], tasks: Tasks, host: Host) -> None:
         """Accept connections, at a pace that leaves the turns that run here most of the time."""
-        loop = asyncio.get_running_loop()
+        loop, paced_until = asyncio.get_running_loop(), -math.inf
         with self._listener, self._accepting:
             while True:
                 try:
@@ -91,7 +93,9 @@ class Server:
                     await anyio.sleep(_RETRY_SECONDS)
                     continue
                 tasks.spawn(loop.connect_accepted_socket, new, accepted)
-                await anyio.sleep(_ACCEPT_SECONDS if host._scheduler.all_runners else 0)
+                if host._scheduler.all_runners:
+                    paced_until = loop.time() + _BETWEEN_TURNS_SECONDS
+                await anyio.sleep(_ACCEPT_SECONDS if loop.time() < paced_until else 0)
 
     async def _finish(self) -> None:
         state = self._state
