@@ -163,7 +163,8 @@ class Editor:
         return status
 
     def _read(self):
-        while self.reads.wait() and (line := self.process.stdout.readline()):
+        # An agent that ends while we are not reading can leave its last line unfinished.
+        while self.reads.wait() and (line := self.process.stdout.readline()).endswith(b"\n"):
             try:
                 message = json.loads(line)
             except ValueError:

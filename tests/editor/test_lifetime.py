@@ -13,6 +13,8 @@ from processes import descendants, is_running, wait_until
 
 pytestmark = pytest.mark.natives
 
+LONG = "0123456789" * 40_000
+
 
 def sleepers():
     return descendants(lambda argv: argv == ["sleep", "654"])
@@ -52,34 +54,35 @@ def test_a_stop_in_mid_turn_leaves_no_process_and_a_usable_conversation(
     assert "Remember the zebra" in "".join(model.requests[-1].texts)
 
 
-def test_turns_end_while_the_editor_reads_nothing_and_it_then_gets_all(model):
-    long, gate = "0123456789" * 40_000, Gate()
-    model.script(default=[wait(gate), say(long, deltas=200)])
+def finish_unread(client, model, sessions):
+    """Run a turn in each session, with more text than a pipe holds, while nothing is read."""
 
-    async def wait_for_both(host):
+    async def wait_for_all(host):
         for session in sessions:
             first, *_ = await host.session(session).transcript()
-            assert (await (await host.turn(first.turn_id)).wait()).text == long
+            assert (await (await host.turn(first.turn_id)).wait()).text == LONG
 
+    model.script(default=[wait(gate := Gate()), say(LONG, deltas=200)])
+    calls = [client.begin(session, "Talk") for session in sessions]
+    gate.wait_reached(len(sessions))
+    client.reads.clear()
+    gate.open()
+    on_host(wait_for_all)
+    assert not any(call.done() for call in calls)
+    return calls
+
+
+def test_turns_end_while_the_editor_reads_nothing_and_it_then_gets_all(model):
     with editor(model.config("embedded")) as client:
         sessions = [client.new(), client.new()]
-        calls = [client.begin(session, "Talk") for session in sessions]
-        gate.wait_reached(2)
-        client.reads.clear()
-        gate.open()
-        on_host(wait_for_both)
-        assert not any(call.done() for call in calls)
+        calls = finish_unread(client, model, sessions)
         client.reads.set()
         assert [call.result() for call in calls] == [{"stopReason": "end_turn"}] * 2
-    assert [client.said(session) == long for session in sessions] == [True, True]
+    assert [client.said(session) == LONG for session in sessions] == [True, True]
 
 
 def test_an_editor_that_never_reads_cannot_keep_the_process_from_ending(model):
-    model.script(wait(gate := Gate()), say("x" * 400_000, deltas=200))
     with editor(model.config("embedded")) as client:
-        client.begin(client.new(), "Talk")
-        gate.wait_reached()
-        client.reads.clear()
-        gate.open()
+        finish_unread(client, model, [client.new()])
         client.process.stdin.close()
         assert client.process.wait(60) == 0

@@ -48,7 +48,8 @@ def test_load_replays_before_its_reply_and_resume_does_not(model, workspace):
         assert client.said() == ""
         reply = client.reopen("from a terminal")
         at = next(n for n, m in enumerate(client.received) if m.get("result") is reply)
-        replayed = [m["params"]["update"]["content"]["text"] for m in client.received[at - 2 : at]]
+        before = [m["params"]["update"] for m in client.received[:at] if "method" in m]
+        replayed = [update["content"]["text"] for update in before if "content" in update]
         assert replayed == ["Earlier", "ok"]
         assert listed(client) == ["from a terminal"]
 

@@ -1,7 +1,6 @@
 """One `session/prompt`, from its turn's first event to its stop reason."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 
 import anyio
@@ -12,7 +11,7 @@ from harness_host._acp._content import Content
 from harness_host._acp._editor import Editor
 from harness_host._acp._updates import Updates
 from harness_host._handlers import Decision, Reply
-from harness_protocol import Tasks, Tool
+from harness_protocol import Tasks
 from harness_protocol.errors import BudgetError
 from harness_protocol.events import AnyEvent, ApprovalRequested, InputRequested
 
@@ -43,11 +42,11 @@ class Prompt:
         else:
             self._tasks.spawn(self._turn.interrupt)
 
-    async def run(self, session: Session, tools: Sequence[Tool]) -> str:
+    async def run(self, session: Session) -> str:
         """Return the stop reason. A failure that ACP has no stop reason for raises `HostError`."""
         flushing = self._tasks.spawn(self._flush_often)
         try:
-            async with self._open_turn(session, tools) as turn:
+            async with self._open_turn(session) as turn:
                 self._turn = turn
                 async for event in turn:
                     await self._tell(event)
@@ -60,14 +59,12 @@ class Prompt:
             self._editor.warn("the model ended its turn without an answer")
         return "cancelled" if turn.result.status == "interrupted" else "end_turn"
 
-    def _open_turn(
-        self, session: Session, tools: Sequence[Tool]
-    ) -> AbstractAsyncContextManager[Turn]:
+    def _open_turn(self, session: Session) -> AbstractAsyncContextManager[Turn]:
         text, images, files = self._content
         if text.strip() == f"/{COMPACT.name}" and not (images or files):
             return session._stream_compaction()
         return session.stream(
-            text, images=images, files=files, tools=tools, approve=self._approve, ask=self._ask
+            text, images=images, files=files, approve=self._approve, ask=self._ask
         )
 
     async def _tell(self, event: AnyEvent) -> None:

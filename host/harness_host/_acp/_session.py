@@ -6,7 +6,7 @@ from contextlib import suppress
 import anyio
 import anyio.lowlevel
 
-from harness_host import Host, HostError
+from harness_host import Host, HostError, Options
 from harness_host._acp import _messages as wire
 from harness_host._acp._content import read_blocks
 from harness_host._acp._editor import Editor
@@ -127,7 +127,9 @@ class OpenSession:
         for warning in warnings:
             self.editor.warn(warning)
         await anyio.lowlevel.checkpoint_if_cancelled()
-        reason = await prompt.run(self._host.session(self.key, **turn_options(setup)), tools)
+        # As the session's tools, so that a compaction has the same as the turns around it.
+        options: Options = {**turn_options(setup), "tools": tools}
+        reason = await prompt.run(self._host.session(self.key, **options))
         if self._title is None:
             with suppress(StorageError):  # The turn has its end, which a title must not spoil.
                 self._title = await title_of(self._host._open_store(), self.key)
