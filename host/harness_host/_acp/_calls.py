@@ -94,7 +94,10 @@ class Call:
         if end.exit_code:
             content.append(said(f"Exit code {end.exit_code}"))
         content += (acp.ToolContent("content", media_block(each)) for each in end.media)
-        code = {} if end.exit_code is None else {"exitCode": end.exit_code}
+        facts = {
+            "status": end.status if end.status in _ENDINGS else None,
+            "exitCode": end.exit_code,
+        }
         return acp.CallChanged(
             self.id,
             title=self._title(),
@@ -102,7 +105,7 @@ class Call:
             status="completed" if end.status == "completed" else "failed",
             content=tuple(content),
             locations=self._locations(),
-            raw_output={"status": end.status, **code},
+            raw_output={name: fact for name, fact in facts.items() if fact is not None} or None,
         )
 
     def for_approval(self, approval: Approval) -> acp.CallFields:
