@@ -96,3 +96,20 @@ def test_messages_in_any_order_and_number_end_the_turn_exactly_once(before, reas
             assert [e.type for e in seen if e.type in ("message", "tool_started")][-1] == "message"
     if any(step[-1] in (STEPS[7][1], STEPS[9][1]) for step in before):
         assert not result.replay_safe
+
+
+def test_a_mistake_in_a_field_that_we_only_write_costs_nothing():
+    file = {"type": "resource", "name": 1, "resource": {"uri": "a:b", "blob": "?", "mimeType": 1}}
+    for sent in (
+        {"sessionUpdate": "user_message_chunk"},
+        {"sessionUpdate": "agent_thought_chunk", "content": file, "messageId": 1},
+        {"sessionUpdate": "plan", "entries": [{"content": "a", "priority": 1}]},
+        {
+            "sessionUpdate": "tool_call",
+            "toolCallId": "c",
+            "locations": [{"path": "a", "line": "1"}],
+        },
+        {"sessionUpdate": "config_option_update", "configOptions": [{"id": "a", "name": None}]},
+    ):
+        params = json.dumps({"sessionId": "s", "update": sent}).encode()
+        assert isinstance(wire.read_update(params, "s"), acp.Update)

@@ -5,7 +5,8 @@ import pytest
 from acp_agents.real import codex_acp_config
 from editor.screen import calls, diffs, open_screen, words
 from harness_host.testing import call, patch, say
-from harness_protocol import FileChange
+from harness_host.turns._grants import action_of
+from harness_protocol import Approval, FileChange
 from runtimes.service import CAREFUL
 from runtimes.support import CONFIGS
 
@@ -180,6 +181,23 @@ async def test_a_hooks_approval_on_codex_shows_the_patch_and_a_denial_keeps_it(m
     assert (shown["toolCallId"], diffs(shown)) == (asked["toolCallId"], diffs(asked))
     assert (shown["status"], shown["rawOutput"]) == ("failed", {"status": "denied"})
     assert on_disk(workspace) == before
+
+
+async def test_a_patch_that_a_hook_asks_about_on_codex_is_one_call(model, workspace):
+    fill(workspace)
+    model.script(several_files(), say("Done."))
+    options = {"access": "workspace-write", "plugins": [CAREFUL]}
+    async with open_screen(CONFIGS["codex"](model), workspace, **options) as screen:
+        await screen.run()
+    (shown,), (asked,) = calls(screen.updates), screen.asked
+    assert (shown["toolCallId"], shown["status"]) == (asked["toolCallId"], "completed")
+    assert diffs(shown)[-1] == (str(workspace / "whole.txt"), "was\n", "")
+
+
+def test_consent_that_was_stored_without_changes_still_fits_its_action():
+    before = Approval(tool="apply_patch", diff="-a\n+b\n")
+    now = Approval(tool="apply_patch", diff="-a\n+b\n", changes=(FileChange("/f", "a", "b"),))
+    assert action_of(now, False, ()) == action_of(before, False, ())
 
 
 async def test_an_acp_agents_edits_are_passed_on(model, workspace):

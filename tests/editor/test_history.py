@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from editor.screen import calls, open_screen, picture, words
+from editor.support import editor, text
 from harness_host import HostError, Media, tool
 from harness_host.testing import Gate, call, comment, fail, plan, say, shell, think, wait
 from runtimes.support import CONFIGS
@@ -94,3 +95,16 @@ async def test_a_replay_tells_of_a_failure_hides_silence_and_waits_for_no_turn(m
     assert (one, two, three) == ("One", "Two", "Three")
     assert error.startswith("**Error:**")
     assert "no good" in error
+
+
+def test_a_prompts_mentions_come_back_as_the_editor_sent_them(model):
+    link = {"type": "resource_link", "uri": "file:///w/a%20(1).py", "name": "a (1).py"}
+    file = {"type": "resource", "resource": {"uri": "file:///w/b.py#L1:2", "text": "b = 1\n"}}
+    mentions = [text("Compare "), link, text(" with "), file, IMAGE_BLOCK]
+    typed = [text('See\n\n<context ref="x">\nwhat I typed\n</context>')]
+    with editor(CONFIGS["embedded"](model)) as client:
+        session = client.new()
+        client.prompt(session, *mentions)
+        client.prompt(session, *typed)
+        client.reopen(session)
+    assert [each["content"] for each in client.updates("user_message_chunk")] == mentions + typed

@@ -97,7 +97,7 @@ async def test_the_configs_policy_and_approvals_hold(model, workspace):
     assert ("files__write_file" in offered, "files__move_file" in offered) == (True, False)
     assert [each["rawInput"] for each in screen.asked] == [{"path": "made.txt", "content": "x"}]
     assert not (workspace / "made.txt").exists()
-    assert running("mcp-server-filesystem") == []
+    await wait_until(lambda: not running("mcp-server-filesystem"))
 
 
 async def test_variables_stay_text_and_their_values_are_never_stored(model, workspace, home):

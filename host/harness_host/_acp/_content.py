@@ -1,12 +1,18 @@
-"""The blocks of an editor's prompt, as a turn's text and attachments."""
+"""The blocks of an editor's prompt, as a turn's text and attachments, and back."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from harness_host._acp import _messages as wire
-from harness_protocol import Media
+from harness_host._acp._blocks import text_block
+from harness_protocol import Media, acp
 from harness_protocol.errors import InputError
+
+_CONTEXT = re.compile(r'\n\n<context ref="([^\n]*)">\n')
+_CONTEXT_END = "\n</context>"
+_LINK = re.compile(r"\[@([^\[\]\n]*)\]\(([a-zA-Z][\w+.-]*:(?:[^()\s]|\([^()\s]*\))*)\)")
 
 
 class Content(NamedTuple):
@@ -43,3 +49,22 @@ def read_blocks(blocks: Sequence[wire.Block]) -> Content:
                 else:
                     raise InputError(f"the resource {uri!r:.200} needs a `text` or a `blob`")
     return Content("".join(words + contexts), images, files)
+
+
+def blocks_of(text: str) -> list[acp.Block]:
+    """The blocks that `read_blocks` made this text from, so that an editor shows its mentions."""
+    words, *parts = _CONTEXT.split(text)
+    contexts = dict(zip(parts[::2], parts[1::2], strict=True))
+    pieces = _LINK.split(words)
+    is_ours = all(uri in pieces[2::3] and c.endswith(_CONTEXT_END) for uri, c in contexts.items())
+    if not is_ours or len(set(zip(parts[::2], parts[1::2], strict=True))) > len(contexts):
+        return [text_block(text)]  # Some of it would be lost.
+    blocks = [text_block(pieces[0])]
+    for name, uri, after in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+        if uri in contexts:
+            resource = acp.Resource(uri, contexts[uri].removesuffix(_CONTEXT_END))
+            blocks.append(acp.Block("resource", resource=resource))
+        else:
+            blocks.append(acp.Block("resource_link", uri=uri, name=name))
+        blocks.append(text_block(after))
+    return [block for block in blocks if block.text != ""]

@@ -12,7 +12,8 @@ from itertools import groupby
 import anyio.lowlevel
 from msgspec.structs import asdict, replace
 
-from harness_host._acp._blocks import media_block, text_block
+from harness_host._acp._blocks import media_block
+from harness_host._acp._content import blocks_of
 from harness_host._acp._updates import Updates
 from harness_host._api.host import Host
 from harness_host.store import TranscriptEntry
@@ -42,8 +43,7 @@ def replay_turn(
     updates = live.feed(events.TurnStarted(turn.turn_id))
     for n, entry in enumerate(entries):
         if entry.role == "user":
-            blocks = [text_block(entry.text)] if entry.text else []
-            blocks += map(media_block, entry.media)
+            blocks = (*blocks_of(entry.text), *map(media_block, entry.media))
             updates += (acp.UserChunk(block, f"{turn.turn_id}:user-{n}") for block in blocks)
         for event in details.events_of(entry, f"entry-{n}"):
             updates += live.feed(event)
