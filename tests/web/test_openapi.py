@@ -133,8 +133,11 @@ async def real_values(http):
     lines = []
     for name, parameters in values.items():
         lines += ["[[operations]]", f'include-operation-id = "{name}"', "[operations.parameters]"]
-        binding = '"{}" = {{dictionary = "{}-{}", probability = 0.8}}'
-        lines += [binding.format(each, name, n) for n, each in enumerate(parameters)]
+        for n, (parameter, value) in enumerate(parameters.items()):
+            often = f'{{dictionary = "{name}-{n}", probability = 0.8}}'
+            # Two real values would seldom meet by chance, and other routes try odd keys.
+            is_fixed = name in ("forkSession", "rewindSession") and parameter == "path.session"
+            lines.append(f'"{parameter}" = {json.dumps(value) if is_fixed else often}')
         for n, value in enumerate(parameters.values()):
             lines += [f"[dictionaries.{name}-{n}]", f"values = [{json.dumps(value)}]"]
     return "\n".join(lines)

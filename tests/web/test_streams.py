@@ -44,6 +44,7 @@ async def test_a_stream_has_the_log_with_each_seq_as_its_id_and_resumes_anywhere
             assert await http.read(turn, params={"after": seq}) == whole[n:]
             header = {"Last-Event-ID": str(seq)}
             assert await http.read(turn, headers=header, params={"after": 1}) == whole[n:]
+        assert await http.read(turn, headers={"Last-Event-ID": ""}) == whole
         for past in (whole[-1].id, 2**53 - 1):
             header = {"Last-Event-ID": str(past)}
             response = await http.get(f"/v1/turns/{turn}/events", headers=header)

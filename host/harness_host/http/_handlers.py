@@ -1,6 +1,7 @@
 """The handlers of the routes. Most routes only call their method, and so share `call_method`."""
 
 import base64
+import re
 from typing import Annotated, Any
 
 import msgspec
@@ -18,7 +19,7 @@ from harness_host.server._remote_messages import REMOTE_METHODS, refuse_fields
 from harness_protocol import Record
 from harness_protocol.errors import InputError
 
-Seq = Annotated[int, Meta(ge=0, le=2**53 - 1)]
+EVENT_ID = "^[0-9]{0,16}$"  # An empty one is how server-sent events say that there is none.
 
 
 class Accepted(Record, frozen=True):
@@ -30,7 +31,7 @@ class Accepted(Record, frozen=True):
 class EventsQuery(Record, frozen=True):
     """Where a stream begins."""
 
-    after: Annotated[Seq, Meta(description="The last `id` seen. `Last-Event-ID` outranks it.")] = 0
+    after: Annotated[int, Meta(ge=0, le=2**53 - 1, description="The last `id` seen.")] = 0
 
 
 class PageQuery(Record, frozen=True):
@@ -120,11 +121,9 @@ def _last_event_id(call: Call) -> int:
     """A browser that reconnects keeps its URL, so the header must outrank the query."""
     if not (given := call.header("Last-Event-ID")):
         return int(call.query.after)
-    try:
-        seq: int = msgspec.convert(given, Seq, strict=False)
-    except msgspec.ValidationError:
-        raise InputError("the header `Last-Event-ID` must be the `id` of an event") from None
-    return seq
+    if not re.fullmatch(EVENT_ID, given):
+        raise InputError("the header `Last-Event-ID` must be the `id` of an event")
+    return int(given)
 
 
 def _cursor_of(row: SessionInfo) -> str:

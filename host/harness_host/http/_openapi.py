@@ -125,7 +125,8 @@ def _operation(route: Route, types: _Types) -> Schema:
     if route.body is not None:
         example = {} if route.example is None else {"example": route.example}
         operation["requestBody"] = {
-            "required": bool(types.definition(route.body).get("required")),
+            # A body that needs one field or another has no required one, but has an example.
+            "required": bool(types.definition(route.body).get("required") or example),
             "content": {"application/json": {"schema": types.schema(route.body), **example}},
         }
     responses = {route.status: _success(route, types)}

@@ -72,8 +72,9 @@ ROUTES = (
         is_stream=True,
         headers={
             "Last-Event-ID": {
-                "description": "The last `id` seen. The stream begins with the event after it.",
-                **msgspec.json.schema(handlers.Seq),
+                "description": "The last `id` seen. It outranks `after`.",
+                "type": "string",
+                "pattern": handlers.EVENT_ID,
             }
         },
         other_statuses={204: "The turn has ended, and you have had all its events."},
@@ -121,7 +122,13 @@ ROUTES = (
         handler=handlers.compact,
         **_ACCEPTED,
     ),
-    _route(f"POST {_SESSION}/fork", "session/fork", "forkSession", "Copy it to a new session"),
+    _route(
+        f"POST {_SESSION}/fork",
+        "session/fork",
+        "forkSession",
+        "Copy it to a new session",
+        example={"key": "acme:43"},
+    ),
     _route(
         f"POST {_SESSION}/rewind",
         "session/rewind",
