@@ -127,15 +127,15 @@ async def test_readers_go_on_when_the_one_that_reads_for_them_leaves():
         with scope:
             ends.append((await log_of(turn))[-1].result.status)
 
-    ends, scopes = [], [anyio.CancelScope() for _ in range(4)]
+    ends, scopes = [], [anyio.CancelScope() for _ in range(5)]
     async with worker(hold := Hold()) as host, anyio.create_task_group() as group:
         await host.session("s").submit("hold")
         turn = await host.session("s").submit("next")
         for count, scope in enumerate(scopes, 1):
             group.start_soon(read, scope)
             await wait_until(lambda: readers(host) == count)  # noqa: B023
-        scopes[0].cancel()
-        scopes[2].cancel()
+        for leaving in (0, 1, 3):  # The second leaves just as the work is passed on to it.
+            scopes[leaving].cancel()
         await wait_until(lambda: readers(host) == 2)
         hold.release.set()
         await wait_until(lambda: len(ends) == 2)

@@ -71,6 +71,7 @@ class HostParts:
             tasks=tasks,
             background=self._background,
             require_open=self._require_open,
+            runs_turns=lambda: bool(self._scheduler.all_runners),
         )
         self._tracker.on_end = self._wake
         self._engine = self._new_engine()

@@ -24,7 +24,7 @@ from harness_protocol.errors import ConfigError
 
 _LAST_BYTES_SECONDS = 2  # For the responses that are still on their way once the host has closed.
 _WAITING_CONNECTIONS = 4096
-_ACCEPT_SECONDS = 0.003  # A new stream takes about a quarter of this to set up.
+_ACCEPT_SECONDS = 0.004  # A new stream takes about a fifth of this to set up.
 _BETWEEN_TURNS_SECONDS = 0.25  # The worker needs the loop to take its next turn, too.
 _RETRY_SECONDS = 1
 # Of the open files, these many go to requests that are not streams, and as many again to the host.

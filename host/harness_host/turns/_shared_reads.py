@@ -19,8 +19,8 @@ from harness_protocol import Tasks, Waits
 
 T = TypeVar("T")
 
-# Sending a few events to so many readers takes about as long as the pause.
-_AT_A_TIME, _PAUSE_SECONDS = 8, 0.001
+# Sending a few events to so many readers takes about a third as long as the pause.
+_AT_A_TIME, _PAUSE_SECONDS = 8, 0.002
 
 
 class _Batch:
@@ -100,17 +100,16 @@ class _Call(Generic[T]):
 class SharedCalls(Generic[T]):
     """Gives those who ask the same about a turn, while one of them is at it, that one's outcome.
 
-    They get it a few at a time, so that the turns which run here go on in between. The next call
+    They get it a few at a time, with a pause in between while this host `runs_turns`. The next call
     about that turn begins once all have it. By then they have come back for more, and can share
     that call too. One who does not come back holds up nobody.
     """
 
-    def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+    def __init__(self, tasks: Tasks, runs_turns: Callable[[], bool]) -> None:
+        self._tasks, self._runs_turns = tasks, runs_turns
         self._open: dict[tuple[str, int], _Call[T]] = {}
         self._handing_out: dict[_Call[T], str] = {}
         self._waiting_to_begin = 0
-        self.is_hurried = False  # If so, all get an outcome at once.
 
     @property
     def is_handing_out(self) -> bool:
@@ -170,10 +169,11 @@ class SharedCalls(Generic[T]):
 
     async def _hand_out(self, call: _Call[T]) -> None:
         try:
-            while call.waiting and not self.is_hurried:
+            while call.waiting:
                 call.wake(_AT_A_TIME)
                 await anyio.lowlevel.checkpoint()  # The pause begins once they have run.
-                await anyio.sleep(_PAUSE_SECONDS)
+                if self._runs_turns():
+                    await anyio.sleep(_PAUSE_SECONDS)
         finally:
             call.wake(len(call.waiting))
             call.is_handed_out.set()

@@ -51,15 +51,16 @@ class Tracker:
         tasks: Tasks,
         background: Background,
         require_open: Callable[[], None],
+        runs_turns: Callable[[], bool],
     ) -> None:
         self._store, self._turns, self._wakeups = store, store.turns, wakeups
         self._tasks, self._background, self._require_open = tasks, background, require_open
         self._secrets = Secrets(secrets)  # The keys, without other sessions' secret answers.
         self._disowned: deque[Claim] = deque()
         self._finder = Finder(lambda ids: self._turns.find(ids))
-        self._endings: SharedCalls[None] = SharedCalls(tasks)
-        self._results: SharedCalls[TurnResult | None] = SharedCalls(tasks)
-        self._pages: SharedCalls[LogPage | None] = SharedCalls(tasks)
+        self._endings: SharedCalls[None] = SharedCalls(tasks, runs_turns)
+        self._results: SharedCalls[TurnResult | None] = SharedCalls(tasks, runs_turns)
+        self._pages: SharedCalls[LogPage | None] = SharedCalls(tasks, runs_turns)
         self._seen: dict[Alarm, StoredTurn] = {}
         self._is_polling = False
         self._reading = 0  # The waiters that are not asleep.
@@ -68,7 +69,6 @@ class Tracker:
 
     async def let_readers_finish(self) -> None:
         """Before the host closes, let those who wait for its last turns see their ends."""
-        self._pages.is_hurried = self._results.is_hurried = True
         self._wakeups.wake_all()
         with anyio.move_on_after(CALL_STOP_SECONDS):
             while (
