@@ -80,6 +80,14 @@ class TurnOptions(Options, total=False):
     idempotency_key: str | None
 
 
+class RemoteLimits(Record, frozen=True, kw_only=True):
+    """The limits that a remote caller has asked for. Each counts only if it is the lowest."""
+
+    timeout: float | None = None
+    max_tokens: int | None = None
+    max_tool_calls: int | None = None
+
+
 class TurnSpec(Record, frozen=True, kw_only=True):
     """A request for one turn, as plain data. Its values have not been checked yet.
 
@@ -92,6 +100,8 @@ class TurnSpec(Record, frozen=True, kw_only=True):
 
     A submitted turn is stored with the paths that its own machine resolved. If it may run on the
     far side of a launcher, `written` keeps those that it was given as they were written.
+
+    `remote` is set if a remote caller submitted the turn. Its worker then confines it.
     """
 
     kind: TurnKind = "prompt"
@@ -121,6 +131,7 @@ class TurnSpec(Record, frozen=True, kw_only=True):
     max_tokens: int | None = None
     max_tool_calls: int | None = None
     written: Paths | None = None
+    remote: RemoteLimits | None = None
 
 
 class TurnSettings(Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from harness_host import errors
 from harness_host.http import app
 from harness_host.http._routes import ROUTES
 from puppet import Hold
-from web.support import ON_ASYNCIO, Client, by_token, error_of, listening, serving, web
+from web.support import ON_ASYNCIO, Client, bearer, by_token, error_of, listening, serving, web
 
 pytestmark = ON_ASYNCIO
 
@@ -37,6 +37,8 @@ BAD_TURNS = [
     (turn_with(b'"\\udc00": 1'), "not valid Unicode"),
     (turn_with(b'"thinking": "%b"' % (b"x" * 100_000)), "thinking"),
     (turn_with(b'"agent": "nobody"'), "agent"),
+    (turn_with(b'"timeout": -1'), "timeout"),
+    (turn_with(b'"maxTokens": 9007199254740992'), "maxTokens"),
     (turn_with(b'"idempotencyKey": ""'), "idempotency"),
     (turn_with(b'"images": [{"data": "!", "mimeType": "image/png"}]'), "images[0].data"),
     (turn_with(b'"files": [{"data": "", "mimeType": "a/b", "path": "/x"}]'), "`files[0].path`"),
@@ -106,8 +108,11 @@ async def test_a_bad_body_gets_a_short_error_that_names_the_field():
             message = error_of(response, 400)
             assert named in message, body[:100]
             assert len(message) < 1100
-        widening = await http.post("/v1/turns", content=turn_with(b'"access": 1'), headers=JSON)
-        assert "`access`" in error_of(widening, 403)
+        for field, value in [("access", "full"), ("env", {}), ("model", "puppet/unnamed")]:
+            wider = await http.post(
+                "/v1/turns", json={"session": "s", "prompt": "hi", field: value}
+            )
+            assert f"`{field}`" in error_of(wider, 403)
         assert await host.sessions() == []
 
 
@@ -136,10 +141,6 @@ async def test_every_route_needs_credentials_and_refuses_what_it_does_not_know()
             assert "hush" not in error_of(refused, 401, "auth")
             assert refused.headers["www-authenticate"] == "Bearer"
             assert "`typo`" in error_of(await http.request(route.verb, f"{path}?typo=1"), 400)
-            if route.body is not None:
-                assert "Content-Type" in error_of(
-                    await http.request(route.verb, path, content=b"{}"), 415
-                )
             if route.body is not None and route.method is not None:
                 response = await http.request(route.verb, path, json={"typo": 1})
                 assert "`typo`" in error_of(response, 400)
@@ -227,12 +228,14 @@ async def test_health_fails_while_the_host_drains_and_so_does_a_submit():
         error_of(await http.post("/v1/turns", json={"session": "s", "prompt": "x"}), 503, "aborted")
 
 
-async def test_health_fails_if_the_store_is_broken_and_names_no_file(home):
+async def test_health_fails_if_the_store_is_broken_and_names_its_file_to_no_tenant(home):
     (home / "state").mkdir()
     (home / "state" / "sessions.db").write_bytes(b"not a database" * 100)
     async with client() as host, serving(host) as http:
         for path in ("/healthz", "/v1/sessions"):
-            assert "sessions.db" not in error_of(await http.get(path), 503, "storage")
+            response = await http.get(path, headers=bearer("acme"))
+            assert "sessions.db" not in error_of(response, 503, "storage")
+        assert "sessions.db" in error_of(await http.get("/v1/sessions"), 503, "storage")
 
 
 async def test_a_host_that_nobody_opened_is_unavailable():

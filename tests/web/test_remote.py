@@ -15,7 +15,7 @@ from harness_host.server import METHODS
 from harness_host.server._remote import Remote
 from harness_host.server._remote_messages import REMOTE_METHODS, refuse_fields
 from harness_protocol import Media
-from harness_protocol.errors import CrashedError, HostError, InputError, StorageError
+from harness_protocol.errors import CrashedError, HostError, InputError, ProtocolError, StorageError
 from harness_protocol.stdio.messages import Empty, Method
 from puppet import ABLE, Hold, Puppet, echo, emitting
 
@@ -70,13 +70,12 @@ async def test_a_turn_has_only_these_fields_and_each_other_option_is_refused_by_
     allowed = REMOTE_METHODS["turn/submit"].params.__struct_encode_fields__
     assert set(allowed) == {
         *("session", "prompt", "agent", "model", "thinking", "images", "files"),
-        *("outputSchema", "ifBusy", "idempotencyKey"),
+        *("outputSchema", "ifBusy", "idempotencyKey", "timeout", "maxTokens", "maxToolCalls"),
     }
     refuse_fields(allowed)
     for name in (
         *("workspace", "access", "runtime", "env", "network", "writable", "skills", "osSandbox"),
-        *("projectInstructions", "channel", "instructions", "timeout", "maxTokens", "maxToolCalls"),
-        "tools",
+        *("projectInstructions", "channel", "instructions", "tools"),
     ):
         with pytest.raises(ForbiddenError, match=f"cannot set `{name}`"):
             refuse_fields([*allowed, name])
@@ -90,6 +89,7 @@ async def test_a_model_must_be_one_that_the_config_names_for_the_agent():
             ("Support", "Puppet/M3", "m3"),
             ("private", "cheap", "shared"),
             (None, "puppet/shared", "shared"),
+            (None, "puppet/m1", "m1"),
         ]:
             turn = await submit(host, agent=agent, model=model)
             assert (await turn.wait()).model == f"puppet/{ran}"
@@ -97,7 +97,7 @@ async def test_a_model_must_be_one_that_the_config_names_for_the_agent():
             ("support", "puppet/local"),
             ("private", "puppet/any"),
             ("private", "puppet/*"),
-            (None, "puppet/m1"),  # A worker may have another default agent.
+            (None, "puppet/m2"),
             ("support", "openai/gpt-5.5"),
             ("support", ""),
             ("support", "/\0"),
@@ -112,9 +112,11 @@ async def test_a_model_must_be_one_that_the_config_names_for_the_agent():
         assert [(info.model, info.runtime) for info in listed.models] == [
             (f"puppet/{name}", "puppet") for name in ("m2", "m3", "shared")
         ]
+        listed = await call(host, "model/list")
+        assert [info.model for info in listed.models] == ["puppet/m1", "puppet/shared"]
 
         # It would outrank the model of whichever agent a later turn names.
-        with pytest.raises(ForbiddenError, match="every agent; use one of puppet/shared,"):
+        with pytest.raises(ForbiddenError, match=r"every agent; use one of puppet/shared$"):
             await call(host, "session/setModel", session="a:1", model="puppet/m2")
         for model, ran in [("cheap", "shared"), (None, "local")]:
             await call(host, "session/setModel", session="a:1", model=model)
@@ -123,21 +125,84 @@ async def test_a_model_must_be_one_that_the_config_names_for_the_agent():
 
 
 @sqlite_only
-async def test_what_a_turn_leaves_out_is_the_servers_then_the_workers_then_the_agents(home):
-    folders = {name: home / name for name in ("server", "worker", "agent")}
-    for folder in folders.values():
-        folder.mkdir()
-    agent = {"workspace": str(folders["agent"]), "instructions": "agent", "access": "full"}
-    config = {"agents": {"defaults": {"model": "puppet/m1"}, "entries": {"support": agent}}}
-    own = {"workspace": folders["worker"], "access": "workspace-write"}
+async def test_a_worker_with_another_default_agent_refuses_a_model_that_is_not_that_agents():
     async with (
-        worker(puppet := Puppet(), config=config, **own),
-        client(config=config, workspace=folders["server"]) as server,
+        worker(puppet := Puppet(), config=CONFIG, agent="private"),
+        client(config=CONFIG) as server,
     ):
-        await (await submit(server, agent="support")).wait()
-    (attempt,) = puppet.attempts
-    assert attempt.workspace == str(folders["server"])
-    assert (attempt.access, attempt.instructions) == ("workspace-write", "agent")
+        with pytest.raises(InputError, match="use one of puppet/local, puppet/shared"):
+            await (await submit(server, model="puppet/m1")).wait()
+    assert puppet.attempts == []
+
+
+RIGHTS = {"os_sandbox": True, "network": True, "writable": True, "env": True, "skills": True}
+CAPABLE = msgspec.structs.replace(ABLE, max_tokens=True, max_tool_calls=True, **RIGHTS)
+
+
+@sqlite_only
+@pytest.mark.parametrize("whose", ["server", "worker"])
+async def test_no_option_of_a_host_widens_what_an_agents_own_section_sets(home, whose):
+    (own := home / "own").mkdir()
+    (wide := home / "wide").mkdir()
+    mine = {"workspace": str(own), "skills": [], "writable": [], "env": {"A": "own"}}
+    mine |= {"access": "workspace-write", "osSandbox": True, "network": False, "maxTokens": 10}
+    entries = {"own": mine, "reader": {"access": "read-only"}, "plain": {}}
+    config = {"agents": {"defaults": {"model": "puppet/m1", "maxTokens": 5}, "entries": entries}}
+    options = {"workspace": wide, "access": "full", "writable": [wide], "network": True}
+    options |= {"os_sandbox": False, "env": {"A": "wide", "B": "wide"}, "max_tokens": 99}
+    given = {"server": {}, "worker": {}, whose: options}
+    async with (
+        worker(puppet := Puppet(contract=CAPABLE), config=config, **given["worker"]),
+        client(config=config, **given["server"]) as server,
+    ):
+        for agent in entries:
+            await (await submit(server, agent=agent)).wait()
+        await (await server.session("local").submit("hi", agent="own")).wait()
+    own_turn, reader, plain, local = puppet.attempts
+    assert (own_turn.workspace, own_turn.access, own_turn.writable) == (
+        (str(own), "workspace-write", ())
+    )
+    assert (own_turn.os_sandbox, own_turn.network, own_turn.max_tokens) == (True, False, 10)
+    assert own_turn.env == {"A": "own", "B": "wide"}
+    assert (reader.access, reader.writable) == ("read-only", ())
+    for turn in (plain, local):
+        assert (turn.workspace, turn.access, turn.max_tokens) == (str(wide), "full", 99)
+
+
+@sqlite_only
+async def test_the_least_access_of_the_server_the_worker_and_the_agent_counts():
+    config = {"agents": {"defaults": {"model": "puppet/m1"}, "entries": {"a": {"access": "full"}}}}
+    async with (
+        worker(puppet := Puppet(), config=config, access="read-only"),
+        client(config=config, access="workspace-write") as server,
+    ):
+        await (await submit(server, agent="a")).wait()
+    assert puppet.attempts[0].access == "read-only"
+
+
+@sqlite_only
+async def test_a_caller_can_lower_a_limit_and_cannot_raise_one():
+    puppet = Puppet(hold := Hold(), contract=CAPABLE)
+    async with worker(puppet, defaults={"maxTokens": 50}, max_tool_calls=5) as host:
+        for asked, given in [
+            ({}, (50, 5)),
+            ({"maxTokens": 51, "maxToolCalls": 6, "timeout": 0}, (50, 5)),
+            ({"maxTokens": 49, "maxToolCalls": 0}, (49, 0)),
+        ]:
+            await (await submit(host, **asked)).wait()
+            assert (puppet.attempts[-1].max_tokens, puppet.attempts[-1].max_tool_calls) == given
+        running = await submit(host, "hold")
+        await hold.reached.wait()
+        tighter = await submit(host, ifBusy="steer", maxTokens=1)
+        assert await tighter.state() == "queued"
+        await running.interrupt()
+        assert (await refusal((await submit(host, "hold", timeout=0.01)).wait()))[1].kind == (
+            "timeout"
+        )
+    async with worker(Hold(), defaults={"timeoutSeconds": 0.01}) as host:
+        for timeout in (0, 1e9):
+            turn = await submit(host, "hold", timeout=timeout)
+            assert (await refusal(turn.wait()))[1].kind == "timeout"
 
 
 @sqlite_only
@@ -222,9 +287,13 @@ async def test_errors_say_by_their_class_what_is_unknown_forbidden_or_in_conflic
                 await call(host, method, **{"session": "a:1", **fields})
             assert raised.value.kind == "input"
         remote = Remote(host, "a:")
-        assert [await remote.turn_with_key("a:1", key) for key in "kx"] == [first.id, None]
+        assert [turn.id for turn in await remote.recent_turns("a:1", 1)] == [running.id]
         assert {row.key for row in await host.sessions()} == {"a:1", "a:2"}
-        for asking in (Remote(host, "b:").turn_with_key("a:1", "k"), remote.deferred("b:1")):
+        for asking in (
+            remote.recent_turns("b:1", 1),
+            remote.undo_last("b:1", first.id),
+            remote.deferred("b:1"),
+        ):
             assert (await refusal(asking))[0] is ForbiddenError
 
 
@@ -253,15 +322,16 @@ async def test_a_compaction_is_a_turn_of_a_worker_with_its_agent_key_and_limit()
         assert roles == ["user", "assistant", "compaction", "user", "assistant"]
 
 
-@pytest.mark.parametrize("failure", [StorageError, CrashedError])
-async def test_a_turns_messages_lose_the_stores_place_and_a_programs_stderr(failure):
+@pytest.mark.parametrize("failure", [StorageError, CrashedError, ProtocolError])
+async def test_only_a_tenant_is_kept_from_what_the_host_says_of_its_store_and_programs(failure):
     async with worker(puppet := Puppet()) as host:
         place = host._store.location
         puppet.play = emitting(
             events.Notice(f"cannot use {place}: no route to hidden"),
+            events.Notice("the program wrote a line that is no message: hidden"),
             events.Native("thread/started", {"path": "hidden"}),
             events.Message("m", "an answer about postgresql://example/db"),
-            result=failure("it died; its stderr ends:\nhidden"),
+            result=failure("it died, and wrote: hidden"),
         )
         turn = await submit(host)
         seen = [
@@ -275,16 +345,19 @@ async def test_a_turns_messages_lose_the_stores_place_and_a_programs_stderr(fail
             assert place.encode() not in each
             assert b"hidden" not in each
         assert seen[-1].entries[-1].text == "an answer about postgresql://example/db"
-        whole = msgspec.json.encode(await log_of(await host.turn(turn.id)))
-        assert whole.count(b"hidden") >= 3
+        whole = msgspec.json.encode(await log_of(await Remote(host, "").turn(turn.id)))
+        assert whole.count(b"hidden") >= 4
 
 
 @sqlite_only
-async def test_a_broken_store_or_config_is_told_to_the_log_and_not_to_the_caller(home, caplog):
+async def test_a_broken_store_or_config_is_told_to_the_log_and_not_to_a_tenant(home, caplog):
     config = {"agents": {"entries": {"odd": {"instructions": "${NOT_SET}"}}}}
     async with client(config=config) as host:
-        _, unset = await refusal(submit(host, agent="odd"))
+        odd = {"session": "a:1", "prompt": "hi", "agent": "odd"}
+        _, unset = await refusal(call(host, "turn/submit", **odd))
+        assert "NOT_SET" in (await refusal(call(host, "turn/submit", "", **odd)))[1].message
         turn = await submit(host)
+        assert (await turn.status()).waits_for == "a worker"
         with closing(sqlite3.connect(home / "state" / "sessions.db")) as db:
             db.executescript("ALTER TABLE states RENAME TO gone")
         uses = [submit(host), call(host, "request/list"), Remote(host, "a:").turn(turn.id)]

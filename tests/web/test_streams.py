@@ -161,7 +161,8 @@ async def test_a_store_that_fails_in_mid_stream_is_not_taken_for_the_end(monkeyp
         raise StorageError("/srv/private/sessions.db: disk I/O error")
 
     async with web(hold := Hold()) as http:
-        async with stream_of(http, turn := await http.submit("hold")) as response:
+        http.headers.update(bearer("acme"))
+        async with stream_of(http, turn := await http.submit("hold", "acme:1")) as response:
             first = await anext(reading := frames(response))
             with monkeypatch.context() as patch:
                 patch.setattr(type(http.host._store.turns), "log", fail)

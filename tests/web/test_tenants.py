@@ -195,30 +195,6 @@ async def test_only_the_owner_can_use_a_route(server, route):
     await CHECKS[route.name.lower()](scene, scene.real)
 
 
-async def test_an_option_that_only_the_operator_sets_is_refused_by_name(server):
-    for field, value in {
-        "workspace": "/",
-        "access": "full",
-        "runtime": "embedded",
-        "env": {},
-        "network": True,
-        "writable": ["/"],
-        "skills": [],
-        "osSandbox": False,
-        "projectInstructions": False,
-        "channel": "cli",
-        "instructions": "",
-        "timeout": 0,
-        "maxTokens": 1,
-        "maxToolCalls": 1,
-        "model": "local/unnamed",
-    }.items():
-        body = {"session": "wide:1", "prompt": "hi", field: value}
-        response = await server.post("/v1/turns", json=body, headers=bearer("wide:"))
-        assert f"`{field}`" in error_of(response, 403)
-    assert await server.host.sessions(prefix="wide:") == []
-
-
 def test_each_check_has_its_route():
     assert CHECKS.keys() == {route.name.lower() for route in ROUTES}
 

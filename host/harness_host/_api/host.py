@@ -16,7 +16,7 @@ import anyio
 from harness_host._api.arguments import check_count, prefix_of, seconds_of, time_ago, time_since
 from harness_host._api.credentials import server_secrets
 from harness_host._api.parts import HostParts, StrPath
-from harness_host._errors import ConflictError, NotFoundError
+from harness_host._errors import NotFoundError
 from harness_host._spec import (
     Options,
     TurnOptions,
@@ -272,14 +272,6 @@ class Host(HostParts):
 
         inbox = self._open_store().inbox
         return await answer(id, value, prefix, inbox, self._scheduler.all_runners, self._wake)
-
-    async def _submit_compaction(self, session: Session) -> str:
-        """Store a compaction for a worker, which runs it as it does the session's turns."""
-        state = await self._open_store().session_state(session.key)
-        if not (state.turns or state.has_submitted):
-            raise ConflictError(f"session {session.key} has nothing to compact")
-        id, _ = await self._submit(*session._spec("compact", "", {}))
-        return id
 
     async def _work(
         self, concurrency: int, options: Options, on_ready: Callable[[], None] = lambda: None

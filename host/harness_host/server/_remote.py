@@ -1,22 +1,20 @@
 """`Remote`, the host as one remote caller may use it."""
 
-from collections.abc import AsyncIterator
-from typing import Any, Self
+from contextlib import nullcontext
+from typing import Any
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
-from harness_host import Host, Session, Turn, TurnStatus
-from harness_host._errors import ForbiddenError, NotFoundError
-from harness_host._spec import check_text
+from harness_host import Host, Session, Turn, TurnOptions
+from harness_host._errors import ConflictError, ForbiddenError, NotFoundError
+from harness_host._spec import RemoteLimits, TurnKind, check_text
 from harness_host.server import _messages as wire
 from harness_host.server._choices import Choices
 from harness_host.server._queries import answer_in, query, query_turn
-from harness_host.server._remote_messages import REMOTE_METHODS
-from harness_host.server._screen import Screen
-from harness_host.turns._identity import turn_with_key
-from harness_host.turns._tracker import Tracker
-from harness_protocol import HostError, Record, TurnResult
-from harness_protocol.events import AnyEvent, Native
+from harness_host.server._remote_messages import REMOTE_METHODS, RemoteSubmitParams
+from harness_host.server._screen import ScreenedTurn, screened, screening_errors
+from harness_host.store._turn_records import RecentTurn
+from harness_protocol import HostError, Record
 
 # Neither quotes the id, so that another caller's gives the very same answer as an unknown one.
 _NO_TURN = "there is no turn with that id"
@@ -28,13 +26,17 @@ class Remote:
 
     A key outside the prefix raises `ForbiddenError`, whether or not it is stored. The id of a turn
     or of a request outside it raises `NotFoundError`, as an unknown one does.
+
+    A caller with a prefix is a tenant, and what it gets is screened. One with none may read every
+    session, and gets errors and events whole.
     """
 
     def __init__(self, host: Host, prefix: str) -> None:
         if not isinstance(prefix, str):
             raise TypeError(f"a caller's prefix must be a string, not {type(prefix).__name__}")
         self.prefix = prefix
-        self._host, self._choices, self._screen = host, Choices(host), Screen(host)
+        self._host, self._choices = host, Choices(host)
+        self._screening_errors = screening_errors if prefix else nullcontext
 
     async def query(self, method: str, params: Any) -> Record:
         """Answer a method of `REMOTE_METHODS`, given params of exactly the type that it names."""
@@ -42,40 +44,47 @@ class Remote:
             raise _closed(method)
         if type(params) is not (expected := REMOTE_METHODS[method].params):
             raise TypeError(f"a remote {method} takes {expected.__name__}")
-        with self._screen.errors():
-            return self._screen.record(await self._confined(method, params))
+        with self._screening_errors():
+            result = await self._confined(method, params)
+        return screened(result) if self.prefix else result
 
     async def turn(self, id: str) -> Turn:
         """The handle of one of the caller's turns."""
         check_text(id, "a turn's id")
-        with self._screen.errors():
+        with self._screening_errors():
             # `Host.turn` would store the end of a turn whose process has died, whosever it is.
             stored = (await self._host._open_store(tidy=False).turns.find([id])).get(id)
         if stored is None or not stored.session.startswith(self.prefix):
             raise NotFoundError(_NO_TURN)
-        turn = _RemoteTurn(id, stored.session, self._host._open_tracker(), self._screen)
+        handle = ScreenedTurn if self.prefix else Turn
+        turn = handle(id, stored.session, self._host._open_tracker())
         if stored.state == "ended":
             await turn.status()  # So that `result` is there from the start.
         return turn
 
-    async def turn_with_key(self, session: str, idempotency_key: str) -> str | None:
-        """The id of the session's turn that has this key, whatever its prompt."""
+    async def recent_turns(self, session: str, limit: int) -> list[RecentTurn]:
+        """A session's last turns, archived or not, oldest first."""
         self._check_key(session)
-        check_text(idempotency_key, "idempotency_key")
-        with self._screen.errors():
+        with self._screening_errors():
             key, turns = self._host.session(session).key, self._host._open_store().turns
-            return await turn_with_key(turns, key, idempotency_key)
+            return await turns.recent(key, limit)
+
+    async def undo_last(self, session: str, turn_id: str) -> None:
+        """Rewind one turn. Raises `ConflictError` unless it is the last of its conversation."""
+        self._check_key(session)
+        with self._screening_errors():
+            key, branching = self._host.session(session).key, self._host._open_branching()
+            await branching.rewind(key, turn_id, only_last=True)
 
     async def deferred(self, session: str) -> dict[str, bool]:
         """Says of each open request of a session, by id, whether no handler will answer it."""
         self._check_key(session)
-        with self._screen.errors():
+        with self._screening_errors():
             key, inbox = self._host.session(session).key, self._host._open_store().inbox
             return {request.id: request.is_deferred for request in await inbox.requests(key)}
 
     async def _confined(self, method: str, params: Any) -> Record:
         """Each method is named here with what confines it. Any other is refused."""
-        host = self._host
         match method:
             case "turn/status" | "turn/wait" | "turn/steer" | "turn/interrupt":
                 return await query_turn(await self.turn(params.turn_id), method, params)
@@ -86,11 +95,9 @@ class Remote:
             case "session/status":
                 return await self._session(params).status()
             case "session/compact":
-                return wire.Submitted(await host._submit_compaction(self._session(params)))
+                return await self._compact(self._session(params))
             case "turn/submit":
-                self._check_key(params.session)
-                picked = self._choices.options(params.agent, params.model)
-                params = wire.SubmitParams(**asdict(params) | picked)
+                return await self._prompt(self._session(params), params)
             case "session/setModel":
                 self._check_key(params.session)
                 if params.model is not None:
@@ -114,7 +121,42 @@ class Remote:
                 self._check_key(params.session)
             case _:
                 raise _closed(method)
-        return await query(host, method, params)
+        return await query(self._host, method, params)
+
+    async def _prompt(self, session: Session, params: RemoteSubmitParams) -> wire.Submitted:
+        options = TurnOptions(
+            thinking=params.thinking,
+            images=params.images,
+            files=params.files,
+            output=params.output_schema,
+            if_busy=params.if_busy,
+            idempotency_key=params.idempotency_key,
+        )
+        limits = RemoteLimits(
+            timeout=params.timeout,
+            max_tokens=params.max_tokens,
+            max_tool_calls=params.max_tool_calls,
+        )
+        return await self._submit(session, "prompt", params.prompt, options, limits)
+
+    async def _compact(self, session: Session) -> wire.Submitted:
+        """A worker runs it as it does the session's turns, so that it has their keys and limits."""
+        state = await self._host._open_store().session_state(session.key)
+        if not (state.turns or state.has_submitted):
+            raise ConflictError(f"session {session.key} has nothing to compact")
+        return await self._submit(session, "compact", "", {}, RemoteLimits())
+
+    async def _submit(
+        self,
+        session: Session,
+        kind: TurnKind,
+        prompt: str,
+        options: TurnOptions,
+        limits: RemoteLimits,
+    ) -> wire.Submitted:
+        spec, handlers = session._spec(kind, prompt, options)
+        id, _ = await self._host._submit(replace(spec, remote=limits), handlers)
+        return wire.Submitted(id)
 
     async def _answer(self, params: wire.AnswerParams) -> bool:
         try:
@@ -137,54 +179,6 @@ class Remote:
             return self.prefix
         self._check_key(prefix, "prefix")
         return prefix
-
-
-class _RemoteTurn(Turn):
-    """A turn's handle whose every answer has been through the screen."""
-
-    def __init__(self, id: str, session: str, tracker: Tracker, screen: Screen) -> None:
-        super().__init__(id, session, tracker)
-        self._screen = screen
-
-    @property
-    def result(self) -> TurnResult:
-        return self._screen.record(super().result)
-
-    async def wait(self) -> TurnResult:
-        with self._screen.errors():
-            return await super().wait()
-
-    def events(self, after: int = 0) -> AsyncIterator[tuple[int, AnyEvent]]:
-        return _ScreenedEvents(super().events(after), self._screen)
-
-    async def status(self) -> TurnStatus:
-        with self._screen.errors():
-            return self._screen.record(await super().status())
-
-    async def interrupt(self) -> None:
-        with self._screen.errors():
-            await super().interrupt()
-
-    async def steer(self, text: str) -> bool:
-        with self._screen.errors():
-            return await super().steer(text)
-
-
-class _ScreenedEvents:
-    """Leaves out `native` events, which a program that serves many sessions may send to all."""
-
-    def __init__(self, events: AsyncIterator[tuple[int, AnyEvent]], screen: Screen) -> None:
-        self._events, self._screen = events, screen
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> tuple[int, AnyEvent]:
-        with self._screen.errors():
-            async for seq, event in self._events:
-                if not isinstance(event, Native):
-                    return seq, self._screen.record(event)
-        raise StopAsyncIteration
 
 
 def _closed(method: str) -> HostError:

@@ -15,6 +15,8 @@ from harness_host.server import _messages as wire
 from harness_protocol import Media, Record, Thinking
 from harness_protocol.stdio.messages import Method
 
+_Budget = Annotated[int, Meta(ge=0, le=2**53 - 1)]
+
 
 class AgentParams(Record, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """An agent of the config, or null for the one that a turn gets if it names none."""
@@ -30,7 +32,10 @@ class AgentSessionParams(AgentParams, frozen=True, kw_only=True):
 
 
 class RemoteSubmitParams(AgentSessionParams, frozen=True, kw_only=True):
-    """A user message for a session. `model` must be one that the config names for the agent."""
+    """A user message for a session. `model` must be one that the config names for the agent.
+
+    `timeout`, `maxTokens` and `maxToolCalls` count only where they are lower than the operator's.
+    """
 
     prompt: str
     thinking: Thinking | None = None
@@ -39,6 +44,9 @@ class RemoteSubmitParams(AgentSessionParams, frozen=True, kw_only=True):
     output_schema: dict[str, Any] | None = None
     if_busy: Annotated[IfBusy, Meta(title="IfBusy")] | None = None
     idempotency_key: str | None = None
+    timeout: wire.Seconds | None = None
+    max_tokens: _Budget | None = None
+    max_tool_calls: _Budget | None = None
 
 
 class RemoteSteerParams(wire.TurnIdParams, frozen=True, forbid_unknown_fields=True):

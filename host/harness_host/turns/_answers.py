@@ -69,7 +69,10 @@ def _checked(request: Request, value: object) -> Answer:
         if value is ALWAYS:
             return "always"
         if not isinstance(value, bool):
-            raise InputError(f"request {request.id} takes True or False, or ALWAYS, not a {kind}")
+            raise InputError(
+                f"request {request.id} asks for an approval and has no questions; it takes True or "
+                f"False, or ALWAYS, not a {kind}"
+            )
         return value
     if not isinstance(value, str | Mapping):
         raise InputError(

@@ -16,6 +16,7 @@ from harness_host._spec import TurnSettings, TurnSpec
 from harness_host.selection._selector import Choice
 from harness_host.store._turn_records import ClaimLostError, NewTurn, Request
 from harness_host.telemetry._measuring import record_queue_wait
+from harness_host.turns._confinement import check_model
 from harness_host.turns._grants import Grants
 from harness_host.turns._life import State
 from harness_host.turns._resumption import Resumption, take_steers
@@ -143,6 +144,8 @@ class SubmittedRunner(Runner):
         self.requests.park_seconds = settings.agent.park_seconds
         if self._resumption is not None:
             return settings
+        if settings.spec.remote is not None:
+            check_model(settings.spec, self._config, settings.agent)
         take_steers(self._turn, self._transcript, self.writer)
         texts = (entry.text for entry in self._transcript.entries if entry.role == "user")
         prompt = "\n\n".join(filter(None, texts))

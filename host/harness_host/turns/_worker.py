@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import anyio
@@ -17,6 +17,7 @@ from harness_host._spec import TurnSpec, is_launched
 from harness_host.config import Config
 from harness_host.selection._selector import Selector
 from harness_host.store._interface import WORK, SessionStore
+from harness_host.turns._confinement import confined
 from harness_host.turns._life import State
 from harness_host.turns._saved import SavedTurn
 from harness_host.turns._scheduler import Scheduler
@@ -216,6 +217,9 @@ class Worker:
             files=message.media[images:],
             default_model=spec.default_model or own.model,
         )
+        if spec.remote is not None:
+            with suppress(ConfigError):  # The turn reports that when it runs.
+                spec = confined(spec, self._defaults, self._config.agent(spec.agent))
         # What a person has approved was meant for that place, and for those rights.
         pinned = {name: getattr(turn.progress, name) for name in _PINNED if turn.saved.requests}
         return replace(spec, **pinned)
