@@ -7,7 +7,7 @@ from durable.support import client
 from harness_host import errors
 from harness_host.http import app
 from harness_host.http._routes import ROUTES
-from web.support import ON_ASYNCIO, Client, error_of, listening, serving
+from web.support import ON_ASYNCIO, Client, bearer, error_of, listening, serving
 
 pytestmark = ON_ASYNCIO
 
@@ -92,6 +92,17 @@ async def test_no_post_that_another_site_can_send_unasked_gets_through():
             assert (await http.post("/v1/sessions/u:2/reset", headers=site)).status_code == 200
 
 
+async def test_a_token_lets_any_content_type_through_but_no_other_sites_form():
+    body = b'{"session": "s", "prompt": "hi"}'
+    form = {"Content-Type": "application/x-www-form-urlencoded"}  # What `curl -d` sends.
+    async with client() as host, serving(host) as http:
+        for headers in (form, {}):
+            assert (await http.post("/v1/turns", content=body, headers=headers)).status_code == 202
+            # A proxy may have turned the browser's cookie into that token.
+            forged = await http.post("/v1/turns", content=body, headers=headers | {"Origin": OTHER})
+            error_of(forged, 403)
+
+
 def preflight(http, origin):
     asked = {"Access-Control-Request-Method": "DELETE", "Origin": origin}
     asked["Access-Control-Request-Headers"] = "authorization,idempotency-key,last-event-id"
@@ -130,3 +141,4 @@ async def test_any_origin_never_comes_with_cookies():
         assert cors_of(await preflight(http, OTHER)) == ["*", None]
         http.headers = {"Origin": OTHER, "Cookie": "user=u:"}
         error_of(await http.post("/v1/sessions/u:1/reset"), 403)
+        assert (await http.post("/v1/sessions/u:1/reset", headers=bearer("u"))).status_code == 200

@@ -41,17 +41,18 @@ class BoundedBody:
 
 
 def require_json(headers: Headers) -> None:
-    if not _is_json(headers):
+    """A form cannot send a bearer token. So with one any type will do, such as `curl -d` gives."""
+    if not (_is_json(headers) or _has_token(headers)):
         raise HttpError(415, InputError("the header `Content-Type` must be application/json"))
 
 
 def refuse_forgery(headers: Headers, trusted_origins: Collection[str]) -> None:
     """Refuse a POST that another site's page could have made a browser send, with its cookies.
 
-    A browser asks us first before it sends JSON or a bearer token to another origin. What is left
-    is a form, which has another content type, and a POST with no body, which names its origin.
+    A browser asks us first before it sends JSON to another origin. Any other POST names its origin.
+    A token does not clear it of suspicion, since a proxy may have made that from a cookie.
     """
-    if _is_json(headers) or headers.get("authorization", "").lower().startswith("bearer "):
+    if _is_json(headers) or ("*" in trusted_origins and _has_token(headers)):
         return
     if "content-type" in headers:
         require_json(headers)
@@ -67,3 +68,7 @@ def refuse_forgery(headers: Headers, trusted_origins: Collection[str]) -> None:
 
 def _is_json(headers: Headers) -> bool:
     return headers.get("content-type", "").partition(";")[0].strip().lower() == "application/json"
+
+
+def _has_token(headers: Headers) -> bool:
+    return headers.get("authorization", "").lower().startswith("bearer ")

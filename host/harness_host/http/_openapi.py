@@ -24,7 +24,7 @@ _ERRORS = {
     408: ("RequestTimeout", "The body did not arrive in time."),
     409: ("Conflict", "The session is busy, or the key is taken."),
     413: ("ContentTooLarge", "The body is over the limit."),
-    415: ("UnsupportedMediaType", "The body is not `application/json`."),
+    415: ("UnsupportedMediaType", "The body is not `application/json`, and there is no token."),
     422: ("UnprocessableContent", "No runtime can be selected for the model and its options."),
     429: ("TooManyRequests", "The caller has its limit of open streams."),
     500: ("InternalServerError", "The server's config or its `authorize` failed."),
