@@ -6,6 +6,8 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
+import anyio
+
 import programs
 from harness_protocol import run_in_thread
 from web.support import bearer, frames
@@ -149,6 +151,20 @@ class FrontEnd:
                     if m["id"] in given or m["role"] in ("activity", "reasoning")
                 ]
                 self.messages += given.values()
+
+
+async def at_once(clients, messages, token="acme", **fields):
+    """The runs of one history, sent to each of the clients at the same time."""
+
+    async def send(client):
+        (front := FrontEnd(client, token=token)).messages = list(messages)
+        runs.append(await front.run(**fields))
+
+    runs = []
+    async with anyio.create_task_group() as tasks:
+        for client in clients:
+            tasks.start_soon(send, client)
+    return runs
 
 
 def _call_id(message):

@@ -11,10 +11,12 @@ from msgspec.structs import replace
 from codex.support import PIXEL
 from durable.support import client as idle_host
 from durable.support import said_in
+from harness_host.http._ag_ui import _opening
+from harness_host.turns._branching import Branching
 from harness_protocol import AttemptResult, events
 from harness_protocol.errors import AuthError, StorageError
 from puppet import ABLE, Hold, Puppet, echo
-from web.ag_ui import PATH, FrontEnd, notices, outcome, streamed, turn_id, user
+from web.ag_ui import PATH, FrontEnd, at_once, notices, outcome, streamed, turn_id, user
 from web.support import ON_ASYNCIO, bearer, error_of, serving, session_path, web
 
 pytestmark = ON_ASYNCIO
@@ -55,41 +57,39 @@ async def test_each_run_sends_only_its_new_message_and_gets_only_its_reply():
 
 
 @pytest.mark.usefixtures("store_url")
-async def test_the_same_request_is_the_same_turn_even_at_once_or_much_later():
-    async with web(puppet := Puppet()) as client:
-        front, runs = FrontEnd(client), []
-
-        async def send():
-            retry = FrontEnd(client)
-            retry.messages = [message]
-            runs.append(await retry.run(runId="same"))
-
-        message = user("one")
-        async with anyio.create_task_group() as tasks:
-            for _ in range(3):
-                tasks.start_soon(send)
-        front.messages = [message]
-        front.take(runs[0])
-        await front.say("two")
-        await send()
-        assert await said(client) == prompts(puppet) == ["one", "two"]
-    assert {(turn_id(run), streamed(run)) for run in runs} == {(turn_id(runs[0]), "re: one")}
+async def test_the_same_request_is_the_same_turn_even_on_two_hosts_at_once_or_much_later():
+    async with web(puppet := Puppet()) as client, idle_host() as other, serving(other) as second:
+        history, clients = [user("one")], [client, second] * 2
+        first = await at_once(clients, history, runId="first")
+        again = await at_once(clients, history, runId="regenerate")
+        await FrontEnd(client).say("two")
+        first += await at_once([client], history, runId="first")
+        again += await at_once([client], history, runId="regenerate")
+        assert await said(client) == ["one", "two"]
+    assert prompts(puppet) == ["one", "one", "two"]
+    for runs in (first, again):
+        assert {(turn_id(run), streamed(run)) for run in runs} == {(turn_id(runs[0]), "re: one")}
 
 
 @pytest.mark.usefixtures("store_url")
-async def test_two_runs_of_one_message_at_once_make_one_turn():
-    async with web(puppet := Puppet(hold := Hold())) as client:
-        ids = []
+async def test_runs_of_one_message_at_once_make_one_turn_even_behind_another():
+    async with idle_host() as host, serving(host) as client:
+        await client.submit("ahead", "acme:t")
+        runs = await at_once([client] * 4, [user("one")], until="RUN_STARTED")
+        assert await said(client) == ["ahead", "one"]
+    assert len(set(map(turn_id, runs))) == 1
 
-        async def send():
-            ids.append(turn_id(await FrontEnd(client).say("hold", until="RUN_STARTED")))
 
-        async with anyio.create_task_group() as tasks:
-            for _ in range(4):
-                tasks.start_soon(send)
-        hold.release.set()
-        await client.read(ids[0])
-    assert (len(set(ids)), prompts(puppet)) == (1, ["hold"])
+@pytest.mark.usefixtures("store_url")
+async def test_a_run_reads_only_the_recent_turns_but_an_older_message_is_not_run_again(monkeypatch):
+    monkeypatch.setattr(_opening, "RECENT_TURNS", 1)
+    async with web(puppet := Puppet()) as client:
+        monkeypatch.setattr(type(client.host._open_store()), "transcript", None)
+        front = FrontEnd(client)
+        first, *_ = [await front.say(text) for text in ("one", "two", "three")]
+        del front.messages[1:]
+        assert turn_id(await front.run()) == turn_id(first)
+    assert prompts(puppet) == ["one", "two", "three"]
 
 
 async def test_a_run_after_a_disconnect_goes_on_in_mid_sentence():
@@ -131,45 +131,71 @@ async def test_a_turn_that_acted_is_shown_again_and_is_never_undone():
         again = await front.run()
         assert (turn_id(again), len(front.messages)) == (turn_id(first), length)
         assert "not run again" in notices(again)
-        del front.messages[-4:]
-        assert "stay in the conversation" in notices(await front.say("edited"))
+        front.messages[-4:] = [{**front.messages[-4], "content": "edited"}]
+        assert "is not undone" in notices(await front.run())
         assert await said(client) == prompts(puppet) == ["one", "push", "edited"]
 
 
-async def test_an_edit_undoes_the_turns_from_there_on():
+async def test_an_edit_that_keeps_the_id_of_the_last_message_replaces_its_turn():
     async with web() as client:
         front = FrontEnd(client)
-        for text in ("one", "two", "three"):
-            await front.say(text)
+        await front.say("one")
+        await front.say("two")
         front.messages[2:] = [{**front.messages[2], "content": "2"}]
-        assert "undone" in notices(await front.run())
+        assert "was undone" in notices(await front.run())
         assert await said(client) == ["one", "2"]
-        front.messages[0]["content"] = "edited in place"
-        assert "conversation lacks 1" in notices(await front.say("four"))
 
 
-async def test_going_back_to_a_branch_that_was_undone_tells_the_model_of_it_again():
-    async with web(puppet := Puppet()) as client:
+@pytest.mark.parametrize("text", ["other", "two"])
+async def test_a_turn_that_a_history_merely_lacks_stays(text):
+    async with web() as client:
         front, stale = FrontEnd(client), FrontEnd(client)
         await front.say("one")
         stale.messages = list(front.messages)
         await front.say("two")
-        await stale.say("other")
-        await front.say("three")
-        assert notices(await front.say("four")) == ""
-        one, three, four = await said(client)
-    assert (one, four) == ("one", "four")
-    assert three.endswith(
-        "record of the messages that came just before this one:\n\n"
-        "[user]\n\ntwo\n\n[assistant]\n\nre: two\n\n</front_end>\n\nthree"
-    )
-    assert prompts(puppet)[3] == three
+        assert "they stay" in notices(await stale.say(text))
+        await client.run("posted", "acme:t")
+        assert streamed(await front.say("three")) == "re: three"
+        assert await said(client) == ["one", "two", text, "posted", "three"]
 
 
-async def test_a_client_that_sends_only_its_latest_message_loses_nothing():
+@pytest.mark.parametrize("text", ["two", "edited"])
+@pytest.mark.usefixtures("store_url")
+async def test_to_replace_a_turn_undoes_no_later_one_even_if_that_has_just_come(text, monkeypatch):
+    async def late_rewind(*arguments, rewind=Branching.rewind, **options):
+        await client.run("posted", "acme:t")
+        return await rewind(*arguments, **options)
+
+    monkeypatch.setattr(Branching, "rewind", late_rewind)
     async with web() as client:
+        front = FrontEnd(client)
+        await front.say("one")
+        await front.say("two")
+        front.messages[2:] = [{**front.messages[2], "content": text}]
+        assert "is not undone" in notices(await front.run())
+        assert await said(client) == ["one", "two", "posted", text]
+
+
+async def test_going_back_to_a_reply_that_was_undone_tells_the_model_of_it_again():
+    async with web() as client:
+        front, other = FrontEnd(client), FrontEnd(client)
+        await front.say("one")
+        other.messages = front.messages[:1]
+        await other.run()
+        await front.say("two")
+        assert notices(await front.say("three")) == ""
+        one, two, three = await said(client)
+    assert (one, three) == ("one", "three")
+    assert two.endswith("just before this one:\n\n[assistant]\n\nre: one\n\n</front_end>\n\ntwo")
+
+
+@pytest.mark.parametrize("has_history", [True, False])
+async def test_a_client_that_gives_every_message_one_id_loses_nothing(has_history):
+    async with web() as client:
+        front = FrontEnd(client)
         for text in ("one", "two", "one"):
-            await FrontEnd(client).say(text, runId="always the same")
+            front.messages = [*front.messages * has_history, {**user(text), "id": "m1"}]
+            await front.run()
         assert await said(client) == ["one", "two", "one"]
 
 
@@ -185,27 +211,21 @@ async def test_a_front_end_that_gives_replies_its_own_ids_can_talk_and_regenerat
     assert prompts(puppet) == ["yes", "yes", "no", "no"]
 
 
-async def test_a_message_with_a_secret_is_known_again_though_it_is_stored_masked():
-    config = {"models": {"providers": {"puppet": {"apiKey": "sk-made-up-key"}}}}
-    async with web(puppet := Puppet(acting), host={"config": config}) as client:
-        first = await FrontEnd(client).say("use sk-made-up-key now")
-        assert await said(client) == ["use [redacted] now"]
-        assert turn_id(await FrontEnd(client).say("use sk-made-up-key now")) == turn_id(first)
-    assert len(puppet.attempts) == 1
-
-
+@pytest.mark.usefixtures("store_url")
 async def test_an_unknown_thread_brings_its_history_once_but_a_reset_one_does_not():
     async with web(puppet := Puppet()) as client:
         front = FrontEnd(client)
         front.messages = [user("I am Ann."), {"id": "1", "role": "assistant", "content": "Hello."}]
         assert "2 earlier messages" in notices(await front.say("Who am I?"))
+        front.messages.pop()
+        await front.run()
         assert notices(await front.say("Sure?")) == ""
         await client.post(f"{session_path('acme:t')}/reset")
         assert "was reset" in notices(await front.say("And now?"))
     first, *others = prompts(puppet)
     assert "[user]\n\nI am Ann.\n\n[assistant]\n\nHello." in first
     assert first.endswith("</front_end>\n\nWho am I?")
-    assert others == ["Sure?", "And now?"]
+    assert others == [first, "Sure?", "And now?"]
 
 
 async def test_a_failed_turn_is_a_run_error_and_can_be_tried_again_or_passed_over():
@@ -232,15 +252,24 @@ async def test_stop_is_an_interrupt_of_the_turn_that_the_first_event_names():
         assert outcome(await FrontEnd(client).say("hold", on_start=stop)) == "cancelled"
 
 
-async def test_a_message_behind_a_running_turn_gets_both_replies():
+async def test_a_new_message_after_a_front_ends_stop_stops_its_turn():
+    async with web(hold := Hold()) as client:
+        front = FrontEnd(client)
+        first = await front.say("hold", until="RUN_STARTED")
+        await hold.reached.wait()
+        assert streamed(await front.say("two")) == "re: two"
+        assert (await client.host.turn(turn_id(first))).result.status == "interrupted"
+
+
+async def test_a_message_behind_a_turn_from_elsewhere_waits_and_gets_both_replies():
     async def release(_):
         hold.release.set()
 
     async with web(puppet := Puppet(hold := Hold())) as client:
         front = FrontEnd(client)
-        await front.say("hold", until="RUN_STARTED")
+        await client.submit("hold", "acme:t")
         await front.say("two", on_start=release)
-        await front.say("three")
+        assert notices(await front.say("three")) == ""
     assert [text for _, text in front.chat("assistant")] == ["re: hold", "re: two", "re: three"]
     assert prompts(puppet) == ["hold", "two", "three"]
 
@@ -320,6 +349,7 @@ BAD_REQUESTS = [
     ({"forwardedProps": []}, 400, "forwardedProps"),
     ({"forwardedProps": {"thinking": "a lot"}}, 400, "thinking"),
     ({"forwardedProps": {"agent": "nobody"}}, 400, "agent"),
+    ({"forwardedProps": {"timeout": "soon"}}, 400, "timeout"),
     ({"forwardedProps": {"agent": ""}}, 400, "agent"),
     ({"forwardedProps": {"access": "full"}}, 403, "`access`"),
     ({"forwardedProps": {"workspace": "/"}}, 403, "`workspace`"),
@@ -354,7 +384,7 @@ async def test_any_jumble_of_a_real_history_is_served_or_refused():
                 assert "`messages`" in error_of(response, 400)
             else:
                 assert response.text.count('"RUN_FINISHED"') == 1, response.text
-        assert (await said(client))[:2] == ["one", "push"]
+        assert (await said(client))[:3] == ["one", "push", "one"]
 
 
 async def test_a_refused_edit_undoes_nothing():
@@ -362,8 +392,9 @@ async def test_a_refused_edit_undoes_nothing():
         front = FrontEnd(client)
         await front.say("one")
         await front.say("two")
-        front.messages[2:] = [user("edited")]
-        error_of(await front.post(forwardedProps={"agent": "nobody"}), 400)
+        front.messages[2:] = [{**front.messages[2], "content": "edited"}]
+        for props in ({"agent": "nobody"}, {"outputSchema": {"type": 5}}, {"timeout": -1}):
+            error_of(await front.post(forwardedProps=props), 400)
         assert await said(client) == ["one", "two"]
 
 

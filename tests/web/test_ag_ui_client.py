@@ -1,4 +1,4 @@
-"""The real `@ag-ui/client` on real Codex."""
+"""The real `@ag-ui/client` on the real programs."""
 
 import json
 from contextlib import asynccontextmanager
@@ -6,9 +6,8 @@ from contextlib import asynccontextmanager
 import anyio
 import pytest
 
-import programs
 from durable.support import parked, refund_tool
-from harness_host import DEFER, Host
+from harness_host import DEFER, Host, tool
 from harness_host.testing import (
     ScriptedModel,
     call,
@@ -20,7 +19,9 @@ from harness_host.testing import (
     say,
     shell,
     think,
+    together,
 )
+from runtimes.support import CONFIGS
 from web.ag_ui import RealFrontEnd, cancelled, outcome, real_client, resolved, turn_id
 from web.support import ON_ASYNCIO, serving
 
@@ -38,8 +39,8 @@ def chat(model, workspace):
     """Opens a front end, whose server runs no turns: another host does."""
 
     @asynccontextmanager
-    async def open(park=60, **options):
-        config = model.config("codex", programs.codex())
+    async def open(runtime="codex", park=60, **options):
+        config = CONFIGS[runtime](model)
         config["agents"]["defaults"]["parkSeconds"] = park
         options = {"workspace": workspace, "approve": DEFER, "ask": DEFER, **options}
         async with Host(config, **options) as worker, anyio.create_task_group() as tasks:
@@ -109,20 +110,31 @@ async def test_a_denial_a_question_and_a_change_of_mind(chat, model, workspace):
     assert not (workspace / "new.txt").exists()
 
 
-async def test_a_parked_turn_is_resumed(chat, model):
-    model.script(comment("Refunding."), call("refund", order=7), say("Done."))
-    async with chat(park=0, tools=[refund_tool(ran := [])]) as front:
+@pytest.mark.parametrize("park", [60, 0], ids=["running", "parked"])
+@pytest.mark.parametrize("runtime", ["codex", "claude-cli", "embedded"])
+async def test_one_of_two_parallel_calls_needs_an_approval(chat, model, runtime, park):
+    @tool
+    async def track(order: int) -> str:
+        """Find a parcel."""
+        tracked.append(order)
+        return "in Oslo"
+
+    calls = together(call("track", order=8), call("refund", order=7))
+    model.script(comment("Refunding."), calls, say("Done."), say("Welcome."))
+    tracked, refunded = [], []
+    async with chat(runtime, park, tools=[track, refund_tool(refunded)]) as front:
         first, host = await front.say("Refund order 7"), front.client.host
-        await parked(host, await host.turn(turn_id(first)))
-        resumed = await front.run(resume=[resolved(front.pending[0], approved=True)])
-    assert (outcome(resumed), ran) == ("success", [7])
-    assert [text for _, text in front.chat()] == [
-        "Refund order 7",
-        "Refunding.",
-        "refund",
-        "order 7 is refunded",
-        "Done.",
-    ]
+        (interrupt,) = front.pending
+        assert (interrupt["metadata"]["tool"], refunded) == ("refund", [])
+        if not park:
+            await parked(host, await host.turn(turn_id(first)))
+        resumed = await front.run(resume=[resolved(interrupt, approved=True)])
+        assert outcome(resumed) == outcome(await front.say("Thanks")) == "success"
+    assert (tracked, refunded) == ([8], [7])
+    assert sorted(text for _, text in front.chat("tool")) == ["in Oslo", "order 7 is refunded"]
+    before, *called, after, last = (text for _, text in front.chat("assistant"))
+    assert (before, after, last) == ("Refunding.", "Done.", "Welcome.")
+    assert sorted(called) == ["refund", "track"]
 
 
 async def test_regenerate_and_a_retried_model_call_leave_only_the_last_answer(chat, model):

@@ -9,7 +9,7 @@ import pytest
 
 import programs
 from harness_host.testing import ScriptedModel, comment, question, say, shell
-from web.ag_ui import MODULES, NODE, FrontEnd, outcome, resolved
+from web.ag_ui import MODULES, NODE, FrontEnd, at_once, outcome, resolved, streamed, user
 from web.command import TOKEN, server
 from web.support import Client
 
@@ -73,3 +73,17 @@ async def test_a_chat_outlives_a_server_that_stops_and_one_that_is_killed(model,
     texts = [text for _, text in front.chat("assistant")]
     assert texts == ["Making it.", "exec", "exec", "Done."]
     assert (workspace / "made").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_same_request_to_two_servers_at_once_runs_one_turn(model, workspace):
+    model.script(say("First."), say("Second."))
+    history = [user("Hello")]
+    with server("--cwd", workspace) as one, server("--cwd", workspace) as other:
+        async with Client(one.url) as first, Client(other.url) as second:
+            for reply in ("First.", "Second."):  # The second request regenerates.
+                runs = await at_once([first, second] * 3, history, TOKEN, runId=reply)
+                assert {(outcome(run), streamed(run)) for run in runs} == {("success", reply)}
+    assert len(model.requests) == 2

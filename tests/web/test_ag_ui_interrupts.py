@@ -65,6 +65,17 @@ async def test_requests_that_are_open_together_are_one_interrupt_each():
     assert len(front.chat("tool")) == len(front.chat("assistant")) - 1 == 3
 
 
+async def test_the_result_replaces_the_tool_message_that_copilotkit_makes_of_an_answer():
+    async with shop() as (front, _):
+        await front.say("refund 7")
+        answer = {"role": "tool", "toolCallId": front.pending[0]["toolCallId"]}
+        front.messages.append({**user('{"approved":true}'), **answer})
+        run = await front.run(
+            resume=approving(front), forwardedProps={"__copilotkitRequestId": "1"}
+        )
+    assert (front.chat("tool"), notices(run)) == ([("tool", "order 7 is refunded")], "")
+
+
 async def test_a_message_that_an_interrupt_cuts_in_two_is_sent_once():
     async def play(attempt, host):
         host.emit(events.TextDelta("m", "Pushing, "))
@@ -115,8 +126,18 @@ async def test_a_new_message_stops_the_turn_that_waits(cancels):
         run = await front.say("never mind", resume=[cancelled(front.pending[0])] * cancels)
         stopped = await front.client.host.turn(turn_id(first))
     assert (outcome(run), streamed(run), ran) == ("success", "never mind", [])
-    assert (stopped.result.status, len(front.chat("tool"))) == ("interrupted", 1)
+    assert (stopped.result.status, len(front.chat("tool"))) == ("interrupted", int(cancels))
     assert "stopped it" in notices(run)
+
+
+async def test_another_tab_is_shown_the_interrupt_and_does_not_stop_its_turn():
+    async with shop() as (front, ran):
+        await front.say("refund 7")
+        reloaded, other = FrontEnd(front.client), FrontEnd(front.client)
+        assert outcome(await reloaded.run()) == outcome(await other.say("hi")) == "interrupt"
+        assert reloaded.pending == other.pending == front.pending
+        assert outcome(await other.run(resume=approving(other))) == "success"
+    assert (ran, other.chat()[-1]) == ([7], ("assistant", "hi"))
 
 
 async def test_a_new_message_with_an_answer_waits_for_the_turn_and_its_next_interrupt():

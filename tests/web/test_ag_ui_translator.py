@@ -61,7 +61,7 @@ def logs(draw):
 def run_of(history, log, resumed=()):
     """The events of one run, which shows a log up to its last event."""
     translator = Translator(msgspec.convert(history, list[AgUiMessage]), history)
-    translator.begin("turn", resumed)
+    translator.begin("7e57", resumed)
     sent = [each for event in log for each in translator.feed(event)] + list(translator.close())
     return [STARTED, *json.loads(msgspec.json.encode(sent)), FINISHED]
 

@@ -67,6 +67,10 @@ def omissions_up_to(last_turn: int, omissions: Iterable[Omission]) -> list[Omiss
     return [replace(o, last=min(o.last, last_turn)) for o in omissions if o.first <= last_turn]
 
 
+def not_last(key: str, id: str) -> InputError:
+    return ConflictError(f"turn {id} is not the last of session {key}")
+
+
 def nothing_to_fork(key: str) -> InputError:
     return NotFoundError(f"there is no session {key} to fork")
 

@@ -30,6 +30,7 @@ from harness_host.store._turn_records import (
     LogPage,
     Mail,
     NewTurn,
+    RecentTurn,
     Request,
     Rewound,
     Saved,
@@ -170,6 +171,9 @@ class Turns(Protocol):
         self, key: str | None = None, *, limit: int | None = None
     ) -> list[StoredTurn]:
         """The turns of one session, or of all, that have not ended, in the order of storing."""
+
+    async def recent(self, key: str, limit: int) -> list[RecentTurn]:
+        """A session's last turns, archived or not, oldest first. Compactions are among them."""
 
     async def check_duplicate(self, turn: NewTurn) -> None:
         """Raise as `add` would for the turn's idempotency key."""
@@ -329,11 +333,12 @@ class SessionStore(Protocol):
         that turn was undone or has not ended, or if the new key is taken.
         """
 
-    async def rewind(self, key: str, id: str) -> Rewound:
+    async def rewind(self, key: str, id: str, *, only_last: bool = False) -> Rewound:
         """Undo a turn and the later ones, and mark those that have not ended as interrupted.
 
         If any had begun, every binding becomes unsure, as does each that they store later. Raises
-        `InputError` if the turn is not in the session's present conversation.
+        `InputError` if the turn is not in the session's present conversation, or with `only_last`
+        if another turn follows it.
         """
 
     async def set_model(self, key: str, model: str | None) -> None:

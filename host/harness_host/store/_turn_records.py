@@ -139,6 +139,19 @@ class StoredTurn(Record, frozen=True, kw_only=True):
     reason: str | None
 
 
+class RecentTurn(Record, frozen=True):
+    """A turn without its content. `digest` is that of its `NewTurn`, if it has kept its key.
+
+    It `is_archived` if it was undone, or precedes a reset. It `was_heard` once a model has read it.
+    """
+
+    id: str
+    digest: str
+    has_ended: bool
+    is_archived: bool
+    was_heard: bool
+
+
 class Steer(Record, frozen=True):
     """A message for a turn, from any process."""
 

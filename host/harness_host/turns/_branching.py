@@ -30,15 +30,15 @@ class Branching:
         await self._tracker.end_abandoned(session)  # The transcript already shows those as ended.
         await self._background.run(partial(self._store.fork, session, key, at))
 
-    async def rewind(self, session: str, turn_id: str) -> int:
+    async def rewind(self, session: str, turn_id: str, *, only_last: bool = False) -> int:
         """Undo a turn and the later ones, and count them. The wait for their ends has a bound."""
         for runner in self._scheduler.runners(session):
             if runner.id == turn_id:  # A stream's caller has the id before the store does.
                 await runner.wait_stored()
-        return await self._background.run(partial(self._rewind, session, turn_id))
+        return await self._background.run(partial(self._rewind, session, turn_id, only_last))
 
-    async def _rewind(self, session: str, turn_id: str) -> int:
-        rewound = await self._store.rewind(session, turn_id)
+    async def _rewind(self, session: str, turn_id: str, only_last: bool) -> int:
+        rewound = await self._store.rewind(session, turn_id, only_last=only_last)
         own = [runner for runner in self._scheduler.all_runners if runner.id in rewound.unended]
         for runner in own:
             runner.stopper.stop()

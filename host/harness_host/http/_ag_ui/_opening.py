@@ -1,24 +1,22 @@
-"""What a request does before its stream begins: it answers, stops, rewinds and submits turns."""
+"""What a request does before its stream begins: it answers, undoes, submits and stops turns."""
 
-import hashlib
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Collection
 from typing import cast
 
-import msgspec
-from msgspec.structs import replace
-
-from harness_host import TranscriptEntry
 from harness_host._api.session import MAX_KEY_CHARACTERS
 from harness_host._errors import ConflictError, NotFoundError
 from harness_host.http._ag_ui._input import AgUiResumeEntry, RunAgentInput
 from harness_host.http._ag_ui._interrupts import answer_in, turn_id_of
 from harness_host.http._ag_ui._prompt import attachments_of, options_of, prompt_of
-from harness_host.http._ag_ui._thread import PastTurn, Thread, count_unheard, line_up
+from harness_host.http._ag_ui._thread import Thread
 from harness_host.server import _messages as wire
 from harness_host.server._remote import Remote
 from harness_host.server._remote_messages import AgentSessionParams, RemoteSubmitParams
-from harness_protocol.errors import BusyError, InputError
+from harness_host.store._turn_records import KeyTakenError, RecentTurn
+from harness_protocol.errors import InputError
+
+# A message whose turn is further back than this still finds that turn, by its idempotency key.
+RECENT_TURNS = 1000
 
 
 class Opening:
@@ -36,7 +34,7 @@ class Opening:
             raise InputError(f"`threadId` must have 1 to {most} characters, and not only spaces")
         self.resumed: dict[str, list[str]] = {}
         self.warnings: list[str] = []
-        self._options = options_of(run, self._warn)
+        self._options = options_of(run, self.warnings.append)
         self._answers = {
             entry.interrupt_id: answer_in(entry, f"resume[{number}]")
             for number, entry in enumerate(run.resume or ())
@@ -45,40 +43,54 @@ class Opening:
 
     async def act(self) -> list[str]:
         """Returns the ids of the turns that the run is to show, in order."""
-        thread = await self._thread()
-        await self._resume(thread)
-        # Two requests with one message may come at once. The second then finds the first's turn.
-        with suppress(BusyError, ConflictError):
-            return await self._choose_turns(thread, is_sure=False)
-        return await self._choose_turns(await self._thread(), is_sure=True)
+        thread = Thread(self._run, await self._remote.recent_turns(self.session, RECENT_TURNS))
+        turn = thread.retried or await self._turn_to_follow(thread)
+        # A front end's Stop only disconnects. Its next message is the first sign of that.
+        left = thread.known if turn is None and not self._answers else set()
+        stopped = [each.id for each in thread.turns if each.id in left and not each.has_ended]
+        await self._resume(thread, stopped)
+        last = turn.id if turn else await self._send(thread)
+        ahead = []
+        for each in thread.turns:
+            if each.id == last:
+                break
+            if each.id in stopped:
+                await (await self._remote.turn(each.id)).interrupt()
+                self.warnings.append(f"turn {each.id} had not ended, so the new message stopped it")
+            if each.id in self.resumed or not (each.has_ended or each.id in stopped):
+                ahead.append(each.id)
+        return [*ahead, last]
 
-    async def _thread(self) -> Thread:
-        transcript = await self._transcript()
-        thread = line_up(self._run.messages, transcript)
-        goes_on = thread.new and transcript and not thread.undone
-        if goes_on and (count := count_unheard(thread, transcript)):
-            self._warn(f"of the earlier user messages, the host's conversation lacks {count}")
-        return thread
+    async def _turn_to_follow(self, thread: Thread) -> RecentTurn | None:
+        """The turn that the request only wants to see more of. None if it asks for a new one."""
+        if not thread.new:
+            known, unended = thread.known, [turn for turn in thread.turns if not turn.has_ended]
+            if turns := [turn for turn in thread.turns if turn.id in known] or unended:
+                return turns[-1]
+            raise InputError("`messages` does not end with a user message, and no turn is open")
+        if (turn := thread.repeated) is None or not turn.has_ended or self._run.resume:
+            return turn
+        if await self._is_replay_safe(turn):
+            return None
+        self.warnings.append("the agent may have acted on this message, so it is not run again")
+        return turn
 
-    async def _resume(self, thread: Thread) -> None:
-        # To cancel all and write something else is to give up the turn, which `_send` then stops.
-        gives_up = bool(thread.new) and not self._answers
-        is_deferred = await self._remote.deferred(self.session) if self._run.resume else {}
+    async def _resume(self, thread: Thread, stopped: Collection[str]) -> None:
         turn_ids = {turn.id for turn in thread.turns}
         for number, entry in enumerate(self._run.resume or ()):
-            id, turn_id = entry.interrupt_id, turn_id_of(entry.interrupt_id)
+            turn_id = turn_id_of(entry.interrupt_id)
             try:
                 if turn_id not in turn_ids:
                     raise NotFoundError("this thread has no interrupt with that id")
-                if not (gives_up and id in is_deferred):
+                if turn_id not in stopped:  # A denial would let its model go on meanwhile.
                     await self._answer(entry)
-                self.resumed.setdefault(turn_id, []).append(id)
+                self.resumed.setdefault(turn_id, []).append(entry.interrupt_id)
             except InputError as error:
                 # A client cannot go on without resuming, even if the session has been deleted.
                 problem = f"`resume[{number}]`: {error.message}"
                 if not (entry.status == "cancelled" and isinstance(error, NotFoundError)):
                     raise type(error)(problem) from None
-                self._warn(problem)
+                self.warnings.append(problem)
 
     async def _answer(self, entry: AgUiResumeEntry) -> None:
         id = entry.interrupt_id
@@ -90,103 +102,47 @@ class Opening:
                 wire.AnswerParams(id, answers={}) if is_question else wire.AnswerParams(id, False)
             )
         if not cast(wire.Answered, await self._remote.query("request/answer", params)).accepted:
-            self._warn(f"interrupt {id} had been answered or withdrawn, so this answer is not used")
+            self.warnings.append(f"interrupt {id} was no longer open, so this answer is not used")
 
-    async def _choose_turns(self, thread: Thread, *, is_sure: bool) -> list[str]:
-        sent = [turn for turn, _ in thread.sent]
-        key = self._key()
-        if (sent or thread.new) and (id := await self._remote.turn_with_key(self.session, key)):
-            return [*self._ahead(thread, id), id]
-        if thread.new:
-            return await self._send(thread, key, is_sure=is_sure)
-        if sent and sent[-1].has_ended and not self.resumed:
-            # The front end has dropped the reply, or never got it, and asks again.
-            *before, (last, messages) = thread.sent
-            again = replace(thread, sent=before, new=messages, missing=[last, *thread.missing])
-            if await self._can_undo(again.missing):
-                return await self._send(replace(again, is_certain=True), key, is_sure=is_sure)
-            self._warn("the agent may have acted on this message, so it is not run again")
-        known = [*self.resumed] or [turn.id for turn in filter(None, [thread.replied])]
-        if not (ids := [turn.id for turn in sent] or known):
-            raise InputError("`messages` does not end with a user message, and nothing is resumed")
-        return [*self._ahead(thread, ids[-1]), ids[-1]]
-
-    def _ahead(self, thread: Thread, id: str) -> list[str]:
-        """The turns before this one that the front end may not have seen the end of."""
-        ids, sent = [turn.id for turn in thread.turns], [turn for turn, _ in thread.sent]
-        ahead = thread.turns[: ids.index(id)] if id in ids else thread.turns
-        return [t.id for t in ahead if not t.has_ended or t.id in self.resumed or t in sent]
-
-    async def _send(self, thread: Thread, key: str, *, is_sure: bool) -> list[str]:
-        """Submit the new messages as one turn, in place of the turns that the user has dropped."""
-        new, missing = thread.new, thread.missing
-        undoes = bool(missing) and thread.is_certain and await self._can_undo(missing)
-        kept = thread.turns[: -len(missing)] if undoes else thread.turns
-        earlier = thread.earlier if await self._lacks_history(thread, kept) else thread.undone
-        media = attachments_of(self._run, new, self._warn)
+    async def _send(self, thread: Thread) -> str:
+        """Submit the new messages as one turn, and return its id."""
+        run, warn = self._run, self.warnings.append
+        media = attachments_of(run, thread.new, warn)
         params = RemoteSubmitParams(
             session=self.session,
-            prompt=prompt_of(self._run, new, earlier, self._warn, has_media=bool(media)),
+            prompt=prompt_of(run, thread.new, thread.unheard(), warn, has_media=bool(media)),
             files=media,  # The host tells the images among them by their content.
-            idempotency_key=key,
-            if_busy="queue" if is_sure or not all(turn.has_ended for turn in kept) else "reject",
+            idempotency_key=thread.key(),
+            if_busy="queue",
             **self._options,
         )
-        if undoes:
-            await self._undo(missing, params)
-        elif missing:
-            self._warn(f"turns that the front end lacks stay in the conversation: {_ids(missing)}")
-        id = cast(wire.Submitted, await self._remote.query("turn/submit", params)).turn_id
-        await self._stop_waiting(kept)
-        return [*self._ahead(replace(thread, turns=kept), id), id]
+        if (old := thread.replaced) and await self._undo(old, params):
+            warn(f"turn {old.id} was undone, and this one takes its place")
+        elif old:
+            warn(f"turn {old.id} is not undone, as it may have acted or is not the last")
+        elif difference := thread.difference:
+            warn(difference)
+        try:
+            return cast(wire.Submitted, await self._remote.query("turn/submit", params)).turn_id
+        except KeyTakenError as taken:  # Another run of the same message came first.
+            return taken.id
 
-    async def _undo(self, turns: Sequence[PastTurn], instead: RemoteSubmitParams) -> None:
+    async def _undo(self, turn: RecentTurn, instead: RemoteSubmitParams) -> bool:
+        """Undo a turn, unless it may have acted, or later ones would have to go with it.
+
+        The model must not forget what it has done. And a history that lacks the later turns is no
+        proof that the user has dropped them, since they may come from another tab.
+        """
+        if not await self._is_replay_safe(turn):
+            return False
         # A request that is about to be refused for its agent or its model must undo nothing.
         picked = AgentSessionParams(session=self.session, agent=instead.agent, model=instead.model)
         await self._remote.query("session/status", picked)
-        await self._remote.query("session/rewind", wire.RewindParams(self.session, turns[0].id))
-        self._warn(f"turns that the front end has dropped were undone: {_ids(turns)}")
-
-    async def _can_undo(self, turns: Sequence[PastTurn]) -> bool:
-        """The model must not forget what it has done, or it might do that again."""
-        for turn in turns:
-            result = (await (await self._remote.turn(turn.id)).status()).result
-            if result is None or not result.replay_safe:
-                return False
-        return True
-
-    async def _lacks_history(self, thread: Thread, kept: Sequence[PastTurn]) -> bool:
-        """Whether the earlier messages were written elsewhere, and no model has heard of them."""
-        if not thread.earlier or any(turn.status != "failed" for turn in kept):
-            return False
-        if not thread.turns and await self._transcript(archived=True):
-            self._warn("the session was reset or rewound, so the model lacks the earlier messages")
+        try:
+            await self._remote.undo_last(self.session, turn.id)
+        except ConflictError:
             return False
         return True
 
-    async def _stop_waiting(self, turns: Sequence[PastTurn]) -> None:
-        """Stop a turn whose request the user has passed over, as it would hold up the new one."""
-        answered = self.resumed if self._answers else {}
-        if unended := {t.id for t in turns if not t.has_ended and t.id not in answered}:
-            requests = await self._remote.deferred(self.session)
-            for id in unended & {turn_id_of(id) for id in requests if requests[id]}:
-                await (await self._remote.turn(id)).interrupt()
-                self._warn(f"turn {id} was waiting for an answer, and the new message stopped it")
-
-    async def _transcript(self, *, archived: bool = False) -> list[TranscriptEntry]:
-        params = wire.TranscriptParams(self.session, archived)
-        return cast(wire.Transcript, await self._remote.query("session/transcript", params)).entries
-
-    def _key(self) -> str:
-        """The same for a request and its retries, and for no other, even if a client reuses ids."""
-        said = [message for message in self._run.messages if message.role == "user"]
-        request = msgspec.json.encode([self._run.run_id, len(said), said[-1:]])
-        return f"ag-ui:{hashlib.sha256(request).hexdigest()}"
-
-    def _warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
-
-
-def _ids(turns: Sequence[PastTurn]) -> str:
-    return ", ".join(turn.id for turn in turns)
+    async def _is_replay_safe(self, turn: RecentTurn) -> bool:
+        return turn.has_ended and (await self._remote.turn(turn.id)).result.replay_safe

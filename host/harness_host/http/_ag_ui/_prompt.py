@@ -16,7 +16,8 @@ from harness_protocol.errors import InputError
 
 Warn = Callable[[str], None]
 
-_OPTIONS = ("agent", "model", "thinking", "outputSchema")
+# `maxTokens` is left out, since assistant-ui sends it for the length of one reply.
+_OPTIONS = ("agent", "model", "thinking", "outputSchema", "timeout", "maxToolCalls")
 _MOST_EARLIER_CHARACTERS = 200_000
 _OPEN = "<front_end>\nThis comes from the user's application, which does not show it to the user.\n"
 _CLOSE = "\n</front_end>\n\n"
@@ -27,7 +28,8 @@ def options_of(run: RunAgentInput, warn: Warn) -> dict[str, Any]:
     given = {} if run.forwarded_props is None else run.forwarded_props
     props = convert(given, dict[str, Any], "forwardedProps")
     refuse_fields(props)
-    if unused := [name for name in props if name not in _OPTIONS]:
+    # CopilotKit adds a name of its own that begins with `__` to every run.
+    if unused := [name for name in props if name not in _OPTIONS and not name.startswith("__")]:
         warn(f"of `forwardedProps`, the host reads {_listed(_OPTIONS)}, not {_listed(unused)}")
     if run.tools:
         names = _listed([tool.name for tool in run.tools])
@@ -62,21 +64,6 @@ def attachments_of(
     return tuple(found)
 
 
-def readable_data(message: AgUiMessage) -> list[bytes]:
-    """The bytes of those of a message's attachments that `attachments_of` can read."""
-    data = []
-    for part in message.parts:
-        try:
-            data += [] if part.type == "text" else [_media_of(part).data]
-        except ValueError:
-            continue
-    return data
-
-
-def text_of(messages: Sequence[AgUiMessage]) -> str:
-    return "\n\n".join(message.text for message in messages if message.text)
-
-
 def prompt_of(
     run: RunAgentInput,
     new: Sequence[AgUiMessage],
@@ -86,7 +73,8 @@ def prompt_of(
     has_media: bool,
 ) -> str:
     """The `new` messages, after all else that the model should know, such as the `earlier` ones."""
-    if not ((text := text_of(new)).strip() or has_media):
+    text = "\n\n".join(message.text for message in new if message.text)
+    if not (text.strip() or has_media):
         raise InputError(f"`messages[{run.messages.index(new[-1])}].content` is empty")
     if len(prompt := _preface(run, earlier, warn) + text) > MAX_PROMPT_CHARACTERS:
         raise InputError(
@@ -105,11 +93,6 @@ def _preface(run: RunAgentInput, earlier: Sequence[AgUiMessage], warn: Warn) -> 
         told.append(_quoted(earlier, warn))
     preface = "\n\n".join(told).replace("</front_end", "<\\/front_end")
     return f"{_OPEN}\n{preface}\n{_CLOSE}" if told else ""
-
-
-def said_in(prompt: str) -> str:
-    """What the user wrote of a prompt from `prompt_of`."""
-    return prompt.partition(_CLOSE)[2] if prompt.startswith(_OPEN) else prompt
 
 
 def _quoted(messages: Sequence[AgUiMessage], warn: Warn) -> str:

@@ -35,7 +35,7 @@ class _RawHistory(Record, frozen=True):
 
 async def _handle(call: Call) -> EventStream:
     run = await call.body(RunAgentInput, allow_unknown=True)
-    history = msgspec.json.decode(await call.request.body(), type=_RawHistory)
+    history = await call.body(_RawHistory, allow_unknown=True)
     opening = Opening(call.remote, run)
     turn_ids = await opening.act()
     stream = _Run(call.remote, run, opening, Translator(run.messages, history.messages), turn_ids)

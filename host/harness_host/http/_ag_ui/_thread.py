@@ -1,172 +1,124 @@
 """Lining up a front end's history with the turns of its session. This has no I/O.
 
-The store knows nothing of a front end's ids. A reply is known by its id, which names its turn, and
-a user's message by what it says.
+Messages are known by their ids alone. A reply's id names its turn, and a turn's idempotency key
+holds a hash of the id of the user message that it was sent for.
 """
 
-from bisect import bisect_left
-from collections import defaultdict
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
-from itertools import groupby
 
-from msgspec import Struct
+import msgspec
 
-from harness_host import TranscriptEntry
-from harness_host.http._ag_ui._input import AgUiMessage
-from harness_host.http._ag_ui._prompt import readable_data, said_in, text_of
-from harness_host.http._ag_ui._translator import turns_of
-from harness_protocol._kit.secrets import MASK
+from harness_host.http._ag_ui._input import AgUiMessage, RunAgentInput
+from harness_host.http._ag_ui._interrupts import turn_id_of
+from harness_host.http._ag_ui._translator import turn_of
+from harness_host.store._turn_records import RecentTurn
+from harness_host.turns._identity import key_of_hashes
 
-# This bounds the search for a turn's messages. One with more is known only by its reply's id.
-_MOST_IN_A_TURN = 32
+_HASH_DIGITS = 32
 
 
-class PastTurn(Struct, frozen=True):
-    """A turn of the session. `said` is what its user wrote, and `data` is what they attached."""
+class Thread:
+    """A request's history beside the session's recent `turns`.
 
-    id: str
-    said: str
-    data: list[bytes]
-    status: str
-
-    @property
-    def has_ended(self) -> bool:
-        return self.status != "running"
-
-
-class Thread(Struct, frozen=True, kw_only=True):
-    """How a history and a session differ.
-
-    The history has replies up to the turn `replied`. The user messages after those have been `sent`
-    as turns already, or else are `new`. Last come the turns that are `missing` from the history. It
-    `is_certain` that the user has dropped them only if a reply's id shows where they begin, since a
-    client may send just its latest message.
-
-    `earlier` is the rest of the chat. If that ends with turns that the host has undone, as when a
-    user goes back to an old branch, their messages are also in `undone`.
+    If the history ends with a user message, `new` has that one, after any just before it that have
+    no turn. `tries` are then the turns that were sent for a message with its id, oldest first.
     """
 
-    turns: list[PastTurn]
-    replied: PastTurn | None
-    sent: list[tuple[PastTurn, list[AgUiMessage]]]
-    new: list[AgUiMessage]
-    missing: list[PastTurn]
-    is_certain: bool
-    earlier: list[AgUiMessage]
-    undone: list[AgUiMessage]
+    def __init__(self, run: RunAgentInput, turns: Sequence[RecentTurn]) -> None:
+        self.turns = turns
+        self._resumed = {turn_id_of(entry.interrupt_id) for entry in run.resume or ()}
+        chat = [m for m in run.messages if m.role in ("user", "assistant", "tool", "reasoning")]
+        id_hashes = _id_hashes(chat)
+        by_id, by_hash = {t.id: t for t in turns}, {t.digest[:_HASH_DIGITS]: t for t in turns}
+        # Each message with its turn, if the host knows that.
+        self._chat = [
+            (m, by_hash.get(id_hash) if m.role == "user" else by_id.get(turn_of(m) or ""))
+            for m, id_hash in zip(chat, id_hashes, strict=True)
+        ]
+        self.new: list[AgUiMessage] = []
+        self.tries: list[RecentTurn] = []
+        self._message_hash = self._request_hash = ""
+        if chat and chat[-1].role == "user":
+            self.new.append(self._chat.pop()[0])
+            while self._chat and self._chat[-1][0].role == "user" and self._chat[-1][1] is None:
+                self.new.append(self._chat.pop()[0])
+            self.new.reverse()
+            self.tries = [turn for turn in turns if turn.digest.startswith(id_hashes[-1])]
+            self._message_hash = id_hashes[-1] + _hash(id_hashes[-1], chat[-1].parts)
+            self._request_hash = self._message_hash + _hash(run.run_id)
+
+    @property
+    def retried(self) -> RecentTurn | None:
+        """The turn that this very request has made before."""
+        return next((turn for turn in self.tries if turn.digest == self._request_hash), None)
+
+    @property
+    def repeated(self) -> RecentTurn | None:
+        """The turn of the last message, if the conversation has that message as it is now."""
+        last = self._last_try
+        return last if last and last.digest.startswith(self._message_hash) else None
+
+    @property
+    def replaced(self) -> RecentTurn | None:
+        """The turn of the last message, if the user has regenerated or edited that.
+
+        A message with nothing before it is not taken for an edit, since a script that sends only
+        its latest message may well give each the same id.
+        """
+        return self.repeated or (self._last_try if self._chat else None)
+
+    @property
+    def known(self) -> set[str]:
+        """The ids of the turns from which the front end has a message or an interrupt."""
+        turns = (self.replaced, *(turn for _, turn in self._chat))
+        return {turn.id for turn in turns if turn} | self._resumed
+
+    @property
+    def difference(self) -> str | None:
+        """Says so if the history and the conversation do not end alike."""
+        kept = [turn.id for turn in self.turns if not turn.is_archived]
+        if not (known := self.known) or (kept and kept[-1] in known):
+            return None
+        if known.isdisjoint(kept):
+            return "the session was reset or rewound, so the model lacks the earlier messages"
+        return "the conversation has later turns than this history, and they stay"
+
+    def key(self) -> str:
+        """The idempotency key of a turn for the `new` messages.
+
+        All requests that would follow the same try get one turn, whatever their `runId`.
+        """
+        after = self.tries[-1].id if self.tries else None
+        return key_of_hashes(_hash(self._message_hash, after), self._request_hash)
+
+    def unheard(self) -> list[AgUiMessage]:
+        """The earlier messages that the model has not had, and should be given.
+
+        They are those of a chat that began elsewhere, or of an undone reply to which the user has
+        gone back. If no message at all is left in the conversation, it was meant to be forgotten.
+        """
+        chat = [(message, turn) for message, turn in self._chat if message.role != "reasoning"]
+        if all(t.has_ended and not t.was_heard for t in self.turns if t not in self.tries):
+            return [message for message, turn in chat if turn is None]
+        kept = [at for at, (_, turn) in enumerate(chat) if turn and not turn.is_archived]
+        return [message for message, turn in chat[kept[-1] + 1 :] if turn] if kept else []
+
+    @property
+    def _last_try(self) -> RecentTurn | None:
+        return self.tries[-1] if self.tries and not self.tries[-1].is_archived else None
 
 
-def line_up(messages: Sequence[AgUiMessage], transcript: Sequence[TranscriptEntry]) -> Thread:
-    turns = _turns_in(transcript)
-    places = {turn.id: at for at, turn in enumerate(turns)}
-    chat = [message for message in messages if message.role not in ("system", "developer")]
-    ends = (at + 1 for at, each in enumerate(chat) if each.role in ("assistant", "reasoning"))
-    end = max(ends, default=0)
-    # For each message from a turn of the session, by its position, that turn's place.
-    known = {
-        at: places[id] for at, each in enumerate(chat) for id in turns_of(each) & places.keys()
-    }
-    unanswered, undone = _of_user(chat[end:]), []
-    if is_certain := bool(known and end and turns_of(chat[end - 1])):
-        count = max(known.values()) + 1
-        if end - 1 in known:
-            unanswered = _after(turns[count - 1], chat)
-        else:
-            undone = _record_of(chat[max(known) + 1 :], unanswered)
-    else:
-        count = _count_by_text(chat[:end], turns)
-    sent, new, missing = [], unanswered, turns[count:]
-    while missing and (length := _length_of(missing[0], new)):
-        sent.append((missing.pop(0), new[:length]))
-        new = new[length:]
-    if missing and not (new or is_certain):  # The user may just have said the same thing again.
-        sent, new, missing = [], unanswered, turns[count:]
-    return Thread(
-        turns=turns,
-        replied=turns[count - 1] if count else None,
-        sent=sent,
-        new=new,
-        missing=missing,
-        is_certain=is_certain,
-        earlier=_record_of(chat, unanswered),
-        undone=undone,
-    )
+def _id_hashes(chat: Sequence[AgUiMessage]) -> list[str]:
+    """A hash of each user message's id, which also tells apart those that share an id."""
+    counts: Counter[str] = Counter()
+    hashes = []
+    for message in chat:
+        counts[message.id] += message.role == "user"
+        hashes.append(_hash(message.id, counts[message.id]) if message.role == "user" else "")
+    return hashes
 
 
-def count_unheard(thread: Thread, transcript: Sequence[TranscriptEntry]) -> int:
-    """How many of the earlier user messages are not in the session, as after an edit in place."""
-    stored = {p for entry in transcript if entry.role == "user" for p in _paragraphs(entry.text)}
-    masked = [paragraph for paragraph in stored if MASK in paragraph]
-    return sum(
-        not all(p in stored or any(_is_same(each, p) for each in masked) for p in _paragraphs(text))
-        for text in (message.text for message in _of_user(thread.earlier))
-    )
-
-
-def _turns_in(transcript: Sequence[TranscriptEntry]) -> list[PastTurn]:
-    firsts = (next(entries) for _, entries in groupby(transcript, lambda entry: entry.turn_id))
-    return [
-        PastTurn(e.turn_id, said_in(e.text), sorted(m.data for m in e.media), e.turn_status)
-        for e in firsts
-        if e.role == "user"  # A compaction is no part of the chat.
-    ]
-
-
-def _record_of(chat: Sequence[AgUiMessage], unanswered: Sequence[AgUiMessage]) -> list[AgUiMessage]:
-    later = set(map(id, unanswered))
-    return [m for m in chat if m.role in ("user", "assistant", "tool") and id(m) not in later]
-
-
-def _after(turn: PastTurn, chat: Sequence[AgUiMessage]) -> list[AgUiMessage]:
-    """The user messages that follow a turn's own. Some may have been written before its reply."""
-    reply = start = next(at for at, message in enumerate(chat) if turn.id in turns_of(message))
-    while start > max(0, reply - 2 * _MOST_IN_A_TURN) and chat[start - 1].role == "user":
-        start -= 1
-    for at in range(start, reply):
-        if length := _length_of(turn, chat[at:reply]):
-            return _of_user(chat[at + length :])
-    return _of_user(chat[reply:])
-
-
-def _count_by_text(earlier: Sequence[AgUiMessage], turns: Sequence[PastTurn]) -> int:
-    """How many turns a history covers whose replies have ids of the front end's own."""
-    places, count = defaultdict(list), 0
-    for at, turn in enumerate(turns):
-        places[turn.said].append(at)
-    for message in _of_user(earlier):
-        same = places.get(message.text, [])
-        if (next_one := bisect_left(same, count)) < len(same):
-            count = same[next_one] + 1
-    return count
-
-
-def _length_of(turn: PastTurn, messages: Sequence[AgUiMessage]) -> int:
-    """How many of these messages, from the first, were sent as this turn. 0 if none were."""
-    for length in range(1, min(len(messages), _MOST_IN_A_TURN) + 1):
-        own = messages[:length]
-        if _is_same(turn.said, text_of(own)) and turn.data == sorted(
-            data for message in own for data in readable_data(message)
-        ):
-            return length
-    return 0
-
-
-def _is_same(stored: str, text: str) -> bool:
-    """Whether a text was stored so. The store masks the secrets in it."""
-    first, *others = stored.split(MASK)
-    if not (others and text.startswith(first)):
-        return stored == text
-    at = len(first)
-    for part in others[:-1]:
-        if (at := text.find(part, at + 1)) < 0:
-            return False
-        at += len(part)
-    return text[at + 1 :].endswith(others[-1])
-
-
-def _of_user(messages: Sequence[AgUiMessage]) -> list[AgUiMessage]:
-    return [message for message in messages if message.role == "user"]
-
-
-def _paragraphs(text: str) -> list[str]:
-    return [stripped for paragraph in text.split("\n\n") if (stripped := paragraph.strip())]
+def _hash(*values: object) -> str:
+    return hashlib.blake2b(msgspec.json.encode(values), digest_size=_HASH_DIGITS // 2).hexdigest()

@@ -17,10 +17,10 @@ _Role = Literal["assistant", "reasoning"]
 _OUR_ID = re.compile(r"([0-9a-f]+):(?:text|reasoning|call|caller|result)[0-9]*:")
 
 
-def turns_of(message: AgUiMessage) -> set[str]:
-    """The turns that the ids of a message and of its calls name. None do, unless we made them."""
+def turn_of(message: AgUiMessage) -> str | None:
+    """The id of the turn that a reply came from, if it has kept an id that we gave it."""
     ids = [message.id, *(call.id for call in message.tool_calls or ())]
-    return {match[1] for id in ids if (match := _OUR_ID.match(id))}
+    return next((match[1] for id in ids if (match := _OUR_ID.match(id))), None)
 
 
 class Translator:
@@ -36,7 +36,9 @@ class Translator:
         self._arguments = {
             call.id: call.function.arguments for each in messages for call in each.tool_calls or ()
         }
-        self._results = {message.tool_call_id for message in messages}
+        self._results = {message.tool_call_id for message in messages if turn_of(message)}
+        # CopilotKit adds the answer to an approval as a tool message, and shows that as the result.
+        self._stand_ins = {m.tool_call_id: m.id for m in messages if not turn_of(m)}
         # A client keeps its reasoning and its activities if a snapshot has none of them.
         self._history = {m["id"]: m for m in raw if m["role"] not in ("reasoning", "activity")}
         self._open: tuple[_Role, str] | None = None
@@ -213,6 +215,8 @@ class Translator:
         if call in self._results:
             return
         self._results.add(call)
+        if (stand_in := self._stand_ins.get(call)) and self._history.pop(stand_in, None):
+            yield self._snapshot(stand_in)
         content, metadata = _content_of(end), _given(status=end.status, exitCode=end.exit_code)
         message = {"id": id, "role": "tool", "toolCallId": call, "content": content}
         self._history[id] = {**message, "metadata": metadata}

@@ -5,7 +5,13 @@ An undone turn keeps its rows, and so its usage, its log and its idempotency key
 
 from collections.abc import Iterable
 
-from harness_host.store._going_back import Point, omissions_up_to, point_from, require_current
+from harness_host.store._going_back import (
+    Point,
+    not_last,
+    omissions_up_to,
+    point_from,
+    require_current,
+)
 from harness_host.store._interface import MAIL, WORK
 from harness_host.store._json import decode_omissions, encode
 from harness_host.store._postgres._claims import CLAIMED, IN_ORDER, LIVE, lock
@@ -30,10 +36,12 @@ def point_of(db: Connection, key: str, id: str) -> Point:
     return point_from(found.fetchone(), key, id)
 
 
-def rewind(db: Connection, key: str, id: str) -> Rewound:
+def rewind(db: Connection, key: str, id: str, only_last: bool) -> Rewound:
     point = point_of(db, key, id) if lock(db, key).fetchone() else point_from(None, key, id)
     require_current(point, key, id)
     later, values = f"{KEPT} AND number >= %(number)s", point._asdict()
+    if only_last and db.execute(f"SELECT 1 FROM turns WHERE {later} OFFSET 1", values).fetchone():
+        raise not_last(key, id)
     unended = db.execute(
         f"{INTERRUPT} WHERE {later} AND state <> 'ended' RETURNING number, id", values
     )

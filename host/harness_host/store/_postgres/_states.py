@@ -8,6 +8,7 @@ from psycopg import Cursor
 from harness_host.store._postgres import _entries, _requests
 from harness_host.store._postgres._claims import (
     CLAIMED,
+    IN_ORDER,
     IS_OWNED,
     LIVE,
     OF_SESSION,
@@ -17,7 +18,7 @@ from harness_host.store._postgres._claims import (
 )
 from harness_host.store._postgres._database import Connection
 from harness_host.store._postgres._text import hashed
-from harness_host.store._turn_records import Claim, NewTurn, Saved, StoredTurn
+from harness_host.store._turn_records import Claim, NewTurn, RecentTurn, Saved, StoredTurn
 from harness_host.store._turn_states import key_is_taken, session_deleted, stored_turn
 
 KEYED = f"SELECT id, digest FROM turns WHERE {OF_SESSION} AND idempotency = %(idempotency)s"
@@ -46,6 +47,17 @@ def find(db: Connection, ids: Collection[str]) -> dict[str, StoredTurn]:
 
 def unended(db: Connection, key: str | None, limit: int | None) -> list[StoredTurn]:
     return _oldest(db, "state <> 'ended'", key, limit=limit)
+
+
+def recent(db: Connection, key: str, limit: int) -> list[RecentTurn]:
+    rows = db.execute(
+        f"""SELECT turns.id, CASE WHEN idempotency IS NULL THEN '' ELSE digest END, state = 'ended',
+                   undone OR turns.epoch <> sessions.epoch, heard
+            FROM {LIVE} WHERE {OF_SESSION} AND {IN_ORDER}
+            ORDER BY turns.epoch DESC, number DESC LIMIT %(limit)s""",
+        {"hash": hashed(key), "limit": limit},
+    ).fetchall()
+    return [RecentTurn(*row) for row in reversed(rows)]
 
 
 def ready(db: Connection, limit: int, skip: Collection[str], key: str | None) -> list[StoredTurn]:

@@ -174,8 +174,8 @@ class PostgresStore:
                 await self.wipe(fork)
             raise
 
-    async def rewind(self, key: str, id: str) -> Rewound:
-        return await self._writes.once(key, _rewinding.rewind, key, id)
+    async def rewind(self, key: str, id: str, *, only_last: bool = False) -> Rewound:
+        return await self._writes.once(key, _rewinding.rewind, key, id, only_last)
 
     async def set_model(self, key: str, model: str | None) -> None:
         await self._writes.once(key, _sessions.set_model, key, model)

@@ -23,6 +23,7 @@ from harness_host.store._turn_records import (
     Entries,
     LogPage,
     NewTurn,
+    RecentTurn,
     Saved,
     StoredTurn,
     UnsureClaimError,
@@ -125,6 +126,9 @@ class PostgresTurns:
         self, key: str | None = None, *, limit: int | None = None
     ) -> list[StoredTurn]:
         return await self._database.read(_states.unended, key, limit)
+
+    async def recent(self, key: str, limit: int) -> list[RecentTurn]:
+        return await self._database.browse(_states.recent, key, limit)
 
     async def check_duplicate(self, turn: NewTurn) -> None:
         if turn.idempotency is not None:

@@ -10,7 +10,13 @@ from sqlite3 import Connection
 
 import msgspec
 
-from harness_host.store._going_back import Point, omissions_up_to, point_from, require_current
+from harness_host.store._going_back import (
+    Point,
+    not_last,
+    omissions_up_to,
+    point_from,
+    require_current,
+)
 from harness_host.store._records import Omission
 from harness_host.store._sqlite import _bindings
 from harness_host.store._sqlite._reading import session_state
@@ -33,10 +39,13 @@ def point_of(db: Connection, key: str, id: str) -> Point:
     return point_from(row, key, id)
 
 
-def rewind(db: Connection, key: str, id: str) -> Rewound:
+def rewind(db: Connection, key: str, id: str, only_last: bool) -> Rewound:
     point = point_of(db, key, id)
     require_current(point, key, id)
     place, later = point[:3], "turns.session = ? AND epoch = ? AND number >= ?"
+    second = f"SELECT 1 FROM {KEPT} WHERE {later} LIMIT 1 OFFSET 1"
+    if only_last and db.execute(second, place).fetchone():
+        raise not_last(key, id)
     count, begun = db.execute(
         f"SELECT sum(NOT {_IS_STEERED}), sum(begun) FROM {KEPT} WHERE {later}", place
     ).fetchone()

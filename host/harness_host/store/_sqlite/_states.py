@@ -15,6 +15,7 @@ from harness_host.store._sqlite._slots import data_in
 from harness_host.store._turn_records import (
     Claim,
     NewTurn,
+    RecentTurn,
     Saved,
     StoredTurn,
 )
@@ -148,6 +149,18 @@ def unended(db: Connection, key: str | None, limit: int, is_alive: IsAlive) -> l
     where, values = ("1", []) if key is None else (_OF_SESSION, [key])
     with closing(_select(db, f"state != 'ended' AND {where}", values, is_alive)) as turns:
         return list(islice(turns, limit))
+
+
+def recent(db: Connection, key: str, limit: int) -> list[RecentTurn]:
+    rows = db.execute(
+        """SELECT states.id, iif(idempotency IS NULL, '', digest), state = 'ended',
+                  undone OR turns.epoch != sessions.epoch, heard
+           FROM sessions CROSS JOIN turns ON turns.session = sessions.id
+           CROSS JOIN states ON turn = number
+           WHERE key = ? ORDER BY turns.epoch DESC, number DESC LIMIT ?""",
+        [key, limit],
+    ).fetchall()
+    return [RecentTurn(id, digest, *map(bool, facts)) for id, digest, *facts in reversed(rows)]
 
 
 def ready(

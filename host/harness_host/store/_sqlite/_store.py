@@ -149,8 +149,8 @@ class SqliteStore:
                 await self.wipe(fork)
             raise
 
-    async def rewind(self, key: str, id: str) -> Rewound:
-        rewound = await self._main.write(_rewinding.rewind, key, id)
+    async def rewind(self, key: str, id: str, *, only_last: bool = False) -> Rewound:
+        rewound = await self._main.write(_rewinding.rewind, key, id, only_last)
         self.hosts.notify(MAIL, WORK)
         return rewound
 

@@ -26,6 +26,7 @@ from harness_host.store._turn_records import (
     Entries,
     LogPage,
     NewTurn,
+    RecentTurn,
     Saved,
     StoredTurn,
 )
@@ -118,6 +119,9 @@ class SqliteTurns:
     ) -> list[StoredTurn]:
         count = sys.maxsize if limit is None else limit
         return await self._main.read(_states.unended, key, count, self._hosts.is_alive)
+
+    async def recent(self, key: str, limit: int) -> list[RecentTurn]:
+        return await self._browsing.read(_states.recent, key, limit)
 
     async def check_duplicate(self, turn: NewTurn) -> None:
         await self._main.read(_states.check_duplicate, turn)
