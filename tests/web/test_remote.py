@@ -13,7 +13,7 @@ from harness_host import DEFER, events
 from harness_host._errors import ConflictError, ForbiddenError, NotFoundError
 from harness_host.server import METHODS
 from harness_host.server._remote import Remote
-from harness_host.server._remote_messages import REMOTE_METHODS, refuse_fields
+from harness_host.server._remote_messages import REMOTE_METHODS, RemoteSubmitParams, refuse_fields
 from harness_protocol import Media
 from harness_protocol.errors import CrashedError, HostError, InputError, ProtocolError, StorageError
 from harness_protocol.stdio.messages import Empty, Method
@@ -291,7 +291,7 @@ async def test_errors_say_by_their_class_what_is_unknown_forbidden_or_in_conflic
         assert {row.key for row in await host.sessions()} == {"a:1", "a:2"}
         for asking in (
             remote.recent_turns("b:1", 1),
-            remote.undo_last("b:1", first.id),
+            remote.undo_last(first.id, RemoteSubmitParams(session="b:1", prompt="hi")),
             remote.deferred("b:1"),
         ):
             assert (await refusal(asking))[0] is ForbiddenError

@@ -7,13 +7,15 @@ from msgspec.structs import replace
 
 from harness_host import Host, Session, Turn, TurnOptions
 from harness_host._errors import ConflictError, ForbiddenError, NotFoundError
-from harness_host._spec import RemoteLimits, TurnKind, check_text
+from harness_host._handlers import Handlers
+from harness_host._spec import RemoteLimits, TurnSpec, check_text
 from harness_host.server import _messages as wire
 from harness_host.server._choices import Choices
 from harness_host.server._queries import answer_in, query, query_turn
 from harness_host.server._remote_messages import REMOTE_METHODS, RemoteSubmitParams
 from harness_host.server._screen import ScreenedTurn, screened, screening_errors
 from harness_host.store._turn_records import RecentTurn
+from harness_host.turns._submit import check_submitted
 from harness_protocol import HostError, Record
 
 # Neither quotes the id, so that another caller's gives the very same answer as an unknown one.
@@ -69,12 +71,16 @@ class Remote:
             key, turns = self._host.session(session).key, self._host._open_store().turns
             return await turns.recent(key, limit)
 
-    async def undo_last(self, session: str, turn_id: str) -> None:
-        """Rewind one turn. Raises `ConflictError` unless it is the last of its conversation."""
-        self._check_key(session)
+    async def undo_last(self, turn_id: str, instead: RemoteSubmitParams) -> None:
+        """Rewind one turn to make way for another, unless that one would be refused.
+
+        Raises `ConflictError` if the turn is not the last of its conversation.
+        """
+        host = self._host
         with self._screening_errors():
-            key, branching = self._host.session(session).key, self._host._open_branching()
-            await branching.rewind(key, turn_id, only_last=True)
+            spec, handlers = self._prompt(session := self._session(instead), instead)
+            await check_submitted(spec, handlers, host.config, host._selector, host._open_store())
+            await host._open_branching().rewind(session.key, turn_id, only_last=True)
 
     async def deferred(self, session: str) -> dict[str, bool]:
         """Says of each open request of a session, by id, whether no handler will answer it."""
@@ -97,7 +103,7 @@ class Remote:
             case "session/compact":
                 return await self._compact(self._session(params))
             case "turn/submit":
-                return await self._prompt(self._session(params), params)
+                return await self._submit(*self._prompt(self._session(params), params))
             case "session/setModel":
                 self._check_key(params.session)
                 if params.model is not None:
@@ -123,7 +129,7 @@ class Remote:
                 raise _closed(method)
         return await query(self._host, method, params)
 
-    async def _prompt(self, session: Session, params: RemoteSubmitParams) -> wire.Submitted:
+    def _prompt(self, session: Session, params: RemoteSubmitParams) -> tuple[TurnSpec, Handlers]:
         options = TurnOptions(
             thinking=params.thinking,
             images=params.images,
@@ -137,25 +143,19 @@ class Remote:
             max_tokens=params.max_tokens,
             max_tool_calls=params.max_tool_calls,
         )
-        return await self._submit(session, "prompt", params.prompt, options, limits)
+        spec, handlers = session._spec("prompt", params.prompt, options)
+        return replace(spec, remote=limits), handlers
 
     async def _compact(self, session: Session) -> wire.Submitted:
         """A worker runs it as it does the session's turns, so that it has their keys and limits."""
         state = await self._host._open_store().session_state(session.key)
         if not (state.turns or state.has_submitted):
             raise ConflictError(f"session {session.key} has nothing to compact")
-        return await self._submit(session, "compact", "", {}, RemoteLimits())
+        spec, handlers = session._spec("compact", "", {})
+        return await self._submit(replace(spec, remote=RemoteLimits()), handlers)
 
-    async def _submit(
-        self,
-        session: Session,
-        kind: TurnKind,
-        prompt: str,
-        options: TurnOptions,
-        limits: RemoteLimits,
-    ) -> wire.Submitted:
-        spec, handlers = session._spec(kind, prompt, options)
-        id, _ = await self._host._submit(replace(spec, remote=limits), handlers)
+    async def _submit(self, spec: TurnSpec, handlers: Handlers) -> wire.Submitted:
+        id, _ = await self._host._submit(spec, handlers)
         return wire.Submitted(id)
 
     async def _answer(self, params: wire.AnswerParams) -> bool:

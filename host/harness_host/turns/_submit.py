@@ -49,14 +49,7 @@ async def submit(
     `on_checked` is told the new turn's id just before that is stored.
     """
     assert spec.session is not None
-    # With no workspace given, the worker's counts, and that need not exist here.
-    here = spec if spec.workspace is not None else replace(spec, workspace=os.sep)
-    if spec.access is None:  # The worker's counts, and may allow what ours would not.
-        here = replace(here, access="full")
-    # If machines share the store, the folders need to exist only on the worker's.
-    settings = await resolve(config, here, handlers, check_folders=config.store.url is None)
-    if config.store.url is None:
-        await check_folders_if_here(settings, config, selector, store)
+    settings = await check_submitted(spec, handlers, config, selector, store)
     stored = _as_data(spec, settings, secrets)
     turn = NewTurn(
         id=new_id(),
@@ -78,6 +71,21 @@ async def submit(
         on_checked(turn.id)
         id = await _store_once(turn, entries, options, may_steer, store, tracker, background)
     return id, settings
+
+
+async def check_submitted(
+    spec: TurnSpec, handlers: Handlers, config: Config, selector: Selector, store: SessionStore
+) -> TurnSettings:
+    """Raise whatever `submit` would for this turn's message and options. Nothing is stored."""
+    # With no workspace given, the worker's counts, and that need not exist here.
+    here = spec if spec.workspace is not None else replace(spec, workspace=os.sep)
+    if spec.access is None:  # The worker's counts, and may allow what ours would not.
+        here = replace(here, access="full")
+    # If machines share the store, the folders need to exist only on the worker's.
+    settings = await resolve(config, here, handlers, check_folders=config.store.url is None)
+    if config.store.url is None:
+        await check_folders_if_here(settings, config, selector, store)
+    return settings
 
 
 async def _store_once(

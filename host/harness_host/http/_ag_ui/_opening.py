@@ -11,7 +11,7 @@ from harness_host.http._ag_ui._prompt import attachments_of, options_of, prompt_
 from harness_host.http._ag_ui._thread import Thread
 from harness_host.server import _messages as wire
 from harness_host.server._remote import Remote
-from harness_host.server._remote_messages import AgentSessionParams, RemoteSubmitParams
+from harness_host.server._remote_messages import RemoteSubmitParams
 from harness_host.store._turn_records import KeyTakenError, RecentTurn
 from harness_protocol.errors import InputError
 
@@ -135,11 +135,8 @@ class Opening:
         """
         if not await self._is_replay_safe(turn):
             return False
-        # A request that is about to be refused for its agent or its model must undo nothing.
-        picked = AgentSessionParams(session=self.session, agent=instead.agent, model=instead.model)
-        await self._remote.query("session/status", picked)
         try:
-            await self._remote.undo_last(self.session, turn.id)
+            await self._remote.undo_last(turn.id, instead)
         except ConflictError:
             return False
         return True
