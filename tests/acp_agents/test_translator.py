@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from acp_agents.support import begins, changes, says, text, update
 from harness_acp import _wire as wire
 from harness_acp._translator import Translator
-from harness_protocol import Attempt, Route, RuntimePlan, ToolSpec, acp
+from harness_protocol import Attempt, Route, RuntimePlan, ToolSpec
+from harness_protocol import _acp as acp
 from harness_protocol.errors import CrashedError
 
 ATTEMPT = Attempt(

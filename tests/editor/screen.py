@@ -9,7 +9,8 @@ from acp_agents.schema import checked_against_schema
 from harness_host import Host
 from harness_host._acp._history import read_history
 from harness_host._acp._updates import Updates
-from harness_protocol import acp, events
+from harness_protocol import _acp as acp
+from harness_protocol import events
 
 OPTIONS = (acp.PermissionOption("yes", "allow_once", "Allow"),)
 PLAIN = acp.ClientCapabilities()

@@ -16,7 +16,7 @@ from harness_host import tool
 from harness_host._acp._mcp import EditorServers
 from harness_host.testing import call, say
 from harness_host.tools.mcp import _servers
-from harness_protocol import acp
+from harness_protocol import _acp as acp
 from harness_protocol.transport import decode
 from processes import descendants, is_running, wait_until
 from runtimes.support import CONFIGS, joint_config

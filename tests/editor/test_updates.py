@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from editor.screen import PLAIN, calls, checked, diffs, picture, words
 from harness_host._acp._calls import FINAL_CHARACTERS
 from harness_host._acp._updates import WITHDRAWN, Updates
-from harness_protocol import FileChange, Media, PlanStep, TurnResult, acp
+from harness_protocol import FileChange, Media, PlanStep, TurnResult
+from harness_protocol import _acp as acp
 from harness_protocol.events import (
     ApprovalDecided,
     ApprovalRequested,

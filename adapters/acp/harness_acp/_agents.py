@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from harness_acp import _launch
 from harness_protocol import Attempt, HarnessSettings
-from harness_protocol.acp import Greeting
+from harness_protocol._acp import Greeting
 
 ERASING = {"jetbrains": {"air": {"version": 1, "capabilities": ["sessionIndex"]}}}
 """The `_meta` of a client for which codex-acp really deletes a session, and does not archive it."""

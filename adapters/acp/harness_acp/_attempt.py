@@ -23,9 +23,9 @@ from harness_protocol import (
     HostLink,
     ToolCall,
     ToolResult,
-    acp,
     events,
 )
+from harness_protocol import _acp as acp
 from harness_protocol.deadlines import NATIVE_STOP_SECONDS
 from harness_protocol.errors import AbortedError
 from harness_protocol.transport import Notices, RpcError

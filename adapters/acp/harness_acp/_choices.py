@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from harness_protocol import Record, Route
-from harness_protocol.acp import ConfigOption, Models, Modes
+from harness_protocol._acp import ConfigOption, Models, Modes
 from harness_protocol.errors import SelectionError
 
 _MOST_LISTED = 20

@@ -23,9 +23,9 @@ from harness_protocol import (
     ToolCall,
     ToolResult,
     __version__,
-    acp,
     events,
 )
+from harness_protocol import _acp as acp
 from harness_protocol.errors import HandshakeError, ProtocolError, SelectionError, StalledError
 from harness_protocol.transport import (
     METHOD_NOT_FOUND,

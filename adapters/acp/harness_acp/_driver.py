@@ -29,7 +29,7 @@ from harness_protocol import (
     events,
     run_in_thread,
 )
-from harness_protocol.acp import Greeting
+from harness_protocol._acp import Greeting
 from harness_protocol.errors import AuthError, HandshakeError, SelectionError
 from harness_protocol.transport import Pool
 

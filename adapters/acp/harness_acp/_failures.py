@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from harness_protocol import HostError, errors
-from harness_protocol.acp import AUTH_REQUIRED, RESOURCE_NOT_FOUND, AuthMethod
+from harness_protocol._acp import AUTH_REQUIRED, RESOURCE_NOT_FOUND, AuthMethod
 from harness_protocol.provider_errors import ProviderError
 from harness_protocol.transport import (
     INVALID_PARAMS,

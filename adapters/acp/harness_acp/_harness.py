@@ -24,7 +24,7 @@ from harness_protocol.transport import ReplayRules, configured_support
 
 if TYPE_CHECKING:
     from harness_acp._driver import Driver
-    from harness_protocol.acp import Greeting
+    from harness_protocol._acp import Greeting
 
 # Agents that ask before they act still read and search without asking.
 _NEVER_ASKED = ("read", "web_search")

@@ -5,7 +5,8 @@ from msgspec import UNSET
 from harness_acp import _wire as wire
 from harness_acp._options import are_inside
 from harness_acp._tools import Call, CallTracker
-from harness_protocol import Attempt, HostLink, ToolCall, acp
+from harness_protocol import Attempt, HostLink, ToolCall
+from harness_protocol import _acp as acp
 
 
 class Permissions:

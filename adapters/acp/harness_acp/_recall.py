@@ -7,7 +7,8 @@ replays what it has loaded.
 import hashlib
 
 from harness_acp import _wire as wire
-from harness_protocol import Record, acp
+from harness_protocol import Record
+from harness_protocol import _acp as acp
 
 _COMPARED_CHARACTERS = 200
 _LATE_CHARACTERS = 2000  # What an agent says after its turn has ended is in its replay too.

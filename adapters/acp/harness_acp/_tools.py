@@ -10,7 +10,7 @@ import msgspec
 from msgspec import UNSET, UnsetType
 
 from harness_protocol import Approval, FileChange, Media, ToolKind, ToolStatus, events
-from harness_protocol.acp import CallBegun, CallFields, ToolContent
+from harness_protocol._acp import CallBegun, CallFields, ToolContent
 from harness_protocol.mcp_tools import SERVER_NAME
 
 _NAMES = {
@@ -137,7 +137,7 @@ class Call:
     @property
     def changes(self) -> tuple[FileChange, ...] | UnsetType:
         diffs = (item for item in self.fields.content or () if item.type == "diff")
-        return tuple(_change(diff, self.fields.kind) for diff in diffs) or UNSET
+        return FileChange.to_show(_change(diff, self.fields.kind) for diff in diffs)
 
     def named_host_tool(self, tools: Iterable[str]) -> str | None:
         """The host tool that the agent's own name for the call spells, such as `mcp__host__x`."""

@@ -11,7 +11,8 @@ from msgspec.structs import astuple
 from harness_acp import _wire as wire
 from harness_acp._failures import from_text
 from harness_acp._tools import ACTING, Call, CallTracker
-from harness_protocol import Attempt, AttemptResult, HostError, PlanStep, acp, events
+from harness_protocol import Attempt, AttemptResult, HostError, PlanStep, events
+from harness_protocol import _acp as acp
 from harness_protocol.errors import ModelError
 from harness_protocol.transport import RpcError
 

@@ -1,10 +1,11 @@
-"""Reading what an agent sends, and the types for that beyond those of `harness_protocol.acp`."""
+"""Reading what an agent sends, and the types for that beyond those of `harness_protocol._acp`."""
 
 from typing import Any, TypeVar
 
 import msgspec
 
-from harness_protocol import Record, acp
+from harness_protocol import Record
+from harness_protocol import _acp as acp
 from harness_protocol.errors import ProtocolError
 from harness_protocol.forms import Form
 from harness_protocol.transport import decode

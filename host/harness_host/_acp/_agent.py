@@ -21,7 +21,8 @@ from harness_host._features import find_workspace
 from harness_host._spec import launched_ids
 from harness_host.server._server import _complaint
 from harness_host.store._records import Setup
-from harness_protocol import Tasks, __version__, acp
+from harness_protocol import Tasks, __version__
+from harness_protocol import _acp as acp
 from harness_protocol._kit.tasks import log
 from harness_protocol.deadlines import CALL_STOP_SECONDS, TURN_STOP_SECONDS
 from harness_protocol.errors import AbortedError, AuthError, HostError, InputError

@@ -3,7 +3,8 @@
 import re
 from urllib.parse import quote
 
-from harness_protocol import Media, acp
+from harness_protocol import Media
+from harness_protocol import _acp as acp
 
 # Control characters, and those that are invisible or turn the text around.
 _HIDDEN = re.compile(

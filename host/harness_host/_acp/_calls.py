@@ -7,7 +7,8 @@ from typing import Any
 
 from harness_host._acp import _diffs
 from harness_host._acp._blocks import fenced, media_block, said, visible
-from harness_protocol import Approval, FileChange, ToolKind, acp
+from harness_protocol import Approval, FileChange, ToolKind
+from harness_protocol import _acp as acp
 from harness_protocol.events import ToolFinished, ToolStarted
 
 RUNNING_CHARACTERS = 8 << 10

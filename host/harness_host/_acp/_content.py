@@ -7,7 +7,8 @@ from urllib.parse import unquote
 
 from harness_host._acp import _messages as wire
 from harness_host._acp._blocks import text_block
-from harness_protocol import Media, acp
+from harness_protocol import Media
+from harness_protocol import _acp as acp
 from harness_protocol.errors import InputError
 
 _CONTEXT = re.compile(r'\n\n<context ref="([^\n]*)">\n')

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from harness_host._acp._blocks import inline, said
-from harness_protocol import FileChange, ToolKind, acp
+from harness_protocol import FileChange, ToolKind
+from harness_protocol import _acp as acp
 
 
 def absolute(path: str, cwd: str) -> str:

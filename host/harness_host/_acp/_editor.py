@@ -7,7 +7,8 @@ from harness_host import ALWAYS, DEFER, InputRequest
 from harness_host._acp import _messages as wire
 from harness_host._acp._updates import notice
 from harness_host._handlers import Always, Reply
-from harness_protocol import Question, acp
+from harness_protocol import Question
+from harness_protocol import _acp as acp
 from harness_protocol.transport import Peer
 
 _PERMISSIONS = (

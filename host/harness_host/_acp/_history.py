@@ -17,7 +17,8 @@ from harness_host._acp._content import blocks_of
 from harness_host._acp._updates import Updates
 from harness_host._api.host import Host
 from harness_host.store import TranscriptEntry
-from harness_protocol import ToolCall, acp, events, is_silent
+from harness_protocol import ToolCall, events, is_silent
+from harness_protocol import _acp as acp
 from harness_protocol.events import AnyEvent
 
 

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from harness_host._api.host import Host
 from harness_host.config import McpServer
 from harness_host.tools.mcp._servers import McpServers
-from harness_protocol import Secrets, Tool, Waits, acp
+from harness_protocol import Secrets, Tool, Waits
+from harness_protocol import _acp as acp
 from harness_protocol.errors import ConfigError
 
 # How much of a server's name is sure to be left in the names of its tools.

@@ -1,10 +1,10 @@
-"""The messages that only an agent reads or writes. The others are in `harness_protocol.acp`."""
+"""The messages that only an agent reads or writes. The others are in `harness_protocol._acp`."""
 
 from datetime import datetime
 from typing import Any, Literal
 
-from harness_protocol import acp
-from harness_protocol.acp import Wire
+from harness_protocol import _acp as acp
+from harness_protocol._acp import Wire
 
 
 class Initialize(Wire, frozen=True):

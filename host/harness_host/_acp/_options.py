@@ -9,7 +9,8 @@ from harness_host import Host, Options
 from harness_host._spec import check_values, make_spec, narrow, resolve
 from harness_host.selection._selector import Choice
 from harness_host.store._records import Setup
-from harness_protocol import Access, Thinking, acp
+from harness_protocol import Access, Thinking
+from harness_protocol import _acp as acp
 from harness_protocol.errors import HostError, InputError
 
 _ACCESS = {

@@ -15,7 +15,8 @@ from harness_host._acp._mcp import EditorServers
 from harness_host._acp._options import Choices, turn_options
 from harness_host._acp._prompt import Prompt
 from harness_host.store._records import Setup
-from harness_protocol import Tasks, acp
+from harness_protocol import Tasks
+from harness_protocol import _acp as acp
 from harness_protocol.errors import InputError, StorageError
 from harness_protocol.transport import REQUEST_CANCELLED, RequestId, RpcError
 

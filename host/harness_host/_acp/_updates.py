@@ -7,7 +7,8 @@ from collections import Counter
 from harness_host._acp._blocks import said, text_block
 from harness_host._acp._calls import Call
 from harness_host._handlers import ApprovalRequest
-from harness_protocol import ToolStatus, acp, events, plain_text
+from harness_protocol import ToolStatus, events, plain_text
+from harness_protocol import _acp as acp
 
 WITHDRAWN = "\n\n*(The message above was withdrawn.)*"
 _PLAN_ID = "plan"

@@ -4,7 +4,7 @@ The `acp` harness reads them from an agent, and `harness-host acp` writes them a
 open, since ACP keeps growing, and a field is required only if a reader cannot do without it.
 """
 
-from harness_protocol.acp._content import (
+from harness_protocol._acp._content import (
     Block,
     CallFields,
     CancelRequest,
@@ -16,7 +16,7 @@ from harness_protocol.acp._content import (
     ToolContent,
     Wire,
 )
-from harness_protocol.acp._setup import (
+from harness_protocol._acp._setup import (
     AUTH_REQUIRED,
     PROTOCOL_VERSION,
     RESOURCE_NOT_FOUND,
@@ -37,7 +37,7 @@ from harness_protocol.acp._setup import (
     SessionCapabilities,
     Setup,
 )
-from harness_protocol.acp._updates import (
+from harness_protocol._acp._updates import (
     Advice,
     CallBegun,
     CallChanged,

@@ -1,7 +1,7 @@
 """The kinds of `session/update`."""
 
-from harness_protocol.acp._content import Block, CallFields, Unchecked, Wire
-from harness_protocol.acp._setup import ConfigOption
+from harness_protocol._acp._content import Block, CallFields, Unchecked, Wire
+from harness_protocol._acp._setup import ConfigOption
 
 
 class PlanEntry(Wire, frozen=True, omit_defaults=False):  # The schema requires every field.

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from harness_protocol.acp._content import Unchecked, Wire
+from harness_protocol._acp._content import Unchecked, Wire
 
 PROTOCOL_VERSION = 1
 AUTH_REQUIRED = -32000
