@@ -21,6 +21,7 @@ from harness_host.cli._serve import command
 from harness_host.http import app
 from harness_host.http._serving import Server
 from harness_host.testing import Gate, ScriptedModel, call, comment, say, shell, wait
+from processes import wait_until
 from web.command import AUTHORIZATION, TOKEN, server
 
 slow = pytest.mark.slow
@@ -344,4 +345,20 @@ async def test_a_connection_is_closed_when_its_request_is_late_but_a_stream_is_n
                 assert (await read_to_end(whole + whole[:9])).count(b" 200 ") == 1
                 await turn.interrupt()
                 assert b"turn_ended" in b"".join([part async for part in stream])
+        await host.aclose()
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_client_that_reads_nothing_loses_its_connection(monkeypatch):
+    monkeypatch.setattr("harness_host.http._connection.SEND_SECONDS", 0.05)
+    served = Server("127.0.0.1", 0, TOKEN)
+    async with client() as host, served.serving(host):
+        await (turn := await host.session("s").start("x" * (4 << 20))).wait()
+        with socket.socket() as deaf:
+            deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            deaf.connect(("127.0.0.1", int(served.url.rpartition(":")[2])))
+            await wait_until(lambda: served._state.connections)
+            deaf.sendall(request_for_events(turn.id))
+            await wait_until(lambda: not served._state.connections)
         await host.aclose()

@@ -32,6 +32,7 @@ Authorize = Callable[[Request], str | Awaitable[str | None] | None]
 
 MAX_BODY_BYTES = 16 << 20
 MAX_STREAMS = 4096
+SEND_SECONDS = 300
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^/?#*@A-Z\s]+")
 
 
@@ -44,7 +45,7 @@ def app(
     max_streams: int = MAX_STREAMS,
     max_streams_per_prefix: int | None = None,
     body_seconds: float = 30,
-    send_seconds: float = 300,
+    send_seconds: float = SEND_SECONDS,
     keep_alive_seconds: float = 15,
 ) -> "App":
     """An ASGI app for a host, to serve or to mount at any path. You open the host, and work.

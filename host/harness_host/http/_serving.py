@@ -4,7 +4,6 @@ import asyncio
 import errno
 import hmac
 import logging
-import math
 import resource
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -13,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import anyio
+import anyio.lowlevel
 import uvicorn
 from starlette.requests import Request
 
@@ -24,8 +24,6 @@ from harness_protocol.errors import ConfigError
 
 _LAST_BYTES_SECONDS = 2  # For the responses that are still on their way once the host has closed.
 _WAITING_CONNECTIONS = 4096
-_ACCEPT_SECONDS = 0.004  # A new stream takes about a fifth of this to set up.
-_BETWEEN_TURNS_SECONDS = 0.25  # The worker needs the loop to take its next turn, too.
 _RETRY_SECONDS = 1
 # Of the open files, these many go to requests that are not streams, and as many again to the host.
 _SPARE_FILES = 1024
@@ -60,14 +58,14 @@ class Server:
             access_log=False,
             server_header=False,
         )
-        # Its `serve` would take over the signals, and accept a whole crowd without a pause.
+        # Its `serve` would take over the signals, and accept a whole crowd at once.
         server = uvicorn.Server(config)
         config.load()
         self._state, self._accepting = server.server_state, anyio.CancelScope()
         connection = partial(Connection, config, self._state, idle={}, limit=self._max_connections)
         async with open_tasks() as tasks:
             tasks.spawn(server.main_loop)  # This keeps the header `Date` current.
-            tasks.spawn(self._accept, connection, tasks, host)
+            tasks.spawn(self._accept, connection, tasks)
             try:
                 yield
             finally:
@@ -79,9 +77,9 @@ class Server:
         for connection in list(self._state.connections):
             connection.shutdown()
 
-    async def _accept(self, new: Callable[[], Connection], tasks: Tasks, host: Host) -> None:
-        """Accept connections, at a pace that leaves the turns that run here most of the time."""
-        loop, paced_until = asyncio.get_running_loop(), -math.inf
+    async def _accept(self, new: Callable[[], Connection], tasks: Tasks) -> None:
+        """Accept connections, one in each round of the loop, so that a crowd stalls no turn."""
+        loop = asyncio.get_running_loop()
         with self._listener, self._accepting:
             while True:
                 try:
@@ -93,9 +91,7 @@ class Server:
                     await anyio.sleep(_RETRY_SECONDS)
                     continue
                 tasks.spawn(loop.connect_accepted_socket, new, accepted)
-                if host._scheduler.all_runners:
-                    paced_until = loop.time() + _BETWEEN_TURNS_SECONDS
-                await anyio.sleep(_ACCEPT_SECONDS if loop.time() < paced_until else 0)
+                await anyio.lowlevel.checkpoint()
 
     async def _finish(self) -> None:
         state = self._state
