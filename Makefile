@@ -107,3 +107,4 @@ lint: setup
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
+	$(BIN)/python benchmarks/streams.py

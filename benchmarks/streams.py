@@ -30,10 +30,13 @@ from harness_protocol import Approval, AttemptResult, Contract, Harness, Support
 TOKEN = "made-up-bench-token"
 MOST_SLOWDOWN = 1.5
 IDLE_SECONDS = 1
+SHORT = say("done")
+LONG = say("word " * 300, deltas=300, pace=0.01)
+# Each case, with its words and the case that has one stream and is otherwise the same.
 CASES = {
-    "idle": "idle, on as many other turns",
-    "same": "on the turn itself",
-    "connecting": "connecting at that moment",
+    "idle": ("idle, on as many other turns", "alone"),
+    "same": ("on the turn itself", "alone"),
+    "long": ("on a turn that streams for 3 s", "long alone"),
 }
 
 
@@ -97,19 +100,17 @@ class Bench:
     def warm_up(self):
         """Count the threads before any crowd has come, since one that it adds may stay."""
         for _ in range(9):
-            self._alone("first")
+            self._follow("first", 1)
 
     def round(self, idle_turns):
         for _ in range(3):
-            self._alone()
+            self._follow("alone", 1)
         self._connecting_and_idle(idle_turns)
-        self._same(len(idle_turns))
-
-    def _alone(self, case="alone"):
-        gate, turn = self._queue_turn()
-        self._open([turn], until="open")
-        self._time_turn(case, gate)
-        self._expect("ended")
+        self._follow("same", len(idle_turns))
+        self._close_streams()
+        self._follow("long alone", 1, LONG)
+        self._follow("long", len(idle_turns), LONG)
+        self._close_streams()
 
     def _connecting_and_idle(self, turns):
         (gate, _), memory = self._queue_turn(), self._process.memory_info().rss
@@ -125,18 +126,18 @@ class Bench:
             self._time_turn("idle", self._queue_turn()[0])
         self._close_streams()
 
-    def _same(self, count):
-        gate, turn = self._queue_turn()
+    def _follow(self, case, count, answer=SHORT):
+        """Time a turn that has so many streams on it."""
+        gate, turn = self._queue_turn(answer)
         self._open([turn] * count, until="open")
-        ended_at = self._time_turn("same", gate)
+        ended_at = self._time_turn(case, gate)
         self._expect("ended")
-        self.figures["all ended"].append((time.perf_counter() - ended_at) * 1000)
-        self._close_streams()
+        self.figures[f"{case} delay"].append((time.perf_counter() - ended_at) * 1000)
 
-    def _queue_turn(self):
+    def _queue_turn(self, answer=SHORT):
         """Queue a turn behind one that waits at a gate. A new session keeps the history short."""
         self._sessions += 1
-        self._model.script(wait(gate := Gate()), say("done"), default=say("done"))
+        self._model.script(wait(gate := Gate()), SHORT, default=answer)
         body = json.dumps({"session": f"timed-{self._sessions}", "prompt": "hi"}).encode()
         headers = {"Authorization": f"Bearer {TOKEN}", "Content-Type": "application/json"}
         request = urllib.request.Request(f"{self._url}/v1/turns", body, headers)
@@ -184,10 +185,11 @@ def report(figures, count):
     def row(*cells):
         print("|", " | ".join(cells), "|")
 
-    alone, threads = median("alone"), median("first threads")
+    threads = median("first threads")
     row(f"{count:,} streams", "A turn", "With one stream", "Ratio", "Threads added", "Met")
     print("|---|--:|--:|--:|--:|---|")
-    for case, words in CASES.items():
+    for case, (words, baseline) in CASES.items():
+        alone = median(baseline)
         ratio, added = median(case) / alone, median(f"{case} threads") - threads
         met = "yes" if ratio <= MOST_SLOWDOWN and added <= 0 else "**no**"
         times = (f"{number(each)} ms" for each in (median(case), alone))
@@ -196,7 +198,10 @@ def report(figures, count):
     row(f"Cost of {count:,} streams", "Measured")
     print("|---|--:|")
     row("Time until all have connected", f"{number(median('all open'))} ms")
-    row("Time from a turn's end until all have it", f"{number(median('all ended'))} ms")
+    slowdown = median("connecting") / median("alone")
+    row("Slowdown of a short turn while they connect", f"{number(slowdown)}x")
+    row("Time from a short turn's end until all have it", f"{number(median('same delay'))} ms")
+    row("The same for the turn of 3 s", f"{number(median('long delay'))} ms")
     row("Share of one CPU while they are idle", f"{number(median('idle cpu'))} %")
     row("Memory", f"{number(figures['memory'][0])} MiB")
 
