@@ -1,12 +1,15 @@
 """The diffs that an editor is shown are the changes that real runtimes make."""
 
 import pytest
+from msgspec import UNSET
 
 from acp_agents.real import codex_acp_config
+from disk import contents
 from editor.screen import calls, diffs, open_screen, words
+from harness_host import Host
 from harness_host.testing import call, patch, say
-from harness_host.turns._grants import action_of
-from harness_protocol import Approval, FileChange
+from harness_protocol import FileChange
+from puppet import events_of
 from runtimes.service import CAREFUL
 from runtimes.support import CONFIGS
 
@@ -194,10 +197,18 @@ async def test_a_patch_that_a_hook_asks_about_on_codex_is_one_call(model, worksp
     assert diffs(shown)[-1] == (str(workspace / "whole.txt"), "was\n", "")
 
 
-def test_consent_that_was_stored_without_changes_still_fits_its_action():
-    before = Approval(tool="apply_patch", diff="-a\n+b\n")
-    now = Approval(tool="apply_patch", diff="-a\n+b\n", changes=(FileChange("/f", "a", "b"),))
-    assert action_of(now, False, ()) == action_of(before, False, ())
+@pytest.mark.parametrize("runtime", ["embedded", "codex"])
+async def test_a_huge_patch_is_not_sent_a_second_time_as_changes(model, workspace, runtime):
+    model.script(patch("big.txt", ("x" * 1023 + "\n") * 4097), say("Done."))
+    options = {"access": "workspace-write", "plugins": [CAREFUL], "approve": lambda _: True}
+    async with Host(CONFIGS[runtime](model), workspace=workspace, **options) as host:
+        seen = await events_of(host.stream("Go"))
+    assert (workspace / "big.txt").stat().st_size > 4 << 20
+    assert {event.type: event.changes for event in seen if hasattr(event, "changes")} == {
+        "tool_started": UNSET,
+        "approval_requested": UNSET,
+        "tool_finished": UNSET,
+    }
 
 
 async def test_an_acp_agents_edits_are_passed_on(model, workspace):
@@ -258,8 +269,7 @@ async def test_a_secret_in_a_change_is_not_stored(model, workspace, home):
         await screen.run()
         (loaded,) = calls(await screen.load())
     assert diffs(loaded)[0][1:] == ("key=[redacted]\n", "none\n")
-    stored = [path.read_bytes() for path in (home / "state").rglob("*") if path.is_file()]
-    assert not any(model.api_key.encode() in data for data in stored)
+    assert not any(model.api_key.encode() in data for data in contents(home / "state").values())
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,8 @@ import os
 import re
 from pathlib import Path
 
+from msgspec import UNSET, UnsetType
+
 from harness_claude._wire import Json
 from harness_protocol import FileChange
 
@@ -12,47 +14,44 @@ EDITING_TOOLS = ("Edit", "Write")
 _LARGEST_DIFFED_FILE = 1 << 20
 
 
-def planned_changes(arguments: Json) -> tuple[FileChange, ...]:
-    """The change, or none if it overwrites a file that we cannot show."""
+def planned_changes(arguments: Json) -> tuple[FileChange, ...] | UnsetType:
+    """The call's `changes`, which are unset if it overwrites a file that we cannot show."""
     path = str(arguments.get("file_path", ""))
     before = _current_text(path)
-    is_unreadable = before is None and os.path.lexists(path)
-    if "content" in arguments:
-        return () if is_unreadable else (FileChange.between(path, before, arguments["content"]),)
-    old, new = arguments.get("old_string", ""), arguments.get("new_string", "")
-    if not old:  # That is how it makes a file.
-        return () if is_unreadable else (FileChange.between(path, before, new),)
-    after = _edited(before or "", old, new, everywhere=bool(arguments.get("replace_all")))
-    # The CLI also finds text that differs a little from what the model wrote, as in its quotes.
-    return (
-        FileChange(path, old, new) if after is None else FileChange.between(path, before, after),
-    )
+    if (after := _text_after(before or "", arguments)) is None:
+        # The CLI also finds text that differs a little from what the model wrote, as in its quotes.
+        return FileChange.to_show([FileChange(path, *_old_and_new(arguments))])
+    if before is None and os.path.lexists(path):
+        return UNSET
+    return FileChange.to_show([FileChange.between(path, before, after)])
 
 
 def unified_diff(path: str, arguments: Json) -> str:
     before = _current_text(path) or ""
-    old, new = arguments.get("old_string", ""), arguments.get("new_string", "")
-    if "content" in arguments:
-        after = arguments["content"]
-    elif old and (
-        edited := _edited(before, old, new, everywhere=bool(arguments.get("replace_all")))
-    ):
-        after = edited
-    else:
-        before, after = old, new
+    if (after := _text_after(before, arguments)) is None:
+        before, after = _old_and_new(arguments)
     lines = difflib.unified_diff(before.splitlines(), after.splitlines(), path, path, lineterm="")
     return "".join(f"{line}\n" for line in lines)
 
 
-def _edited(before: str, old: str, new: str, *, everywhere: bool) -> str | None:
+def _old_and_new(arguments: Json) -> tuple[str, str]:
+    return arguments.get("old_string", ""), arguments.get("new_string", "")
+
+
+def _text_after(before: str, arguments: Json) -> str | None:
     """The file as the CLI leaves it, or None if it lacks the old text."""
+    if "content" in arguments:
+        return str(arguments["content"])
+    old, new = _old_and_new(arguments)
+    if not old:  # That is how `Edit` makes a file.
+        return new
     newline = "\r\n" if 2 * before.count("\r\n") > before.count("\n") else "\n"
     old, new = (re.sub(r"\r?\n", newline, text) for text in (old, new))
     if old not in before:
         return None
     if not new and not old.endswith("\n") and old + newline in before:
         old += newline
-    return before.replace(old, new, -1 if everywhere else 1)
+    return before.replace(old, new, -1 if arguments.get("replace_all") else 1)
 
 
 def _current_text(path: str) -> str | None:

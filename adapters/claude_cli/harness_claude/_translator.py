@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
-from msgspec import UNSET, Raw
+from msgspec import UNSET, Raw, UnsetType
 
 from harness_claude import _wire as wire
 from harness_claude._failures import classify
@@ -55,7 +55,7 @@ class Translator:
         self.result: AttemptResult | None = None
         self.prompts: set[str] = set()
         """The ids of the user messages that are sent and not yet answered."""
-        self.changes: dict[str, tuple[FileChange, ...]] = {}
+        self.changes: dict[str, tuple[FileChange, ...] | UnsetType] = {}
         """What each edit that has passed our hook is to change, by the id of its call."""
         self.tip: str | None = None
         self.messages: list[str] = []

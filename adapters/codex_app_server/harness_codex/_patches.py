@@ -8,6 +8,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec import UnsetType
+
 from harness_codex._wire import Change
 from harness_protocol import FileChange
 
@@ -19,11 +21,11 @@ _SECTION = re.compile(r"^\*\*\* (Add|Delete|Update) File: (.+)\n", re.MULTILINE)
 _MOVE = re.compile(r"\*\*\* Move to: (.+)\n")
 
 
-def item_changes(changes: Sequence[Change]) -> tuple[FileChange, ...]:
-    return tuple(each for change in changes for each in _of_file(change))
+def item_changes(changes: Sequence[Change]) -> tuple[FileChange, ...] | UnsetType:
+    return FileChange.to_show(each for change in changes for each in _of_file(change))
 
 
-def written_changes(patch: str, cwd: str) -> tuple[FileChange, ...]:
+def written_changes(patch: str, cwd: str) -> tuple[FileChange, ...] | UnsetType:
     """The changes in a model's patch, which does not tell what a deleted file holds."""
     _, *parts = _SECTION.split(patch)
     changes: list[FileChange] = []
@@ -37,7 +39,7 @@ def written_changes(patch: str, cwd: str) -> tuple[FileChange, ...]:
             moved_to = os.path.join(cwd, move[1].strip()) if (move := _MOVE.match(body)) else None
             # A model may leave the space off an empty line that stays.
             changes += _hunks(path, moved_to, re.sub(r"(?m)^\n", " \n", body))
-    return tuple(changes)
+    return FileChange.to_show(changes)
 
 
 def _of_file(change: Change) -> list[FileChange]:

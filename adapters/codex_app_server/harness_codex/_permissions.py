@@ -220,7 +220,7 @@ class Permissions:
             arguments=arguments,
             diff=unified_diff(changes) or None,
             reason=request.reason,
-            changes=item_changes(changes) or UNSET,
+            changes=item_changes(changes),
         )
         return await self._decide(request, approval)
 

@@ -52,10 +52,8 @@ def hooked_call(hook: HookInput) -> ToolCall:
             hook.tool_use_id, name, arguments, namespaced_name=hooked, subagent=subagent
         )
     name, patch = _OUR_NAMES.get(hooked, hooked), arguments.get("command")
-    changes = written_changes(str(patch), hook.cwd) if name == "apply_patch" else ()
-    return ToolCall(
-        hook.tool_use_id, name, arguments, subagent=subagent, changes=changes or msgspec.UNSET
-    )
+    changes = written_changes(str(patch), hook.cwd) if name == "apply_patch" else msgspec.UNSET
+    return ToolCall(hook.tool_use_id, name, arguments, subagent=subagent, changes=changes)
 
 
 def is_host_tool(hooked: str, tools: Sequence[ToolSpec]) -> bool:

@@ -151,7 +151,7 @@ class Toolbox:
     def _shown(self, changes: tuple[FileChange, ...]) -> tuple[FileChange, ...] | UnsetType:
         """A change quotes its file, and so would be a way around a rule against reading."""
         quotes = any(change.old_text for change in changes)
-        return UNSET if not changes or (quotes and self._objection(Read)) else changes
+        return UNSET if quotes and self._objection(Read) else FileChange.to_show(changes)
 
     def _finish(self, id: str, status: ToolStatus, done: NativeResult) -> ToolResult:
         # The host delivers the event's media to the user. An image that the model only read is not
