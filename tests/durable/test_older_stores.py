@@ -1,15 +1,32 @@
 """Stores that earlier releases wrote."""
 
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Literal
 
 import anyio
+import msgspec
 import pytest
 
-from durable.support import Threads, client, kinds, log_of, on_disk, refund_tool, said_in, worker
+from durable.support import (
+    Threads,
+    client,
+    kinds,
+    log_of,
+    on_disk,
+    refund_tool,
+    refunding,
+    said_in,
+    worker,
+)
 from harness_host import ALWAYS
+from harness_host.server._remote import Remote
+from harness_host.server._remote_messages import RemoteSubmitParams
 from harness_host.store._sqlite import _format
+from harness_protocol import Approval, FileChange
 from puppet import echo
 
 pytestmark = pytest.mark.anyio
@@ -19,6 +36,9 @@ pytestmark = pytest.mark.anyio
 KILLED = Path(__file__).with_name("format-1-killed.db")
 # Written by the release of format 2: a turn, a reset, two more turns, and one that is parked.
 PARKED = Path(__file__).with_name("format-2-parked.db")
+# Written by the release of format 3, in the workspace `/`: a turn whose edit was allowed always, a
+# turn that is parked, and one in line behind that which makes the same edit.
+QUEUED = Path(__file__).with_name("format-3-parked.db")
 
 
 @pytest.fixture(autouse=True)
@@ -129,3 +149,47 @@ async def test_a_store_of_format_2_opens_whole_and_its_parked_turn_goes_on(datab
         await session.delete()
         assert await said_in(fork) == ["one", "two"]
         assert b"before the reset" not in on_disk(home)
+
+
+async def test_a_store_of_format_3_goes_on_with_its_turns_and_its_consent(database, monkeypatch):
+    database.write_bytes(QUEUED.read_bytes())
+    # This upgrade rewrites no row, so it needs no room for a second copy.
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100_000))
+    edit = Approval(
+        tool="apply_patch",
+        arguments={"paths": ["a.txt"]},
+        diff="-was\n+is\n",
+        changes=(FileChange("a.txt", "was\n", "is\n"),),  # That release knew no `changes`.
+    )
+    ran, approved = [], []
+
+    async def play(attempt, host):
+        if attempt.prompt == "edit":
+            approved.append(await host.approve(edit))
+        await refunding(attempt, host)
+
+    options = {"tools": [refund_tool(ran)], "workspace": "/", "approve": lambda _: False}
+    async with worker(play, **options) as host:
+        (request,) = await host.requests()
+        await host.answer(request.id, True)
+        session = host.session("acme:42")
+        await (await session.submit("last")).wait()
+        assert await said_in(session) == ["edit", "Refund 7", "edit", "last"]
+    assert (ran, approved) == ([7], [True])
+
+
+async def test_a_worker_of_format_3_cannot_take_a_remote_turn_for_a_plain_one():
+    """That release would not confine the turn. It leaves any whose spec it cannot decode."""
+
+    class OlderSpec(msgspec.Struct):
+        kind: Literal["prompt", "compact"]
+
+    async with client() as host:
+        params = RemoteSubmitParams(session="remote", prompt="hi")
+        remote = await Remote(host, "").query("turn/submit", params)
+        plain = await host.session("plain").submit("hi")
+        remote, plain = [await host._tracker.take(id) for id in (remote.turn_id, plain.id)]
+    assert msgspec.json.decode(plain.saved.spec, type=OlderSpec).kind == "prompt"
+    assert remote.spec.kind == "prompt"
+    with pytest.raises(msgspec.DecodeError):
+        msgspec.json.decode(remote.saved.spec, type=OlderSpec)

@@ -1,11 +1,13 @@
 """A turn that this host has taken over: what its last owner left, and what is to become of it."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
+from harness_host._spec import TurnSpec
 from harness_host.store._interface import Turns
 from harness_host.store._turn_records import (
     Changes,
@@ -25,6 +27,9 @@ from harness_protocol.errors import CrashedError
 from harness_protocol.events import AnyEvent
 
 MOST_RESTARTS = 10  # The turn itself may be what kills its workers.
+# A release that knows no `remote` would ignore it, and run the turn unconfined. So the stored
+# `kind` of such a turn has this in front, which makes that release leave it to another worker.
+_REMOTE = "remote "
 
 
 class Submission(Record, frozen=True, kw_only=True):
@@ -32,6 +37,12 @@ class Submission(Record, frozen=True, kw_only=True):
 
     submitted_at: float | None = None
     trace: dict[str, str] = {}
+
+
+def encode_spec(spec: TurnSpec, submission: Submission) -> bytes:
+    """What is stored for `SavedTurn.spec` and `SavedTurn.submission`."""
+    kind = spec.kind if spec.remote is None else _REMOTE + spec.kind
+    return msgspec.json.encode(msgspec.to_builtins(spec) | submission.to_dict() | {"kind": kind})
 
 
 class Progress(Record, frozen=True, kw_only=True):
@@ -137,6 +148,13 @@ class SavedTurn(Struct, kw_only=True):
         return SavedTurn(
             claim=claim, stored=stored, saved=saved, progress=progress, open_items=items
         )
+
+    @property
+    def spec(self) -> TurnSpec:
+        """Raises `msgspec.DecodeError` if a later release has stored what we cannot read."""
+        data = msgspec.json.decode(self.saved.spec or b"", type=dict[str, Any])
+        kind = str(data.get("kind")).removeprefix(_REMOTE)
+        return msgspec.convert(data | {"kind": kind}, TurnSpec)
 
     @property
     def submission(self) -> Submission:

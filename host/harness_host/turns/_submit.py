@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Callable
 
-import msgspec
 from msgspec.structs import replace
 
 from harness_host._background import Background
@@ -25,7 +24,7 @@ from harness_host.store._turn_records import (
 from harness_host.telemetry._tracing import trace_submit
 from harness_host.turns._identity import identified, new_id, terms_of
 from harness_host.turns._masking import masked
-from harness_host.turns._saved import Submission
+from harness_host.turns._saved import Submission, encode_spec
 from harness_host.turns._tracker import Tracker
 from harness_protocol import Entry, Secrets, TurnResult
 from harness_protocol.errors import StorageError
@@ -62,12 +61,10 @@ async def submit(
     message = Entry("user", spec.prompt, settings.media)
     entries = {0: masked(message, secrets)} if spec.kind == "prompt" else {}
     with trace_submit(spec.session) as headers:
-        submission = Submission(submitted_at=time.time(), trace=headers)
-        data = msgspec.to_builtins(stored) | submission.to_dict()
+        options = encode_spec(stored, Submission(submitted_at=time.time(), trace=headers))
         if spec.if_busy == "reject":
             await tracker.end_abandoned(spec.session)
         may_steer = spec.if_busy == "steer" and not settings.media
-        options = msgspec.json.encode(data)
         on_checked(turn.id)
         id = await _store_once(turn, entries, options, may_steer, store, tracker, background)
     return id, settings

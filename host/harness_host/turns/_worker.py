@@ -201,7 +201,7 @@ class Worker:
         return f"lacks the workspace {path}"
 
     def _spec_of(self, turn: SavedTurn) -> TurnSpec:
-        spec, own = msgspec.json.decode(turn.saved.spec or b"", type=TurnSpec), self._defaults
+        spec, own = turn.spec, self._defaults
         if spec.access == "read-only":  # That outranks the worker's folders.
             own = replace(own, writable=None)
         if spec.env is not None:

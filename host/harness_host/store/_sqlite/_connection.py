@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from harness_host.store._sqlite._format import is_outdated, migrate
+from harness_host.store._sqlite._format import is_outdated, migrate, needs_rewriting
 from harness_host.store._sqlite._lease import FileLock
 from harness_host.store._sqlite._locks import Locks, UpkeepError, inode_of
 from harness_host.store._sqlite._retired import refuse_if_retired
@@ -88,9 +88,10 @@ class Connection:
         self.db.execute("PRAGMA trusted_schema = ON")  # The triggers call that function.
         self.db.execute("PRAGMA synchronous = FULL")
         self.db.execute("PRAGMA secure_delete = ON")
-        if outdated:
+        if outdated and needs_rewriting(self.db):
             # The new tables go to the log, and from there to the file, which keeps the old pages.
             require_room(self._path, 2 * self._path.stat().st_size, "upgrade its format")
+        if outdated:
             if not self._upgrading.acquire_nowait():
                 raise BlockingIOError
             try:

@@ -359,6 +359,11 @@ def is_outdated(db: sqlite3.Connection, path: Path) -> bool:
     return bool(_steps_due(db, path))
 
 
+def needs_rewriting(db: sqlite3.Connection) -> bool:
+    """Whether `migrate` has to write the rows anew. The later steps only add to the schema."""
+    return not _has_states(db)
+
+
 def migrate(db: sqlite3.Connection, path: Path) -> None:
     """Bring the database to the newest format, in one transaction. Foreign keys must be off."""
     with db:
@@ -375,9 +380,12 @@ def migrate(db: sqlite3.Connection, path: Path) -> None:
 
 def _steps_due(db: sqlite3.Connection, path: Path) -> list[Step]:
     found = _format_of(db, path)
-    has_states = db.execute("SELECT 1 FROM sqlite_master WHERE name = 'states'").fetchone()
     # Builds from between the releases wrote format 2 without these tables.
-    return [*([_DURABLE_TURNS] if found == 2 and not has_states else []), *MIGRATIONS[found:]]
+    return [*([_DURABLE_TURNS] if found == 2 and not _has_states(db) else []), *MIGRATIONS[found:]]
+
+
+def _has_states(db: sqlite3.Connection) -> bool:
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'states'").fetchone())
 
 
 def _format_of(db: sqlite3.Connection, path: Path) -> int:
