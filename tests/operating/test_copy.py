@@ -160,7 +160,13 @@ async def session_states(host):
 
 
 @pytest.mark.parametrize(
-    "name", ["host/format-1.db", "durable/format-1-killed.db", "durable/format-2-parked.db"]
+    "name",
+    [
+        "host/format-1.db",
+        "durable/format-1-killed.db",
+        "durable/format-2-parked.db",
+        "durable/format-3-parked.db",
+    ],
 )
 async def test_an_older_format_is_copied_and_stays_as_it_is(name, copy, pg, state, home):
     for folder in (state, home / "upgraded"):

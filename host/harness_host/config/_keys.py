@@ -54,7 +54,7 @@ _HOMES = {
     "tools": "the top level, or an agent",
     "providers": "models.providers",
     "mcpServers": "mcp.servers",
-    "needsApproval": "mcp.servers.<name>",
+    "needsApproval": "mcp.servers.<name> or mcp.fromEditor",
     "harnesses": "the top level",
     "runtimeSelection": "the top level",
     "temporal": "engine.temporal",
