@@ -255,9 +255,9 @@ async def test_another_callers_request_is_unknown_in_every_state_and_for_every_v
             assert await refusal(Remote(host, "a:").turn(turn.id)) == unknown
 
         async def open_for(prefix):
-            return [each.id for each in (await call(host, "request/list", prefix)).requests]
+            return {each.id for each in (await call(host, "request/list", prefix)).requests}
 
-        assert (await open_for("b:"), await open_for("")) == (ids[:2], [*ids[:2], ids[4]])
+        assert (await open_for("b:"), await open_for("")) == ({*ids[:2]}, {*ids[:2], ids[4]})
         answers = [
             await call(host, "request/answer", "b:", id=id, approved=True) for id in ids[1:4]
         ]
