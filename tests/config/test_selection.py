@@ -235,6 +235,21 @@ async def test_only_the_session_rule_keeps_the_recorded_runtime(rule, second):
         assert (await session.run("three")).runtime == "a"
 
 
+@pytest.mark.anyio
+async def test_leaving_the_recorded_runtime_is_a_warning_unless_the_model_was_just_chosen():
+    async def is_warned():
+        async with session.stream("hello") as turn:
+            return any(["recorded runtime" in getattr(e, "message", "") async for e in turn])
+
+    async with host_with({}, Probe("a"), Probe("b")) as host:
+        session = host.session("s")
+        await session.run("one", model="acme/m1", runtime="b")
+        await session.set_model("acme/m2")
+        assert not await is_warned()
+        await session.run("two", runtime="b")
+        assert await is_warned()
+
+
 def test_a_selection_logs_one_record_with_its_fields(caplog):
     caplog.set_level(logging.INFO, "harness_host.selection")
     host = host_with({}, Probe("a", Support(True, 7, "mine")))

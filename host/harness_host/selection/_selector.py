@@ -87,10 +87,12 @@ class Selector:
         channel: str | None = None,
         access: Access = "read-only",
         recorded: str | None = None,
+        is_switch: bool = False,
     ) -> Choice:
         """Choose the runtime for a model, and log the choice. Raises `SelectionError` if none fits.
 
         `runtime` is the caller's pin. `recorded` is the runtime of the session's last turn.
+        `is_switch` says that the model was chosen since then, so another runtime is no surprise.
         """
         route = self._routes.resolve(model, agent)
         older = pins.whole_agent_pin(agent, ["embeddedHarness"])
@@ -117,7 +119,7 @@ class Selector:
         if logger.isEnabledFor(logging.INFO):
             logger.info("agent harness selected", extra=selection.to_dict())
         warnings = [*pins.ignored_pins(agent, session_rule=self._session_rule), *poll.warnings]
-        if recorded not in (None, harness.id) and not (runtime or self._session_rule):
+        if recorded not in (None, harness.id) and not (runtime or is_switch or self._session_rule):
             warnings.append(
                 f"the session's recorded runtime {recorded} does not choose the runtime, so "
                 f'{harness.id} takes over; set runtimeSelection: "session" to keep it'

@@ -98,7 +98,8 @@ class SessionState(Record, frozen=True):
     `Turns.begin` sets it. `has_submitted` says that it has a submitted turn that has not ended.
     `has_files` says that a message of the conversation has `files_of`. `allowed` are the hashes of
     the actions that need no more approval. From a fork or a rewind until a turn begins, `branches`
-    has the point from which the runtime of the last kept turn can go on.
+    has the point from which the runtime of the last kept turn can go on. `model` and `runtime` are
+    those of its last turn.
     """
 
     channel: str | None = None
@@ -113,6 +114,7 @@ class SessionState(Record, frozen=True):
     has_files: bool = False
     allowed: frozenset[str] = frozenset()
     branches: dict[str, Branch] = {}
+    model: str | None = None
 
 
 class Erasure(Record, frozen=True):

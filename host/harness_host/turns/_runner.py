@@ -279,6 +279,7 @@ class Runner:
             channel=self.spec.channel or session.channel,
             access=settings.access,
             recorded=session.runtime,
+            is_switch=model == session.chosen_model != session.model,
         )
 
     def _new_approvals(self) -> Approvals:

@@ -27,7 +27,8 @@ _STATE = """
            ), EXISTS (
                SELECT FROM turns WHERE (session, epoch) = (sessions.id, sessions.epoch)
                  AND has_files AND NOT undone OFFSET 0
-           ), kept.runtime, (SELECT key FROM sessions WHERE id = kept.branch_owner), kept.branch
+           ), kept.runtime, (SELECT key FROM sessions WHERE id = kept.branch_owner), kept.branch,
+           sessions.model
     FROM sessions
     LEFT JOIN bindings ON bindings.session = sessions.id AND bindings.node = %(node)s
     LEFT JOIN turns AS kept ON kept.number = branch_turn AND kept.node = %(node)s
@@ -44,7 +45,7 @@ def state_in(asked: Cursor[Any]) -> SessionState:
     if not (rows := asked.fetchall()):
         return SessionState()
     channel, chosen_model, runtime, turns, last_turn, omissions, allowed = rows[0][5:12]
-    has_erasures, has_submitted, has_files, kept_runtime, owner, branch = rows[0][12:]
+    has_erasures, has_submitted, has_files, kept_runtime, owner, branch, model = rows[0][12:]
     can_branch = branch is not None and owner is not None
     return SessionState(
         channel=channel,
@@ -59,6 +60,7 @@ def state_in(asked: Cursor[Any]) -> SessionState:
         has_files=has_files,
         allowed=frozenset(allowed),
         branches={kept_runtime: Branch(owner, _decode_binding(branch))} if can_branch else {},
+        model=model,
     )
 
 

@@ -54,13 +54,13 @@ def session_state(db: Connection, key: str) -> SessionState:
                SELECT 1 FROM turns INDEXED BY with_files
                WHERE session = sessions.id AND epoch = sessions.epoch AND has_files AND NOT undone
            ), (SELECT group_concat(action, ' ') FROM allowed WHERE session = sessions.id),
-           branch_turn FROM sessions WHERE key = ?""",
+           branch_turn, model FROM sessions WHERE key = ?""",
         [key],
     ).fetchone()
     if row is None:
         return SessionState()
     id, channel, chosen_model, runtime, turns, last_turn, omitted, *rest = row
-    has_submitted, has_files, allowed, branch_turn = rest
+    has_submitted, has_files, allowed, branch_turn, model = rest
     rows = db.execute("SELECT runtime, body FROM bindings WHERE session = ?", [id])
     bindings = {runtime: msgspec.json.decode(body, type=StoredBinding) for runtime, body in rows}
     omissions = decode_omissions(omitted)
@@ -71,6 +71,7 @@ def session_state(db: Connection, key: str) -> SessionState:
         has_files=bool(has_files),
         allowed=frozenset((allowed or "").split()),
         branches=_branches(db, branch_turn) if branch_turn else {},
+        model=model,
     )
 
 
