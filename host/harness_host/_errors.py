@@ -1,6 +1,6 @@
-"""The causes of an `InputError` that a front tells apart, as HTTP does with its statuses."""
+"""The causes of one kind of error that a front tells apart, as HTTP does with its statuses."""
 
-from harness_protocol.errors import InputError
+from harness_protocol.errors import BudgetError, InputError
 
 
 class NotFoundError(InputError):
@@ -13,3 +13,11 @@ class ForbiddenError(InputError):
 
 class ConflictError(InputError):
     """The call is well formed, but does not fit what is stored, such as a key that is taken."""
+
+
+class TokenBudgetError(BudgetError):
+    """The host stopped a turn at its `max_tokens`."""
+
+
+class CallBudgetError(BudgetError):
+    """The host stopped a turn at its `max_tool_calls`."""

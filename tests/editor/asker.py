@@ -1,10 +1,14 @@
-"""A harness that puts the questions which its prompt describes, and says the answers backwards."""
+"""A harness that puts the questions which its prompt describes, and says the answers backwards.
+
+At the prompt "Stop", it fails as a harness does that keeps to its budget by itself.
+"""
 
 import json
 
 import msgspec
 
 from harness_protocol import AttemptResult, Contract, Harness, Question, Support, events, serve
+from harness_protocol.errors import BudgetError
 
 
 class Asker(Harness):
@@ -15,6 +19,10 @@ class Asker(Harness):
         return Support(True)
 
     async def run(self, attempt, host):
+        if attempt.prompt == "Stop":
+            raise BudgetError("no max_tool_calls are left")
+        for plan in ("# Ask", ""):
+            host.emit(events.PlanUpdated(text=plan))
         answers = await host.ask(msgspec.json.decode(attempt.prompt, type=list[Question]))
         backwards = {id: [text[::-1] for text in texts] for id, texts in answers.items()}
         host.emit(events.Message("m", f"got {json.dumps(backwards)}"))

@@ -23,7 +23,7 @@ def checked(updates, requests=()):
         ("session/request_permission", acp.PermissionRequest("s", c, OPTIONS)) for c in requests
     ]
     wire = [{"from": "host", "message": {"method": m, "params": p.to_dict()}} for m, p in sent]
-    checked_against_schema(wire)
+    checked_against_schema(wire, strict=True)
     return [each.to_dict() for each in (*updates, *requests)]
 
 

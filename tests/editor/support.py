@@ -10,11 +10,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import anyio
-import jsonschema
 import pytest
 
 import programs
-from acp_agents.schema import SCHEMA, checked_against_schema
+from acp_agents.schema import checked_against_schema, validator
 from harness_host import Host
 
 PATIENCE = 60
@@ -27,14 +26,12 @@ def check_wire(wire):
 
     `wire` has `{"from": "host" or "editor", "message": ...}` for each. It needs `make natives`.
     """
-    types = json.loads(Path(programs.installed(programs.NATIVES / SCHEMA)).read_text())["$defs"]
-    error = jsonschema.Draft202012Validator({"$ref": "#/$defs/Error", "$defs": types})
     for message in (entry["message"] for entry in wire):
         assert message["jsonrpc"] == "2.0"
         assert len(message.keys() & {"method", "result", "error"}) == 1
         if "error" in message:
-            error.validate(message["error"])
-    return checked_against_schema(wire)
+            validator("Error", strict=True).validate(message["error"])
+    return checked_against_schema(wire, strict=True)
 
 
 class Refused(Exception):

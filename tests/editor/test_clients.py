@@ -99,7 +99,6 @@ def test_acpx_goes_on_with_a_stored_session_in_another_process(acpx, home, model
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_acp_harness_of_another_host_is_a_client(agent, model, home, workspace):
     @tool
     def greet() -> str:

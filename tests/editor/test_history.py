@@ -90,11 +90,12 @@ async def test_a_replay_tells_of_a_failure_hides_silence_and_waits_for_no_turn(m
         await screen.run("Two")
         await screen.host.session("s").start("Three")
         await gate.reached()
-        one, error, two, three = (item["text"] for item in picture(await screen.load()))
+        one, error, two, three, unfinished = (item["text"] for item in picture(await screen.load()))
         gate.open()
     assert (one, two, three) == ("One", "Two", "Three")
     assert error.startswith("**Error:**")
     assert "no good" in error
+    assert "has not ended" in unfinished
 
 
 def test_a_prompts_mentions_come_back_as_the_editor_sent_them(model):

@@ -50,6 +50,8 @@ def test_a_stop_in_mid_turn_leaves_no_process_and_a_usable_conversation(
         anyio.run(wait_until, lambda: not any(map(is_running, family)))
     with editor(config) as client:
         client.reopen(session)
+        assert "has not ended" not in client.said()
+        assert {call["status"] for call in client.updates("tool_call")} <= {"failed"}
         assert client.prompt(session, "Which animal?") == "end_turn"
     assert "Remember the zebra" in "".join(model.requests[-1].texts)
 

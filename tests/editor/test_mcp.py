@@ -28,11 +28,6 @@ PLAIN = [sys.executable, str(Path(__file__).parents[1] / "tools" / "plain_mcp_se
 SECRET = "s3cret-of-the-editor"
 
 
-@pytest.fixture
-def anyio_backend():
-    return "asyncio"
-
-
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
     monkeypatch.setattr(_servers, "PATIENCE_SECONDS", 60)

@@ -1,8 +1,11 @@
 """Model, access and thinking, as an editor chooses them."""
 
+import anyio
 import pytest
 
 from editor.support import asker_config, editor, on_host, refusal, values
+from harness_host.server._remote import Remote
+from harness_host.server._remote_messages import RemoteSubmitParams
 from harness_host.testing import Gate, call, fail, patch, say, shell, wait
 from runtimes.support import joint_config, times_said
 
@@ -58,6 +61,7 @@ def test_one_conversation_moves_across_three_runtimes_under_one_policy(model, ho
             assert "greetings" in last.tool_results[-1]
             said.append(answer)
         transcript = on_host(lambda host: host.session(session).transcript())
+    assert "Warning" not in client.said()
     assert [e.runtime for e in transcript if e.role == "user"] == [*REFS, "codex"]
     tools = {name.rpartition("__")[2] for request in model.requests for name in request.tools}
     assert (tools & {"launch", "exec", "Bash"}, (workspace / "ran").exists()) == (set(), False)
@@ -86,6 +90,32 @@ def test_modes_and_the_access_option_are_one_choice_which_binds_the_next_turn(mo
     modes = [update["currentModeId"] for update in client.updates("current_mode_update")]
     assert modes == ["full", "workspace-write", "full", "read-only"]
     assert {path.name for path in workspace.iterdir()} == {"late", "edited"}
+
+
+def test_a_turn_from_elsewhere_gets_only_the_model_that_the_editor_chose(model, home):
+    async def submit_remotely(host):
+        remote = Remote(host, "acp:")
+        sent = await remote.query("turn/submit", RemoteSubmitParams(session=session, prompt="Go"))
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(host.work)
+            await (await remote.turn(sent.turn_id)).wait()
+            tasks.cancel_scope.cancel()
+
+    config = model.config("embedded")
+    (own := home / "the agent's own").mkdir()
+    (own / "marker").touch()
+    config["agents"]["defaults"]["workspace"] = str(own)
+    model.script(default=[call("read", path="."), say("ok")])
+    with editor(config) as client:
+        session = client.new()
+        for option in (("model", "local/other"), ("access", "full"), ("thinking", "high")):
+            client.choose(session, *option)
+    for work in (submit_remotely, lambda host: host.session(session).run("Go")):
+        on_host(work)
+        request = model.requests[-1]
+        assert (request.model, "marker" in request.tool_results[-1]) == ("other", True)
+        assert "write" not in request.tools
+        assert "high" not in str(request.body.get("reasoning"))
 
 
 def test_a_choice_that_cannot_work_is_refused_and_changes_nothing(model, workspace):

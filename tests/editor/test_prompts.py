@@ -5,8 +5,10 @@ import base64
 import pytest
 
 from codex.support import PIXEL
-from editor.support import NOTICES, editor, on_host, refusal
-from harness_host.testing import Gate, call, empty, fail, say, usage, wait
+from editor.support import asker_config, editor, on_host, refusal
+from harness_host import DEFER
+from harness_host.testing import Gate, call, comment, empty, fail, say, shell, usage, wait
+from harness_protocol import run_in_thread
 
 pytestmark = pytest.mark.natives
 
@@ -26,7 +28,8 @@ def test_text_links_resources_and_images_reach_the_model(model):
         {"type": "resource", "resource": {"uri": "file:///p/b%20c.py#L1:2", "text": "unsaved"}},
         ".",
         "Be brief.",
-        {"type": "image", "data": pixel, "mimeType": "image/png"},
+        {"type": "image", "data": pixel, "mimeType": "image/jpeg"},
+        {"type": "image", "data": table, "mimeType": "image/svg+xml"},
     )
     blob = {"type": "resource", "resource": {"uri": "file:///p/t.csv", "blob": table}}
     with editor(model.config("embedded")) as client:
@@ -34,10 +37,11 @@ def test_text_links_resources_and_images_reach_the_model(model):
         client.prompt(session, *blocks)
         client.prompt(session, blob)
     first = model.requests[0]
-    assert first.prompt == (
+    assert first.prompt.startswith(
         "Compare [@a.py](file:///p/a.py) with [@b c.py](file:///p/b%20c.py#L1:2).\nBe brief.\n\n"
         '<context ref="file:///p/b%20c.py#L1:2">\nunsaved\n</context>'
     )
+    # A provider would refuse the whole request for an image that is not what it claims to be.
     assert first.images == [f"data:image/png;base64,{pixel}"]
     (file,) = on_host(lambda host: host.session(session).transcript())[2].media
     assert (file.name, file.data) == ("t.csv", b"a,b\n")
@@ -101,12 +105,40 @@ def test_another_process_watches_and_stops_an_editors_turn(model):
         assert running.result() == CANCELLED
 
 
+def test_the_editor_is_told_of_a_turn_that_another_process_runs(model, workspace):
+    async def meanwhile(host):
+        turn = await host.session("s").start("First", workspace=workspace, approve=lambda _: DEFER)
+        async for _, event in turn.events():
+            if event.type == "approval_requested":
+                break
+        await run_in_thread(load_and_prompt)
+        assert await turn.state() == "waiting"
+
+    def load_and_prompt():
+        client.reopen("s")
+        waiting = client.begin("s", "Second")
+        client.until(lambda: "this prompt waits" in client.said())
+        client.send(cancel("s"))
+        assert waiting.result() == CANCELLED
+
+    model.script(shell("true"))
+    with editor(model.config("embedded")) as client:
+        on_host(meanwhile)
+        assert client.updates("tool_call")[-1]["status"] == "pending"
+        assert "this turn has not ended" in client.said()
+        client.reopen("s")
+        assert client.updates("tool_call")[-1]["status"] == "failed"
+        assert client.prompt("s", "Third") == "end_turn"
+    assert client.said().count("this prompt waits") == 1
+
+
 def test_a_failed_turn_is_an_error_with_our_kind_and_the_session_goes_on(model):
     model.script(fail(401), fail(402, "insufficient_quota"))
     with editor(model.config("embedded")) as client:
         session = client.new()
         errors = [refusal(client.prompt, session, "Hello") for _ in range(2)]
         assert [(e.code, e.kind) for e in errors] == [(-32000, "auth"), (-32603, "usage_limit")]
+        assert errors[0].message in client.said()  # Zed drops the message of this code.
         assert client.prompt(session, "Hello") == "end_turn"
         model.script(default=empty())
         assert client.prompt(session, "Hello") == "end_turn"
@@ -116,12 +148,17 @@ def test_a_failed_turn_is_an_error_with_our_kind_and_the_session_goes_on(model):
 def test_each_budget_has_its_stop_reason(model):
     look = call("read", path=".")
     flags = ("--max-tokens", "1000", "--max-tool-calls", "1")
-    with editor(model.config("embedded"), *flags, capabilities=NOTICES) as client:
+    with editor(model.config("embedded"), *flags) as client:
         model.script(look, look)
         assert client.prompt(client.new(), "Look twice") == "max_turn_requests"
-        model.script(usage(5000, 10), look)
+        model.script(usage(5000, 10), comment("Looking."), look)
         assert client.prompt(client.new(), "Spend") == "max_tokens"
-    assert "max_tokens is 1,000" in str(client.updates("notice")[-1])
+    assert "Looking.\n\n**Warning:** the turn used 5,010 tokens" in client.said()
+
+
+def test_a_harness_that_names_no_budget_gives_an_error():
+    with editor(asker_config()) as client:
+        assert refusal(client.prompt, client.new(), "Stop").kind == "budget"
 
 
 def test_the_slash_command_compacts(model):

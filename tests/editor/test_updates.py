@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from editor.screen import PLAIN, calls, checked, diffs, picture, words
+from harness_host._acp._blocks import MEDIA_BYTES
 from harness_host._acp._calls import FINAL_CHARACTERS
 from harness_host._acp._updates import WITHDRAWN, Updates
 from harness_protocol import FileChange, Media, PlanStep, TurnResult
@@ -149,6 +150,13 @@ def test_a_calls_end_tells_its_output_exit_code_and_media():
         "blob": "Mw==",
         "mimeType": "text/csv",
     }
+
+
+def test_media_that_would_make_a_client_hang_up_is_only_named():
+    big, small = Media(bytes(MEDIA_BYTES), "image/png", "big.png"), Media(b"1", "image/png")
+    (call,) = calls(shown(COMMAND, ToolFinished("c", "completed", media=(small, big, small))))
+    assert [each["content"]["type"] for each in call["content"]] == ["image", "text", "image"]
+    assert words(call) == ["[`big.png` is too large to show: 16,777,216 bytes]"]
 
 
 @pytest.mark.parametrize(("status", "told"), [("denied", "did not run"), ("unknown", "unknown")])

@@ -19,7 +19,7 @@ from harness_host._acp._prompt import COMPACT
 from harness_host._acp._session import OpenSession, UnknownSession, stored_setup
 from harness_host._features import find_workspace
 from harness_host._spec import launched_ids
-from harness_host.server._server import _complaint
+from harness_host.server._server import complaint_about
 from harness_host.store._records import Setup
 from harness_protocol import Tasks, __version__
 from harness_protocol import _acp as acp
@@ -100,7 +100,7 @@ class Agent(Peer):
             self.notify("$/cancel_request", acp.CancelRequest(id))
 
     def on_noise(self, line: bytes) -> None:
-        if complaint := _complaint(line):
+        if complaint := complaint_about(line):
             self.send(self.dialect.error(None, complaint))
 
     async def _answer(self, method: str, params: Any, id: RequestId) -> object:

@@ -1,11 +1,14 @@
 """Text and media as ACP's content. Editors read text as Markdown, so other text is quoted."""
 
 import re
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from harness_protocol import Media
 from harness_protocol import _acp as acp
 
+# ACP's TypeScript client hangs up on a message over 32 MiB, and would do so at each load.
+MEDIA_BYTES = 16 << 20
 # Control characters, and those that are invisible or turn the text around.
 _HIDDEN = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069\ufeff]"
@@ -16,7 +19,19 @@ def text_block(text: str) -> acp.Block:
     return acp.Block("text", text)
 
 
-def media_block(media: Media) -> acp.Block:
+def media_blocks(media: Iterable[Media]) -> Iterator[acp.Block]:
+    """A block for each. Words stand in for those that do not fit in `MEDIA_BYTES` together."""
+    room = MEDIA_BYTES
+    for each in media:
+        if (size := len(each.data)) > room:
+            name = inline(each.name or each.mime_type)
+            yield text_block(f"[{name} is too large to show: {size:,} bytes]")
+        else:
+            room -= size
+            yield _media_block(each)
+
+
+def _media_block(media: Media) -> acp.Block:
     if (type := media.mime_type.partition("/")[0]) in ("image", "audio"):
         return acp.Block(type, data=media.data, mime_type=media.mime_type)
     uri = f"attachment:{quote(media.name or 'file', errors='replace')}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness_host._acp import _diffs
-from harness_host._acp._blocks import fenced, media_block, said, visible
+from harness_host._acp._blocks import fenced, media_blocks, said, visible
 from harness_protocol import Approval, FileChange, ToolKind
 from harness_protocol import _acp as acp
 from harness_protocol.events import ToolFinished, ToolStarted
@@ -94,7 +94,7 @@ class Call:
         content += _output(_shortened(end.output) if end.output else self._latest_output())
         if end.exit_code:
             content.append(said(f"Exit code {end.exit_code}"))
-        content += (acp.ToolContent("content", media_block(each)) for each in end.media)
+        content += (acp.ToolContent("content", block) for block in media_blocks(end.media))
         facts = {
             "status": end.status if end.status in _ENDINGS else None,
             "exitCode": end.exit_code,

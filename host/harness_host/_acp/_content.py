@@ -17,8 +17,9 @@ _LINK = re.compile(r"\[@([^\[\]\n]*)\]\(([a-zA-Z][\w+.-]*:(?:[^()\s]|\([^()\s]*\
 
 
 class Content(NamedTuple):
+    """A prompt. Its images are among the `files`, which the host tells apart by their bytes."""
+
     text: str
-    images: list[Media]
     files: list[Media]
 
 
@@ -30,14 +31,13 @@ def read_blocks(blocks: Sequence[wire.Block]) -> Content:
     """
     words: list[str] = []
     contexts: list[str] = []
-    images: list[Media] = []
     files: list[Media] = []
     for before, block in zip((None, *blocks), blocks, strict=False):
         match block:
             case wire.Text(text):
                 words.append(f"\n{text}" if isinstance(before, wire.Text) else text)
             case wire.Image(data, mime_type):
-                images.append(Media(data, mime_type))
+                files.append(Media(data, mime_type))
             case wire.Link(uri, name):
                 words.append(f"[@{name}]({uri})")
             case wire.Embedded(wire.Contents(uri, text, blob, mime_type)):
@@ -49,7 +49,7 @@ def read_blocks(blocks: Sequence[wire.Block]) -> Content:
                     files.append(Media(blob, mime_type or "application/octet-stream", name or None))
                 else:
                     raise InputError(f"the resource {uri!r:.200} needs a `text` or a `blob`")
-    return Content("".join(words + contexts), images, files)
+    return Content("".join(words + contexts), files)
 
 
 def blocks_of(text: str) -> list[acp.Block]:

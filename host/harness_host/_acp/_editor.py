@@ -36,8 +36,8 @@ class Editor:
         self.send_nowait(*updates)
         await self._peer.pipe.drain()
 
-    def warn(self, text: str) -> None:
-        self.send_nowait(notice(text, self.client))
+    def notify(self, text: str, severity: str = "warning") -> None:
+        self.send_nowait(notice(text, self.client, severity))
 
     async def approve(self, call: acp.CallFields) -> bool | Always:
         """Ask for permission. Any reply but the choice of an option that allows is a denial."""

@@ -12,7 +12,7 @@ from itertools import groupby
 import anyio.lowlevel
 from msgspec.structs import asdict, replace
 
-from harness_host._acp._blocks import media_block
+from harness_host._acp._blocks import media_blocks
 from harness_host._acp._content import blocks_of
 from harness_host._acp._updates import Updates
 from harness_host._api.host import Host
@@ -20,6 +20,8 @@ from harness_host.store import TranscriptEntry
 from harness_protocol import ToolCall, events, is_silent
 from harness_protocol import _acp as acp
 from harness_protocol.events import AnyEvent
+
+_UNFINISHED = "this turn has not ended; load the session again later to see all of it"
 
 
 async def read_history(
@@ -44,7 +46,7 @@ def replay_turn(
     updates = live.feed(events.TurnStarted(turn.turn_id))
     for n, entry in enumerate(entries):
         if entry.role == "user":
-            blocks = (*blocks_of(entry.text), *map(media_block, entry.media))
+            blocks = (*blocks_of(entry.text), *media_blocks(entry.media))
             updates += (acp.UserChunk(block, f"{turn.turn_id}:user-{n}") for block in blocks)
         for event in details.events_of(entry, f"entry-{n}"):
             updates += live.feed(event)
@@ -52,6 +54,8 @@ def replay_turn(
         updates += live.feed(event)
     if turn.turn_status == "failed" and turn.turn_error:  # Live, it was the prompt's error.
         updates += live.feed(events.Message("error", f"**Error:** {turn.turn_error.message}"))
+    if turn.turn_status == "running":
+        updates += live.notice(_UNFINISHED, "info")
     return _with_calls_whole(updates)
 
 
@@ -98,7 +102,9 @@ class _Details:
             title = str(call.arguments.get("command", "")) if call.name == "exec" else ""
             subagent = call.subagent or None
             yield events.ToolStarted(call.id, call.name, call.arguments, title, subagent=subagent)
-        if not any(isinstance(event, events.ToolFinished) for event in logged):
+        # Until a call ends, its entry says what a crash would leave: `denied` or `unknown`.
+        is_running = entry.turn_status == "running"
+        if not (is_running or any(isinstance(event, events.ToolFinished) for event in logged)):
             status = entry.status or "unknown"
             yield events.ToolFinished(call.id, status, entry.text, media=entry.media)
 

@@ -10,20 +10,22 @@ from harness_host._acp import _messages as wire
 from harness_host._acp._content import Content
 from harness_host._acp._editor import Editor
 from harness_host._acp._updates import Updates
+from harness_host._errors import CallBudgetError, TokenBudgetError
 from harness_host._handlers import Decision, Reply
 from harness_protocol import Tasks
-from harness_protocol.errors import BudgetError
+from harness_protocol.errors import AuthError, BudgetError
 from harness_protocol.events import AnyEvent, ApprovalRequested, InputRequested
 
 COMPACT = wire.Command("compact", "Shorten the history that the model is given")
 _FLUSH_SECONDS = 0.5
+_BUDGETS: dict[type, str] = {TokenBudgetError: "max_tokens", CallBudgetError: "max_turn_requests"}
 
 
 class Prompt:
     """Runs a prompt's turn, and tells the editor of it.
 
     Whatever waits for the turn to begin must do so inside `scope`, so that `cancel` ends the wait.
-    A prompt `is_withdrawn` if it was cancelled as a request, and not with its session.
+    `is_withdrawn` says that `$/cancel_request` stopped it, which ACP answers with an error.
     """
 
     def __init__(self, content: Content, editor: Editor, cwd: str, tasks: Tasks) -> None:
@@ -51,21 +53,28 @@ class Prompt:
                 async for event in turn:
                     await self._tell(event)
         except BudgetError as error:
-            self._editor.warn(error.message)
-            return "max_turn_requests" if "max_tool_calls" in error.message else "max_tokens"
+            if (reason := _BUDGETS.get(type(self._turn and self._turn._stopped_by))) is None:
+                raise  # A harness has stopped by itself, and does not say at which limit.
+            self._notify(error.message)
+            return reason
+        except AuthError as error:
+            # Zed shows its own words in place of this error's, which say how to log in.
+            self._notify(error.message, "error")
+            raise
         finally:
             flushing.cancel()
         if turn.result.outcome in ("empty", "reasoning-only"):
-            self._editor.warn("the model ended its turn without an answer")
+            self._notify("the model ended its turn without an answer")
         return "cancelled" if turn.result.status == "interrupted" else "end_turn"
 
     def _open_turn(self, session: Session) -> AbstractAsyncContextManager[Turn]:
-        text, images, files = self._content
-        if text.strip() == f"/{COMPACT.name}" and not (images or files):
+        text, files = self._content
+        if text.strip() == f"/{COMPACT.name}" and not files:
             return session._stream_compaction()
-        return session.stream(
-            text, images=images, files=files, approve=self._approve, ask=self._ask
-        )
+        return session.stream(text, files=files, approve=self._approve, ask=self._ask)
+
+    def _notify(self, text: str, severity: str = "warning") -> None:
+        self._editor.send_nowait(*self._updates.notice(text, severity))
 
     async def _tell(self, event: AnyEvent) -> None:
         await self._editor.send(self._updates.feed(event))
@@ -75,7 +84,7 @@ class Prompt:
     async def _flush_often(self) -> None:
         while True:
             await anyio.sleep(_FLUSH_SECONDS)
-            await self._editor.send(())
+            await self._editor.send(())  # Waits for a slow editor, which then gets only the latest.
             self._editor.send_nowait(*self._updates.flush())
 
     async def _approve(self, request: ApprovalRequest) -> Decision:

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import anyio
 import anyio.lowlevel
+from msgspec.structs import replace
 
 from harness_host import Host, HostError, Options
 from harness_host._acp import _messages as wire
@@ -91,13 +92,14 @@ class OpenSession:
     async def choose(self, option: str, value: str) -> acp.Setup:
         """Store a choice for later turns. Raises, and stores nothing, if it cannot work."""
         async with self._choosing:
-            setup = await self._choices.choose(self.key, await self._setup(), option, value)
-            await stored_setup(self._host, self.key)  # Storing would undo a delete.
+            checked = await self._choices.choose(self.key, await self._setup(), option, value)
+            # The check can take seconds, in which the session may have been changed or deleted.
+            setup = replace(await self._setup(), **{option: getattr(checked, option)})
             await self._host._open_store().set_setup(self.key, setup)
             return self.show(setup)
 
     def show(self, setup: Setup) -> acp.Setup:
-        """Describe a setup. What has changed is also sent as updates, for both kinds of editor."""
+        """Describe a setup. A change is also sent to the editor, as options and as a mode."""
         before, self._shown = self._shown, setup
         described = self._choices.describe(setup)
         if setup != before:
@@ -117,8 +119,7 @@ class OpenSession:
                 await self._servers.aclose()
 
     async def _setup(self) -> Setup:
-        stored = await stored_setup(self._host, self.key)
-        return Setup(self._cwd, stored.model, stored.access, stored.thinking)
+        return replace(await stored_setup(self._host, self.key), workspace=self._cwd)
 
     async def _run(self, prompt: Prompt) -> str:
         async with self._choosing:
@@ -126,11 +127,14 @@ class OpenSession:
                 self.show(setup)
         tools, warnings = await self._servers.tools()
         for warning in warnings:
-            self.editor.warn(warning)
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        # As the session's tools, so that a compaction has the same as the turns around it.
+            self.editor.notify(warning)
+        # The tools are the session's and not the turn's, so that a compaction has them too.
         options: Options = {**turn_options(setup), "tools": tools}
-        reason = await prompt.run(self._host.session(self.key, **options))
+        session = self._host.session(self.key, **options)
+        if await session._is_busy(await self._host._open_store().session_state(self.key)):
+            self.editor.notify("another turn has this session, so this prompt waits for it", "info")
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        reason = await prompt.run(session)
         if self._title is None:
             with suppress(StorageError):  # The turn has its end, which a title must not spoil.
                 self._title = await title_of(self._host._open_store(), self.key)

@@ -52,6 +52,11 @@ class Updates:
         """The output of running tools that was held back, to bound how much is sent."""
         return list(itertools.chain(*(call.flush() for call in self._calls.values())))
 
+    def notice(self, text: str, severity: str = "warning") -> list[acp.Update]:
+        """A notice that does not run into the message before it."""
+        told = notice(text, self._client, severity)
+        return [told] if self._client.shows_notices else [*self._break_unless_in(None), told]
+
     def tool_call(self, approval: events.ApprovalRequested | ApprovalRequest) -> acp.CallFields:
         """The `toolCall` of the request for permission, once the approval's event has been fed."""
         call = self._calls.get(self._asked.get(approval.id, ""))
@@ -84,7 +89,7 @@ class Updates:
             case events.Compaction():
                 return self._compact(event)
             case events.Notice():
-                return self._tell(event)
+                return self.notice(event.message, "info" if event.kind == "retry" else "warning")
             case events.TurnStarted():
                 self._turn = event.turn_id
             case events.TurnEnded():
@@ -192,10 +197,6 @@ class Updates:
             return acp.Compacting(id, status, (text_block(summary),) if summary else None)
         status = "completed" if status == "completed" else "failed"
         return acp.CallChanged(id, status=status, content=(said(summary),) if summary else None)
-
-    def _tell(self, event: events.Notice) -> list[acp.Update]:
-        told = notice(event.message, self._client, "info" if event.kind == "retry" else "warning")
-        return [told] if self._client.shows_notices else [*self._break_unless_in(None), told]
 
     def _end(self, *, is_interrupted: bool) -> list[acp.Update]:
         """End what is still open, or an editor would show it as running for ever."""

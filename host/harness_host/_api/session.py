@@ -23,6 +23,7 @@ from harness_host._spec import (
 from harness_host.selection._selector import Selection
 from harness_host.store import TranscriptEntry
 from harness_host.store._interface import SessionStore
+from harness_host.store._records import SessionState
 from harness_host.turns._branching import Branching
 from harness_host.turns._life import State
 from harness_host.turns._runner import Runner
@@ -150,19 +151,17 @@ class Session:
 
     async def status(self) -> SessionStatus:
         """What the session's next turn would run on. This starts no process, and stores nothing."""
-        store, scheduler = self._host._open_store(tidy=False), self._host._open_scheduler()
-        state = await store.session_state(self.key)
+        state = await self._host._open_store(tidy=False).session_state(self.key)
         stored = {
             "model": state.chosen_model or self._host._options.get("model"),
             "channel": state.channel,
         }
         selection = self._host._select(narrow(narrow({}, stored), self._options), state.runtime)
-        is_busy = state.has_submitted or bool(scheduler.runners(self.key))
         return SessionStatus(
             **asdict(selection),
             session=self.key,
             previous_runtime=None if state.runtime == selection.runtime else state.runtime,
-            busy=is_busy or await store.leases.is_held(self.key),
+            busy=await self._is_busy(state),
             turns=state.turns,
         )
 
@@ -214,6 +213,11 @@ class Session:
         Text that cannot be erased now is logged as a warning, and erased later.
         """
         return await self._host._open_scheduler().clear(self.key, delete=True)
+
+    async def _is_busy(self, state: SessionState) -> bool:
+        if state.has_submitted or self._host._open_scheduler().runners(self.key):
+            return True
+        return await self._host._open_store(tidy=False).leases.is_held(self.key)
 
     def _stream_compaction(self) -> AbstractAsyncContextManager[Turn]:
         return open_turn(lambda: self._start("compact", "", {}, stream=True))

@@ -54,6 +54,8 @@ class Turn:
         self.id, self._session, self._tracker, self._output = id, session, tracker, output
         self._result: TurnResult | None = None
         self._cause: Exception | None = None
+        # The very error that stopped a turn of this process. Its result keeps only the kind.
+        self._stopped_by: HostError | None = None
         self._stream = self.events() if is_stream else None
 
     @property
@@ -196,7 +198,7 @@ class OwnTurn(Turn):
 
     async def _wait_end(self) -> None:
         await self._own_runner().wait_for(State.ENDED)
-        self._cause = self._runner.stopper.cause
+        self._cause, self._stopped_by = self._runner.stopper.cause, self._runner.stopper.failure
 
     async def _read(self, after: int) -> LogPage:
         log = self._own_runner().events

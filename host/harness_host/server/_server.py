@@ -104,7 +104,7 @@ class Server(Endpoint):
         super().on_notification(method, params)
 
     def on_noise(self, line: bytes) -> None:
-        if complaint := _complaint(line):
+        if complaint := complaint_about(line):
             self.send(self.dialect.error(None, complaint))
 
     async def _answer(self, method: str, params: Any, id: RequestId) -> Record:
@@ -205,7 +205,7 @@ class Server(Endpoint):
             released.set()
 
 
-def _complaint(line: bytes) -> Fault | None:
+def complaint_about(line: bytes) -> Fault | None:
     """The error to send for a line that is not a message.
 
     It is None if the line is itself an error response, since answering that could loop for ever.

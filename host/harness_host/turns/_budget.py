@@ -7,9 +7,10 @@ import anyio
 import anyio.lowlevel
 from msgspec import Struct
 
+from harness_host._errors import CallBudgetError, TokenBudgetError
 from harness_host._features import Features
 from harness_protocol import Harness, TokenUsage, ToolCall, events
-from harness_protocol.errors import BudgetError, HostError
+from harness_protocol.errors import HostError
 
 # How long a call that is over the budget waits for the native calls that were let through.
 FINISH_SECONDS = 10.0
@@ -75,7 +76,7 @@ class Budget:
             case events.Usage() if self._max_tokens is not None:
                 if (spent := self._earlier_tokens + _tokens(event)) > self._max_tokens:
                     problem = f"the turn used {spent:,} tokens, and its max_tokens is"
-                    self._stop(BudgetError(f"{problem} {self._max_tokens:,}; raise it"))
+                    self._stop(TokenBudgetError(f"{problem} {self._max_tokens:,}; raise it"))
             case events.ToolStarted() if self._max_calls is not None:
                 self._started.add(event.item_id)
                 if event.native and not self._harness.contract.native_tool_hooks:
@@ -96,7 +97,7 @@ class Budget:
 
     def _stop_at(self, tool: str) -> None:
         problem = f"the model called {tool} after the turn had used up its max_tool_calls"
-        self._stop(BudgetError(f"{problem} of {self._max_calls}; raise it"))
+        self._stop(CallBudgetError(f"{problem} of {self._max_calls}; raise it"))
 
     async def _wait_for_calls_of(self, subagent: str | None) -> None:
         """Let the same agent's parallel calls finish, since they are within the budget.
