@@ -240,7 +240,18 @@ async def test_a_failed_turn_is_a_run_error_and_can_be_tried_again_or_passed_ove
         assert (outcome(failed), failed[-1]["message"]) == ("auth", "no key")
         assert outcome(await front.run()) == "auth"
         assert outcome(await front.say("two")) == "success"
-    assert prompts(puppet) == ["one", "one", "two"]
+    *tries, last = prompts(puppet)
+    assert tries == ["one", "one"]
+    assert last.endswith("[user]\n\none\n\n</front_end>\n\ntwo")  # No model has read "one".
+
+
+@pytest.mark.usefixtures("store_url")
+async def test_a_message_that_is_stopped_while_it_is_queued_is_quoted_in_the_next():
+    async with idle_host() as host, serving(host) as client:
+        front = FrontEnd(client)
+        await front.say("one", until="RUN_STARTED")
+        await front.say("two", until="RUN_STARTED")
+        assert (await said(client))[-1].endswith("[user]\n\none\n\n</front_end>\n\ntwo")
 
 
 async def test_stop_is_an_interrupt_of_the_turn_that_the_first_event_names():
@@ -365,6 +376,8 @@ async def test_a_bad_request_names_its_field_and_stores_nothing():
         for fields, status, name in BAD_REQUESTS:
             body = json.dumps(FrontEnd().body(**{"messages": [user("hi")], **fields}))
             assert name in error_of(await client.post(PATH, content=body, headers=headers), status)
+        twice = '{"messages": 5, ' + json.dumps(FrontEnd().body())[1:]
+        assert "messages" in error_of(await client.post(PATH, content=twice, headers=headers), 400)
         assert await host.sessions() == []
 
 

@@ -62,12 +62,11 @@ class Opening:
         return [*ahead, last]
 
     async def _turn_to_follow(self, thread: Thread) -> RecentTurn | None:
-        """The turn that the request only wants to see more of. None if it asks for a new one."""
+        """The turn that the request only wants to see more of. None if it needs a new one."""
         if not thread.new:
             known, unended = thread.known, [turn for turn in thread.turns if not turn.has_ended]
-            if turns := [turn for turn in thread.turns if turn.id in known] or unended:
-                return turns[-1]
-            raise InputError("`messages` does not end with a user message, and no turn is open")
+            turns = [turn for turn in thread.turns if turn.id in known] or unended
+            return turns[-1] if turns else None
         if (turn := thread.repeated) is None or not turn.has_ended or self._run.resume:
             return turn
         if await self._is_replay_safe(turn):
@@ -106,6 +105,8 @@ class Opening:
 
     async def _send(self, thread: Thread) -> str:
         """Submit the new messages as one turn, and return its id."""
+        if not thread.new:
+            raise InputError("`messages` does not end with a user message, and no turn is open")
         run, warn = self._run, self.warnings.append
         media = attachments_of(run, thread.new, warn)
         params = RemoteSubmitParams(

@@ -64,10 +64,11 @@ class Thread:
     def replaced(self) -> RecentTurn | None:
         """The turn of the last message, if the user has regenerated or edited that.
 
-        A message with nothing before it is not taken for an edit, since a script that sends only
-        its latest message may well give each the same id.
+        A message that follows no turn is not taken for an edit, since a script that sends only its
+        latest message may well give each the same id.
         """
-        return self.repeated or (self._last_try if self._chat else None)
+        follows_a_turn = any(turn for _, turn in self._chat)
+        return self.repeated or (self._last_try if follows_a_turn else None)
 
     @property
     def known(self) -> set[str]:
@@ -96,14 +97,19 @@ class Thread:
     def unheard(self) -> list[AgUiMessage]:
         """The earlier messages that the model has not had, and should be given.
 
-        They are those of a chat that began elsewhere, or of an undone reply to which the user has
-        gone back. If no message at all is left in the conversation, it was meant to be forgotten.
+        They are those of a chat that began elsewhere, of a turn that failed or was stopped before a
+        model read it, and of an undone reply to which the user has gone back. If none of the
+        history is left in the conversation, what is archived was meant to be forgotten.
         """
-        chat = [(message, turn) for message, turn in self._chat if message.role != "reasoning"]
-        if all(t.has_ended and not t.was_heard for t in self.turns if t not in self.tries):
-            return [message for message, turn in chat if turn is None]
-        kept = [at for at, (_, turn) in enumerate(chat) if turn and not turn.is_archived]
-        return [message for message, turn in chat[kept[-1] + 1 :] if turn] if kept else []
+        began_here = any(turn.was_heard for turn in self.turns if turn not in self.tries)
+        unheard: list[AgUiMessage] = []
+        has_kept_turn = False
+        for message, turn in self._chat:
+            if turn and turn.was_heard and not turn.is_archived:
+                unheard, has_kept_turn = [], True
+            elif (has_kept_turn or not turn.is_archived) if turn else not began_here:
+                unheard.append(message)
+        return [message for message in unheard if message.role != "reasoning"]
 
     @property
     def _last_try(self) -> RecentTurn | None:
