@@ -14,6 +14,12 @@ async def wait_until(condition):
     return found
 
 
+def children():
+    """This process's own children, but for the database and scheduler that tests share."""
+    servers = descendants(lambda argv: bool(argv) and argv[0].endswith(("/postgres", "/temporal")))
+    return [child for child in psutil.Process().children() if child not in servers]
+
+
 def descendants(matches):
     """Those living processes under this one whose command line `matches`."""
     return [process for process, argv in _living() if matches(argv)]

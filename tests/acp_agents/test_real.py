@@ -1,6 +1,5 @@
 """ACP as others wrote it: real agents, and the schema."""
 
-import psutil
 import pytest
 
 from acp_agents import support
@@ -9,7 +8,7 @@ from acp_agents.schema import check_recording, checked_against_schema
 from acp_agents.support import PICTURE, Scripted, only, watch
 from harness_host import Host, errors, tool
 from harness_host.testing import ScriptedModel, call, comment, fail, patch, plan, say, shell, think
-from processes import descendants
+from processes import children, descendants
 
 pytestmark = [pytest.mark.anyio, pytest.mark.natives, pytest.mark.timeout(300)]
 
@@ -87,7 +86,7 @@ async def test_a_real_agent_holds_a_conversation(configure, anyio_backend, home,
             await turn.interrupt()
             assert (await turn.wait()).status == "interrupted"
             await support.wait_until(lambda: not descendants(lambda argv: argv[:1] == ["sleep"]))
-        assert psutil.Process().children() == []
+        assert children() == []
         assert {"RequestPermissionResponse", "CancelNotification"} < check_recording(wire)
 
         other, asked_for = OTHER_MODEL[configure]

@@ -13,6 +13,7 @@ from embedded.support import configured, wait_gone
 from harness_host.errors import ConfigError, HandshakeError
 from harness_host.testing import Gate, ScriptedModel, call, say, wait
 from harness_protocol import run_in_thread
+from processes import children
 from tools.support import open_bench
 
 pytestmark = pytest.mark.anyio
@@ -114,7 +115,7 @@ async def test_a_server_that_does_not_start_fails_the_turn(settings, error, word
             with pytest.raises(error, match=words):
                 await bench.calls()
         assert not bench.model.requests
-    assert not psutil.Process().children()
+    assert not children()
 
 
 async def test_a_silent_server_fails_the_turn(monkeypatch):
@@ -122,7 +123,7 @@ async def test_a_silent_server_fails_the_turn(monkeypatch):
     async with shop(command=["sleep", "60"]) as bench:
         with pytest.raises(HandshakeError, match="no answer"):
             await bench.calls()
-    assert not psutil.Process().children()
+    assert not children()
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from harness_host.config import load_config
 from harness_host.doctor import examine
 from harness_host.errors import ConfigError
 from harness_host.testing import Gate, call, say, wait
+from processes import children
 from tools.support import open_bench
 from wire.support import wait_until
 
@@ -132,7 +133,7 @@ async def test_a_broken_server_that_is_not_required_is_a_notice(server, monkeypa
         await wait_until(lambda: server.heard("initialize"))
     # A refusal is followed by the newer handshake, which falls back to `initialize`.
     assert len(server.heard("initialize")) == (2 if fault == "refuse" else 1)
-    assert not psutil.Process().children()
+    assert not children()
 
 
 @pytest.mark.parametrize(
@@ -176,7 +177,7 @@ async def test_no_turn_waits_for_a_retry_and_a_recovered_server_joins_again(serv
         assert "disk on fire" in (await turn(bench))[1][0]
         await wait_until(lambda: len(server.heard("initialize")) == 2)
         server.script(listed("read"))
-        for guardian in psutil.Process().children():
+        for guardian in children():
             guardian.children()[0].kill()
         with anyio.fail_after(30):
             while await turn(bench) != (["read"], []):

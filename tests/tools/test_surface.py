@@ -11,6 +11,7 @@ from harness_host.errors import ConfigError
 from harness_host.testing import ScriptedModel, call, say
 from harness_protocol import Manifest, Media, Plugin
 from harness_protocol.hooks import ToolDecision
+from processes import children
 from tools.support import open_bench
 
 pytestmark = pytest.mark.anyio
@@ -146,7 +147,7 @@ weather(city="Oslo")
 """
     async with shop(codeMode=True) as bench:
         assert await bench.calls(code(source)) == ['caught\n{"sum": 60}']
-        assert not psutil.Process().children()
+        assert not children()
     assert set(bench.request.tools) - NATIVE == {"tool_search", "tool_describe", "run_code"}
     assert (len(bench.result.media), len(bench.request.images)) == (1, 1)
 
