@@ -2,7 +2,6 @@ import json
 import sys
 
 import anyio
-import psutil
 import pytest
 
 from embedded.support import PNG, wait_gone
@@ -192,7 +191,7 @@ async def test_busy_code_stalls_nobody_and_dies_on_an_interrupt():
         bench.model.script(code("begin()\nwhile True: pass"))
         turn = await bench.host.session("busy").start("Go")
         await running.wait()
-        family = psutil.Process().children(recursive=True)
+        family = [each for child in children() for each in (child, *child.children(recursive=True))]
         assert await bench.calls(code("1 + 1")) == ["2"]
         await turn.interrupt()
         assert (await turn.wait()).status == "interrupted"

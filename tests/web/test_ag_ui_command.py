@@ -1,6 +1,5 @@
 """AG-UI on `harness-host serve --http`, with real Codex."""
 
-import json
 import os
 import re
 import subprocess
@@ -8,18 +7,10 @@ import subprocess
 import pytest
 
 import programs
-from harness_host.testing import ScriptedModel, comment, question, say, shell
+from harness_host.testing import comment, question, say, shell
 from web.ag_ui import MODULES, NODE, FrontEnd, at_once, outcome, resolved, streamed, user
 from web.command import TOKEN, server
 from web.support import Client
-
-
-@pytest.fixture
-def model(home, monkeypatch):
-    with ScriptedModel() as model:
-        (home / "config.json").write_text(json.dumps(model.config("codex", programs.codex())))
-        monkeypatch.setenv("HARNESS_HOST_CONFIG", str(home / "config.json"))
-        yield model
 
 
 @pytest.mark.natives

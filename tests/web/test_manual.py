@@ -8,21 +8,13 @@ import pytest
 
 import programs
 from harness_host.http._routes import ROUTES
-from harness_host.testing import ScriptedModel, call, say
+from harness_host.testing import call, say
 from test_docs import python_of
 from test_examples import service
 from web.command import TOKEN, server
 from web.support import Client, bearer, error_of
 
 PAGE = programs.ROOT / "docs" / "http.md"
-
-
-@pytest.fixture
-def model(home, monkeypatch):
-    with ScriptedModel() as model:
-        (home / "config.json").write_text(json.dumps(model.config("codex", programs.codex())))
-        monkeypatch.setenv("HARNESS_HOST_CONFIG", str(home / "config.json"))
-        yield model
 
 
 def test_the_table_has_each_route_with_each_of_its_fields():
