@@ -8,6 +8,7 @@ import pytest
 from durable.support import client, log_of, worker
 from each_store import ON_EACH_STORE
 from harness_host import events
+from harness_host.server._remote import Remote
 from harness_protocol.errors import StorageError
 from processes import wait_until
 from puppet import Hold
@@ -104,6 +105,25 @@ async def test_the_readers_of_many_turns_find_them_together():
         await wait_until(lambda: ends)
         assert (ends, counts["log"]) == (["interrupted"], 1)
         group.cancel_scope.cancel()
+
+
+async def test_remote_callers_that_arrive_together_share_their_queries():
+    async def arrive():
+        found.append((await Remote(web, "acme:").turn(turn.id)).id)
+
+    async def counted(ids):
+        queries.append(ids)
+        return await find(ids)
+
+    found, queries = [], []
+    async with client() as web:
+        turn = await web.session("acme:1").submit("wait")
+        find, web._store.turns.find = web._store.turns.find, counted
+        async with anyio.create_task_group() as group:
+            for _ in range(CROWD):
+                group.start_soon(arrive)
+    assert found == [turn.id] * CROWD
+    assert len(queries) < 12
 
 
 async def test_a_crowd_that_finds_a_turn_abandoned_claims_it_once_to_end_it():

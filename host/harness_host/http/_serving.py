@@ -78,7 +78,7 @@ class Server:
             connection.shutdown()
 
     async def _accept(self, new: Callable[[], Connection], tasks: Tasks) -> None:
-        """Accept connections, one in each round of the loop, so that a crowd stalls no turn."""
+        """Accept connections, one in each round of the loop, so that turns go on among a crowd."""
         loop = asyncio.get_running_loop()
         with self._listener, self._accepting:
             while True:

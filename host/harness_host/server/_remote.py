@@ -55,7 +55,7 @@ class Remote:
         check_text(id, "a turn's id")
         with self._screening_errors():
             # `Host.turn` would store the end of a turn whose process has died, whosever it is.
-            stored = (await self._host._open_store(tidy=False).turns.find([id])).get(id)
+            stored = await self._host._open_tracker().find(id)
         if stored is None or not stored.session.startswith(self.prefix):
             raise NotFoundError(_NO_TURN)
         handle = ScreenedTurn if self.prefix else Turn

@@ -79,9 +79,13 @@ class Tracker:
             ):
                 await anyio.sleep(0.002)
 
-    async def look(self, id: str) -> StoredTurn | None:
+    async def find(self, id: str) -> StoredTurn | None:
+        """A turn as it is stored. Unlike `look`, this never ends it."""
         self._require_open()
-        turn = await self._finder.find(id)
+        return await self._finder.find(id)
+
+    async def look(self, id: str) -> StoredTurn | None:
+        turn = await self.find(id)
         if turn is None or turn.state == "ended" or turn.is_owned or not must_end(turn):
             return turn
 
