@@ -34,7 +34,7 @@ class EditorServers:
         self._refusals: list[str] = []
         self._told: set[str] = set()
         settings = dict(self._read(specs, cwd))
-        self._servers = McpServers(settings, host._tasks, host._secrets, host._watchdog)
+        self._servers = McpServers(settings, None, host._tasks, host._secrets, host._watchdog)
         if settings:
             host._tasks.spawn(self._start)
 

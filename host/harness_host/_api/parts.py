@@ -91,7 +91,7 @@ class HostParts:
         if config.mcp.servers:
             from harness_host.tools.mcp._servers import McpServers
 
-            self._mcp = McpServers(config, tasks, secrets, self._watchdog)
+            self._mcp = McpServers(config.mcp.servers, config, tasks, secrets, self._watchdog)
         self._preparer = Preparer(
             config=config,
             selector=self._selector,

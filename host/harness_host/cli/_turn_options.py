@@ -148,24 +148,26 @@ _FEATURES = [
 
 
 def selection_options(function: _Function) -> _Function:
-    return _add(function, *_SELECTION, _SESSION)
+    return add_options(function, *_SELECTION, _SESSION)
 
 
 def turn_options(function: _Function) -> _Function:
-    return _add(function, *_SELECTION, _SESSION, _WORKSPACE, *_EXECUTION, *_FEATURES, _APPROVE)
+    return add_options(
+        function, *_SELECTION, _SESSION, _WORKSPACE, *_EXECUTION, *_FEATURES, _APPROVE
+    )
 
 
 def worker_options(function: _Function) -> _Function:
     """The flags of a turn, less those that a worker lacks or has in another form."""
-    return _add(function, *_SELECTION, _WORKSPACE, *_EXECUTION, *_FEATURES)
+    return add_options(function, *_SELECTION, _WORKSPACE, *_EXECUTION, *_FEATURES)
 
 
 def editor_options(function: _Function) -> _Function:
     """The flags of a turn, less what an editor gives: the session, its folder and answers."""
-    return _add(function, *_SELECTION, *_EXECUTION, *_FEATURES)
+    return add_options(function, *_SELECTION, *_EXECUTION, *_FEATURES)
 
 
-def _add(function: _Function, *options: Callable[[_Function], _Function]) -> _Function:
+def add_options(function: _Function, *options: Callable[[_Function], _Function]) -> _Function:
     for option in reversed(options):
         function = option(function)
     return function

@@ -21,7 +21,7 @@ from harness_host.cli._print import one_line, print_json
 from harness_host.cli._python_files import load_code
 from harness_host.cli._request_text import how_to_answer
 from harness_host.cli._streams import divert_stdout, private_stdout
-from harness_host.cli._turn_options import worker_options
+from harness_host.cli._turn_options import add_options, worker_options
 from harness_host.plugins._registry import Handler
 from harness_host.store._interface import SessionStore
 from harness_protocol import open_tasks
@@ -77,9 +77,7 @@ class Front(Protocol):
 
 def worker_flags(function: _Function) -> _Function:
     """Add the flags whose values `run_worker` takes."""
-    for add in reversed(_FLAGS):
-        function = add(function)
-    return function
+    return add_options(function, *_FLAGS)
 
 
 @click.command(

@@ -40,21 +40,20 @@ _CONNECTION_MODULE = "harness_host.tools.mcp._connection"
 class McpServers:
     """Some MCP servers, which are started when their tools are first needed.
 
-    `servers` is the config that names them, or else their settings by name.
+    `servers` has their settings by name. `config` is given if they come from there.
     """
 
     def __init__(
         self,
-        servers: Config | Mapping[str, McpServer],
+        servers: Mapping[str, McpServer],
+        config: Config | None,
         tasks: Tasks,
         secrets: Secrets,
         watchdog: Watchdog | None,
     ) -> None:
-        config = servers if isinstance(servers, Config) else None
-        named = servers.mcp.servers if isinstance(servers, Config) else servers
         self._servers = [
             _Server(name, settings, config, tasks, secrets, watchdog)
-            for name, settings in named.items()
+            for name, settings in servers.items()
         ]
         self._has_sdk = False
 
