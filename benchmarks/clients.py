@@ -6,15 +6,16 @@ A conversation is an async function: give it a prompt, and it returns how many d
 
 import json
 import os
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
-MODEL = "local/gpt-5.5"
+MODELS = {"codex": "gpt-5.5", "claude-cli": "claude-sonnet-4-5", "embedded": "gpt-5.5"}
+KEY = "made-up"
 DELTA = "item/agentMessage/delta"
 ECHOED = {"success": True, "contentItems": [{"type": "inputText", "text": "echo"}]}
 
 
 @asynccontextmanager
-async def ours(command, url, *, with_tool=False):
+async def ours(command, url, *, runtime="codex", with_tool=False):
     from harness_host import Host, events
 
     options = {}
@@ -43,7 +44,7 @@ async def ours(command, url, *, with_tool=False):
 
         return turn
 
-    async with Host(_our_config(command, url), model=MODEL, **options) as host:
+    async with Host(our_config(command, url, runtime), **options) as host:
         yield converse
 
 
@@ -69,12 +70,12 @@ async def submitted(command, url):
         return turn
 
     with open("config.json", "w") as file:
-        json.dump(_our_config(command, url), file)
+        json.dump(our_config(command, url), file)
     program = Path(sys.executable).with_name("harness-host")
     arguments = [program, "--config", "config.json", "worker"]
     with open("worker.log", "w") as log, subprocess.Popen(arguments, stderr=log) as worker:
         try:
-            async with Host("config.json", model=MODEL) as host:
+            async with Host("config.json") as host:
                 yield converse
         except TimeoutError:
             sys.exit(f"the worker did not end a turn, and said:\n{Path(log.name).read_text()}")
@@ -82,32 +83,41 @@ async def submitted(command, url):
             worker.terminate()
 
 
-def _our_config(command, url):
-    provider = {"baseUrl": url, "apiKey": "made-up", "agentRuntime": {"id": "codex"}}
+def our_config(command, url, runtime="codex"):
+    provider = {"baseUrl": f"{url}/v1", "apiKey": KEY, "agentRuntime": {"id": runtime}}
+    if runtime == "claude-cli":
+        provider |= {"baseUrl": url, "api": "anthropic-messages"}
+    elif runtime == "embedded":
+        provider |= {"api": "openai-responses"}
     return {
         "models": {"providers": {"local": provider}},
-        "harnesses": {"codex": {"command": command}},
+        "agents": {"defaults": {"model": f"local/{MODELS[runtime]}"}},
+        "harnesses": {runtime: {"command": command}} if command else {},
     }
 
 
-def _sdk_config(command, url):
-    from openai_codex import CodexConfig
-
+def codex_flags(url):
+    """They send Codex to the scripted model, and turn off what would wait for the internet."""
     settings = {
-        "model": "gpt-5.5",
+        "model": MODELS["codex"],
         "model_provider": "local",
         "model_providers.local.name": "local",
-        "model_providers.local.base_url": url,
+        "model_providers.local.base_url": f"{url}/v1",
         "model_providers.local.wire_api": "responses",
-        "chatgpt_base_url": url,
+        "chatgpt_base_url": f"{url}/v1",
         "check_for_update_on_startup": False,
         "analytics.enabled": False,
         "features.plugins": False,
         "features.apps": False,
         "features.shell_snapshot": False,
     }
-    flags = [part for k, v in settings.items() for part in ("-c", f"{k}={json.dumps(v)}")]
-    return CodexConfig(launch_args_override=(*command, *flags))
+    return [part for k, v in settings.items() for part in ("-c", f"{k}={json.dumps(v)}")]
+
+
+def _sdk_config(command, url):
+    from openai_codex import CodexConfig
+
+    return CodexConfig(launch_args_override=(*command, *codex_flags(url)))
 
 
 @asynccontextmanager
@@ -148,4 +158,66 @@ async def sdk_async(command, url):
         return turn
 
     async with AsyncCodex(_sdk_config(command, url)) as codex:
+        yield converse
+
+
+@asynccontextmanager
+async def claude_sdk(command, url):
+    from claude_agent_sdk import ClaudeAgentOptions, ClaudeSDKClient, StreamEvent
+
+    options = ClaudeAgentOptions(
+        cli_path=command[0],
+        model=MODELS["claude-cli"],
+        system_prompt={"type": "preset", "preset": "claude_code"},
+        include_partial_messages=True,
+        env={
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_API_KEY": KEY,
+            "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        },
+    )
+
+    async def converse():
+        client = await clients.enter_async_context(ClaudeSDKClient(options))
+
+        async def turn(prompt):
+            await client.query(prompt)
+            *messages, result = [message async for message in client.receive_response()]
+            assert not result.is_error, result
+            events = [message.event for message in messages if isinstance(message, StreamEvent)]
+            return sum(event["type"] == "content_block_delta" for event in events)
+
+        return turn
+
+    async with AsyncExitStack() as clients:
+        yield converse
+
+
+@asynccontextmanager
+async def bare_loop(url):
+    """A chat on the `openai` package alone. A conversation starts from (prompt, answer) pairs."""
+    from openai import AsyncOpenAI
+
+    def remember(history, prompt, answer):
+        history += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
+
+    async def converse(earlier):
+        history = []
+        for pair in earlier:
+            remember(history, *pair)
+
+        async def turn(prompt):
+            stream = await client.responses.create(
+                model=MODELS["embedded"],
+                input=[*history, {"role": "user", "content": prompt}],
+                stream=True,
+                store=False,
+            )
+            deltas = [e.delta async for e in stream if e.type == "response.output_text.delta"]
+            remember(history, prompt, "".join(deltas))
+            return len(deltas)
+
+        return turn
+
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY) as client:
         yield converse

@@ -1,4 +1,4 @@
-"""One sample in a fresh process: `python workloads.py WORKLOAD CLIENT URL COMMAND...` prints it.
+"""One sample on a stand-in: `python workloads.py WORKLOAD CLIENT URL COMMAND...` prints it.
 
 Little is imported up here, since start-up time and memory are among the things measured.
 """
@@ -103,11 +103,6 @@ async def stalled(client):
         before = resident_mib()
         await asyncio.gather(turn("deltas 200000", stall), return_exceptions=True)
     return {"value": grown[0]}
-
-
-async def warm_turn(client):
-    async with client() as converse:
-        return {"value": await median_ms(await warm(converse), 21)}
 
 
 async def tool(client):
