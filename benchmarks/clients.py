@@ -73,9 +73,11 @@ async def submitted(command, url):
         json.dump(our_config(command, url), file)
     program = Path(sys.executable).with_name("harness-host")
     arguments = [program, "--config", "config.json", "worker"]
-    with open("worker.log", "w") as log, subprocess.Popen(arguments, stderr=log) as worker:
+    state = os.path.abspath("submitted")  # Direct turns on the same store would wake the worker.
+    env = os.environ | {"HARNESS_HOST_HOME": state}
+    with open("worker.log", "w") as log, subprocess.Popen(arguments, stderr=log, env=env) as worker:
         try:
-            async with Host("config.json") as host:
+            async with Host("config.json", state_dir=state) as host:
                 yield converse
         except TimeoutError:
             sys.exit(f"the worker did not end a turn, and said:\n{Path(log.name).read_text()}")
