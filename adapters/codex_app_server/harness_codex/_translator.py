@@ -108,6 +108,16 @@ class Translator:
         return bool(self._open_calls)
 
     @property
+    def open_calls(self) -> Collection[str]:
+        """The calls that had not finished when the result was set."""
+        return self._open_calls
+
+    @property
+    def running_commands(self) -> set[str]:
+        """The commands that Codex has announced, and not yet reported the end of."""
+        return self._commands - self._finished
+
+    @property
     def has_running_commands(self) -> bool:
         return self.expects_command or not self._commands <= self._finished
 
