@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import threading
 
 import anyio
@@ -15,9 +16,10 @@ class Slow:
 
     def __init__(self):
         self.began, self.release = anyio.Event(), threading.Event()
+        self.loop = anyio.lowlevel.current_token()
 
     def __call__(self, db):
-        anyio.from_thread.run_sync(self.began.set)
+        anyio.from_thread.run_sync(self.began.set, token=self.loop)
         self.release.wait()
 
 
@@ -91,3 +93,33 @@ async def test_callers_that_asyncio_cancels_harm_no_later_call(database):
     await asyncio.wait([waiting, running, later])
     assert (gave_up_its_query, running.cancelled(), later.result()) == (False, True, "later")
     assert await keys(database) == ["later"]
+
+
+async def test_a_cancelled_query_that_has_not_begun_never_runs(database):
+    ran = []
+    async with anyio.create_task_group() as group:
+        group.start_soon(database.read, slow := Slow())
+        await slow.began.wait()
+        async with anyio.create_task_group() as waiting:
+            waiting.start_soon(database.read, ran.append)
+            await anyio.wait_all_tasks_blocked()
+            waiting.cancel_scope.cancel()
+        slow.release.set()
+    assert (await keys(database), ran) == ([], [])
+
+
+@pytest.mark.parametrize("is_closed", [True, False])
+async def test_the_thread_ends_when_its_database_is_closed_or_dropped(home, is_closed):
+    database = Database(home / "sessions.db")
+    thread = await database.read(lambda db: threading.current_thread())
+    assert await database.write(lambda db: threading.current_thread()) is thread
+    if is_closed:
+        await database.aclose()
+        with pytest.raises(errors.StorageError, match="closed"):
+            await keys(database)
+    else:
+        del database
+    with anyio.fail_after(30):
+        while thread.is_alive():
+            gc.collect()
+            await anyio.sleep(0.01)

@@ -305,10 +305,10 @@ async def test_a_search_that_cannot_be_made_is_refused(search):
 
 @sqlite_only
 async def test_a_slow_search_holds_up_no_turn(monkeypatch):
-    began, release = anyio.Event(), threading.Event()
+    began, release, loop = anyio.Event(), threading.Event(), anyio.lowlevel.current_token()
 
     def match_query(_):
-        anyio.from_thread.run_sync(began.set)
+        anyio.from_thread.run_sync(began.set, token=loop)
         release.wait()
 
     monkeypatch.setattr(_store, "match_query", match_query)

@@ -9,17 +9,19 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, TypeVarTuple
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from harness_host.store._sqlite._connection import Connection
 from harness_host.store._sqlite._fork import close_before_fork
 from harness_host.store._sqlite._format import LOCK_SECONDS
 from harness_host.store._sqlite._locks import UpkeepError
-from harness_protocol import run_in_thread
+from harness_host.store._sqlite._thread import QueryThread
 from harness_protocol.errors import StorageError
 
 T = TypeVar("T")
@@ -75,8 +77,8 @@ class Database:
         self._inode = 0
         self._closed = False
         self._writes: deque[_Write] = deque()
-        self._committer = anyio.Lock(fast_acquire=True)
-        self._one_at_a_time = anyio.CapacityLimiter(1)
+        self._committed: anyio.Event | None = None  # While some caller commits for all.
+        self._thread = QueryThread()
         self._in_use = threading.Lock()  # A fork, from any thread, must wait for the running query.
         self._locked_since = self._locked_at = -math.inf
         self._insisting: dict[anyio.CancelScope, tuple[float, Callable[[], bool]]] = {}
@@ -101,20 +103,13 @@ class Database:
                     raise self._locked_error() from None
 
     async def write(self, query: Callable[[sqlite3.Connection, *Args], T], *args: *Args) -> T:
-        outcome, asked, patience = Future[T](), time.monotonic(), None
+        outcome, asked = Future[T](), time.monotonic()
         self._writes.append(_Write(lambda db: query(db, *args), outcome))
         try:
-            async with self._committer:
-                while not outcome.done():  # Another caller's commit may have taken it along.
-                    try:
-                        await self._in_thread(self._commit_waiting)
-                        self._locked_at = -math.inf
-                    except BlockingIOError as refusal:
-                        self._note_locked()
-                        # Time in our queue counts, or fifty callers would wait fifty times.
-                        patience = patience or _Patience(max(asked, self._locked_since))
-                        if patience.ends_with(refusal):
-                            raise self._locked_error() from None
+            while self._committed is not None and not outcome.done():
+                await self._committed.wait()
+            if not outcome.done():  # Else another caller's commit has taken it along.
+                await self._commit_for_all(outcome, asked)
         finally:
             outcome.cancel()
         return outcome.result()
@@ -142,9 +137,12 @@ class Database:
         return False
 
     async def aclose(self) -> None:
-        self._closed = True
-        if self._connection is not None or self._one_at_a_time.borrowed_tokens:
-            await self._in_thread(self._disconnect)
+        was_open, self._closed = not self._closed, True
+        if was_open and self._thread.is_running and self._pid == os.getpid():
+            try:
+                await self._thread.run(partial(self._keep_trying, self._disconnect))
+            finally:
+                self._thread.stop()
 
     @contextmanager
     def kept_closed(self) -> Iterator[None]:
@@ -157,22 +155,42 @@ class Database:
         return self._connected().db
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
-        """Run `work`, and again for a moment while it finds a lock taken (`BlockingIOError`)."""
-
-        def keep_trying() -> T:
-            deadline = time.monotonic() + _TRY_SECONDS
-            while True:
-                try:
-                    with self._in_use, self._plain_errors():
-                        return work()
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise
-                time.sleep(_POLL_SECONDS)
-
         if self._pid != os.getpid():
             raise StorageError(f"{self._path} was opened before a fork; make a new Host")
-        return await run_in_thread(keep_trying, limiter=self._one_at_a_time)
+        if self._closed:
+            raise StorageError(f"cannot use {self._path}: the Host is closed")
+        return await self._thread.run(partial(self._keep_trying, work))
+
+    def _keep_trying(self, work: Callable[[], T]) -> T:
+        """Run `work`, and again for a moment while it finds a lock taken (`BlockingIOError`)."""
+        deadline = time.monotonic() + _TRY_SECONDS
+        while True:
+            try:
+                with self._in_use, self._plain_errors():
+                    return work()
+            except BlockingIOError:
+                if time.monotonic() > deadline:
+                    raise
+            time.sleep(_POLL_SECONDS)
+
+    async def _commit_for_all(self, own: Future[Any], asked: float) -> None:
+        """Commit the writes that wait, until our `own` is among them. Then wake their callers."""
+        self._committed, patience = anyio.Event(), None
+        try:
+            while not own.done():
+                try:
+                    await self._in_thread(self._commit_waiting)
+                    self._locked_at = -math.inf
+                except BlockingIOError as refusal:
+                    self._note_locked()
+                    # Time in our queue counts, or fifty callers would wait fifty times.
+                    patience = patience or _Patience(max(asked, self._locked_since))
+                    if patience.ends_with(refusal):
+                        raise self._locked_error() from None
+                    await anyio.lowlevel.checkpoint()  # Callers that have given up withdraw now.
+        finally:
+            self._committed.set()
+            self._committed = None
 
     def _commit_waiting(self) -> None:
         with self._connected().writing() as db:
@@ -231,8 +249,6 @@ class Database:
 
     def _connected(self) -> Connection:
         if self._connection is None:
-            if self._closed:
-                raise StorageError(f"cannot use {self._path}: the Host is closed")
             self._connection = Connection(self._path, self._inode)
             self._inode = self._connection.inode
         return self._connection
