@@ -132,12 +132,15 @@ class Turns(Protocol):
         channel: str | None,
         model: str,
         runtime: str,
+        attempt: str | None = None,
     ) -> tuple[Claim, SessionState] | None:
         """Make a turn its session's latest. With no claim, this first does what `add` does.
 
         The caller holds the session's lease, so any other turn that is stored as running loses its
         owner. Returns the claim, whose number may have changed, and the session as it was before.
         Returns None if the turn has gone with its session, and raises `UndoneError` after a rewind.
+
+        With the id of an `attempt`, this also stores what `bound_ahead` gives for that session.
         """
 
     async def write(self, claim: Claim, changes: Changes) -> None:

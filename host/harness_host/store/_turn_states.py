@@ -3,7 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from harness_host.store._records import SessionState
 from harness_host.store._turn_records import (
+    Bindings,
     Changes,
     Claim,
     ClaimLostError,
@@ -87,6 +91,19 @@ def keeps_its_key(state: str, result: TurnResult) -> bool:
     A submit that was cut short never gave its caller a turn, so the caller may try the key again.
     """
     return state != "new" or result.steered
+
+
+def bound_ahead(session: SessionState, runtime: str, number: int, attempt: str | None) -> Bindings:
+    """The binding that an attempt of the turn `number` will store if it only goes on in its thread.
+
+    There is none unless that thread has the whole conversation, since a crash must not leave it on
+    record as having history that it was never given.
+    """
+    stored = session.bindings.get(runtime)
+    if attempt is None or stored is None or stored.unsure or stored.covered != session.last_turn:
+        return {}
+    binding = replace(stored.binding, revision=attempt)
+    return {runtime: replace(stored, binding=binding, covered=number)}
 
 
 def branch_point(number: int, last: Changes, result: TurnResult) -> Binding | None:

@@ -220,7 +220,9 @@ class AttemptRunner:
             is_checked = attempt.check_tools or writer.is_submitted or writer.has_lease
             return replace(attempt, check_tools=is_checked)
         if writer.is_submitted:
-            await writer.before_acting()
+            session, changed = self.thread.transcript.session, self.thread.transcript.bindings
+            session = replace(session, bindings=session.bindings | changed)
+            await writer.before_attempt(session, self.harness.id)
             await anyio.lowlevel.checkpoint_if_cancelled()
         return attempt
 

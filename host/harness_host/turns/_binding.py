@@ -10,6 +10,7 @@ from harness_host.store import History, Omission, StoredBinding
 from harness_host.tools._attachments import Attachments
 from harness_host.tools._plain import plain_record
 from harness_host.turns._transcript import Transcript
+from harness_host.turns._writer import TurnWriter
 from harness_protocol import Assembled, Binding, Branch, Entry, Harness, RuntimePlan, ThreadState
 from harness_protocol.hooks import TurnContext
 from harness_protocol.plan import repair_history
@@ -31,6 +32,7 @@ class ThreadBinding(Struct, kw_only=True):
     harness: Harness
     context: TurnContext
     transcript: Transcript
+    writer: TurnWriter
     engine: GuardedEngine
     warn: Callable[[str], None]
     state: ThreadState = "new"
@@ -74,7 +76,7 @@ class ThreadBinding(Struct, kw_only=True):
     async def bind(self, binding: Binding) -> None:
         """Store the link to the thread that the harness is about to use."""
         self.rebind(binding)
-        await self.transcript.store_bindings()
+        await self.writer.bind(dict(self.transcript.bindings))
 
     def rebind(self, binding: Binding) -> None:
         """Change the link. That reaches the store with the turn's result."""

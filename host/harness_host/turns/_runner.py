@@ -301,6 +301,7 @@ class Runner:
 
     def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
         id, settings = f"{self._attempt_prefix}.{number}", settings.on(choice.harness.id)
+        self.writer.attempt = id
         own = self._config.harnesses.get(choice.harness.id)
         launcher = own.launcher if own else ()
         self._approvals.place = (settings.workspace, settings.access, *launcher)
@@ -319,6 +320,7 @@ class Runner:
             harness=choice.harness,
             context=context,
             transcript=self._transcript,
+            writer=self.writer,
             engine=self._engine,
             warn=self.events.warn,
         )

@@ -1,4 +1,21 @@
-"""Writing one turn to the store, in order."""
+"""Writing one turn to the store, in order.
+
+Each commit is flushed to the disk, so a turn waits for as few as the promises allow.
+
+Before its prompt goes out, the store must have:
+
+- its message, or the agent could act on a message of which there is no record;
+- its idempotency key, and for a submitted turn that it may have acted, or it could run twice;
+- its binding, or another process would take its own copy of the thread to be up to date, and the
+  next turn would send the thread this message again.
+
+Before its caller has the result, the store must have that. All else is written behind, while the
+model works.
+
+A harness names its binding only when it is about to send the prompt. But in most turns that is the
+session's last one with a new revision, so we store it with the commit before. It is taken back
+unless the harness soon names just that one. A session's next turn therefore waits for two commits.
+"""
 
 import math
 from collections.abc import Awaitable, Callable, Sequence, Sized
@@ -23,6 +40,7 @@ from harness_host.store._turn_records import (
     NewTurn,
     UndoneError,
 )
+from harness_host.store._turn_states import bound_ahead
 from harness_host.turns._control import Stopper
 from harness_host.turns._event_log import EventLog
 from harness_host.turns._masking import masked
@@ -39,6 +57,9 @@ _EVENT_GAP_SECONDS = 0.05
 # Where each commit is a transaction of its own, a busy host's turns store their events less often.
 _EVENT_COMMITS_A_SECOND, _LONGEST_EVENT_GAP_SECONDS = 200, 0.5
 _RETRY_SECONDS = 1
+# A binding that was stored ahead stays no longer unless its harness names it. Until then a kill of
+# the host leaves the turn as if it had come just before the prompt went out.
+_BIND_SECONDS = 0.25
 # Tool calls can come faster than they are stored. This limits what a kill of the host then loses.
 _MOST_UNWRITTEN = 200
 
@@ -67,6 +88,7 @@ class TurnWriter:
         self.turn, self._store, self._events = turn, store, events
         self._secrets, self._stopper, self._tasks = secrets, stopper, tasks
         self.claim: Claim | None = None
+        self.attempt: str | None = None  # The id of the turn's latest attempt.
         self.is_open = False  # The turn has a claim, and has not begun to end.
         self.is_done = False  # The store knows that we have let go of the turn.
         self.is_submitted = turn is not None and turn.is_submitted
@@ -75,6 +97,7 @@ class TurnWriter:
         self._entries: dict[int, Entry] = {}
         self._changes = Changes()
         self._stored_as_denied: set[int] = set()
+        self._ahead: Bindings = {}  # What the store has, and the next commit would take back.
         self._in_order = anyio.Lock(fast_acquire=True)  # Or an old entry could replace a newer one.
         self._pause: anyio.CancelScope | None = None  # The background task's, while there is one.
         self._due_at, self._rested_at, self._burst_ends_at = math.inf, -math.inf, -math.inf
@@ -133,6 +156,25 @@ class TurnWriter:
             self.put(within=math.inf, **changes)
             await self._insist(self._write_changes)
 
+    async def bind(self, bindings: Bindings) -> None:
+        """Wait until these bindings are on disk. Raises `StorageError`."""
+        if bindings != self._ahead:
+            await self.flush(bindings=bindings)
+        elif self.is_open:
+            self.require_lease()
+            self._changes.bindings = self._ahead = {}
+
+    async def before_attempt(self, session: SessionState, runtime: str) -> None:
+        """Like `before_acting`, for an attempt of a submitted turn that can act without asking."""
+        assert self.claim is not None
+        ahead = bound_ahead(session, runtime, self.claim.number, self.attempt)
+        self.put(within=math.inf, bindings=ahead)
+        try:
+            await self.before_acting()
+        finally:
+            self._take_back(ahead, session)
+        self._ahead = ahead
+
     async def before_acting(self) -> None:
         """Store all that is recorded, and that the turn may have acted. Raises `StorageError`.
 
@@ -178,17 +220,21 @@ class TurnWriter:
         store = partial(
             self._store.turns.begin, turn, channel=channel, model=model, runtime=runtime
         )
+        attempt = None if self.is_submitted else self.attempt  # That has a later commit for it.
 
         async def begin(changes: Changes) -> SessionState:
             claim = self.claim
-            while (begun := await store(claim, changes)) is None:
+            while (begun := await store(claim, changes, attempt=attempt)) is None:
                 if self.is_submitted:
                     raise ClaimLostError(f"the session of turn {turn.id} has been deleted")
                 # Its session was deleted while it waited, so it begins a new conversation.
                 message = {at: masked(entry, self._secrets) for at, entry in enumerate(entries)}
                 claim, changes = None, replace(changes, entries=message)
-            self.open(begun[0])
-            return begun[1]
+            claim, session = begun
+            self.open(claim)
+            self._ahead = bound_ahead(session, runtime, claim.number, attempt)
+            self._take_back(self._ahead, session)
+            return session
 
         try:
             return await self._insist(begin)
@@ -222,6 +268,13 @@ class TurnWriter:
         """Mask secrets now in what will be written after the turn has let go of its own."""
         self._entries = {at: masked(entry, self._secrets) for at, entry in self._entries.items()}
 
+    def _take_back(self, ahead: Bindings, session: SessionState) -> None:
+        """Have the next commit put the session's bindings in place of those that went ahead."""
+        if ahead:
+            self.put(
+                within=_BIND_SECONDS, bindings={each: session.bindings[each] for each in ahead}
+            )
+
     def _close(self) -> Claim | None:
         """Stop writing in the background. Returns the claim, if there is one to write with."""
         was_open, self.is_open = self.is_open, False
@@ -235,7 +288,8 @@ class TurnWriter:
         async def end(changes: Changes) -> None:
             assert self.claim is not None
             events = [event for event in changes.events if not isinstance(event, TurnEnded)]
-            changes = replace(changes, events=[*events, last_event], bindings=bindings)
+            last = {**changes.bindings, **bindings}
+            changes = replace(changes, events=[*events, last_event], bindings=last)
             self.was_cleared = not await self._store.turns.end(self.claim, changes, ending)
 
         return end
@@ -266,6 +320,7 @@ class TurnWriter:
         async with self._in_order:
             self.require_lease()
             entries, changes, self._changes = dict(self._entries), self._changes, Changes()
+            self._ahead = {}
             self._stored_as_denied |= {at for at in entries if entries[at].status == "denied"}
             events = self._events.unwritten(is_final=is_last)
             whole = replace(

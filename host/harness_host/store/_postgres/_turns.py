@@ -76,10 +76,11 @@ class PostgresTurns:
         channel: str | None,
         model: str,
         runtime: str,
+        attempt: str | None = None,
     ) -> tuple[Claim, SessionState] | None:
         if not (claim or (is_small(changes.entries) and _event_rows.is_small(changes.events))):
             claim = await self.add(turn, {})
-        me, choice = await self.me(), Choice(channel, model, runtime)
+        me, choice = await self.me(), Choice(channel, model, runtime, attempt)
         commit = await self.prepare(claim or turn.first_claim, me, changes)
         return await self._writes.once(
             turn.session, _writing.begin, turn, claim, me, commit, choice

@@ -29,7 +29,13 @@ from harness_host.store._postgres._states import IS_READY, KEYED, ask_for_saved,
 from harness_host.store._postgres._text import hashed
 from harness_host.store._records import SessionState, StoredBinding
 from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn, Saved, UndoneError
-from harness_host.store._turn_states import branch_point, keeps_its_key, key_is_taken, not_alone
+from harness_host.store._turn_states import (
+    bound_ahead,
+    branch_point,
+    keeps_its_key,
+    key_is_taken,
+    not_alone,
+)
 
 INTERRUPT = """UPDATE turns
     SET interrupted = true, state = CASE state WHEN 'parked' THEN 'queued' ELSE state END"""
@@ -50,6 +56,7 @@ class Choice(NamedTuple):
     channel: str | None
     model: str
     runtime: str
+    attempt: str | None
 
 
 def add(db: Connection, turn: NewTurn, me: Me, entries: Mapping[int, Packed]) -> Claim:
@@ -116,6 +123,8 @@ def begin(
         number = _renumber(db, row)
     seen_from = row.number if row.has_begun else number
     _make_latest(db, row, me, choice, number=number, added=int(is_new), seen_from=seen_from)
+    for stored in bound_ahead(before, choice.runtime, number, choice.attempt).values():
+        _put_binding(db, row.session, me.node, choice.runtime, stored)
     running = {"state": "running", "begun": True, "heard": True, "reason": None, "node": me.node}
     running |= {"model": choice.model, "runtime": choice.runtime}
     _apply(db, claim, me, row._replace(is_current=True), commit, **running)

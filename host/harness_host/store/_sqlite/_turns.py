@@ -74,8 +74,9 @@ class SqliteTurns:
         channel: str | None,
         model: str,
         runtime: str,
+        attempt: str | None = None,
     ) -> tuple[Claim, SessionState] | None:
-        owner, choice = self._hosts.join(), (channel, model, runtime)
+        owner, choice = self._hosts.join(), (channel, model, runtime, attempt)
         if claim is None and not (
             is_small(changes.entries) and _event_rows.is_small(changes.events)
         ):

@@ -19,7 +19,7 @@ from harness_host.store._sqlite._reading import session_state
 from harness_host.store._sqlite._slots import data_in, fill_slots, padded, put, rows_of
 from harness_host.store._sqlite._states import Held, check_duplicate, held, require_alone
 from harness_host.store._turn_records import Changes, Claim, Ending, NewTurn, UndoneError
-from harness_host.store._turn_states import branch_point, keeps_its_key
+from harness_host.store._turn_states import bound_ahead, branch_point, keeps_its_key
 
 Rows = Mapping[int, Packed]
 """Some of a turn's entries, by their position in the turn."""
@@ -81,6 +81,7 @@ def begin(
     channel: str | None,
     model: str,
     runtime: str,
+    attempt: str | None,
 ) -> tuple[Claim, SessionState] | None:
     """Returns None if the turn was stored, but its session has been deleted since."""
     key = turn.session
@@ -109,6 +110,8 @@ def begin(
            WHERE session = ? AND state != 'ended' AND state = 'running' AND place != ?""",
         [found.session, found.place],
     )
+    for stored in bound_ahead(before, runtime, claim.number, attempt).values():
+        _bindings.put(db, found.session, runtime, stored)
     _apply(db, claim, found, commit, "state = 'running', begun = 1, reason = NULL")
     turns = before.turns - (not is_new)  # A turn that goes on has been counted already.
     return claim, replace(before, turns=turns, has_erasures=has_erasures(db, key))

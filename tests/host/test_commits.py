@@ -1,0 +1,157 @@
+"""Which commits a turn waits for, and what the store has when its prompt goes out."""
+
+import anyio
+import pytest
+
+from each_store import ON_EACH_STORE
+from harness_host import errors
+from harness_host.turns import _writer
+from harness_protocol import AttemptResult, Binding
+from puppet import Puppet, echo, host_of
+
+pytestmark = ON_EACH_STORE
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_written_behind(monkeypatch):
+    for name in ("_COMMIT_GAP_SECONDS", "_EVENT_GAP_SECONDS", "_BIND_SECONDS"):
+        monkeypatch.setattr(_writer, name, 3600)
+
+
+def note_commits(host, monkeypatch):
+    """The names of the store's writing methods, as each returns."""
+
+    def noting(name, write):
+        async def noted(*arguments, **options):
+            outcome = await write(*arguments, **options)
+            commits.append(name)
+            return outcome
+
+        return noted
+
+    commits, turns = [], host._store.turns
+    for name in ("add", "begin", "write", "end"):
+        monkeypatch.setattr(turns, name, noting(name, getattr(turns, name)))
+    return commits
+
+
+async def stored_binding(host, runtime="puppet"):
+    return (await host._store.session_state("s")).bindings[runtime]
+
+
+class Slow(Puppet):
+    """It awaits `before` ahead of binding its thread."""
+
+    before = None
+
+    async def run(self, attempt, host):
+        if self.before is not None:
+            await self.before()
+        return await super().run(attempt, host)
+
+
+@pytest.mark.parametrize(
+    ("is_submitted", "before_the_prompt"), [(False, ["begin"]), (True, ["begin", "write"])]
+)
+async def test_the_binding_of_a_next_turn_is_stored_before_its_prompt_with_no_commit_of_its_own(
+    is_submitted, before_the_prompt, monkeypatch
+):
+    async def play(attempt, link):
+        state = await host._store.session_state("s")
+        stored = state.bindings["puppet"]
+        seen.append((stored.binding.revision == attempt.id, stored.covered == state.last_turn))
+        commits.append("prompt")
+        await echo(attempt, link)
+
+    seen, commits, puppet = [], [], Puppet(play)
+    puppet.placement = "child process"
+    async with host_of(puppet) as host, anyio.create_task_group() as group:
+        group.start_soon(host.work)
+        await (session := host.session("s")).run("one")
+        commits = note_commits(host, monkeypatch)
+        await (await (session.submit if is_submitted else session.start)("two")).wait()
+        group.cancel_scope.cancel()
+    assert commits == [*before_the_prompt, "prompt", "end"]
+    assert seen == [(True, True)] * 2
+
+
+@pytest.mark.parametrize("changed", [Binding("other"), Binding("thread", {"new": 1})])
+async def test_a_binding_that_has_changed_is_stored_before_the_prompt(changed):
+    class Changing(Puppet):
+        async def run(self, attempt, link):
+            await link.bind(changed if attempt.binding else Binding("thread"))
+            seen.append((await stored_binding(host)).binding)
+            await echo(attempt, link)
+            return AttemptResult()
+
+    seen = []
+    async with host_of(Changing()) as host:
+        for prompt in ("one", "two"):
+            await host.session("s").run(prompt)
+    assert (seen[1].thread, seen[1].data) == (changed.thread, changed.data)
+
+
+@pytest.mark.parametrize("is_submitted", [False, True])
+async def test_an_attempt_that_fails_before_it_binds_leaves_the_binding_as_it_was(is_submitted):
+    async def refuse():
+        raise errors.AuthError("not logged in")
+
+    puppet = Slow()
+    puppet.placement = "child process"
+    async with host_of(puppet) as host, anyio.create_task_group() as group:
+        group.start_soon(host.work)
+        await (session := host.session("s")).run("one")
+        first, puppet.before = await stored_binding(host), refuse
+        with pytest.raises(errors.AuthError):
+            await (await (session.submit if is_submitted else session.start)("two")).wait()
+        assert await stored_binding(host) == first
+        group.cancel_scope.cancel()
+
+
+async def test_a_binding_is_taken_back_while_its_harness_is_slow_and_then_stored_again(monkeypatch):
+    async def wait_until_taken_back():
+        with anyio.fail_after(30):
+            while await stored_binding(host) != first:
+                await anyio.sleep(0.01)
+
+    async def play(attempt, link):
+        revisions.append((await stored_binding(host)).binding.revision)
+        await echo(attempt, link)
+
+    monkeypatch.setattr(_writer, "_BIND_SECONDS", 0.01)
+    revisions, puppet = [], Slow(play)
+    async with host_of(puppet) as host:
+        await host.session("s").run("one")
+        first, puppet.before = await stored_binding(host), wait_until_taken_back
+        await host.session("s").run("two")
+    assert revisions == [attempt.id for attempt in puppet.attempts]
+
+
+async def test_a_thread_that_has_missed_a_turn_is_not_bound_ahead():
+    async def look():
+        seen.append(await stored_binding(host))
+
+    seen, puppet = [], Slow()
+    async with host_of(puppet, Puppet(id="other")) as host:
+        await host.session("s").run("one")
+        first, puppet.before = await stored_binding(host), look
+        await host.session("s").run("two", model="other/m1")
+        await host.session("s").run("three", model="puppet/m1")
+    assert seen == [first]
+
+
+async def test_a_reset_just_before_a_turn_begins_does_not_bring_its_thread_back(monkeypatch):
+    async def reset_and_begin(*arguments, **options):
+        await host._store.reset("s")
+        return await begin(*arguments, **options)
+
+    async def look():
+        seen.append((await host._store.session_state("s")).bindings)
+
+    seen, puppet = [], Slow()
+    async with host_of(puppet) as host:
+        await host.session("s").run("one")
+        begin, puppet.before = host._store.turns.begin, look
+        monkeypatch.setattr(host._store.turns, "begin", reset_and_begin)
+        await host.session("s").run("two")
+    assert (seen, puppet.attempts[1].binding) == ([{}], None)
