@@ -59,6 +59,12 @@ async def test_an_installed_plugin_is_not_imported_until_it_is_enabled(plugins, 
     assert ("acme_plugin" in sys.modules) == bool(model)
 
 
+@pytest.mark.usefixtures("installed")
+def test_a_pin_on_a_plugin_that_the_config_does_not_name_says_how_to_enable_it():
+    with pytest.raises(errors.SelectionError, match=r"set plugins\.entries\.acme\.enabled to"):
+        Host({}).select(runtime="acme")
+
+
 def test_allow_is_exclusive_but_spares_embedded_and_harnesses_with_a_kind():
     harnesses = {"mine": {"kind": "stdio", "command": ["true"], "providers": ["acme"]}}
     host = Host({"plugins": {"allow": ["other"]}, "harnesses": harnesses})

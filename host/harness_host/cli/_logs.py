@@ -59,11 +59,10 @@ def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
     _handler.as_json |= as_json
     if verbose:
         # Imported late, to keep `--help` fast.
-        from harness_host.config._plugins import installed_plugins
+        from harness_host.config._bundled import BUNDLED
 
         # Only our own packages' loggers: at DEBUG, HTTP clients log whole requests.
-        adapters = (plugin.point.module for plugin in installed_plugins() if plugin.bundled)
-        for module in ("harness_host", "harness_protocol", *adapters):
+        for module in ("harness_host", "harness_protocol", *BUNDLED.values()):
             logging.getLogger(module.partition(".")[0]).setLevel(logging.DEBUG)
 
 

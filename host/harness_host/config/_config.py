@@ -4,24 +4,22 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness_host.config import _shape as shape
 from harness_host.config._agents import Agent, build_agents
+from harness_host.config._bundled import PluginSectionReader, read_sections
 from harness_host.config._decoder import Decoder
 from harness_host.config._document import find_config, parse, plain, read_text
 from harness_host.config._paths import resolve_path
 from harness_host.config._places import Place, mistake, spell, suggest
-from harness_host.config._plugins import (
-    Installed,
-    PluginSectionReader,
-    installed_plugins,
-    read_sections,
-)
 from harness_host.config._programs import build_harness, build_mcp
 from harness_host.config._servers import build_temporal, check_store
 from harness_protocol import HarnessSettings
 from harness_protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from harness_host.config._plugins import Installed
 
 # An unset variable under one of these fails only the turns that need that provider, agent, harness,
 # server or plugin. Anywhere else, it fails the whole config.
@@ -90,8 +88,10 @@ class Config:
                 self.require(*place)
 
     @cached_property
-    def installed_plugins(self) -> list[Installed]:
+    def installed_plugins(self) -> "list[Installed]":
         """The installed plugins, cached because finding them reads every package's metadata."""
+        from harness_host.config._plugins import installed_plugins
+
         return installed_plugins()
 
     def _build_harnesses(
@@ -102,7 +102,7 @@ class Config:
         if any(entry.config for entry in file.plugins.entries.values()):
             levels = [agent.access for agent in self.agents.values()]
             entries = self.written["plugins"]["entries"]
-            for name, place, section in read_sections(entries, self.installed_plugins, decoder):
+            for name, place, section in read_sections(entries, decoder):
                 self._section_places.append((name, place))
                 harnesses[name] = section.apply(
                     harnesses.get(name), PluginSectionReader(place, levels, decoder)

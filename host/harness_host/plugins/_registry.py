@@ -3,12 +3,14 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Generic, TypeVar, get_args
 
 from msgspec import Struct
 
 from harness_host.config import Config
-from harness_host.plugins._discovery import discover, switched_off
+from harness_host.config._bundled import BUNDLED
+from harness_host.plugins._discovery import discover, not_enabled, switched_off
 from harness_protocol import ContextEngine, Harness, HarnessSettings, Plugin, Provider, Tool
 from harness_protocol.errors import ConfigError
 from harness_protocol.hooks import Hook, HookName, Middleware
@@ -30,9 +32,8 @@ class Handler(Struct, Generic[T], frozen=True):
 class Registry:
     """Holds the harnesses, providers, tools, hooks and context engines that plugins register.
 
-    Making it loads the enabled plugins. `unavailable` says why each other plugin, and each
-    configured harness that is switched off, is missing. `engine` is the chosen context engine, or
-    None for the default. `harness_plugins` gives the id of the plugin that registered each harness.
+    Making it loads the enabled plugins. `engine` is the chosen context engine, or None for the
+    default. `harness_plugins` gives the id of the plugin that registered each harness.
     """
 
     def __init__(self, config: Config, plugins: Sequence[Plugin] = ()) -> None:
@@ -43,15 +44,22 @@ class Registry:
         self.engines: dict[str, ContextEngine] = {}
         self.hooks: dict[HookName, list[Handler[Hook]]] = defaultdict(list)
         self.middleware: list[Handler[Middleware]] = []
-        self.unavailable: dict[str, str] = {
-            id: reason for id in config.harnesses if (reason := switched_off(config, id))
-        }
+        self._config = config
+        self._loaded: set[str] = set()
+        self._off = {id: why for id in config.harnesses if (why := switched_off(config, id))}
         for id, found in discover(config, plugins):
             if isinstance(found, str):
-                self.unavailable[id] = found
+                self._off[id] = found
             else:
                 self._register(found, config)
+                self._loaded.add(id)
         self.engine = self._choose_engine(config.plugins.slots.context_engine)
+
+    @cached_property
+    def unavailable(self) -> dict[str, str]:
+        """Why each other plugin, and each configured harness that is switched off, is missing."""
+        installed = {each.point.name.lower() for each in self._config.installed_plugins}
+        return {id: not_enabled(id) for id in installed - self._loaded} | self._off
 
     def add_hook(self, name: HookName, handler: Handler[Hook]) -> None:
         self.hooks[name].append(handler)
@@ -61,9 +69,7 @@ class Registry:
         try:
             if inspect.iscoroutinefunction(plugin.register):
                 raise ConfigError("its register function is async; make it a plain one")
-            if plugin.sections and not any(
-                each.bundled and each.point.name == plugin.id for each in config.installed_plugins
-            ):
+            if plugin.sections and plugin.id not in BUNDLED:
                 raise ConfigError("only bundled plugins have sections; use api.config instead")
             plugin.register(_Api(self, plugin, config))
         except Exception as error:
