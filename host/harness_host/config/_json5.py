@@ -1,0 +1,35 @@
+"""Parsing JSON5. The `json5` package takes 10 ms for each kilobyte, which every command would pay.
+
+Most configs are JSON but for comments, bare keys and trailing commas. We rewrite those three, and
+give the result to `json`. Whatever that refuses goes to `json5`, which thus reports every mistake.
+"""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+# Each pattern takes a string or a comment even if it never ends, so that no text is read twice.
+_STRING = r'"(?:[^"\\]|\\.)*+"?'
+_COMMENT = re.compile(rf"{_STRING}|(//[^\n\r\u2028\u2029]*|/\*.*?\*/)|/\*.*", re.DOTALL)
+_KEY_OR_COMMA = re.compile(
+    rf"{_STRING}|[\[{{]\s*+,|(?P<key>[A-Za-z_$][\w$]*+)(?=\s*+:)|[\w$]+|(?P<comma>,)(?=\s*+[\]}}])",
+    re.ASCII | re.DOTALL,
+)
+
+
+def loads(text: str, on_object: Callable[[list[tuple[str, Any]]], Any]) -> Any:
+    """Parse the text, making each object from its pairs. Raises `ValueError` if it is not JSON5."""
+    bare = _COMMENT.sub(lambda found: " " if found[1] else found[0], text)
+    try:
+        return json.loads(_KEY_OR_COMMA.sub(_as_json, bare), object_pairs_hook=on_object)
+    except json.JSONDecodeError:
+        import json5
+
+        return json5.loads(text, object_pairs_hook=on_object)
+
+
+def _as_json(found: re.Match[str]) -> str:
+    if found["key"]:
+        return f'"{found["key"]}"'
+    return "" if found["comma"] else found[0]
