@@ -3,9 +3,9 @@
 The host applies them to every attempt. They are public for harnesses that call a model themselves.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from harness_protocol._kit.exports import lazy_exports
 from harness_protocol.plan._plan import build_plan, repair_policy, schema_dialect
 from harness_protocol.plan._repair import repair_history
 
@@ -31,21 +31,16 @@ __all__ = [
     "subschemas",
 ]
 
-# A turn with no tools and no output schema needs none of these.
-_HOMES = {
-    "fill_items": "_schemas",
-    "is_strict": "_strict",
-    "normalize_schema": "_schemas",
-    "output_format": "_outputs",
-    "read_schema": "_reader",
-    "simplify_schema": "_simplify",
-    "subschemas": "_keywords",
-}
-
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        if name not in _HOMES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        return value
+    # A turn with no tools and no output schema needs none of these.
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "_keywords": ["subschemas"],
+            "_outputs": ["output_format"],
+            "_reader": ["read_schema"],
+            "_schemas": ["fill_items", "normalize_schema"],
+            "_simplify": ["simplify_schema"],
+            "_strict": ["is_strict"],
+        },
+    )

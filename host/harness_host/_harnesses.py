@@ -3,15 +3,18 @@
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import anyio
 
 from harness_host._background import run_bounded
-from harness_host.telemetry._recorder import Recorder
 from harness_protocol import Binding, Harness, HarnessContext, Secrets, Tasks
 from harness_protocol._contract.playback import Playback
 from harness_protocol.deadlines import HOST_STOP_SECONDS, SLOW_STOP_SECONDS
 from harness_protocol.transport import Watchdog
+
+if TYPE_CHECKING:
+    from harness_host.telemetry._recorder import Recorder
 
 
 class Harnesses:
@@ -24,7 +27,7 @@ class Harnesses:
         state_dir: Path,
         tasks: Tasks,
         secrets: Secrets,
-        recorder: Recorder | None,
+        recorder: "Recorder | None",
         private_files: Iterable[str | os.PathLike[str] | None],
         playback: Playback | None = None,
         watchdog: Watchdog | None = None,

@@ -1,7 +1,7 @@
 """The private home that Codex gets on a route with its own key, and the lists of its threads."""
 
 import hashlib
-import uuid
+import os
 from pathlib import Path
 
 from harness_protocol.errors import StorageError
@@ -19,7 +19,7 @@ def make_home(state_dir: Path, config: str) -> Path:
             folder.mkdir(0o700, parents=True, exist_ok=True)
         if not (path := home / "config.toml").exists():
             # Another process may be starting Codex here, which must never see half of the file.
-            draft = home / f"config.{uuid.uuid4().hex}"
+            draft = home / f"config.{os.urandom(16).hex()}"
             draft.write_text(config, "utf-8")
             draft.replace(path)
     except OSError as error:

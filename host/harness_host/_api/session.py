@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import Protocol, Unpack
+from typing import TYPE_CHECKING, Protocol, Unpack
 
 from msgspec.structs import asdict
 
@@ -24,7 +24,6 @@ from harness_host.selection._selector import Selection
 from harness_host.store import TranscriptEntry
 from harness_host.store._interface import SessionStore
 from harness_host.store._records import SessionState
-from harness_host.turns._branching import Branching
 from harness_host.turns._life import State
 from harness_host.turns._runner import Runner
 from harness_host.turns._scheduler import Scheduler
@@ -32,6 +31,9 @@ from harness_host.turns._tracker import Tracker
 from harness_protocol import TokenUsage, TurnResult
 from harness_protocol.errors import InputError, StorageError
 from harness_protocol.events import AnyEvent
+
+if TYPE_CHECKING:
+    from harness_host.turns._branching import Branching
 
 MAX_KEY_CHARACTERS = 1024
 _WORKERS_OWN = ("tools", "approve", "ask", "credentials")
@@ -56,7 +58,7 @@ class _Host(Protocol):
     _options: Options
 
     def _select(self, options: Options, recorded: str | None = None) -> Selection: ...
-    def _open_branching(self) -> Branching: ...
+    def _open_branching(self) -> "Branching": ...
     def _open_scheduler(self) -> Scheduler: ...
     def _open_store(self, *, tidy: bool = True) -> SessionStore: ...
     def _open_tracker(self) -> Tracker: ...
