@@ -1,7 +1,7 @@
 """What Codex may do: the tool policy, and the approvals and questions that it puts to the host."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import UNSET, Raw
 from msgspec.structs import replace
@@ -29,7 +29,6 @@ from harness_protocol import (
     ToolStatus,
     Verdict,
 )
-from harness_protocol.errors import SelectionError
 from harness_protocol.events import ToolFinished, ToolStarted
 from harness_protocol.forms import form_content, form_questions
 from harness_protocol.transport import METHOD_NOT_FOUND, RpcError, decode
@@ -37,65 +36,6 @@ from harness_protocol.transport import METHOD_NOT_FOUND, RpcError, decode
 # The policy does not apply to these tools, which touch nothing outside the conversation.
 _UNCHECKED = ("update_plan", "request_user_input", "tool_search")
 _OVER = Verdict(False, "the turn has ended")
-
-
-class Guard(NamedTuple):
-    """The part of the tool policy that is fixed when a child starts.
-
-    A `hooked` child passes each native call through our hook. `denied` are the native tools that
-    may never run. Some calls reach no hook, so the guard also turns off the features behind them.
-
-    With `os_sandbox` and no policy, the hook `only_watches`, and no feature is turned off. It is
-    our only news of a command that ran into the sandbox's walls.
-    """
-
-    hooked: bool = False
-    denied: frozenset[str] = frozenset()
-    only_watches: bool = False
-
-    @staticmethod
-    def of(attempt: Attempt) -> "Guard":
-        denied = frozenset(attempt.denied_tools)
-        if attempt.check_tools or denied:
-            return Guard(True, denied)
-        return Guard(attempt.os_sandbox, only_watches=attempt.os_sandbox)
-
-    def thread_config(self, *, modern: bool) -> Json:
-        config: Json = {}
-        if self.hooked and not modern:
-            config["features.codex_hooks"] = True  # The older name of `features.hooks`.
-        if self.only_watches:
-            return config
-        if self.hooked and modern:
-            # What is typed into a running command passes no hook.
-            config["features.unified_exec_tty"] = False
-        elif self.hooked:
-            # These pass no hook here, so the policy could not stop them.
-            config["features.multi_agent"] = config["features.image_generation"] = False
-        if "web_search" in self.denied:  # The provider runs a search, so no hook sees it.
-            config["web_search"] = "disabled"
-        if "read" in self.denied:
-            config["features.view_image"] = False
-        return config
-
-    def turn_params(self, *, is_confined: bool, modern: bool, fails_closed: bool) -> Json:
-        """The policy's params for `turn/start`. Raises `SelectionError` if Codex cannot keep it."""
-        params: Json = {}
-        if self.hooked and not is_confined and not fails_closed:
-            # This release runs a call whose hook cannot start, and here no sandbox
-            # limits that call. So Codex must ask us first. In a sandbox we do not do this,
-            # because a command that was approved may leave the sandbox.
-            params["approvalPolicy"] = "untrusted"
-        if "read" in self.denied and not modern:
-            # This release has no hook for `view_image`. The only way to turn that tool off is to
-            # take away the whole workspace, and so commands and patches too.
-            if not self.denied >= {"exec", "apply_patch"}:
-                raise SelectionError(
-                    "this Codex cannot deny read while it allows exec or apply_patch; "
-                    "upgrade it, allow read, or deny all three"
-                )
-            params["environments"] = []
-        return params
 
 
 class Permissions:
@@ -121,6 +61,12 @@ class Permissions:
         """The Codex turns of the attempt's own thread, as opposed to those of its subagents."""
         self.changes: dict[str, list[_wire.Change]] = {}
         """Each patch's changes, by item. An approval names the item, but lacks its diff."""
+        self._approved: set[str] = set()
+        self._has_granted = False
+
+    def may_have_widened(self, item_ids: set[str]) -> bool:
+        """Whether a person's consent may have given one of these calls more than the turn has."""
+        return self._has_granted or not self._approved.isdisjoint(item_ids)
 
     async def serve(self, method: str, params: Raw) -> object:
         if method not in _SERVED:
@@ -179,6 +125,8 @@ class Permissions:
                 accepted = await self._is_accepted(request, approval)
                 if not (self._policy_decides or self._is_sealed):
                     self._late.follow(ToolCall(request.item_id, approval.tool, approval.arguments))
+        if accepted and not (self._policy_decides or self._is_sealed):
+            self._approved.add(request.item_id)
         return {"decision": "accept" if accepted else "decline"}
 
     async def _is_accepted(self, request: _wire.ApprovalRequest, approval: Approval) -> bool:
@@ -228,6 +176,7 @@ class Permissions:
         wanted = _given(**(request.permissions or {}))
         approval = Approval(tool="request_permissions", arguments=wanted, reason=request.reason)
         is_granted = not self._is_sealed and await self._host.approve(approval)
+        self._has_granted |= is_granted
         return {"permissions": wanted if is_granted else {}, "scope": "turn"}
 
     async def _ask(self, request: _wire.InputRequest) -> Json:

@@ -6,14 +6,16 @@ be tried. Its notification of a retry does not say how long it will wait, but it
 
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import anyio
 
 from harness_codex import _failures
-from harness_codex._translator import Translator
 from harness_codex._wire import Failure
 from harness_protocol import Tasks
+
+if TYPE_CHECKING:
+    from harness_codex._translator import Translator
 
 LOG_FILTER = "error,codex_core::responses_retry=warn"
 """The `RUST_LOG` that adds those lines to Codex's stderr, and nothing else."""
@@ -64,7 +66,7 @@ def _seconds(duration: re.Match[str]) -> float:
 class Retries:
     """Watches one attempt's retries. It calls `on_end` when it has failed the turn."""
 
-    def __init__(self, translator: Translator, tasks: Tasks, on_end: Callable[[], None]) -> None:
+    def __init__(self, translator: "Translator", tasks: Tasks, on_end: Callable[[], None]) -> None:
         self._translator, self._tasks, self._on_end = translator, tasks, on_end
         self._delays: dict[int, float] = {}  # By the number of the retry, for one model call.
 

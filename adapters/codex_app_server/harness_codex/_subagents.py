@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import anyio
 import msgspec
@@ -11,8 +11,10 @@ from msgspec import Raw
 from harness_codex import _wire
 from harness_codex._rollout import read_commands
 from harness_codex._threads import Thread
-from harness_codex._translator import Translator
 from harness_protocol import HostError, Tasks, Waits
+
+if TYPE_CHECKING:
+    from harness_codex._translator import Translator
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 4.0
 
@@ -31,7 +33,9 @@ class ChildConnection(Protocol):
 class Subagents:
     """One attempt's subagents. Their tool calls and tokens are the turn's; their words are not."""
 
-    def __init__(self, connection: ChildConnection, thread: Thread, translator: Translator) -> None:
+    def __init__(
+        self, connection: ChildConnection, thread: Thread, translator: "Translator"
+    ) -> None:
         self._connection, self._thread, self._translator = connection, thread, translator
         self._unstopped: set[str] = set()
         self._running: set[str | None] = set()
