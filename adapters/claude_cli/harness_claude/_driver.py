@@ -17,6 +17,7 @@ from harness_claude._launcher import Launcher
 from harness_claude._program import find_command, how_to_install
 from harness_claude._receipt import (
     Receipt,
+    binding_during,
     binding_of,
     has_receipt,
     lacks_messages,
@@ -78,7 +79,7 @@ class Driver:
         await self._pool.aclose()
 
     async def inspect(self, route: Route | None) -> Report:
-        launch, _ = await self._launcher.for_route(route or _DEFAULT_ROUTE)
+        launch = await self._launcher.for_route(route or _DEFAULT_ROUTE)
         greeting = await self._greet(launch)
         program = self._command()[0]
         # The CLI looks for a cloud's credentials only when it sends a request.
@@ -199,7 +200,7 @@ class Driver:
         notices = [] if connection.revision else notices_at_start(connection)
         for message in filter(None, (*notices, notice_of_thinking(connection, attempt))):
             running.host.emit(Notice(message))
-        await running.host.bind(binding_of(folder.thread))
+        await running.host.bind(binding_during(folder.thread, attempt.binding))
         connection.check()
         try:
             result = await running.run(connection, missed)
@@ -223,20 +224,21 @@ class Driver:
     async def _lease(
         self, folder: ThreadFolder, launch: Launch, flags: Sequence[str]
     ) -> AsyncIterator[ClaudeConnection]:
-        command = self._command()
-        spare = ClaudeConnection(
-            command,
-            launch,
-            folder,
-            flags,
-            on_gone=self._children.discard,
-            context=self._context,
-            settings=self._settings,
-        )
+        started: ClaudeConnection | None = None
 
         def make() -> ClaudeConnection:
-            self._children.add(spare)
-            return spare
+            nonlocal started
+            started = ClaudeConnection(
+                self._command(),
+                launch,
+                folder,
+                flags,
+                on_gone=self._children.discard,
+                context=self._context,
+                settings=self._settings,
+            )
+            self._children.add(started)
+            return started
 
         try:
             async with self._pool.lease(folder.thread, make) as connection:
@@ -245,18 +247,22 @@ class Driver:
         except HandshakeError as error:
             if refusal := refused_variable(error):
                 raise refusal from None
-            if spare.thread_is_lost:
+            if started and started.thread_is_lost:
                 raise _ThreadLostError("it is gone, or lacks its last answer") from None
-            if spare.greeting.claude_code_version is None:
+            if started and started.greeting.claude_code_version is None:
+                command = self._command()
                 query = VersionQuery(command, context=self._context, settings=self._settings)
                 if version := await query.ask():
-                    check_version(version, self._settings, spare.name)
+                    check_version(version, self._settings, started.name)
             raise
         finally:
-            if not spare.revision:  # It was started for this attempt, and is of no use to another.
-                self._pool.retire(spare)
+            if started and not started.revision:  # It ran no turn, and is of no use to another.
+                self._pool.retire(started)
 
     def _folder(self, session: str | None, thread: str | None = None) -> ThreadFolder:
+        for connection in self._children_of(session):
+            if connection.folder.thread == thread:
+                return connection.folder
         return ThreadFolder(self._context.state_dir, session, thread or str(uuid.uuid4()))
 
     def _children_of(self, session: str | None) -> list[ClaudeConnection]:

@@ -30,12 +30,11 @@ class ProjectInstructions:
     """
 
     def __init__(self, workspace: str, threads: Path) -> None:
-        self._root, self._threads = Path(os.path.realpath(workspace)), os.path.realpath(threads)
+        self._root, self._threads = Path(os.path.realpath(workspace)), threads
         self._texts: dict[Path, str] = {}
         self._room = _MOST_BYTES
         self.notices: list[str] = []
-        named = [self._root / name for name in _FILES if os.path.lexists(self._root / name)]
-        for file in (*(named or [self._root / _FALLBACK]), *self._rules()):
+        for file in (*(self._present(*_FILES) or self._present(_FALLBACK)), *self._rules()):
             self._add(file, depth=0)
 
     @property
@@ -43,9 +42,13 @@ class ProjectInstructions:
         parts = [f"Contents of {file}:\n\n{text}" for file, text in self._texts.items() if text]
         return "\n\n".join([_PREFACE, *parts]) if parts else ""
 
+    def _present(self, *names: str) -> list[Path]:
+        return [self._root / name for name in names if os.path.lexists(f"{self._root}/{name}")]
+
     def _rules(self) -> list[Path]:
-        top = self._root / ".claude" / "rules"
-        if os.path.isdir(top) and not Path(os.path.realpath(top)).is_relative_to(self._root):
+        if not os.path.isdir(top := self._root / ".claude/rules"):
+            return []
+        if not Path(os.path.realpath(top)).is_relative_to(self._root):
             self._leave_out(top, "it leads out of the workspace")
             return []
         files = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
@@ -55,7 +58,8 @@ class ProjectInstructions:
         real = Path(os.path.realpath(file))
         if real in self._texts or not os.path.isfile(real) or self._room < 0:
             return
-        is_inside = real.is_relative_to(self._root) and not real.is_relative_to(self._threads)
+        threads = os.path.realpath(self._threads)
+        is_inside = real.is_relative_to(self._root) and not real.is_relative_to(threads)
         if not (is_inside and real.suffix.lower() in _TEXT_SUFFIXES):
             self._leave_out(file, "it is not a Markdown or .txt file inside the workspace")
             return

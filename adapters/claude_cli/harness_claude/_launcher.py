@@ -1,6 +1,6 @@
 """Working out how a child should start: on which account, and with which settings."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -43,38 +43,41 @@ class Launcher:
         self._probed: tuple[Account, bool] | None = None
 
     async def for_attempt(self, attempt: Attempt, host: HostLink) -> Launch:
-        launch, restrictions = await self.for_route(attempt.route, has_own_key=attempt.credentials)
-        restrictions.check(attempt.access)
-        if attempt.os_sandbox and (problem := await find_problem(launch.env)):
-            raise cannot_start(problem)
-        launch, notices = await run_in_thread(self._add_options, launch, attempt)
-        for message in (*restrictions.notices(attempt.access), *notices):
-            host.emit(Notice(message))
-        return launch
-
-    def _add_options(self, launch: Launch, attempt: Attempt) -> tuple[Launch, list[str]]:
-        """The launch for the attempt, with notices of instructions left out. This blocks."""
-        threads = self._context.state_dir.parent
-        project = (
-            ProjectInstructions(attempt.workspace, threads)
-            if attempt.project_instructions
-            else None
-        )
-        text, notices = (project.text, project.notices) if project else ("", [])
-        return launch_with_options(launch, attempt, text, self._context), notices
-
-    async def for_route(
-        self, route: Route, *, has_own_key: bool = False
-    ) -> tuple[Launch, Restrictions]:
         """How a child would start now. The user may have changed anything since the last turn."""
-        launches, restrictions = await run_in_thread(self._prepare, route, has_own_key)
+        launches, with_options, notices = await run_in_thread(self._prepare_attempt, attempt)
+        chosen = await self._choose(launches)
+        if attempt.os_sandbox and (problem := await find_problem(launches[chosen].env)):
+            raise cannot_start(problem)
+        for message in notices:
+            host.emit(Notice(message))
+        return with_options[chosen]
+
+    async def for_route(self, route: Route) -> Launch:
+        """How a child with no turn to run would start now."""
+        launches, _ = await run_in_thread(self._prepare, route, False)
+        return launches[await self._choose(launches)]
+
+    async def _choose(self, launches: Sequence[Launch]) -> int:
+        """The index of the launch to use: the fallback's, if the first account has no login."""
         launch, *fallback = launches
-        if fallback:
-            if self._probed is None or self._probed[0] != launch.account:
-                self._probed = launch.account, (await self._greet(launch)).account.is_missing
-            if self._probed[1]:
-                return fallback[0], restrictions
-        return launch, restrictions
+        if not fallback:
+            return 0
+        if self._probed is None or self._probed[0] != launch.account:
+            self._probed = launch.account, (await self._greet(launch)).account.is_missing
+        return 1 if self._probed[1] else 0
+
+    def _prepare_attempt(self, attempt: Attempt) -> tuple[list[Launch], list[Launch], list[str]]:
+        """The route's launches, the same with the attempt's options, and notices. This blocks."""
+        launches, restrictions = self._prepare(attempt.route, attempt.credentials)
+        restrictions.check(attempt.access)
+        text, notices = "", restrictions.notices(attempt.access)
+        if attempt.project_instructions:
+            project = ProjectInstructions(attempt.workspace, self._context.state_dir.parent)
+            text, notices = project.text, notices + project.notices
+        with_options = [
+            launch_with_options(each, attempt, text, self._context) for each in launches
+        ]
+        return launches, with_options, notices
 
     def _prepare(self, route: Route, has_own_key: bool) -> tuple[list[Launch], Restrictions]:
         """The launch on the route's account, and one on its fallback if it has one. This blocks."""

@@ -84,6 +84,8 @@ def _joined(*parts: str) -> str:
 
 
 def _check_outside_threads(folders: tuple[str, ...], context: HarnessContext) -> None:
+    if not folders:
+        return
     own = context.state_dir
     threads = os.path.realpath(own.parent if context.host_state_dir else own)  # Every runtime's.
     for folder in folders:

@@ -4,6 +4,7 @@ The CLI says nothing when it cannot write that file, and resumes whatever part o
 each attempt leaves a receipt, which names the messages that the file must hold.
 """
 
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,14 +42,27 @@ def binding_of(thread: str, tip: str | None = None) -> Binding:
     return Binding(thread, {"receipt": True, **({"point": tip} if tip else {})})
 
 
+def binding_during(thread: str, earlier: Binding | None) -> Binding:
+    """The binding while an attempt runs. The host need not store one that has not changed.
+
+    The `earlier` one's point does no harm, since only a completed turn's binding is branched from.
+    """
+    if earlier is not None and earlier.thread == thread and has_receipt(earlier):
+        return earlier
+    return binding_of(thread)
+
+
 def has_receipt(binding: Binding) -> bool:
     """A binding of an earlier release has a `tip` instead, or nothing."""
     return "receipt" in binding.data
 
 
 def write_receipt(path: Path, receipt: Receipt) -> None:
-    with suppress(OSError):  # Without its receipt a thread is rebuilt, which loses nothing.
-        path.write_bytes(msgspec.json.encode(receipt))
+    """A failure is ignored: without its receipt a thread is rebuilt, which loses nothing."""
+    # Emptying the file first would make ext4 write it to the disk as soon as it is closed.
+    with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+        file.write(msgspec.json.encode(receipt))
+        file.truncate()
 
 
 def read_receipt(path: Path, binding: Binding) -> Receipt | None:

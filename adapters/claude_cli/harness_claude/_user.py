@@ -8,6 +8,7 @@ import codecs
 import os
 import re
 import shlex
+import stat
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -169,7 +170,7 @@ def _read_cli_file(file: Path, shape: type[T]) -> T:
 
 
 def _read(file: Path) -> bytes:
-    if file.is_fifo():
+    if stat.S_ISFIFO(file.stat().st_mode):
         raise ValueError("it is a pipe, and reading it could wait for ever")
     return file.read_bytes()
 
