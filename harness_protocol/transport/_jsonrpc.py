@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any, Literal, TypeVar
 
@@ -132,6 +132,14 @@ def _mend(line: bytes) -> bytes:
     return json.dumps(message, ensure_ascii=False).encode(errors="replace")
 
 
+def _tapped(lines: list[bytes], tap: Callable[[bool, bytes], None]) -> Iterator[bytes]:
+    """Tap each line only when its turn comes, so that what we send in answer is tapped after it."""
+    for line in lines:
+        if line:
+            tap(False, line)
+        yield line
+
+
 class _Reply:
     """A reply that we wait for. `since` is when its time limit began, or None if it has none."""
 
@@ -160,6 +168,14 @@ class Peer:
         self._replies: dict[RequestId, _Reply] = {}
         self._serving: dict[RequestId, anyio.TaskHandle[None]] = {}
         self._slots = anyio.Semaphore(MAX_IN_FLIGHT, fast_acquire=True)
+
+    def sift(self, lines: Iterable[bytes]) -> Iterable[bytes]:
+        """The lines that are to be parsed and dispatched, which by default is all of them.
+
+        Override it with a generator to handle a very frequent notification from its bare line, and
+        to yield the other lines. Each is dispatched before the generator goes on.
+        """
+        return lines
 
     def on_notification(self, method: str, params: Raw) -> None:
         """Handle a notification. An exception ends the connection."""
@@ -299,10 +315,8 @@ class Peer:
         self.read_at = anyio.current_time()
         if self.failure is not None:
             return
-        parse, on_notification, tap = self.dialect.parse, self.on_notification, self.tap
-        for line in lines:
-            if tap and line:
-                tap(False, line)
+        parse, on_notification = self.dialect.parse, self.on_notification
+        for line in self.sift(_tapped(lines, self.tap) if self.tap else lines):
             try:
                 message = parse(line)
             except ValueError:

@@ -1,6 +1,6 @@
 """The parts of the app-server's messages that we read. Codex adds fields freely: we skip them."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, field
@@ -102,6 +102,14 @@ class Delta(Wire, gc=False):
 class MessageDelta(Delta, gc=False):
     thread_id: str = ""
     turn_id: str = ""
+
+
+class MessageDeltaLine(Wire, gc=False, kw_only=True):
+    """The whole notification of a `MessageDelta`. Any other line fails at its `id` or `method`."""
+
+    id: None = None
+    method: Literal["item/agentMessage/delta"]
+    params: MessageDelta
 
 
 class ItemPart(Wire):
