@@ -81,10 +81,16 @@ class Connection(Peer):
             text = self.context.secrets.redact(line.decode(errors="replace"))
             stderr_log.debug("%s: %s", self.harness, text, extra={"harness": self.harness})
 
+    def spawn(self) -> None:
+        """Spawn the program ahead of `start`, which must follow. Raises `CrashedError`."""
+        if not self.context.playback:
+            self._connect()
+
     async def start(self) -> None:
         """Spawn and greet the program. If that fails, nothing is left running."""
         try:
-            self._connect()
+            if self._child is None:
+                self._connect()
             await self.handshake()
         except HostError as error:
             failure = error
