@@ -407,12 +407,10 @@ def test_the_schema_describes_what_the_reader_takes():
     assert not validator.is_valid({"tools": {"deny": "exec"}})
 
 
-def test_the_manual_names_every_key_and_its_example_loads(load):
+def test_the_manual_names_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     keys = {key for section in config_schema()["$defs"].values() for key in section["properties"]}
     assert keys - set(re.findall(r"\w+", manual)) == set()
-    [example] = re.findall(r"```json5\n(.*?)```", manual, re.DOTALL)
-    assert load(example).unused == ()
 
 
 def test_a_denied_group_must_be_a_known_one():

@@ -8,24 +8,29 @@ import pytest
 
 import programs
 from harness_host.testing import comment, question, say, shell
-from web.ag_ui import MODULES, NODE, FrontEnd, at_once, outcome, resolved, streamed, user
+from manual.pages import Example, runs
+from manual.shell import install_new_node, search_path
+from manual.unrun import runnable
+from web.ag_ui import MODULES, FrontEnd, at_once, outcome, resolved, streamed, user
 from web.command import TOKEN, server
 from web.support import Client
 
 
 @pytest.mark.natives
-def test_the_manuals_example_asks_and_goes_on(model, workspace):
+@runs(code=Example("js", "new HttpAgent("), lines=Example("sh", "node chat.mjs"))
+def test_the_manuals_example_asks_and_goes_on(code, lines, model, workspace):
     model.script(
         question("Which name?", "notes", "todo"),
         shell("touch notes.txt", approval="May I?"),
         say("It is there."),
     )
-    page = (programs.ROOT / "docs" / "ag-ui.md").read_text()
-    (workspace / "chat.mjs").write_text(re.search(r"(?ms)^```js\n(.*?)^```", page)[1])
+    (workspace / "chat.mjs").write_text(code)
+    install_new_node()
     (workspace / "node_modules").symlink_to(programs.installed(MODULES))
     with server("--cwd", workspace) as serving:
-        command = [programs.installed(NODE), "chat.mjs", serving.url, "Create notes.txt"]
-        env, pipe = {**os.environ, "HARNESS_HOST_TOKEN": TOKEN}, subprocess.PIPE
+        command = ["bash", "-ec", runnable(lines).replace("http://127.0.0.1:8000", serving.url)]
+        env = {**os.environ, "HARNESS_HOST_TOKEN": TOKEN, "PATH": search_path()}
+        pipe = subprocess.PIPE
         with subprocess.Popen(command, cwd=workspace, env=env, stdin=pipe, stdout=pipe) as chat:
             shown = b""
             for prompts, reply in enumerate([b"1\n", b"yes\n"], 1):

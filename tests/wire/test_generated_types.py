@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ import pytest
 import programs
 from harness_host.testing import ScriptedModel, call, say
 from harness_protocol.stdio.schema import method_table, schema_dir
+from manual.pages import Example, runs
+from manual.shell import Shell, install_new_node
 from wire.support import HERE, write_json
 from wire.traffic import HARNESS, SERVE, real_traffic
 
@@ -186,22 +189,24 @@ def test_python_models_of_the_files_that_users_write(file, root, good, bad, home
         getattr(models, root).model_validate(bad)
 
 
-def test_the_typescript_client_compiles_and_refunds_only_once_approved(project, home):
-    generate_typescript(project, SERVE)
-    (project / EXAMPLE.name).write_text(EXAMPLE.read_text())
-    compiled = compile_typescript(project, EXAMPLE.name)
-    assert (compiled.returncode, compiled.stdout) == (0, "")
-
+@runs(lines=Example("sh", "npx json2ts", "node serve_client.mjs"))
+def test_the_typescript_client_compiles_and_refunds_only_once_approved(
+    lines, project, home, monkeypatch
+):
+    for path in (EXAMPLE, schema_dir() / SERVE):
+        shutil.copy(path, project)
+    install_new_node()
+    monkeypatch.setenv("npm_config_offline", "true")
+    monkeypatch.setenv("npm_config_update_notifier", "false")
     steps = [call("refund", order=7), call("refund", order=8), say("One\u2028refund.")]
     with ScriptedModel(*steps) as model:
         settings = write_json(home / "config.json", model.config("codex", programs.codex()))
-        path = os.path.dirname(programs.HARNESS_HOST) + os.pathsep + os.environ["PATH"]
-        env = os.environ | {"HARNESS_HOST_CONFIG": settings, "PATH": path}
-        done = node(project, "serve_client.mjs", "Refund 7 and 8", input="y\nn\n", env=env)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.endswith("\nOne\u2028refund.\n")
+        monkeypatch.setenv("HARNESS_HOST_CONFIG", settings)
+        with Shell(project) as bash:
+            printed = bash.run(lines, input="y\nn\n").out
+    assert printed.endswith("\nOne\u2028refund.\n")
     by_item = {}
-    for item, line in re.findall(r"(?m)^\[(\S+)\] (.*)", done.stdout):
+    for item, line in re.findall(r"(?m)^\[(\S+)\] (.*)", printed):
         by_item.setdefault(item, set()).add(line)
     assert list(by_item.values()) == [
         {"refund started", 'Allow refund {"order":7}? (y/n)', "refunding order 7", "completed"},

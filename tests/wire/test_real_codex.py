@@ -1,7 +1,6 @@
 """The wire carries the whole interface: real Codex, behind `python -m harness_codex`."""
 
 import os
-import re
 import subprocess
 import sys
 
@@ -23,6 +22,7 @@ from harness_host.testing import (
     usage,
     wait,
 )
+from manual.pages import Example, runs
 from wire.support import until, write_json
 
 # These repeat what tests/codex and the other tests here check, with both runtimes in a row.
@@ -112,8 +112,8 @@ async def test_steering_interrupts_and_failures(workspace):
 
 
 @pytest.mark.natives
-def test_the_manuals_node_client_runs_its_own_tool_through_serve(codex_command, workspace):
-    [source] = re.findall(r"(?s)```js\n(.*?)```", (programs.ROOT / "docs/serve.md").read_text())
+@runs(source=Example("js", 'spawn("harness-host", ["serve"]'))
+def test_the_manuals_node_client_runs_its_own_tool_through_serve(source, codex_command, workspace):
     (workspace / "client.mjs").write_text(source)
     with ScriptedModel(call("order_status", id="7"), say("It is on its way.")) as model:
         env = os.environ | {

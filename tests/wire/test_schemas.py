@@ -1,7 +1,6 @@
 import json
 import re
 
-import msgspec
 import pytest
 from jsonschema import Draft202012Validator
 
@@ -47,20 +46,6 @@ def test_the_config_schema_tells_good_from_bad():
 )
 def test_the_protocol_schema_refuses_bad_messages(message, reply_to, problem):
     assert problem in schema_problem({"jsonrpc": "2.0", **message}, reply_to=reply_to)
-
-
-def test_the_specification_shows_valid_messages_and_the_real_example():
-    methods = {}
-    for direction, line in re.findall(r"^([<>]) (\{.*)", PROTOCOL, re.MULTILINE):
-        message = json.loads(line)
-        reply_to = methods.setdefault(message.get("id"), message.get("method"))
-        if direction == ">":  # The page leaves out the defaults, which the host writes.
-            params = msgspec.convert(message["params"], messages.METHODS[reply_to].params)
-            message["params"] = params.to_dict()
-        assert schema_problem(message, reply_to=reply_to) is None
-    assert set(methods.values()) == {"initialize", "turn/run", "turn/event"}
-    example = (ROOT / "examples" / "echo_harness.py").read_text()
-    assert example.partition("\n\n")[2] in PROTOCOL
 
 
 def test_the_pages_name_every_method_and_field():
