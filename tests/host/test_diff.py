@@ -249,3 +249,15 @@ async def test_line_ends_that_git_converts_are_no_change(repo):
 async def test_a_big_file_may_become_a_folder(repo):
     sh(repo, "truncate -s 2M big")
     assert names(await diff_of(repo, "rm big; mkdir big; truncate -s 2M big/x")) == ["big", "big/x"]
+
+
+async def test_a_turn_that_changes_nothing_only_has_git_look(repo, monkeypatch):
+    async def note(command, **options):
+        ran.extend(word for word in command if word in commands)
+        return await run_process(command, **options)
+
+    commands = ("rev-parse", "config", "ls-files", "update-index", "write-tree", "diff-index")
+    ran, run_process = [], anyio.run_process
+    monkeypatch.setattr(anyio, "run_process", note)
+    assert await diff_of(repo, "true") == ""
+    assert sorted(ran) == ["config", "ls-files", "ls-files", "rev-parse"]

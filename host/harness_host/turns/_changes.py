@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ from harness_protocol import run_in_thread
 if TYPE_CHECKING:
     from harness_host._launcher import FarChanges
     from harness_host.turns._git import Snapshot
+
+Spawn = Callable[[Callable[[], Awaitable[None]]], object]
 
 GIT_SECONDS = 10.0
 GIT_SECONDS_AFTER_A_STOP = 2.0
@@ -67,8 +70,11 @@ class Changes:
                 except GitError as error:
                     self._give_up(error)
 
-    async def finish(self, *, was_stopped: bool) -> str | None:
-        """The patch, which is empty if nothing changed. None if that is not known."""
+    async def finish(self, *, was_stopped: bool, spawn: Spawn | None = None) -> str | None:
+        """The patch, which is empty if nothing changed. None if that is not known.
+
+        With `spawn`, this does not wait for the snapshot to be removed.
+        """
         seconds = GIT_SECONDS_AFTER_A_STOP if was_stopped else GIT_SECONDS
         if (far := self._far) is not None:
             self._far = None
@@ -90,7 +96,10 @@ class Changes:
             self._give_up(error)
             return None
         finally:
-            await run_in_thread(before.close)
+            if spawn is None:
+                await run_in_thread(before.close)
+            else:
+                spawn(partial(run_in_thread, before.close))
 
     def _give_up(self, cause: object) -> None:
         self._is_known = False

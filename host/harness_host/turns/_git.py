@@ -4,20 +4,28 @@ That repository borrows the user's objects and starts from a copy of the user's 
 only the files that have changed, and writes nothing of the user's. Of the user's config it has
 only a few plain settings. An agent may have written that, and git would run the filters and hooks
 in it outside any sandbox. `git add` would read a submodule's config, so we use plumbing commands.
+
+A turn waits for each command, so those that can run side by side do. The snapshot is only an index,
+and becomes a tree once something is known to have changed.
 """
 
 import os
 import re
 import shutil
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import anyio
 
 from harness_host._scratch import Scratch
 from harness_protocol import run_in_thread
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 MOST_FILE_BYTES = 1 << 20  # A bigger file is reported as a binary one.
 MOST_PATCH_BYTES = 4 << 20  # Past this, a patch only names its files.
@@ -73,21 +81,21 @@ class Snapshot:
         # An agent in a sandbox may write in the temp directory, but not in the state directory.
         self._scratch = Scratch(state_dirs[0] / "scratch")
         self._home, self._stand_ins = self._scratch.path, self._scratch.path / "stand-ins"
-        self._tree = ""
 
     @staticmethod
     async def take(workspace: str, state_dirs: Sequence[Path]) -> "Snapshot":
         """The `state_dirs` are left out. The first is our own, and gets the repository."""
-        found = os.fsdecode(await _git(_LOCATE, workspace, _NO_CONFIG)).splitlines()
-        if len(found) != 4:
+        located, flags = await _side_by_side(
+            partial(_git, _LOCATE, workspace, _NO_CONFIG), partial(_kept_settings, workspace)
+        )
+        if len(found := os.fsdecode(located).splitlines()) != 4:
             raise GitError("the repository's path has a line break in it")
         top, own, common, hashing = found
-        flags = await _kept_settings(workspace)
         snapshot = await run_in_thread(Snapshot, workspace, top, state_dirs, flags)
         try:
             await run_in_thread(snapshot._borrow, Path(own), Path(workspace, common), hashing)
-            await snapshot._update_index()
-            snapshot._tree = (await snapshot._run("write-tree", "--missing-ok")).decode().strip()
+            if listed := await snapshot._list_changed():
+                await snapshot._update_index(listed)
         except BaseException:
             with anyio.CancelScope(shield=True):
                 await run_in_thread(snapshot.close)
@@ -96,9 +104,15 @@ class Snapshot:
 
     async def diff(self) -> str:
         """What has changed since, with paths relative to the workspace."""
-        if not await self._update_index():
+        if not (listed := await self._list_changed()):
             return ""
-        patch = await self._run("diff-index", "--cached", "--patch", "--relative", self._tree)
+        await run_in_thread(self._copy_index, before := "index-before")
+        tree, _ = await _side_by_side(
+            partial(self._run, "write-tree", "--missing-ok", index=before),
+            partial(self._update_index, listed),
+        )
+        compare = ("diff-index", "--cached", "--patch", "--relative", tree.decode().strip())
+        patch = await self._run(*compare)
         return b"".join(_shortened(patch)).decode(errors="replace")
 
     def close(self) -> None:
@@ -117,11 +131,15 @@ class Snapshot:
             if file.is_file():
                 shutil.copy2(file, self._home / name)
 
-    async def _update_index(self) -> bool:
-        """Make our index match the workspace. False if it did so already."""
-        listed = await self._run("ls-files", "-z", "--modified", "--others", "--exclude-standard")
-        if not listed:
-            return False
+    def _copy_index(self, name: str) -> None:
+        with suppress(FileNotFoundError):  # To git, a missing index is an empty one.
+            shutil.copy2(self._home / "index", self._home / name)
+
+    async def _list_changed(self) -> bytes:
+        """The paths at which the workspace differs from our index."""
+        return await self._run("ls-files", "-z", "--modified", "--others", "--exclude-standard")
+
+    async def _update_index(self, listed: bytes) -> None:
         gone, small, big = await run_in_thread(self._sort, listed)
         add = ("update-index", "-z", "--add", "--remove", "--replace", "--stdin")
         if gone:
@@ -130,7 +148,6 @@ class Snapshot:
             await self._run(*add, paths=small)
         if big:
             await self._run(*add, paths=big, top=str(self._stand_ins))
-        return True
 
     def _sort(self, listed: bytes) -> tuple[list[str], list[str], list[str]]:
         """The listed paths that git cannot store, those that it can, and those with a stand-in."""
@@ -156,10 +173,26 @@ class Snapshot:
     def _place_in(self, top: str) -> str:
         return os.path.join(top, os.path.relpath(self._workspace, self._top))
 
-    async def _run(self, *command: str, paths: Sequence[str] = (), top: str = "") -> bytes:
+    async def _run(
+        self, *command: str, paths: Sequence[str] = (), top: str = "", index: str = "index"
+    ) -> bytes:
         env = {**_NO_CONFIG, "GIT_DIR": str(self._home), "GIT_WORK_TREE": top or self._top}
+        env["GIT_INDEX_FILE"] = str(self._home / index)
         given = os.fsencode("".join(f"{path}\0" for path in paths))
         return await _git((*self._flags, *command), self._place_in(top or self._top), env, given)
+
+
+async def _side_by_side(
+    first: Callable[[], Awaitable[A]], second: Callable[[], Awaitable[B]]
+) -> tuple[A, B]:
+    """The results of both. If one fails, the other is cancelled, and that failure is raised."""
+    try:
+        async with anyio.create_task_group() as group:
+            other = group.start_soon(second)
+            own = await first()
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return own, other.return_value
 
 
 async def _kept_settings(workspace: str) -> list[str]:
