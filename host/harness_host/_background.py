@@ -1,7 +1,9 @@
 """Work that runs apart from any caller, and whose failure has no caller to be raised to."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
+from contextvars import Context
 from typing import TypeVar
 
 import anyio
@@ -14,11 +16,51 @@ T = TypeVar("T")
 log = logging.getLogger("harness_host")
 
 
+class Timers:
+    """Calls functions at given times, all from one task, which starts with the first.
+
+    Most of a turn's timers never go off, and a task for each would cost much to start and cancel.
+    """
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._times: dict[Callable[[], object], float] = {}
+        self._sleep: anyio.CancelScope | None = None
+
+    def set(self, call: Callable[[], object], at: float) -> None:
+        """Have `call` called once, at this time and no longer at any that was set before."""
+        self._times[call] = at
+        if self._sleep is None:
+            self._sleep = anyio.CancelScope(deadline=at)
+            # It serves many turns, so it must not keep the context variables of the first.
+            Context().run(self._tasks.spawn, self._run, self._sleep)
+        elif at < self._sleep.deadline:
+            self._sleep.deadline = at
+
+    def clear(self, call: Callable[[], object]) -> float:
+        """Do not call `call` after all. Returns the time that it had, or infinity."""
+        return self._times.pop(call, math.inf)
+
+    async def _run(self, sleep: anyio.CancelScope) -> None:
+        while True:
+            with sleep:
+                await anyio.sleep_forever()
+            now = anyio.current_time()
+            for call in [call for call, at in self._times.items() if at <= now]:
+                try:
+                    if self.clear(call) < math.inf:
+                        call()
+                except Exception:
+                    log.exception("a timer failed: %r", call)
+            next_at = min(self._times.values(), default=math.inf)
+            sleep = self._sleep = anyio.CancelScope(deadline=next_at)
+
+
 class Background:
     """Tasks that no caller waits for, but that a closing host lets finish."""
 
     def __init__(self, tasks: Tasks) -> None:
-        self._tasks = tasks
+        self._tasks, self.timers = tasks, Timers(tasks)
         self._running: set[anyio.TaskHandle[None]] = set()
 
     def spawn(self, work: Callable[[], Awaitable[None]]) -> anyio.TaskHandle[None]:

@@ -6,7 +6,7 @@ import pytest
 from each_store import ON_EACH_STORE
 from harness_host import errors
 from harness_host.turns import _writer
-from harness_protocol import AttemptResult, Binding
+from harness_protocol import AttemptResult, Binding, Tasks
 from puppet import Puppet, echo, host_of
 
 pytestmark = ON_EACH_STORE
@@ -155,3 +155,14 @@ async def test_a_reset_just_before_a_turn_begins_does_not_bring_its_thread_back(
         monkeypatch.setattr(host._store.turns, "begin", reset_and_begin)
         await host.session("s").run("two")
     assert (seen, puppet.attempts[1].binding) == ([{}], None)
+
+
+async def test_a_turn_starts_no_task_for_its_time_limit_or_for_a_write_that_is_not_due(monkeypatch):
+    async with host_of(Puppet(), timeout=3600) as host:
+        await host.session("s").run("one")
+        spawned, spawn = [], Tasks.spawn
+        monkeypatch.setattr(Tasks, "spawn", lambda *call: spawned.append(call[1]) or spawn(*call))
+        await host.session("s").run("two")
+    owners = [type(getattr(work, "__self__", None)).__name__ for work in spawned]
+    assert "Scheduler" in owners
+    assert not {"Clock", "TurnWriter", "Timers"}.intersection(owners)

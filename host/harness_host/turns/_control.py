@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import anyio
 
+from harness_host._background import Timers
 from harness_protocol.errors import CrashedError, HostError, TurnTimeoutError
 
 
@@ -67,34 +68,35 @@ class Stopper:
 class Clock:
     """A turn's time limit. It stands still while the turn waits for a person."""
 
-    def __init__(self) -> None:
-        self._alarm = anyio.CancelScope()
+    def __init__(self, timers: Timers, stopper: Stopper) -> None:
+        self._timers, self._stopper = timers, stopper
         self._waits = 0
-        self._left = math.inf
+        self._limit = self._left = math.inf
 
-    async def run(self, seconds: float, expire: Callable[[HostError], None]) -> None:
-        """Call `expire` once the time is up, unless `stop` comes first."""
-        self._left = seconds
-        if not self._waits:
-            self._alarm.deadline = anyio.current_time() + seconds
-        with self._alarm:
-            await anyio.sleep_forever()
-        if self._left < math.inf:
-            expire(TurnTimeoutError(f"the turn took over {seconds:g} s; raise its timeout"))
+    def start(self, seconds: float) -> None:
+        """Stop the turn once the time is up, unless `stop` comes first."""
+        self._limit = self._left = seconds
+        self._go_on()
 
     def stop(self) -> None:
         self._left = math.inf
-        self._alarm.cancel()
+        self._timers.clear(self._expire)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        if not self._waits and self._alarm.deadline < math.inf:
-            self._left = self._alarm.deadline - anyio.current_time()
-            self._alarm.deadline = math.inf
+        if not self._waits:
+            self._left = self._timers.clear(self._expire) - anyio.current_time()
         self._waits += 1
         try:
             yield
         finally:
             self._waits -= 1
-            if not self._waits:
-                self._alarm.deadline = anyio.current_time() + self._left
+            self._go_on()
+
+    def _go_on(self) -> None:
+        if not self._waits and self._left < math.inf:
+            self._timers.set(self._expire, anyio.current_time() + self._left)
+
+    def _expire(self) -> None:
+        error = TurnTimeoutError(f"the turn took over {self._limit:g} s; raise its timeout")
+        self._stopper.stop(error)

@@ -89,17 +89,20 @@ class Runner:
         self._store, self._eraser, self._pid = store, eraser, os.getpid()
         self._secrets = Secrets(secrets)
         self._secret_answers = ExitStack()
-        self.stopper, self._clock = Stopper(), Clock()
+        self.stopper, timers = Stopper(), background.timers
+        self._clock = Clock(timers, self.stopper)
         reader = Stream(self.stopper.stop) if stream else None
         self.events = EventLog(self._secrets, reader, is_stored=turn is not None)
-        self.writer = TurnWriter(turn, store, self.events, self._secrets, self.stopper, tasks)
+        self.writer = TurnWriter(
+            turn, store, self.events, self._secrets, self.stopper, tasks, timers
+        )
         self._transcript = Transcript(store, self.writer, self._secrets)
         self.requests = Requests(self.writer, self.events, self._secrets, self._clock, self.stopper)
         self._approvals = self._new_approvals()
         self._attempt_prefix = self.id
         self._resumption: Resumption | None = None
         self._last_event: events.TurnEnded | None = None
-        self._hook_queue = HookQueue(hooks, background)
+        self._hook_queue, self._spawn = HookQueue(hooks, background), background.spawn
         agent = _agent_id(config, spec)
         self._span, self._trace = start_trace(
             self.id, spec.session, agent, self._secrets, parent_span
@@ -210,7 +213,7 @@ class Runner:
                 self._secrets.add_named(settings.features.env, of_tenant=True)
                 settings = await self._prepare_message(settings)
                 if settings.timeout:
-                    self._tasks.spawn(self._clock.run, settings.timeout, self.stopper.stop)
+                    self._clock.start(settings.timeout)
                 if not await self._admit_once(admit):
                     self.writer.drop_entries()  # The turn that took the message has recorded it.
                     return TurnResult(status="completed", steered=True, replay_safe=False)
@@ -382,7 +385,7 @@ class Runner:
         return result
 
     async def _diff(self) -> str | None:
-        return await self._changes.finish(was_stopped=self.stopper.stopped)
+        return await self._changes.finish(was_stopped=self.stopper.stopped, spawn=self._spawn)
 
     def _begin_settling(self) -> None:
         if not self.has_reached(State.SETTLING):

@@ -26,6 +26,7 @@ import anyio
 import anyio.lowlevel
 from msgspec.structs import replace
 
+from harness_host._background import Timers
 from harness_host.selection._selector import Selection
 from harness_host.store import SessionState
 from harness_host.store._interface import SessionStore
@@ -84,9 +85,10 @@ class TurnWriter:
         secrets: Secrets,
         stopper: Stopper,
         tasks: Tasks,
+        timers: Timers,
     ) -> None:
         self.turn, self._store, self._events = turn, store, events
-        self._secrets, self._stopper, self._tasks = secrets, stopper, tasks
+        self._secrets, self._stopper, self._tasks, self._timers = secrets, stopper, tasks, timers
         self.claim: Claim | None = None
         self.attempt: str | None = None  # The id of the turn's latest attempt.
         self.is_open = False  # The turn has a claim, and has not begun to end.
@@ -99,7 +101,7 @@ class TurnWriter:
         self._stored_as_denied: set[int] = set()
         self._ahead: Bindings = {}  # What the store has, and the next commit would take back.
         self._in_order = anyio.Lock(fast_acquire=True)  # Or an old entry could replace a newer one.
-        self._pause: anyio.CancelScope | None = None  # The background task's, while there is one.
+        self._is_writing_behind = False
         self._due_at, self._rested_at, self._burst_ends_at = math.inf, -math.inf, -math.inf
         self._losses = store.hosts.losses
         if turn is not None:
@@ -278,8 +280,7 @@ class TurnWriter:
     def _close(self) -> Claim | None:
         """Stop writing in the background. Returns the claim, if there is one to write with."""
         was_open, self.is_open = self.is_open, False
-        if self._pause is not None:
-            self._pause.cancel()
+        self._timers.clear(self._start_writing)
         return self.claim if was_open else None
 
     def _ending(
@@ -354,24 +355,23 @@ class TurnWriter:
         if not self.is_open or seconds == math.inf or self._due_at <= self._rested_at:
             return
         self._due_at = min(self._due_at, max(anyio.current_time() + seconds, self._rested_at))
-        if self._pause is None:
-            self._pause = anyio.CancelScope()
-            self._tasks.spawn(self._write_behind)
-        elif self._pause.deadline != self._due_at:
-            self._pause.deadline = self._due_at
+        if not self._is_writing_behind:
+            self._timers.set(self._start_writing, self._due_at)
+
+    def _start_writing(self) -> None:
+        self._is_writing_behind = True
+        self._tasks.spawn(self._write_behind)
 
     async def _write_behind(self) -> None:
-        while self.is_open and not self.is_done and self._due_at < math.inf:
-            with anyio.move_on_at(max(self._due_at, self._rested_at)) as self._pause:
-                await anyio.sleep_forever()
-            self._due_at, self._pause, rest = math.inf, anyio.CancelScope(), _COMMIT_GAP_SECONDS
-            try:
-                if self.is_open:
-                    await self._write(self._write_changes)
-            except StorageError:  # If this lasts, `end` reports it.
-                self._due_at, rest = -math.inf, _RETRY_SECONDS
-            self._rested_at = anyio.current_time() + rest
-        self._pause = None
+        self._due_at, rest = math.inf, _COMMIT_GAP_SECONDS
+        try:
+            if self.is_open and not self.is_done:
+                await self._write(self._write_changes)
+        except StorageError:  # If this lasts, `end` reports it.
+            self._due_at, rest = -math.inf, _RETRY_SECONDS
+        self._is_writing_behind, self._rested_at = False, anyio.current_time() + rest
+        if self.is_open and not self.is_done and self._due_at < math.inf:
+            self._timers.set(self._start_writing, max(self._due_at, self._rested_at))
 
 
 def _joined(first: Changes, second: Changes) -> Changes:

@@ -40,6 +40,10 @@ class FileLock:
                 close_descriptor(descriptor)
         return self._descriptor is not None
 
+    def exists(self) -> bool:
+        """Whether anyone may have the lock. That is quicker to tell than `is_held`."""
+        return os.access(self._path, os.F_OK)
+
     def is_held(self) -> bool:
         """Whether anyone has the lock."""
         try:
@@ -85,6 +89,8 @@ class Leases:
         turnstile, lease = FileLock(f"{path}.next"), FileLock(path)
         try:
             with lock_folder(self._folder):
+                if not turnstile.exists() and lease.acquire_nowait():
+                    return lease
                 for lock in (turnstile, lease):
                     while not lock.acquire_nowait():
                         await on_wait()
