@@ -91,6 +91,13 @@ class Transcript:
         """The number of the first turn that failed with this kind since the last completed one."""
         return await self._store.first_failure(self.number, kind) if self._writer.is_open else None
 
+    async def is_alone(self) -> bool:
+        """Whether this turn is stored, and every other turn of its session has ended."""
+        if (turn := self._writer.turn) is None or not self._writer.is_open:
+            return False
+        unended = await self._store.turns.unended(turn.session, limit=2)
+        return [each.id for each in unended] == [turn.id]
+
     def binding(self, runtime: str) -> StoredBinding | None:
         return self.bindings.get(runtime, self.session.bindings.get(runtime))
 
@@ -102,11 +109,8 @@ class Transcript:
         return branch
 
     def set_binding(self, runtime: str, binding: StoredBinding) -> None:
-        """Change a binding. It reaches the store with the next `store_bindings`, or at the end."""
+        """Change a binding. It is stored with the next `TurnWriter.bind`, or at the end."""
         self.bindings[runtime] = binding
-
-    async def store_bindings(self) -> None:
-        await self._writer.flush(bindings=dict(self.bindings))
 
     def redacted_entries(self) -> tuple[Entry, ...]:
         """The turn's entries as plugins see them."""
