@@ -4,6 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cached_property
 from typing import Any, Literal
 
 import anyio
@@ -32,6 +33,8 @@ from harness_protocol.errors import HostError
 
 Form = Literal["text", "json", "jsonl"]
 
+# The first turn gets this long to spawn its program, which then starts up while rich is imported.
+_HEAD_START_SECONDS = 0.02
 _REQUESTS = (events.ApprovalRequested, events.InputRequested)
 _NO_ANSWER = {
     "empty": "the model gave no answer",
@@ -59,7 +62,9 @@ class Stage:
         self._approval = approve
         self._out = private_stdout()
         self._keyboard = Keyboard.find()
-        self._progress = self._choose_progress(narrate)
+        self._is_watched = sys.stderr.isatty() and not (form == "jsonl" and self._out.isatty())
+        self._is_drawn = self._is_watched or narrate
+        self._head_start = _HEAD_START_SECONDS if self._is_drawn else 0
         self._announced: defaultdict[str, anyio.Event] = defaultdict(anyio.Event)
         self._floor = anyio.Lock(fast_acquire=True)  # An open prompt holds back all other output.
         self._reported = False
@@ -85,6 +90,10 @@ class Stage:
                     turn._hide_messages()
                 # An idempotency key can give us an earlier turn, which does not call our handlers.
                 is_own = isinstance(turn, OwnTurn)
+                if is_own and self._head_start:
+                    with anyio.move_on_after(self._head_start):
+                        await turn._wait_end()
+                    self._head_start = 0
                 tells = self._approval == "defer" or not is_own
                 notes = WaitNotes(host, turn, self._progress, self._floor, tells_requests=tells)
                 tasks.spawn(notes.keep_telling)
@@ -164,13 +173,13 @@ class Stage:
         if not self._reported:
             self._print_result(TurnResult(status="interrupted", replay_safe=False))
 
-    def _choose_progress(self, narrate: bool) -> Progress:
-        watched = sys.stderr.isatty() and not (self._form == "jsonl" and self._out.isatty())
-        if not (watched or narrate):
+    @cached_property
+    def _progress(self) -> Progress:
+        if not self._is_drawn:
             return Progress(sums_up=self._form == "text")
         from harness_host.cli._screen import Screen  # rich is slow to import.
 
-        streams = watched and self._form == "text" and self._out.isatty()
+        streams = self._is_watched and self._form == "text" and self._out.isatty()
         return Screen(self._out if streams else None)
 
     def _show(self, event: events.Event, seq: int | None = None) -> None:
