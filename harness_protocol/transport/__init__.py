@@ -1,10 +1,8 @@
 """What every adapter reuses to talk to a program: the child, the JSON-RPC peer and the pool."""
 
-from typing import TYPE_CHECKING
-
 from harness_protocol._contract.playback import Playback
-from harness_protocol._kit.exports import lazy_exports
 from harness_protocol._kit.watchdog import Watchdog
+from harness_protocol.transport._bubblewrap import sandbox_problem
 from harness_protocol.transport._child import Child, inherited_environment
 from harness_protocol.transport._connection import Connection
 from harness_protocol.transport._jsonrpc import (
@@ -26,6 +24,7 @@ from harness_protocol.transport._lines import LinePipe
 from harness_protocol.transport._notices import ChildWarnings, Notices
 from harness_protocol.transport._origin import Origin
 from harness_protocol.transport._pool import Pool
+from harness_protocol.transport._private import key_files, state_roots
 from harness_protocol.transport._programs import (
     configured_support,
     is_installed,
@@ -33,22 +32,8 @@ from harness_protocol.transport._programs import (
     version_key,
 )
 from harness_protocol.transport._recording import Head, ReplayRules, Wiretap
+from harness_protocol.transport._socket import PrivateSocket
 from harness_protocol.transport._start import request_at_start
-
-if TYPE_CHECKING:
-    from harness_protocol.transport._bubblewrap import sandbox_problem
-    from harness_protocol.transport._private import key_files, state_roots
-    from harness_protocol.transport._socket import PrivateSocket
-else:
-    # These are for sandboxes and tool policies.
-    __getattr__ = lazy_exports(
-        __name__,
-        {
-            "_bubblewrap": ["sandbox_problem"],
-            "_private": ["key_files", "state_roots"],
-            "_socket": ["PrivateSocket"],
-        },
-    )
 
 __all__ = [
     "INTERNAL_ERROR",

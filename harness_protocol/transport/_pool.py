@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from functools import partial
 from typing import Generic, TypeVar
@@ -104,6 +104,16 @@ class Pool(Generic[C]):
         finally:
             slot.waits.remove(waits)
             self._release(slot)
+
+    def spawn_first(self, key: Hashable, make: Callable[[], C]) -> None:
+        """If the pool is empty, spawn a child at once, for a `lease` that is about to follow.
+
+        The program starts up even while the caller blocks the loop, as with imports. If nobody
+        borrows it, it ends with the pool. A failure to spawn is left for the borrower.
+        """
+        if not (self._closed or self._slots) and (slot := self._add(key, make)):
+            with suppress(HostError):
+                Context().run(slot.child.spawn)
 
     def borrowers(self, child: C) -> int:
         return sum(slot.users for slot in self._slots if slot.child is child)

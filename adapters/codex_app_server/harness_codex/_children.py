@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import AsyncIterator, Callable, Hashable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
 import anyio
 
 from harness_codex._connection import CodexConnection
+from harness_codex._guard import Guard
 from harness_codex._home import home_path
 from harness_codex._launch import Launch, Needs
-from harness_codex._permissions import Guard
 from harness_codex._program import find_program, why_missing
 from harness_codex._routes import Account, accounts_for
 from harness_codex._settings import settings_error
 from harness_codex._setup import Configuration
 from harness_codex._user_files import users_home
-from harness_protocol import HarnessContext, HarnessSettings, Route, Waits
+from harness_protocol import Attempt, HarnessContext, HarnessSettings, HostError, Route, Waits
 from harness_protocol.errors import HandshakeError, SelectionError, StalledError
 from harness_protocol.transport import Origin, Pool
 
@@ -35,6 +35,19 @@ class Children:
         self.pool = Pool[CodexConnection](context, settings)
         self._logged_out: dict[Account, tuple[Origin, float]] = {}
         self.version: str | None = None
+
+    def spawn_first(self, attempt: Attempt) -> None:
+        """Spawn the child that the first attempt is about to `lease`. It starts up meanwhile.
+
+        This does nothing for an attempt that the driver may yet refuse for its skills, its files
+        or its temp directory. It raises no `HostError`, since the lease will meet the same one.
+        """
+        if attempt.skills or attempt.files or attempt.os_sandbox:
+            return
+        account = accounts_for(attempt.route, self._settings, is_tenant=attempt.credentials)[0]
+        guard = Guard.of(attempt)
+        with suppress(HostError):
+            self.pool.spawn_first((account, guard), partial(self._make, account, guard, Needs()))
 
     @asynccontextmanager
     async def lease(

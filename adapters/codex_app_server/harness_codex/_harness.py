@@ -105,7 +105,7 @@ class CodexHarness(Harness):
 
     async def run(self, attempt: Attempt, host: HostLink) -> AttemptResult:
         with self._eraser.using_home():
-            return await self._require_driver().run(attempt, host, compact=False)
+            return await self._require_driver(attempt).run(attempt, host, compact=False)
 
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
         with self._eraser.using_home():
@@ -127,9 +127,14 @@ class CodexHarness(Harness):
         self._program = self._program or find_program(self._settings)
         return self._program
 
-    def _require_driver(self) -> "Driver":
+    def _require_driver(self, first: Attempt | None = None) -> "Driver":
         if self._driver is None:
+            from harness_codex._children import Children
+
+            children = Children(self._context, self._settings)
+            if first is not None:  # Codex then starts up while the rest is imported.
+                children.spawn_first(first)
             from harness_codex._driver import Driver
 
-            self._driver = Driver(self._context, self._settings)
+            self._driver = Driver(children, self._settings, self._context.state_dir)
         return self._driver

@@ -1,0 +1,49 @@
+"""The first child is spawned early, but never for a turn that is refused, and it is never lost."""
+
+import sys
+
+import pytest
+
+from codex.support import guardians
+from harness_host import Host, errors
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+async def test_none_for_skills_that_the_policy_keeps_it_from_reading(fake_codex, workspace):
+    config = fake_codex.config() | {"tools": {"deny": ["exec"]}}
+    async with Host(config, workspace=workspace) as host:
+        with pytest.raises(errors.SelectionError, match="Codex reads skills"):
+            await host.run("hi", skills=[workspace])
+        assert guardians() == []
+
+
+async def test_none_for_files_that_the_policy_keeps_it_from_reading(fake_codex, workspace):
+    (file := workspace / "report.pdf").write_bytes(b"%PDF-1.4\n\xff\0")
+    config = fake_codex.config() | {"tools": {"deny": ["exec"]}}
+    async with Host(config, workspace=workspace) as host:
+        with pytest.raises(errors.SelectionError, match="Codex reads files"):
+            await host.run("hi", files=[file])
+        assert guardians() == []
+
+
+async def test_none_for_a_sandbox_that_gets_no_temp_directory(fake_codex, workspace, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(workspace / "gone"))
+    async with Host(fake_codex.config(), workspace=workspace) as host:
+        with pytest.raises(errors.StorageError, match="cannot make a temp directory"):
+            await host.run("hi", os_sandbox=True, access="workspace-write")
+        assert guardians() == []
+
+
+async def test_it_ends_with_the_host_if_the_rest_cannot_be_imported(fake_codex, monkeypatch):
+    monkeypatch.setitem(sys.modules, "harness_codex._driver", None)
+    async with Host(fake_codex.config()) as host:
+        with pytest.raises(errors.HostError, match=r"harness_codex\._driver"):
+            await host.run("hi")
+        [guardian] = guardians()
+    assert not guardian.is_running()
