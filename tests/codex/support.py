@@ -1,4 +1,5 @@
 import base64
+import json
 import signal
 import socket
 from contextlib import contextmanager
@@ -102,6 +103,12 @@ async def until(condition):
     with anyio.fail_after(20):
         while not condition():
             await anyio.sleep(0.02)
+
+
+def requests_in(record, method):
+    """The params of each such request in a recording."""
+    messages = [json.loads(row).get("message", {}) for row in record.read_text().splitlines()]
+    return [message["params"] for message in messages if message.get("method") == method]
 
 
 def conversation(request, *words):

@@ -182,7 +182,7 @@ async def test_a_command_that_is_killed_leaves_no_mount_points(
     (outside / ".agents").mkdir()
     model.script(call("exec_command", cmd="sleep 654", yield_time_ms=1000), say("done"))
     async with open_host(access="workspace-write", writable=[outside]) as host:
-        await host.session("s").run("go")
+        await host.run("go")
         assert [*workspace.iterdir(), *outside.iterdir()] == [outside / ".agents"]
 
 

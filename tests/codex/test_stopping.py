@@ -128,25 +128,6 @@ async def test_a_command_is_on_record_and_dead_however_soon_it_is_interrupted(
             assert [command in str(call.arguments) for call in calls] == [True] * count
 
 
-async def test_a_command_that_a_completed_turn_left_running_ends_with_it(open_host, model):
-    model.script(call("exec_command", cmd="exec sleep 654", yield_time_ms=250), say("Started."))
-    async with open_host(access="full") as host:
-        assert (await host.session("s").run("go")).text == "Started."
-        with frozen():  # So that unloading the thread cannot be what ends it.
-            await until(lambda: not sleepers())
-
-
-async def test_a_turn_that_used_a_tool_leaves_no_thread_loaded_for_a_script_to_run_on(
-    open_host, model, workspace, release
-):
-    record = workspace.parent / "record"
-    model.script(shell("true"), say("Done."))
-    async with open_host(access="full", record=record) as host:
-        await host.session("s").run("go")
-        await host.session("s").run("more")
-    assert was_sent(record, "thread/resume")() or release == "0.125.0"  # It has no scripts.
-
-
 async def test_a_steer_that_an_interrupt_may_have_lost_gives_a_notice(open_host, model):
     gate = Gate()
     model.script(wait(gate), say("never"))

@@ -178,17 +178,6 @@ async def test_an_interrupt_leaves_no_command_running(open_host, model):
         assert (await host.session("s").run("again")).thread == "resumed"
 
 
-async def test_a_background_command_ends_with_its_idle_thread(open_host, model):
-    gate = Gate()
-    model.script(call("exec_command", cmd="sleep 654", yield_time_ms=250), wait(gate), say("done"))
-    async with open_host(access="full") as host:
-        turn = await host.session("s").start("go")
-        await until(sleepers)
-        gate.open()
-        await turn.wait()
-        await until(lambda: not sleepers())
-
-
 @pytest.mark.slow
 async def test_an_interrupt_just_after_the_start_is_not_lost(open_host, model):
     model.script(default=lambda r: [wait(Gate())] if r.prompt == "stop" else [say(r.prompt)])

@@ -16,7 +16,7 @@ from harness_codex._model_calls import ModelCalls
 from harness_codex._params import text_input
 from harness_codex._permissions import Permissions
 from harness_codex._retries import Delay, Retries
-from harness_codex._rollout import read_commands
+from harness_codex._rollout import are_scripts_over, read_commands, size_of
 from harness_codex._routes import is_official
 from harness_codex._subagents import Subagents
 from harness_codex._threads import Thread
@@ -36,12 +36,14 @@ from harness_protocol.errors import (
     ProtocolError,
     StalledError,
 )
+from harness_protocol.events import ToolFinished
 from harness_protocol.transport import RpcError, decode
 
 _FIRST_STOP_PAUSE_SECONDS, _LONGEST_STOP_PAUSE_SECONDS = 0.25, 4.0
 # Codex marks a thread idle just before it reports the end of the turn.
 _END_GRACE_SECONDS = 0.1
 _LATE_END_SECONDS = 1.0
+_IN_THE_BACKGROUND = "still running in the background when the turn ended"
 
 
 class CodexAttempt:
@@ -51,6 +53,9 @@ class CodexAttempt:
     that Codex has finished with the turn and its subagents. If Codex is too slow to say so, that
     comes after `run` has returned, and a task goes on stopping the turn until then.
     `has_neighbours` says whether the child has turns that are not being stopped.
+
+    With `keeps_commands`, a turn that completes may leave commands running, such as a dev server.
+    `ended_cleanly` says that it used tools, and that nothing but such commands is left of it.
     """
 
     def __init__(
@@ -60,8 +65,12 @@ class CodexAttempt:
         attempt: Attempt,
         host: HostLink,
         has_neighbours: Callable[[], bool],
+        *,
+        keeps_commands: bool,
     ) -> None:
-        self._has_neighbours = has_neighbours
+        self._has_neighbours, self._keeps_commands = has_neighbours, keeps_commands
+        self._start_in_file = size_of(thread.path)
+        self._is_one_off, self.ended_cleanly = attempt.session is None, False
         self._connection, self._thread = connection, thread
         self.emit = host.emit
         self.translator = Translator(
@@ -102,6 +111,7 @@ class CodexAttempt:
         self._stopped = False
         self._early: list[tuple[str, str, Raw]] = []
         self._begun = False
+        self._has_other_calls = False  # Whether any call but a command was open at the result.
         self._steers = 0
         self._caught_up_at: float | None = None  # When Codex had read past our first interrupt.
         self._settled = anyio.Event()
@@ -272,6 +282,7 @@ class CodexAttempt:
                 seen.complete()
         if self.translator.result is not None and not self._settled.is_set():
             self._connection.streaming.pop(self._thread.id, None)
+            self._has_other_calls = not seen.running_commands.issuperset(seen.open_calls)
             self._settled.set()
         if self._changed is not None:
             self._changed.set()
@@ -309,6 +320,15 @@ class CodexAttempt:
             # Nobody reads this failure. It only keeps the rest of the answer from being emitted.
             seen.fail(StalledError("the turn was stopped"))
             self._update()
+        if seen.is_completed and seen.may_have_used_tools:
+            with anyio.CancelScope(shield=True):
+                self.ended_cleanly = await self._is_clean_end()
+        if self.ended_cleanly:
+            for id in sorted(seen.running_commands):
+                self.emit(ToolFinished(id, "unknown", _IN_THE_BACKGROUND))
+            self._detach()
+            seen.close()
+            return
         is_cut_short = not self._stopped or (self._begun and not seen.ran_to_its_end)
         if not is_cut_short and not seen.has_open_calls and seen.may_have_script:
             # A script that has yielded may have started a command just now. Codex announces
@@ -335,6 +355,26 @@ class CodexAttempt:
         if is_cut_short and self._steers and seen.user_messages <= self._steers:
             Waits.current().warn("the turn ended early, so Codex may not have kept a steer")
         seen.close()
+
+    async def _is_clean_end(self) -> bool:
+        """Whether a completed turn has left nothing running, but for commands that may go on."""
+        seen, turn_ids = self.translator, set(self.permissions.turn_ids)
+        if self._is_one_off or self.subagents.any or self._has_other_calls:
+            return False
+        if self._connection.is_modern and not await are_scripts_over(
+            self._thread.path, self._start_in_file, turn_ids
+        ):
+            return False
+        await self._wait_late_ends()
+        if not (running := seen.running_commands):
+            return True
+        return self._keeps_commands and not self.permissions.may_have_widened(running)
+
+    async def _wait_late_ends(self) -> None:
+        """A command's end can be reported after its turn's."""
+        with anyio.move_on_after(_LATE_END_SECONDS):
+            while self.translator.has_running_commands:
+                await self._wait_change()
 
     async def _wait_quiet(self) -> None:
         """Wait for Codex to confirm the stop, within a bound.
@@ -377,10 +417,8 @@ class CodexAttempt:
                     pause = min(2 * pause, _LONGEST_STOP_PAUSE_SECONDS)
             if has_commands:
                 await self._connection.kill_commands(self._thread.id)
-            if self.translator.ran_to_its_end:  # A command's end can be reported after its turn's.
-                with anyio.move_on_after(_LATE_END_SECONDS):
-                    while self.translator.has_running_commands:
-                        await self._wait_change()
+            if self.translator.ran_to_its_end:
+                await self._wait_late_ends()
             await self.subagents.stop()
         finally:
             self._detach()

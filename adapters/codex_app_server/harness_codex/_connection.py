@@ -1,9 +1,9 @@
 """One `codex app-server` child: its handshake, and the routing of its messages to attempts."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import anyio
 import msgspec
@@ -11,15 +11,14 @@ from msgspec import Raw
 
 from harness_codex import _conflicts, _versions, _wire
 from harness_codex._commands import CommandKiller
+from harness_codex._guard import Guard
 from harness_codex._launch import Launch
 from harness_codex._pacer import Pacer
-from harness_codex._permissions import Guard, Permissions
 from harness_codex._retries import Delay, read_delay
 from harness_codex._settings import without_settings
 from harness_codex._setup import Configuration, Setup
 from harness_codex._subagents import Strays, Subagents
 from harness_codex._threads import Thread, Threads
-from harness_codex._translator import Translator
 from harness_protocol import HarnessContext, HarnessSettings, HostError, Verdict, __version__
 from harness_protocol.errors import AbortedError, OverloadedError, ProtocolError
 from harness_protocol.events import HarnessEvent, TextDelta
@@ -37,6 +36,11 @@ from harness_protocol.transport import (
     version_key,
 )
 
+# The first child is spawned before these are imported, so that it starts up meanwhile.
+if TYPE_CHECKING:
+    from harness_codex._permissions import Permissions
+    from harness_codex._translator import Translator
+
 T = TypeVar("T")
 
 # Codex passes over a `bwrap` that is under the command's folder, so that must hold no programs.
@@ -44,7 +48,7 @@ _TRIAL = {"command": ["/bin/sh", "-c", ":"], "cwd": "/etc", "sandboxPolicy": {"t
 _OVERLOADED = -32001
 _OVERLOAD_PAUSES = (0.05, 0.2, 1.0)
 
-_decode_delta = msgspec.json.Decoder(_wire.MessageDelta).decode
+_decode_delta_line = msgspec.json.Decoder(_wire.MessageDeltaLine).decode
 _decode_address = msgspec.json.Decoder(_wire.Address).decode
 
 log = logging.getLogger("harness_codex")
@@ -56,8 +60,8 @@ class Listener(Protocol):
     turn_id: str | None
     heard_at: float
     emit: Callable[[HarnessEvent], None]
-    translator: Translator
-    permissions: Permissions
+    translator: "Translator"
+    permissions: "Permissions"
     subagents: Subagents
 
     def hear(self, method: str, turn_id: str | None, params: Raw) -> None: ...
@@ -101,7 +105,7 @@ class CodexConnection(Connection):
         """The notices about its settings that some turn has had."""
         # Two pacers, so that a turn on a loaded thread does not wait behind other threads' loads.
         self.loads, self.turn_starts = Pacer(self), Pacer(self)
-        self.threads = Threads(self, settings.max_threads)
+        self.threads = Threads(self, settings, launch.home)
         self.killer = CommandKiller()
         self._strays = Strays(self, self._adopt, self._route_notification)
         self.listeners: dict[str, Listener] = {}
@@ -221,15 +225,26 @@ class CodexConnection(Connection):
             await self.request(method, {"threadId": thread_id}, Raw, lane="urgent")
         await self.killer.kill(thread_id)
 
-    def on_notification(self, method: str, params: Raw) -> None:
-        try:
-            if method == "item/agentMessage/delta":  # This is nearly all traffic, so it goes first.
-                delta = _decode_delta(params)
+    def sift(self, lines: Iterable[bytes]) -> Iterator[bytes]:
+        """Take the running turns' text, which is nearly all traffic, with one decode a line."""
+        for line in lines:
+            try:
+                delta = _decode_delta_line(line).params
+            except (ValueError, RecursionError):
+                pass
+            else:
                 listener = self.streaming.get(delta.thread_id)
                 if listener and listener.turn_id == delta.turn_id:
                     listener.heard_at = self.read_at
                     listener.emit(TextDelta(delta.item_id, delta.delta))
-                    return
+                    continue
+            yield line
+
+    def on_notification(self, method: str, params: Raw) -> None:
+        try:
+            if method == "item/agentMessage/delta":
+                # If it is malformed, the translator would suspect a tool behind it.
+                msgspec.json.decode(params, type=_wire.MessageDelta)
             if not is_routine(method):
                 self._route_notification(method, params)
         except (msgspec.DecodeError, UnicodeError):
@@ -256,7 +271,12 @@ class CodexConnection(Connection):
             for listener in list(self.listeners.values()):
                 listener.hear_delay(delay)
 
+    async def aclose(self) -> None:
+        await super().aclose()
+        await self.threads.remove_litter()
+
     def on_close(self, failure: HostError) -> None:
+        self.threads.close()
         if self._relay:
             self._relay.close()
         for listener in list(self.listeners.values()):
@@ -345,12 +365,14 @@ class CodexConnection(Connection):
         return True
 
     def _note_item(self, thread: Thread, method: str, params: Raw) -> None:
-        """Keep what later requests refer to: the ids of subagents, and the changes of a patch."""
+        """Keep what later requests depend on: subagents, compactions and a patch's changes."""
         if method not in ("item/started", "item/completed"):
             return
         item = msgspec.json.decode(params, type=_wire.ItemLinksReport).item
         for subagent in filter(None, (item.agent_thread_id, *item.receiver_thread_ids)):
             self._adopt(thread.id, subagent)
+        if item.type == "contextCompaction":
+            thread.settings = None
         if (listener := self.listeners.get(thread.id)) and item.type == "fileChange":
             listener.permissions.changes[item.id] = item.changes
 

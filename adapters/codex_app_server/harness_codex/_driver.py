@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from pathlib import Path
 
 import anyio
 from msgspec.structs import replace
@@ -11,9 +12,10 @@ from harness_codex import _params, _wire
 from harness_codex._attempt import CodexAttempt
 from harness_codex._children import Children
 from harness_codex._connection import CodexConnection
+from harness_codex._guard import Guard
+from harness_codex._handover import Handover
 from harness_codex._history import catch_up, mark, rewound, take_up
 from harness_codex._litter import Litter
-from harness_codex._permissions import Guard
 from harness_codex._program import how_to_log_in
 from harness_codex._rollout import count_ends
 from harness_codex._sandbox import Sandbox, is_sealed
@@ -29,7 +31,6 @@ from harness_protocol import (
     AttemptResult,
     AuthState,
     Binding,
-    HarnessContext,
     HarnessSettings,
     HostError,
     HostLink,
@@ -37,7 +38,7 @@ from harness_protocol import (
     Route,
     Waits,
 )
-from harness_protocol.errors import AuthError, SelectionError
+from harness_protocol.errors import AuthError, BusyError, SelectionError
 
 LOCK_PATIENCE_SECONDS = 4.0
 
@@ -49,7 +50,8 @@ _UNCONFIRMED = (
 class _Running:
     """An attempt in progress. A steer that comes before its turn exists waits for `known`."""
 
-    def __init__(self) -> None:
+    def __init__(self, litter: Litter) -> None:
+        self.litter = litter
         self.attempt: CodexAttempt | None = None
         self.known = anyio.Event()
 
@@ -57,22 +59,26 @@ class _Running:
 class Driver:
     """Runs attempts on Codex children."""
 
-    def __init__(self, context: HarnessContext, settings: HarnessSettings) -> None:
+    def __init__(self, children: Children, settings: HarnessSettings, state_dir: Path) -> None:
         self._settings = settings
-        self._children = Children(context, settings)
+        self._children = children
         self._pool = self._children.pool
         self._running: dict[str, _Running] = {}
+        self._handover = Handover(state_dir)
 
     @property
     def version(self) -> str | None:
         return self._children.version
 
     async def aclose(self) -> None:
-        await self._pool.aclose()
+        try:
+            await self._pool.aclose()
+        finally:
+            self._handover.close()
 
     async def run(self, attempt: Attempt, host: HostLink, *, compact: bool) -> AttemptResult:
-        running = self._running[attempt.id] = _Running()
-        connection, litter = None, Litter(_written_in_sandbox(attempt))
+        running = self._running[attempt.id] = _Running(Litter(_written_in_sandbox(attempt)))
+        connection = None
         try:
             _require_shell(attempt)
             with Waits.current().before_prompt():
@@ -97,7 +103,7 @@ class Driver:
         finally:
             del self._running[attempt.id]
             running.known.set()
-            await litter.remove()
+            await running.litter.remove()
         return self._review(connection, result) if connection else result
 
     async def steer(self, attempt_id: str, text: str) -> bool:
@@ -107,8 +113,8 @@ class Driver:
         return running.attempt is not None and await running.attempt.steer(text)
 
     async def unload(self, thread_id: str) -> None:
-        self._release(thread_id)
         for connection in self._pool.children():
+            connection.threads.release_idle(thread_id)
             await connection.threads.wait_released(thread_id)
 
     async def inspect(self, route: Route) -> Report:
@@ -140,9 +146,12 @@ class Driver:
                 if problem := await connection.sandbox_problem():
                     raise SelectionError(problem)
 
-    def _release(self, thread_id: str) -> None:
-        for connection in self._pool.children():
-            connection.threads.release_idle(thread_id)
+    def _release_session(self, name: str) -> list[str]:
+        """Begin to unload a session's idle threads, and return their ids."""
+        kept = [(c, id) for c in self._pool.children() for id in c.threads.kept_for(name)]
+        for connection, id in kept:
+            connection.threads.release_idle(id)
+        return [id for _, id in kept]
 
     def _review(self, connection: CodexConnection, result: AttemptResult) -> AttemptResult:
         """Act on a failure that lies with the child's login or its settings."""
@@ -171,7 +180,7 @@ class Driver:
             thread = resumed or await connection.threads.start(
                 plan.params | _params.start_params(attempt, connection.is_modern)
             )
-        thread.setup = plan.setup
+        thread.setup, thread.has_mcp_servers = plan.setup, bool(own.table("mcp_servers"))
         if compact and resumed and attempt.binding:
             data["skills"] = sorted({*data["skills"], *attempt.binding.data.get("skills", ())})
         _announce(connection, plan.found, sandbox, is_new=not resumed)
@@ -186,30 +195,35 @@ class Driver:
             if connection.failure is not None:
                 connection.turn_starts.leave(place)
                 connection.check()
-            request = ("thread/compact/start", {}) if compact else ("turn/start", params)
+            request = (
+                ("thread/compact/start", {}) if compact else ("turn/start", _news(params, thread))
+            )
             running.attempt = on_thread = CodexAttempt(
                 connection,
                 thread,
                 replace(attempt, access=sandbox.access, missed=tuple(told)),
                 host,
                 lambda: self._pool.borrowers(connection) > connection.stopping,
+                keeps_commands=sandbox.temp is None,  # That folder is removed after the turn.
             )
             running.known.set()
             with waits.watching(connection.threads.allow_more):
                 result = await on_thread.run(*request, place)
             if attempt.session is None:
                 return result
+            if thread.command_rights is not None and on_thread.translator.may_have_used_tools:
+                # Codex has no item for what the model types into an earlier turn's command.
+                result = replace(result, replay_safe=False)
             return replace(result, binding=thread.binding(data | mark(thread, on_thread.turn_id)))
         finally:
-            self._let_go(connection, thread, attempt, running.attempt)
+            self._let_go(connection, thread, attempt, running)
 
     def _let_go(
-        self,
-        connection: CodexConnection,
-        thread: Thread,
-        attempt: Attempt,
-        ran: CodexAttempt | None,
+        self, connection: CodexConnection, thread: Thread, attempt: Attempt, running: _Running
     ) -> None:
+        ran = running.attempt
+        if ran is None or not ran.translator.is_completed:
+            thread.settings = None
         if thread.subagents:
             thread.subagent_rights = _rights(attempt)
         if ran is not None and not ran.quiet.is_set():
@@ -219,7 +233,13 @@ class Driver:
                 Waits.current().warn(_UNCONFIRMED)
         elif attempt.session is None or _must_unload(connection, thread, ran):
             connection.threads.release(thread)
+        elif not self._handover.listen(connection.tasks, self._release_session):
+            connection.threads.release(thread)  # Nobody could ask us for it.
         else:
+            thread.session = self._handover.name_of(attempt.session)
+            if ran is not None and ran.translator.may_have_used_tools:
+                thread.command_rights = _rights(attempt)
+                thread.litter = thread.litter or running.litter
             connection.threads.give_back(thread)
 
     async def _resume(
@@ -231,23 +251,36 @@ class Driver:
         compact: bool,
     ) -> Thread | None:
         """The bound thread, unless it is gone, lacks a turn or cannot serve this attempt."""
-        if (binding := attempt.binding) is None:
+        if (session := attempt.session) is None:
             return None
-        fits = _params.fits(binding.data, data, modern=connection.is_modern, compact=compact)
-        if fits and (thread := connection.threads.take(binding, plan.setup)):
+        binding, modern = attempt.binding, connection.is_modern
+        if binding and not _params.fits(binding.data, data, modern=modern, compact=compact):
+            binding = None
+        if binding and (thread := connection.threads.take(binding, _rights(attempt), plan.setup)):
             return thread
-        if not fits:
-            self._release(binding.thread)
-            return None
+        # Whichever thread the turn runs on, no other may keep commands of the session running.
+        self._handover.ask(session)
+        kept = self._release_session(self._handover.name_of(session))
         with anyio.move_on_after(connection.request_timeout) as wait:
-            await self.unload(binding.thread)
-        if wait.cancelled_caught:  # An earlier turn ignores its interrupt, and keeps the thread.
+            for id in (*kept, binding.thread) if binding else kept:
+                await self.unload(id)
+        # An earlier turn may ignore its interrupt, and keep the thread.
+        if binding is None or wait.cancelled_caught:
             return None
-        # In our private home the holder can only be another host, which is about to let go.
-        is_private = connection.account.source == "route"
-        patience = connection.request_timeout if is_private else LOCK_PATIENCE_SECONDS
-        thread = await connection.threads.resume(binding, plan.params, patience=patience)
+        keep_waiting = partial(self._keep_waiting, connection)
+        thread = await connection.threads.resume(binding, plan.params, keep_waiting=keep_waiting)
         return thread and await _unless_incomplete(connection, thread, binding)
+
+    def _keep_waiting(self, connection: CodexConnection, seconds: float) -> bool:
+        """Whether to wait on for the process that has the thread, or else rebuild the thread.
+
+        Raises `BusyError` if that may be the user's own Codex, whose turns a new thread would lack.
+        """
+        if seconds > LOCK_PATIENCE_SECONDS and self._handover.is_unanswered():
+            return False
+        if seconds > LOCK_PATIENCE_SECONDS and connection.account.source != "route":
+            raise BusyError("another process holds this session's Codex thread; try again later")
+        return seconds <= max(connection.request_timeout, LOCK_PATIENCE_SECONDS)
 
 
 def _written_in_sandbox(attempt: Attempt) -> Sequence[str]:
@@ -298,14 +331,22 @@ def _rights(attempt: Attempt) -> object:
     return attempt.access, attempt.workspace, attempt.network, attempt.writable
 
 
+def _news(params: _wire.Json, thread: Thread) -> _wire.Json:
+    """A turn's params, without the settings if the thread has them all. Any slows Codex down."""
+    known, thread.settings = thread.settings, _params.lasting_settings(params)
+    if known != thread.settings:
+        return params
+    return {key: value for key, value in params.items() if key not in thread.settings}
+
+
 def _must_unload(connection: CodexConnection, thread: Thread, ran: CodexAttempt | None) -> bool:
     """Whether a thread holds something that only unloading it ends.
 
     A subagent keeps the access of the turn that started it. A script, from which newer models call
-    their tools, can outlast its turn, and Codex does not say whether one is still running.
+    their tools, can outlast a turn that did not end cleanly.
     """
-    may_have_script = ran is not None and ran.translator.may_have_used_tools
-    return connection.is_modern and (may_have_script or bool(thread.subagents))
+    may_have_script = ran and ran.translator.may_have_used_tools and not ran.ended_cleanly
+    return connection.is_modern and bool(may_have_script or thread.subagents)
 
 
 async def _unless_incomplete(

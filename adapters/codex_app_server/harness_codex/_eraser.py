@@ -62,6 +62,9 @@ class Eraser:
 
     async def erase(self, session: str) -> None:
         """Erase a session's threads, or raise `StorageError`. Calls at one time share the work."""
+        from harness_codex._handover import Handover
+
+        Handover(self._state_dir).ask(session)
         listed = thread_list(self._state_dir, session)
         if not listed.exists():
             return

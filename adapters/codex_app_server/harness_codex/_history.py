@@ -73,7 +73,10 @@ async def catch_up(
                 news = [[_params.instructions_message(attempt.instructions)]]
     thread.revision = attempt.id
     if attempt.session is not None:
-        await host.bind(thread.binding(data | {"instructions": None} if news else data))
+        # The host need not store a binding that is as it was, so the last turn's mark stays in it.
+        before = attempt.binding.data if attempt.binding and not is_new else {}
+        bound = data | {key: before[key] for key in before.keys() & {"turn"}}
+        await host.bind(thread.binding(bound | {"instructions": None} if news else bound))
     for items in chain(_params.history_batches(missed), news):
         await _inject(connection, thread, items)
     return missed

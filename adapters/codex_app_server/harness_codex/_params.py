@@ -1,7 +1,7 @@
 """An attempt, as the params of Codex's requests."""
 
+import os
 import re
-import uuid
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +19,17 @@ from harness_protocol import Attempt, Entry, entry_text
 
 _BATCH_BYTES = 8 << 20
 _OFF = "off"
+_LASTING = (
+    "model",
+    "cwd",
+    "approvalPolicy",
+    "approvalsReviewer",
+    "sandboxPolicy",
+    "permissions",
+    "effort",
+    "summary",
+    "collaborationMode",
+)
 
 
 def fingerprint(attempt: Attempt, skills: Sequence[str], project: str) -> Json:
@@ -116,6 +127,11 @@ def turn_params(attempt: Attempt, sandbox: Sandbox, own: Settings) -> Json:
     return params
 
 
+def lasting_settings(params: Json) -> Json:
+    """Those of a turn's params that its thread keeps for later turns, until it is unloaded."""
+    return {key: params[key] for key in _LASTING if key in params}
+
+
 def setup_params(attempt: Attempt, own: Settings, modern: bool) -> Json:
     """The further params for a turn whose setup is not the one that its thread began with.
 
@@ -158,7 +174,7 @@ def history_batches(entries: Sequence[Entry]) -> Iterator[list[Json]]:
 
 
 def new_call_id() -> str:
-    return f"call_{uuid.uuid4().hex}"  # Our own ids are unique only within a turn.
+    return f"call_{os.urandom(16).hex()}"  # Our own ids are unique only within a turn.
 
 
 def output_of(entry: Entry) -> str:

@@ -1,14 +1,16 @@
 """Reading the file in which Codex keeps a thread, which it calls a rollout.
 
-It is the only place that shows three things. When Codex cannot write the file, it goes on as if it
+It is the only place that shows four things. When Codex cannot write the file, it goes on as if it
 had, and later resumes the thread from whatever is there. Codex announces a command only some time
 after starting it, so a turn that is cut short in between has no item for it. And a turn that was
-stopped leaves each of its calls with a result, with word of the stop, or with nothing.
+stopped leaves each of its calls with a result, with word of the stop, or with nothing. Last, Codex
+does not say whether a script is still running when its turn ends.
 
 The file may be out of our reach, as when the program is a stand-in or runs on another machine.
 """
 
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -61,7 +63,18 @@ async def count_ends(path: str | None) -> int | None:
 
 async def read_commands(path: str | None, turn_ids: Collection[object]) -> list[Command]:
     """The commands of these turns, and those of their scripts that did not run to their end."""
-    return [] if path is None else await run_in_thread(_read_commands, path, turn_ids)
+    return [] if path is None else await run_in_thread(_read_commands, _lines(path), turn_ids)
+
+
+def size_of(path: str | None) -> int:
+    with suppress(OSError):
+        return os.path.getsize(path or "")
+    return 0
+
+
+async def are_scripts_over(path: str | None, start: int, turn_ids: Collection[object]) -> bool:
+    """Whether the file shows, from the offset `start` on, these turns and all their scripts end."""
+    return path is not None and await run_in_thread(_are_scripts_over, path, start, turn_ids)
 
 
 async def read_last_turn(path: str | None) -> list[Json]:
@@ -92,12 +105,21 @@ def _count_ends(path: str) -> int | None:
     return sum(line.type == "event_msg" and line.payload.type in _ENDS for line in lines)
 
 
-def _read_commands(path: str, turn_ids: Collection[object]) -> list[Command]:
+def _are_scripts_over(path: str, start: int, turn_ids: Collection[object]) -> bool:
+    lines = list(_lines(path, start))
+    for kinds in (_STARTS, _ENDS):
+        found = [line.payload.turn_id for line in lines if line.payload.type in kinds]
+        if not all(id in found for id in turn_ids):
+            return False
+    return not any("script" in each.call.arguments for each in _read_commands(lines, turn_ids))
+
+
+def _read_commands(lines: Iterable[_Line], turn_ids: Collection[object]) -> list[Command]:
     commands: dict[str, Command] = {}
     cells: dict[str, str] = {}  # The script that runs in each cell.
     awaited: dict[str, str] = {}  # The script that each call's output will be about.
     is_wanted = False
-    for item in (line.payload for line in _lines(path)):
+    for item in (line.payload for line in lines):
         if item.type in _STARTS:
             is_wanted = item.turn_id in turn_ids
         elif not (is_wanted and isinstance(id := item.call_id, str)):
@@ -133,9 +155,10 @@ def _output(item: _Payload) -> str:
     return ""
 
 
-def _lines(path: str) -> Iterator[_Line]:
-    """The file's lines, up to the first that is not JSON."""
+def _lines(path: str, start: int = 0) -> Iterator[_Line]:
+    """The file's lines from an offset on, up to the first that is not JSON."""
     with suppress(OSError, ValueError), open(path, "rb") as file:
+        file.seek(start)
         for line in filter(bytes.strip, file):
             with suppress(msgspec.ValidationError, RecursionError):  # It is of no use to us.
                 yield _decode(line)
