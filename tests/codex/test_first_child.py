@@ -33,7 +33,7 @@ async def test_none_for_files_that_the_policy_keeps_it_from_reading(fake_codex, 
 
 
 async def test_none_for_a_sandbox_that_gets_no_temp_directory(fake_codex, workspace, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(workspace / "gone"))
+    monkeypatch.setattr("harness_codex._temp._PREFIX", "no such folder/")
     async with Host(fake_codex.config(), workspace=workspace) as host:
         with pytest.raises(errors.StorageError, match="cannot make a temp directory"):
             await host.run("hi", os_sandbox=True, access="workspace-write")
