@@ -14,17 +14,20 @@ _MEASURED_CHARACTERS = 1 << 20
 
 def entry_text(entry: Entry) -> str:
     """An entry in words, with its tool call, plan steps and attachments spelt out."""
-    return "\n".join(_lines(entry))
+    return "\n".join(_lines(entry)) if entry.call or entry.steps or entry.media else entry.text
 
 
 def estimate_tokens(entries: Iterable[Entry]) -> int:
     """Estimate the entries' size in tokens without a tokenizer, erring on the high side."""
-    return sum(
-        max(sum(_utf8_size(line) + 1 for line in _lines(entry)) - 1, 0) // _BYTES_PER_TOKEN
-        + _TOKENS_PER_MEDIA * len(entry.media)
-        + _TOKENS_PER_ENTRY
-        for entry in entries
-    )
+    tokens = 0
+    for entry in entries:
+        if entry.call or entry.steps or entry.media:
+            size = max(sum(_utf8_size(line) + 1 for line in _lines(entry)) - 1, 0)
+            tokens += _TOKENS_PER_MEDIA * len(entry.media)
+        else:
+            size = _utf8_size(entry.text)
+        tokens += size // _BYTES_PER_TOKEN + _TOKENS_PER_ENTRY
+    return tokens
 
 
 def prompt_with_history(prompt: str, history: Sequence[Entry]) -> str:

@@ -23,23 +23,23 @@ def repair_history(entries: Sequence[Entry], policy: RepairPolicy) -> list[Entry
     """A copy without blank messages, in which each call has a valid, unique id and a result."""
     repaired: list[Entry] = []
     taken: set[str] = set()
+    mergeable = ("user", "assistant") if policy.merge_adjacent else ()
+    merging: str | None = None  # The role of the last entry, if one of that role would join it.
     for entry in entries:
         if entry.call is not None:
             call = _valid_call(entry.call, policy, taken)
             repaired.append(_with_result(replace(entry, call=call)))
-        elif _is_blank(entry):
+            merging = None
+        elif entry.role == "tool" or not (entry.text.strip() or entry.media or entry.steps):
             continue
-        elif policy.merge_adjacent and repaired and _can_merge(repaired[-1], entry):
+        elif entry.role == merging:
             repaired[-1] = _merge(repaired[-1], entry)
         else:
             repaired.append(entry)
+            merging = entry.role if entry.role in mergeable else None
     if policy.user_first and repaired and repaired[0].role not in ("user", "compaction"):
         repaired.insert(0, _OPENING)
     return repaired
-
-
-def _is_blank(entry: Entry) -> bool:
-    return entry.role == "tool" or not (entry.text.strip() or entry.media or entry.steps)
 
 
 def _valid_call(call: ToolCall, policy: RepairPolicy, taken: set[str]) -> ToolCall:
@@ -57,10 +57,6 @@ def _with_result(entry: Entry) -> Entry:
     if entry.status in (None, "unknown") and _NO_RESULT not in entry.text:
         return replace(entry, status="unknown", text=f"{entry.text}\n{_NO_RESULT}".lstrip())
     return entry
-
-
-def _can_merge(earlier: Entry, later: Entry) -> bool:
-    return earlier.role == later.role and later.role in ("user", "assistant")
 
 
 def _merge(earlier: Entry, later: Entry) -> Entry:

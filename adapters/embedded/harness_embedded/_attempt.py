@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from harness_embedded._apis import Reader, Request
 from harness_embedded._compaction import summarize
-from harness_embedded._continuation import split_messages, start_of_turn
+from harness_embedded._continuation import start_of_turn
 from harness_embedded._conversation import (
     Assistant,
     Message,
@@ -19,10 +19,11 @@ from harness_embedded._conversation import (
 from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import Refusal
 from harness_embedded._folders import Folders
-from harness_embedded._history import from_history, provider_data
+from harness_embedded._history import provider_data
 from harness_embedded._instructions import instructions, read_instructions
 from harness_embedded._model import Model
 from harness_embedded._outside import Outside
+from harness_embedded._past import Past, Pasts
 from harness_embedded._pool import ConnectionPool
 from harness_embedded._settings import Settings
 from harness_embedded._shell import open_shell
@@ -36,7 +37,6 @@ from harness_protocol import (
     HarnessContext,
     HostLink,
     ToolSpec,
-    estimate_tokens,
     events,
     run_in_thread,
 )
@@ -63,6 +63,7 @@ class EmbeddedAttempt:
         attempt: Attempt,
         host: HostLink,
         pool: ConnectionPool,
+        pasts: Pasts,
         settings: Settings,
         context: HarnessContext,
     ) -> None:
@@ -70,8 +71,7 @@ class EmbeddedAttempt:
         self._context, self._outside = context, _outside_for(attempt.plan.harness, context)
         self._tools: Toolbox | None = None
         self._from_files = ""
-        self._past: Sequence[Entry] = ()
-        self._earlier: list[Message] = []
+        self._pasts = pasts
         self._starts_afresh = self._has_reply = False
         self._sends_thoughts = True
         self._turn: list[Message] = [
@@ -90,21 +90,23 @@ class EmbeddedAttempt:
         self._steers.append(User(text))
 
     async def _settle(self, work: Callable[[], Awaitable[object]]) -> AttemptResult:
-        route = self._attempt.route
+        route, session = self._attempt.route, self._attempt.session
         try:
             endpoint = Endpoint.of(route, is_tenants=self._attempt.credentials)
             async with self._pool.lease(route.provider, endpoint) as connection:
                 self._model = Model(
                     self._attempt, self._host, connection, endpoint, self._settings, self._outside
                 )
-                self._binds_thoughts = endpoint.api.binds_thoughts(route.model)
+                self._api = endpoint.api
+                self._binds_thoughts = self._api.binds_thoughts(route.model)
                 self._trimmer = Trimmer(
                     self._turn, self._model.warn, binds_thoughts=self._binds_thoughts
                 )
-                self._set_past(await self._host.history())
+                self._past = self._pasts.take(session, await self._host.history(), route, self._api)
                 if self._attempt.continuation is not None:
                     self._take_up(self._attempt.continuation)
                 await work()
+                self._pasts.keep(session, self._past)
         except HostError as error:
             return error.as_result(replay_safe=self._is_replay_safe)
         return AttemptResult(replay_safe=self._is_replay_safe, model=self._model.answered_by)
@@ -129,10 +131,9 @@ class EmbeddedAttempt:
 
     def _take_up(self, continuation: Continuation) -> None:
         """Go on from a parked turn's own messages, which end with its calls and their results."""
-        if (start := start_of_turn(self._past, continuation)) is None:
+        if (start := start_of_turn(self._past.entries, continuation)) is None:
             return  # The prompt tells it all.
-        self._past = self._past[:start]
-        self._earlier, self._turn[:] = split_messages(self._earlier, self._past)
+        self._turn[:] = self._past.split_off(start)
         if continuation.prompt:
             self._turn.append(User(continuation.prompt))
         elif isinstance(last := self._turn[-1], Assistant) and not last.calls:
@@ -162,7 +163,7 @@ class EmbeddedAttempt:
 
     async def _ask(self, tools: Sequence[ToolSpec]) -> Reader:
         # Earlier reasoning is worth least. It all goes at once, so the prompt cache breaks seldom.
-        earlier = reasoning_tokens(self._earlier)
+        earlier = self._past.reasoning_tokens
         if earlier and self._excess() + earlier + reasoning_tokens(self._turn) > 0:
             self._drop_earlier_reasoning()
         if self._excess() > 0:
@@ -214,24 +215,22 @@ class EmbeddedAttempt:
         return (blamed == "media" or not self._has_reply) and self._drop_documents(said)
 
     def _drop_documents(self, reason: str) -> bool:
-        return self._trimmer.drop_documents([*self._earlier, *self._turn], reason)
-
-    def _drop_earlier_reasoning(self) -> bool:
-        had_any = drop_thoughts(self._earlier) | drop_signatures(self._earlier)
-        self._starts_afresh |= had_any
+        if had_any := self._trimmer.drop_documents([*self._past.messages, *self._turn], reason):
+            self._past.note_change()
         return had_any
 
-    def _set_past(self, entries: Sequence[Entry]) -> None:
-        self._past, self._earlier = entries, from_history(entries, self._attempt.route)
-        if self._binds_thoughts:
-            drop_thoughts(self._turn)
+    def _drop_earlier_reasoning(self) -> bool:
+        if had_any := drop_thoughts(self._past.messages) | drop_signatures(self._past.messages):
+            self._past.note_change()
+            self._starts_afresh = True
+        return had_any
 
     def _give_unique_ids(self, reply: Assistant) -> None:
         """Some servers give their calls no id, or number those of every reply from zero."""
         if reply.calls:
-            taken = {call.id for old in replies(self._earlier + self._turn) for call in old.calls}
+            taken = {call.id for old in replies(self._turn) for call in old.calls}
             for call in reply.calls:
-                if not call.id or call.id in taken:
+                if not call.id or call.id in taken or call.id in self._past.call_ids:
                     call.id = uuid.uuid4().hex[:9]
                 taken.add(call.id)
 
@@ -241,7 +240,7 @@ class EmbeddedAttempt:
         return Request(
             route=self._attempt.route,
             instructions=instructions(self._attempt, self._from_files),
-            messages=[*self._earlier, *self._turn],
+            messages=[*self._past.messages, *self._turn],
             tools=tools,
             thinking=self._attempt.thinking,
             output_schema=self._attempt.output_schema,
@@ -269,18 +268,20 @@ class EmbeddedAttempt:
             self._model.warn(f"the reply was cut off {why}")
 
     def _excess(self) -> int:
-        used = estimate_tokens(self._past) + tokens(self._turn)
+        used = self._past.tokens + tokens(self._turn)
         if self._from_files:
             used += tokens([User(self._from_files)])
         return used - int(self._attempt.plan.context_tokens * _USABLE_SHARE)
 
     async def _compact(self) -> bool:
         """Replace the earlier turns by a summary. False if there is nothing to replace."""
-        if all(entry.role == "compaction" for entry in self._past):
+        if all(entry.role == "compaction" for entry in self._past.entries):
             return False
         self._host.emit(events.Compaction("started"))
-        summary = await summarize(self._model, self._attempt.route, self._past)
-        self._set_past([Entry("compaction", summary)])
+        summary = await summarize(self._model, self._attempt.route, self._past.entries)
+        self._past = Past([Entry("compaction", summary)], self._attempt.route, self._api)
+        if self._binds_thoughts:
+            drop_thoughts(self._turn)
         self._host.emit(events.Compaction("finished", summary))
         return True
 

@@ -82,15 +82,22 @@ Part = Text | Call | Thought | Opaque
 
 @dataclass
 class User:
+    """A user's message. `spelt` is as for `Assistant`."""
+
     text: str
     media: tuple[Media, ...] = ()
+    spelt: list[dict[str, Any]] | None = None
 
 
 @dataclass
 class Assistant:
-    """A reply. Providers want its parts back in the order in which they came."""
+    """A reply. Providers want its parts back in the order in which they came.
+
+    `spelt` has its items in the API's form, if `Past` has made those once for many requests.
+    """
 
     parts: list[Part] = field(default_factory=list)
+    spelt: list[dict[str, Any]] | None = None
 
     @property
     def texts(self) -> list[Text]:
@@ -114,6 +121,12 @@ Message = User | Assistant
 
 def replies(messages: Sequence[Message]) -> list[Assistant]:
     return [message for message in messages if isinstance(message, Assistant)]
+
+
+def has_media(message: Message) -> bool:
+    if isinstance(message, User):
+        return bool(message.media)
+    return any(call.result.media for call in message.calls)
 
 
 def visible(content: User | ToolResult) -> tuple[str, list[Media]]:
@@ -150,6 +163,11 @@ def tokens(messages: Sequence[Message]) -> int:
 
 def reasoning_tokens(messages: Sequence[Message]) -> int:
     """The size of what the replies carry for the provider, which `tokens` does not count."""
-    carried = [thought.data for reply in replies(messages) for thought in reply.thoughts]
-    carried += (call.extra for reply in replies(messages) for call in reply.calls if call.extra)
+    carried: list[dict[str, Any]] = []
+    for reply in replies(messages):
+        for part in reply.parts:
+            if isinstance(part, Thought):
+                carried.append(part.data)
+            elif isinstance(part, Call) and part.extra:
+                carried.append(part.extra)
     return estimate_tokens(Entry("assistant", str(data)) for data in carried)

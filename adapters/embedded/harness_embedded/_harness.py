@@ -9,6 +9,7 @@ from harness_protocol import (
     Attempt,
     AttemptResult,
     AuthState,
+    Binding,
     Contract,
     Harness,
     HarnessContext,
@@ -22,6 +23,7 @@ from harness_protocol.errors import HostError, SelectionError
 
 if TYPE_CHECKING:
     from harness_embedded._attempt import EmbeddedAttempt
+    from harness_embedded._past import Pasts
     from harness_protocol.transport import ReplayRules
 
 
@@ -60,6 +62,7 @@ class EmbeddedHarness(Harness):
     def __init__(self, settings: Settings, *, has_native_config: bool = False) -> None:
         self._settings, self._has_native_config = settings, has_native_config
         self._running: dict[str, EmbeddedAttempt] = {}
+        self._pasts: Pasts | None = None
 
     def supports(self, route: Route, *, pinned: bool) -> Support:
         return Support(pinned, reason="" if pinned else "runs what no other runtime claims")
@@ -105,10 +108,18 @@ class EmbeddedHarness(Harness):
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
         return await self._new_attempt(attempt, host).compact()
 
+    async def reset(self, session: str, binding: Binding | None) -> None:
+        if self._pasts is not None:
+            self._pasts.forget(session)
+
     def _new_attempt(self, attempt: Attempt, host: HostLink) -> "EmbeddedAttempt":
         from harness_embedded._attempt import EmbeddedAttempt
+        from harness_embedded._past import Pasts
 
-        return EmbeddedAttempt(attempt, host, self._pool, self._settings, self._context)
+        self._pasts = self._pasts or Pasts()
+        return EmbeddedAttempt(
+            attempt, host, self._pool, self._pasts, self._settings, self._context
+        )
 
 
 def _auth(route: Route | None) -> AuthState:

@@ -36,6 +36,9 @@ class _Kept(msgspec.Struct, omit_defaults=True, rename="camel"):
     refused_media: list[int] = msgspec.field(default_factory=list, name="refusedImages")
 
 
+_NOTHING = _Kept()
+
+
 def provider_data(
     reply: Assistant,
     route: Route,
@@ -63,12 +66,36 @@ def provider_data(
             yield events.ProviderData(item_id, msgspec.to_builtins(kept))
 
 
-def from_history(entries: Sequence[Entry], route: Route) -> list[Message]:
-    """A repaired transcript as messages. Reasoning goes back only to the model that wrote it."""
+class HistoryReader:
+    """Makes messages of a repaired transcript. Reasoning goes back only to the model that wrote it.
+
+    `call_ids` are the ids that the calls read so far have taken.
+    """
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+        self.call_ids: set[str] = set()
+        self._refused_media: set[int] = set()
+
+    def can_go_on(self, entries: Sequence[Entry]) -> bool:
+        """Whether these later entries leave the messages that were made so far as they are."""
+        return (
+            (not entries or entries[0].role == "user")
+            and not any(entry.call and entry.call.id in self.call_ids for entry in entries)
+            and not any(kept.starts_afresh or kept.refused_media for kept in map(_read, entries))
+        )
+
+    def read(self, entries: Sequence[Entry]) -> list[Message]:
+        ordered = list(_in_order(entries, self._route))
+        self.call_ids.update(entry.call.id for entry in entries if entry.call)
+        self._refused_media.update(each for _, kept in ordered for each in kept.refused_media)
+        return _messages(ordered, self.call_ids, self._refused_media)
+
+
+def _messages(
+    ordered: Sequence[tuple[Entry, _Kept]], call_ids: set[str], refused_media: set[int]
+) -> list[Message]:
     messages: list[Message] = []
-    call_ids = {entry.call.id for entry in entries if entry.call}
-    ordered = list(_in_order(entries, route))
-    refused_media = {each for _, kept in ordered for each in kept.refused_media}
     last_reply = ""
     for entry, kept in ordered:
         if entry.role == "user":
@@ -91,7 +118,7 @@ def from_history(entries: Sequence[Entry], route: Route) -> list[Message]:
                 result = ToolResult(entry.text, entry.media, entry.status != "completed")
                 if refused_media and checksum(result) in refused_media:
                     result = without_images(result)
-                reply.parts.append(Call(id, entry.call.name, arguments, kept.extra, result))
+                reply.parts.append(Call(id, entry.call.name, arguments, dict(kept.extra), result))
         last_reply = kept.reply
     return messages
 
@@ -103,7 +130,7 @@ def _in_order(entries: Sequence[Entry], route: Route) -> Iterator[tuple[Entry, _
     for entry in reversed(entries):
         kept = _read(entry)
         if kept.api != route.api or not kept.model.startswith(f"{route.provider}/"):
-            kept = _Kept()
+            kept = _NOTHING
         elif kept.model != route.ref:
             kept = _Kept(reply=kept.reply, at=kept.at, phase=kept.phase)
         elif is_refused:
@@ -118,9 +145,9 @@ def _in_order(entries: Sequence[Entry], route: Route) -> Iterator[tuple[Entry, _
 
 def _read(entry: Entry) -> _Kept:
     try:
-        return msgspec.convert(entry.provider_data or {}, _Kept)
+        return msgspec.convert(entry.provider_data, _Kept) if entry.provider_data else _NOTHING
     except msgspec.ValidationError:  # Another harness stored it.
-        return _Kept()
+        return _NOTHING
 
 
 def _open_reply(messages: list[Message], *, is_same: bool) -> Assistant:

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 
 from harness_embedded._adjustments import Adjustments
 from harness_embedded._apis import Reader, Request
-from harness_embedded._conversation import User, reasoning_tokens, tokens
+from harness_embedded._conversation import User, has_media, reasoning_tokens, tokens
 from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import Refusal
 from harness_embedded._model_calls import reported
@@ -80,7 +80,8 @@ class Model:
                 return reader
 
     async def _read(self, request: Request, reader: Reader) -> None:
-        if _has_media(request):  # Encoding a turn's images can take tenths of a second.
+        # Encoding a turn's images can take tenths of a second. No message with any is spelt ahead.
+        if any(has_media(message) for message in request.messages if message.spelt is None):
             body = await run_in_thread(self._encode, request, abandon_on_cancel=True)
         else:
             body = self._encode(request)
@@ -143,16 +144,6 @@ class Model:
             self.answered_by = model
             message = f"the provider answered with {model} instead of {self._route.model}"
             self._host.emit(events.Notice(message, "reroute"))
-
-
-def _has_media(request: Request) -> bool:
-    return any(
-        content.media
-        for message in request.messages
-        for content in (
-            [message] if isinstance(message, User) else (c.result for c in message.calls)
-        )
-    )
 
 
 def _delay(error: HostError, should_retry: bool | None, retries: int) -> float | None:

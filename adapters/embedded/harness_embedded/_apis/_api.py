@@ -1,7 +1,7 @@
 """`Api`, the base class of the model APIs, and the request that it spells."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -69,6 +69,10 @@ class Api(ABC):
             elif name not in _NOT_PARAMS:
                 body[spellings.get(name, name)] = value
         return {name: value for name, value in body.items() if value is not None}
+
+    @abstractmethod
+    def spell(self, message: Message) -> Iterator[Json]:
+        """A message's items in a request. They depend on nothing but the message."""
 
     @abstractmethod
     def _body(self, request: Request) -> Json: ...

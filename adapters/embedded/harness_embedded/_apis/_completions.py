@@ -202,6 +202,9 @@ class Completions(Api):
         "no stream_options": r"stream_options",
     }
 
+    def spell(self, message: Message) -> Iterator[Json]:
+        return _items(message)
+
     def _spellings(self, request: Request) -> dict[str, str]:
         route, new = request.route, "max_completion_tokens"
         if new in request.quirks:
@@ -235,7 +238,7 @@ def _tool(tool: ToolSpec, is_openai: bool) -> Json:
 
 
 def _messages(request: Request) -> Iterator[Json]:
-    items = [item for message in _alternating(request.messages) for item in _items(message)]
+    items = [item for each in _alternating(request.messages) for item in each.spelt or _items(each)]
     # DeepSeek and Kimi want the field on every reply, even one that another model wrote.
     needs_reasoning = "reasoning_content" in request.quirks or any(
         "reasoning_content" in item for item in items
@@ -243,12 +246,14 @@ def _messages(request: Request) -> Iterator[Json]:
     is_mistral = repair_policy(request.route).call_ids == "nine-alphanumerics"
     last_role = ""
     for item in items:
-        if item["role"] == "assistant" and needs_reasoning:
-            item.setdefault("reasoning_content", "")
-        if is_mistral and (last_role, item["role"]) == ("tool", "user"):  # It refuses that order.
+        role = item["role"]
+        if is_mistral and (last_role, role) == ("tool", "user"):  # It refuses that order.
             yield {"role": "assistant", "content": "I have the results."}
-        last_role = item["role"]
-        yield item
+        last_role = role
+        if needs_reasoning and role == "assistant" and "reasoning_content" not in item:
+            yield item | {"reasoning_content": ""}
+        else:
+            yield item
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:

@@ -197,6 +197,9 @@ class Messages(Api):
         # An unknown name may be a gateway's alias for the newest Claude.
         return super().binds_thoughts(model) or not _NEEDS_THOUGHTS.search(model)
 
+    def spell(self, message: Message) -> Iterator[Json]:
+        return _items(message)
+
     def _spellings(self, request: Request) -> dict[str, str]:
         return {"maxTokens": "max_tokens"}
 
@@ -207,7 +210,7 @@ class Messages(Api):
         ]
         body: Json = {
             "system": request.instructions,
-            "messages": [item for message in request.messages for item in _items(message, request)],
+            "messages": _messages(request),
             "tools": tools or None,
             "max_tokens": _MAX_TOKENS,
             **_thinking(request),
@@ -243,7 +246,13 @@ def _thinking(request: Request) -> Json:
     }
 
 
-def _items(message: Message, request: Request) -> Iterator[Json]:
+def _messages(request: Request) -> list[Json]:
+    if "thinking in every reply" in request.quirks:
+        return [item for each in request.messages for item in _items(each, needs_thought=True)]
+    return [item for each in request.messages for item in each.spelt or _items(each)]
+
+
+def _items(message: Message, *, needs_thought: bool = False) -> Iterator[Json]:
     if isinstance(message, User):
         files = ({"type": "document", "source": _source(d)} for d in documents(message.media))
         yield {"role": "user", "content": [*files, *_blocks(message)]}
@@ -257,7 +266,7 @@ def _items(message: Message, request: Request) -> Iterator[Json]:
             blocks.append(part.data)
         elif part.text.strip():
             blocks.append({"type": "text", "text": part.text})
-    if blocks and not message.thoughts and "thinking in every reply" in request.quirks:
+    if blocks and needs_thought and not message.thoughts:
         blocks.insert(0, _NO_THOUGHT)
     if blocks:
         yield {"role": "assistant", "content": blocks}

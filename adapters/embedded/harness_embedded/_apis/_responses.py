@@ -157,6 +157,9 @@ class Responses(Api):
         "no encryption": r"(?i)encrypted content is not supported",
     }
 
+    def spell(self, message: Message) -> Iterator[Json]:
+        return _items(message)
+
     def _spellings(self, request: Request) -> dict[str, str]:
         return {"maxTokens": "max_output_tokens"}
 
@@ -173,7 +176,7 @@ class Responses(Api):
         ]
         body: Json = {
             "instructions": request.instructions,
-            "input": [item for message in request.messages for item in _items(message)],
+            "input": [item for each in request.messages for item in each.spelt or _items(each)],
             "tools": tools or None,
             "store": False,
         }

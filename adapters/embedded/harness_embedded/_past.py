@@ -1,0 +1,94 @@
+"""The earlier turns of a conversation, which a session's next turn need not convert again."""
+
+from collections.abc import Sequence
+
+from harness_embedded._apis import Api
+from harness_embedded._continuation import split_messages
+from harness_embedded._conversation import Message, has_media, reasoning_tokens
+from harness_embedded._history import HistoryReader
+from harness_protocol import Entry, Route, estimate_tokens
+from harness_protocol._kit.kept import Kept, bytes_of
+
+MOST_BYTES = 32 << 20
+_COPIES = 4  # An entry, its message and the message's items take about this many times its size.
+
+
+class Past:
+    """The `entries` of the earlier turns, and the `messages` that one model is given for them.
+
+    `tokens` counts the entries, and `reasoning_tokens` what the replies carry for the provider.
+    Whoever changes a message must call `note_change`.
+    """
+
+    def __init__(self, entries: Sequence[Entry], route: Route, api: Api) -> None:
+        self._model, self._api, self._reader = (route.api, route.ref), api, HistoryReader(route)
+        self.entries: list[Entry] = []
+        self.messages: list[Message] = []
+        self.tokens = self.reasoning_tokens = self.size = 0
+        self.is_changed = False
+        self._add(entries)
+
+    @property
+    def call_ids(self) -> set[str]:
+        return self._reader.call_ids
+
+    def grow_to(self, entries: Sequence[Entry], route: Route) -> bool:
+        """Become what a new `Past` of these entries would be. False if that takes a new one."""
+        known = len(self.entries)
+        can_grow = (
+            (route.api, route.ref) == self._model
+            and list(entries[:known]) == self.entries
+            and self._reader.can_go_on(entries[known:])
+        )
+        if can_grow:
+            self._add(entries[known:])
+        return can_grow
+
+    def split_off(self, start: int) -> list[Message]:
+        """Remove the entries from a user's at `start` on, and return their messages."""
+        self.note_change()
+        del self.entries[start:]
+        self.messages, rest = split_messages(self.messages, self.entries)
+        self.tokens = estimate_tokens(self.entries)
+        self.reasoning_tokens = reasoning_tokens(self.messages)
+        return rest
+
+    def note_change(self) -> None:
+        self.is_changed = True
+        self.reasoning_tokens = reasoning_tokens(self.messages)
+        for message in self.messages:
+            message.spelt = None
+
+    def _add(self, entries: Sequence[Entry]) -> None:
+        messages = self._reader.read(entries)
+        for message in messages:
+            if not has_media(message):  # Those are slow to spell, so a thread does it.
+                message.spelt = list(self._api.spell(message))
+        self.entries += entries
+        self.messages += messages
+        self.tokens += estimate_tokens(entries)
+        self.reasoning_tokens += reasoning_tokens(messages)
+        self.size += _COPIES * bytes_of(entries)
+
+
+class Pasts:
+    """Keeps each session's `Past` for its next turn, which uses it if its history begins alike.
+
+    The host gives the history in every turn, so a kept one can be of no use, but never stale.
+    """
+
+    def __init__(self) -> None:
+        self._kept = Kept[Past](MOST_BYTES)
+
+    def take(self, session: str | None, entries: Sequence[Entry], route: Route, api: Api) -> Past:
+        kept = None if session is None else self._kept.take(session)
+        if kept is not None and kept.grow_to(entries, route):
+            return kept
+        return Past(entries, route, api)
+
+    def keep(self, session: str | None, past: Past) -> None:
+        if session is not None and past.entries and not past.is_changed:
+            self._kept.put(session, past, past.size)
+
+    def forget(self, session: str) -> None:
+        self._kept.take(session)
