@@ -15,6 +15,7 @@ _NO_TEXT = "[This was left out, because the provider refused it.]"
 _NO_MEDIA = "[An attachment was left out here, because the provider refused it.]"
 _SHORT_ARGUMENT = 200  # Characters. Paths and ids are worth keeping whole.
 _KEPT_ARGUMENTS = 100
+_ROOM_PER_CALL = 4  # No single tool result may crowd out the conversation around it.
 MOST_CHARACTERS_PER_TOKEN = 4
 
 
@@ -75,8 +76,7 @@ def fit(
             elif summary is None:
                 unknown = entry
             continue
-        # No single tool result may crowd out the conversation around it.
-        room = max(tokens // 4, 0) if entry.call else tokens
+        room = max(tokens // _ROOM_PER_CALL, 0) if entry.call else tokens
         if (cost := estimate_tokens([entry])) > room and (entry.call or not taken):
             entry, cut = _shorten(entry, room / cost if room > 0 else 0), True
             cost = estimate_tokens([entry])
@@ -89,6 +89,19 @@ def fit(
         tokens -= cost
     taken += filter(None, (summary, unknown))
     return History(tuple(reversed(taken)), cut)
+
+
+def spare_tokens(entries: Sequence[Entry], tokens: int) -> int:
+    """By how much `tokens` could shrink, with `fit` still taking all these entries whole."""
+    # `fit` may count a summary later than this, which only leaves it more room.
+    tokens -= estimate_tokens(entry for entry in entries if entry.role == "compaction")
+    spare = tokens
+    for entry in reversed(entries):
+        if entry.role != "compaction":
+            cost = estimate_tokens([entry])
+            spare = min(spare, tokens - (cost * _ROOM_PER_CALL if entry.call else cost))
+            tokens -= cost
+    return spare
 
 
 def without(entry: Entry, *, text: bool) -> Entry:
