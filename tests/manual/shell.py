@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import socket
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -92,17 +93,25 @@ class Shell:
         self._file("sh").write_text(_ADDRESS.sub(rf"\1:{self.port}", runnable(code)))
         self._file("in").write_text(input)
         files = [shlex.quote(str(self._file(kind))) for kind in ("sh", "in", "out", "err")]
-        print("source {} <{} >{} 2>{}; echo".format(*files), file=self._bash.stdin, flush=True)
-        assert self._bash.stdout.readline(), "\n".join([code, *self._printed()])
+        has_survived = self._ask("source {} <{} >{} 2>{}; echo".format(*files))
+        assert has_survived, "\n".join([code, *self._printed()])
         return self._printed()
 
-    def start(self, code, ready):
-        """Paste code whose last line is a server, and wait until that has printed `ready`."""
+    def start(self, code, ready=None):
+        """Paste code whose last line is a server. Wait until it prints `ready`, or else listens."""
+
+        def is_ready():
+            return ready in "".join(self._printed()) if ready else self._is_listening()
+
         self.run(re.sub(r"( &)?( +#.*)?\s*\Z", " &\n", code, count=1))
         job = psutil.Process(int(self._ask("echo $!")))
-        until(lambda: ready in "".join(self._printed()) or not is_running(job))
+        until(lambda: is_ready() or not is_running(job))
         assert is_running(job), "\n".join([code, *self._printed()])
         return self._printed()
+
+    def _is_listening(self):
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", self.port)) == 0
 
     def _ask(self, line):
         print(line, file=self._bash.stdin, flush=True)

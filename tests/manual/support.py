@@ -7,9 +7,7 @@ from programs import ROOT
 
 EXAMPLES = ROOT / "examples"
 
-ECHO_CONFIG = Example("json5", "echo_harness.mjs")
 SCENARIOS = Example("json5", "nativeTool:")
-SCRIPT = Example("json", '"call": "order_status"')
 
 SHOP = '''
 from harness_host import tool

@@ -15,7 +15,7 @@ from harness_host import blocking, tool
 from harness_host.testing import say, shell, usage
 from manual.pages import Example, runs
 from manual.shell import Shell, install, install_new_node, until
-from manual.support import ECHO_CONFIG, EXAMPLES, SCRIPT, SHOP, git_repository
+from manual.support import EXAMPLES, SHOP, git_repository
 
 pytestmark = pytest.mark.slow
 
@@ -82,7 +82,10 @@ def test_a_recording_is_replayed_without_the_model(lines, bash, model):
     assert len(model.requests) == 1
 
 
-@runs(line=Example("sh", "harness-host scripted-model"), script=SCRIPT)
+@runs(
+    line=Example("sh", "harness-host scripted-model"),
+    script=Example("json", '"call": "order_status"'),
+)
 def test_the_scripted_model_plays_its_script_and_logs_it(line, script, bash):
     @tool
     def order_status(order_id: str) -> str:
@@ -99,7 +102,10 @@ def test_the_scripted_model_plays_its_script_and_logs_it(line, script, bash):
 
 
 @pytest.mark.natives
-@runs(config=ECHO_CONFIG, lines=Example("sh", "harness-host conformance", "--model acme/m1"))
+@runs(
+    config=Example("json5", "echo_harness.mjs"),
+    lines=Example("sh", "harness-host conformance", "--model acme/m1"),
+)
 def test_the_first_harness_conforms_and_answers(config, lines, bash):
     shutil.copy(EXAMPLES / "echo_harness.mjs", ".")
     Path("config.json5").write_text(config)

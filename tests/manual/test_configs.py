@@ -13,7 +13,7 @@ from jsonschema import validate
 
 import programs
 from acp_agents import real
-from harness_host import HostError, blocking
+from harness_host import HostError, blocking, tool
 from harness_host.config import config_schema, load_config
 from harness_host.testing import call, fail, say, shell
 from manual.pages import Example, runs
@@ -103,8 +103,23 @@ def test_a_policy_takes_tools_away(config, host_of, model):
         model.script(shell("touch made"), say("Done."))
         with host_of(text) as host:
             host.run("Make it", access="full")
-        offered = [tool["type"] for tool in model.requests[-1].body["tools"]]
+        offered = [each["type"] for each in model.requests[-1].body["tools"]]
         assert (Path("made").exists(), "web_search" in offered) == (is_allowed, is_allowed)
+
+
+@pytest.mark.slow
+@runs(config=Example("json5", "toolSearch: true"))
+def test_tool_search_hides_a_tool_that_can_still_be_found(config, host_of, model):
+    @tool
+    def refund(order: int) -> str:
+        """Refund an order."""
+        return "refunded"
+
+    model.script(call("search_tools", query="refund"), say("Found."))
+    with host_of(config, tools=[refund]) as host:
+        host.run("Can you refund?")
+    assert "refund" not in model.requests[0].tools
+    assert "Refund an order." in model.requests[-1].tool_results[0]
 
 
 @pytest.mark.slow

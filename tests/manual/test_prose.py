@@ -98,11 +98,11 @@ def known_flags():
 @each_page
 def test_every_link_leads_to_a_file_and_a_heading_that_exist(page):
     broken = [
-        f"{path.name}#{anchor}"
+        f"{path.name}#{anchor}".rstrip("#")
         for path, anchor in links(page)
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
-    assert broken == []
+    assert not broken, " ".join(broken)
 
 
 @each_page

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from harness_host.testing import fail, say
+from harness_host.testing import fail, question, say, shell
 from manual.pages import Example, runs
 from manual.shell import alias
+from manual.support import git_repository
 from programs import ROOT
 
 pytestmark = pytest.mark.slow
@@ -18,6 +19,9 @@ pytestmark = pytest.mark.slow
 APPS = Example("python", "FastAPI(")  # test_web.py serves these.
 HARNESS = Example("python", "serve(Echo())")
 BATCH = Example("python", 'Path("repos")')
+HANDLERS = Example("python", "approve=approve, ask=ask")
+HOOK = Example("python", "only CI may push")
+OPTIONS = Example("python", "result.usage.cost_usd")
 ONE_HOST = Example("python", "def post_message(")
 
 # All that an example prints, by a phrase of its code. The others have assertions of their own.
@@ -26,9 +30,7 @@ PRINTS = {
     "host.answer(event.id, True)": "Done.\n",
     "What is in this directory?": "embedded I have looked around.\n",
     "Name a prime number.": r"ok \d+\n",
-    "result.usage.cost_usd": "None None\n",
     "credentials=key_of": "ok\n",
-    "approve=approve, ask=ask": "ok\n",
     "with blocking.Host(": "refunding 7\nDone.",
     'host.search("ada")': "resumed ok\nsupport-42 user My name is Ada.\n",
     "session.rewind(": "",
@@ -52,7 +54,7 @@ def run(code, status=0):
     return ran.stdout
 
 
-@runs(code=Example("python", but=[APPS, HARNESS, BATCH, ONE_HOST]))
+@runs(code=Example("python", but=[APPS, HARNESS, BATCH, HANDLERS, HOOK, OPTIONS, ONE_HOST]))
 def test_an_example_does_what_it_shows(code, model, workspace):
     # This is the name that the pages give to the reader's own harness.
     alias(workspace / "my-harness", sys.executable, ROOT / "examples/echo_harness.py")
@@ -81,6 +83,32 @@ def test_the_batch_reports_on_each_repository(code, model, workspace):
     *reviewed, failed = run(code, status=1).splitlines()
     assert reviewed == ["a: ok", "b: ok", "c: ok", "leaky: a key in .env"]
     assert failed.startswith("unlucky: not reviewed (auth)")
+
+
+@runs(code=HANDLERS)
+def test_the_handlers_allow_one_command_and_choose_an_option(code, model, workspace):
+    git_repository(workspace, {"a.txt": ""})
+    asks = [shell(command, approval="May I?") for command in ("git status", "touch made")]
+    model.script(*asks, question("Which folder?", "src", "docs"), say("Tidy."))
+    assert re.fullmatch(r"(?s).*Which folder\?.*\nTidy.\n", run(code))
+    status, _, answer = model.requests[-1].tool_results
+    assert "On branch" in status
+    assert "docs" in answer
+    assert not Path("made").exists()
+
+
+@runs(code=HOOK)
+def test_the_hook_blocks_a_push(code, model):
+    model.script(shell("git push"), say("I may not."))
+    assert run(code) == "I may not.\n"
+    assert "only CI may push" in model.requests[-1].tool_results[0]
+
+
+@runs(code=OPTIONS)
+def test_the_options_let_a_turn_write_with_a_variable_and_give_its_diff(code, model, workspace):
+    git_repository(workspace, {"ci.txt": ""})
+    model.script(shell("echo CI=$CI > ci.txt"), say("They pass."))
+    assert "\n+CI=1\n" in run(code)
 
 
 @runs(code=ONE_HOST)

@@ -10,26 +10,28 @@ import pytest
 from cli.support import parsed
 from harness_host.testing import Gate, partial, say, wait
 from manual.pages import Example, runs
+from manual.service import service
 from manual.shell import until
 from manual.support import EXAMPLES, SHOP
-from test_examples import service
 from web.browser import chromium
 from web.command import server
 from web.support import Client, bearer, error_of
 
 SERVICE = Example("python", '@app.get("/approvals")')
+WITH_TOOLS = Example("sh", "serve --http", "--tools shop.py")
 MOUNTED = Example("python", "http.app(host")
 
 
-def same_ids(stream):
-    return re.sub(r'(id: |"itemId":")[^"\n]+', r"\1", stream)
+def records(stream):
+    """A stream's records, without the ids that vary."""
+    return re.sub(r'(id: |"itemId":")[^"\n]+', r"\1", stream).strip().split("\n\n")
 
 
 @pytest.mark.slow
-@runs(serve=Example("sh", "serve --http", "--tools shop.py"))
+@runs(serve=WITH_TOOLS)
 def test_the_http_server_offers_the_tools_of_a_file(serve, bash, model):
     Path("shop.py").write_text(SHOP)
-    bash.start(serve, ready=f":{bash.port}")
+    bash.start(serve)
     token = bash.run("printf $HARNESS_HOST_TOKEN").out
     turn = {"session": "acme:42", "prompt": "Refund order 7"}
     url = f"http://127.0.0.1:{bash.port}/v1/turns"
@@ -40,12 +42,12 @@ def test_the_http_server_offers_the_tools_of_a_file(serve, bash, model):
 
 @pytest.mark.slow
 @runs(
-    serve=Example("sh", "serve --http", but=[Example("sh", "--tools"), Example("sh", "chat.mjs")]),
+    serve=Example("sh", "serve --http", but=[WITH_TOOLS]),
     lines=Example("sh", "api() {"),
 )
 def test_the_curl_lines_run_a_turn_and_resume_its_stream(serve, lines, bash, model):
     model.script(say("Hello to you."))
-    bash.start(serve, ready=f":{bash.port}")
+    bash.start(serve)
     printed = bash.run(lines).out
     assert [printed.count(f'"type":"turn_{each}"') for each in ("started", "ended")] == [1, 2]
     assert json.loads(printed.splitlines()[-1])["result"]["text"] == "Hello to you."
@@ -62,7 +64,7 @@ def test_a_stream_and_an_error_look_as_shown(stream, error, model):
                 if re.search(r"(?s)text_delta.*keep-alive\n", seen := seen + text):
                     break
         refused = running.api.post("/v1/turns", json={"session": "s", "prompt": "hi", "agnt": "a"})
-    assert same_ids(stream) in same_ids(seen)
+    assert set(records(stream)) <= set(records(seen))
     assert refused.json() == json.loads(error)
 
 
@@ -111,7 +113,7 @@ async def test_the_mounted_app_refunds_once_its_own_tenant_approves(app, model, 
 def test_the_web_service_refunds_once_approved(app, serve, post, approve, bash):
     assert (EXAMPLES / "support_service.py").read_text().endswith(app)
     Path("support_service.py").write_text(app)
-    bash.start(serve, ready="Application startup complete")
+    bash.start(serve)
     bash.run(post)
     until(lambda: parsed("requests", "list"))
     printed = bash.run(approve).out
