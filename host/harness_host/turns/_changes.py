@@ -115,10 +115,10 @@ def _is_in_repository(workspace: str) -> bool:
     """A sandbox may leave an empty `.git` in a folder, to keep a command from making one."""
     folder = os.path.realpath(workspace)
     while True:
-        git = os.path.join(folder, ".git")
-        with suppress(OSError):
-            if os.path.getsize(os.path.join(git, "HEAD") if os.path.isdir(git) else git):
-                return True
+        if os.access(git := f"{folder}/.git", os.F_OK):
+            with suppress(OSError):
+                if os.path.getsize(f"{git}/HEAD" if os.path.isdir(git) else git):
+                    return True
         if (above := os.path.dirname(folder)) == folder:
             return False
         folder = above

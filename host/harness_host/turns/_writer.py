@@ -142,6 +142,8 @@ class TurnWriter:
         self._entries[position] = entry
         # The end of the turn usually follows its answer at once, and can share its commit.
         self._write_within(_COMMIT_GAP_SECONDS if entry.phase == "final" else 0)
+        if len(self._entries) == _MOST_UNWRITTEN // 2 and not self._is_writing_behind:
+            self._timers.set(self._start_writing, -math.inf)  # Or a burst would have to wait.
 
     def drop_entries(self) -> None:
         self._entries.clear()
@@ -185,7 +187,7 @@ class TurnWriter:
         record is about to become false. So does each call of a turn that can outlive its process.
         """
         may_go_on = (
-            anyio.current_time() < self._burst_ends_at
+            (now := anyio.current_time()) < self._burst_ends_at
             and len(self._entries) <= _MOST_UNWRITTEN
             and self._entries.keys().isdisjoint(self._stored_as_denied)
         )
@@ -194,8 +196,9 @@ class TurnWriter:
             await self.flush(acted=True)
         elif not may_go_on:
             await self.flush()
+            now = anyio.current_time()
         self.require_lease()
-        self._burst_ends_at = anyio.current_time() + _COMMIT_GAP_SECONDS
+        self._burst_ends_at = now + _COMMIT_GAP_SECONDS
 
     async def reserve(self) -> None:
         """Store the turn, but not its message yet. This takes its idempotency key."""
