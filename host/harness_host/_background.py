@@ -3,10 +3,12 @@
 import logging
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import Context
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 
 from harness_protocol import Secrets, Tasks
 from harness_protocol.deadlines import HOST_STOP_SECONDS
@@ -97,6 +99,19 @@ class Background:
         """Wait until no task is left, including those that start in the meantime."""
         while self._running:
             await self._running.pop().wait()
+
+
+def way_into_this_loop() -> Callable[[Callable[[], object]], None]:
+    """A function with which any thread can have the current loop call something, with no wait."""
+    loop: Any = anyio.lowlevel.current_token().native_token
+    is_asyncio = hasattr(loop, "call_soon_threadsafe")
+    schedule = loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon
+
+    def call_soon(callback: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # The loop has ended, and with it whoever waited.
+            schedule(callback)
+
+    return call_soon
 
 
 async def run_bounded(what: str, work: Callable[[], Awaitable[None]], secrets: Secrets) -> None:

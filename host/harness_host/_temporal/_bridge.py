@@ -5,14 +5,13 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
 import anyio
-import anyio.lowlevel
 
+from harness_host._background import way_into_this_loop
 from harness_host.turns._wakeups import Alarm
 from harness_protocol import run_in_thread
 
@@ -26,7 +25,7 @@ class SdkThread:
     """A thread with an asyncio loop. It is a daemon, so it never keeps the program from exiting."""
 
     def __init__(self) -> None:
-        self._loop, self._call_soon = asyncio.new_event_loop(), _way_into_this_loop()
+        self._loop, self._call_soon = asyncio.new_event_loop(), way_into_this_loop()
         self._is_closed = False
         self._thread = threading.Thread(target=self._run, name="harness-host-temporal", daemon=True)
         self._thread.start()
@@ -83,7 +82,7 @@ class HostCalls:
     """
 
     def __init__(self) -> None:
-        self._call_soon, self._alarm = _way_into_this_loop(), Alarm()
+        self._call_soon, self._alarm = way_into_this_loop(), Alarm()
         self._calls: deque[Callable[[], Coroutine[Any, Any, None]]] = deque()
 
     async def serve(self) -> NoReturn:
@@ -114,16 +113,3 @@ class HostCalls:
                 finish = partial(future.set_exception, error)
             if future.set_running_or_notify_cancel():
                 finish()
-
-
-def _way_into_this_loop() -> Callable[[Callable[[], object]], None]:
-    """A function with which any thread can have the current loop call something, with no wait."""
-    loop: Any = anyio.lowlevel.current_token().native_token
-    is_asyncio = isinstance(loop, asyncio.AbstractEventLoop)
-    schedule = loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon
-
-    def call_soon(callback: Callable[[], object]) -> None:
-        with suppress(RuntimeError):  # The loop has ended, and with it whoever waited.
-            schedule(callback)
-
-    return call_soon

@@ -4,13 +4,14 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
 import anyio.lowlevel
+
+from harness_host._background import way_into_this_loop
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class QueryThread:
             threading.Thread(target=_serve, args=[self._jobs], name=name, daemon=True).start()
             self._stop = weakref.finalize(self, self._jobs.put, None)
         outcome, done = Future[T](), anyio.Event()
-        self._jobs.put((work, outcome, partial(_soon_in_this_loop(), done.set)))
+        self._jobs.put((work, outcome, partial(way_into_this_loop(), done.set)))
         try:
             await done.wait()
         finally:
@@ -55,13 +56,6 @@ class QueryThread:
             self._stop()
 
 
-def _soon_in_this_loop() -> Callable[[Callable[[], None]], None]:
-    """Unlike `anyio.from_thread.run_sync`, this does not make the thread wait for the loop."""
-    loop: Any = anyio.lowlevel.current_token().native_token
-    is_asyncio = hasattr(loop, "call_soon_threadsafe")
-    return loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon  # type: ignore[no-any-return]
-
-
 def _serve(jobs: SimpleQueue[_Job | None]) -> None:
     while (job := jobs.get()) is not None:
         _do(*job)
@@ -74,5 +68,4 @@ def _do(work: Callable[[], T], outcome: Future[T], wake: Callable[[], None]) -> 
             outcome.set_result(work())
         except BaseException as error:
             outcome.set_exception(error)
-        with suppress(RuntimeError):  # The event loop has ended.
-            wake()
+        wake()
