@@ -44,7 +44,8 @@ def plain_json(value: object) -> Any:
     what lies below `MAX_NESTING` levels, or inside itself.
     """
     try:
-        if not is_too_deep(copy := msgspec.json.decode(msgspec.json.encode(value))):
+        copy = msgspec.json.decode(encoded := msgspec.json.encode(value))
+        if len(encoded) <= 2 * MAX_NESTING or not is_too_deep(copy):  # A level takes two brackets.
             return copy
     except _NOT_JSON:
         pass

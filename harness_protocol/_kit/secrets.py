@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import msgspec
@@ -37,6 +37,11 @@ class Secrets:
         self._keys: list[str] = wider._keys if wider else []
         self._held: list[str] = []
         self._tenant_keys: dict[str, None] = {}  # The latest is last.
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to mask at present, as with a login or a local model."""
+        return not (self._keys or self._held or self._tenant_keys)
 
     def add(self, key: str | None, *, of_tenant: bool = False) -> None:
         """`of_tenant` is for a key that came with one turn. It stays so if it is added again."""
@@ -82,11 +87,15 @@ class Secrets:
     def redact_json(self, value: Any) -> Any:
         """Plain JSON data with every string and key redacted. The original is never changed."""
         # A search of the encoded data is far quicker than a walk, and seldom finds anything.
-        with suppress(TypeError, ValueError, RecursionError):
+        try:
             encoded = msgspec.json.encode(value)
-            secrets = (msgspec.json.encode(secret)[1:-1] for secret in self._all())
-            if not any(secret in encoded for secret in secrets):
+            for secret in self._all():
+                if msgspec.json.encode(secret)[1:-1] in encoded:
+                    break
+            else:
                 return value
+        except (TypeError, ValueError, RecursionError):
+            pass
         return map_json(value, self._redact_leaf, self._redact_key)
 
     def _all(self) -> Iterable[str]:

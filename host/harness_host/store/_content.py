@@ -83,11 +83,15 @@ def in_steps(rows: Iterable[T], size: Callable[[T], int], most_rows: int) -> Ite
 
 
 def pack(entries: Entries) -> dict[int, Packed]:
-    """Encode entries. One that cannot be encoded is replaced by a note that says so."""
+    """Encode entries that are small, or one of their `batches`.
+
+    One that cannot be encoded is replaced by a note that says so.
+    """
     packed = {}
     for position, entry in entries.items():
         try:
-            packed[position] = _pack(entry)
+            is_large = len(entries) == 1 and _size(entry) > PIECE
+            packed[position] = _pack_large(entry) if is_large else _pack(entry)
         except Exception as error:
             packed[position] = _pack(_stand_in(entry, error))
     return packed
@@ -137,16 +141,20 @@ def opening_of(body: bytes | None, first_piece: bytes | None) -> str:
 
 
 def _pack(entry: Entry) -> Packed:
-    is_large = _size(entry) > PIECE
+    return Packed(_body(entry), spaced(index_words(entry)), has_files=bool(files_of(entry)))
+
+
+def _pack_large(entry: Entry) -> Packed:
     bare = replace(entry, text="", media=tuple(replace(each, data=b"") for each in entry.media))
-    body = msgspec.json.encode(bare if is_large else entry)
-    decode_entry(body)  # A body that cannot be read would spoil its whole session.
-    tokens, has_files = spaced(index_words(entry)), bool(files_of(entry))
-    if not is_large:
-        return Packed(body, tokens, has_files=has_files)
-    parts: list[str | bytes] = [body, plain_text(entry.text), *(each.data for each in entry.media)]
+    parts: list[str | bytes] = [_body(bare), plain_text(entry.text), *(m.data for m in entry.media)]
     content = int.from_bytes(os.urandom(8), signed=True)
-    return Packed(None, tokens, content, parts, has_files=has_files)
+    return Packed(None, spaced(index_words(entry)), content, parts, has_files=bool(files_of(entry)))
+
+
+def _body(entry: Entry) -> bytes:
+    body = msgspec.json.encode(entry)
+    decode_entry(body)  # A body that cannot be read would spoil its whole session.
+    return body
 
 
 def _size(entry: Entry) -> int:
@@ -160,13 +168,12 @@ def size_of(given: Iterable[object]) -> int:
     for value in values:  # The list grows as we go.
         if isinstance(value, _TEXTS):
             size += len(value)
-        elif isinstance(value, msgspec.Struct):
-            values += filter(None, astuple(value))
-        elif isinstance(value, _CONTAINERS):
-            if (size := size + _VALUE * len(value)) <= PIECE:
-                values += [*value, *value.values()] if isinstance(value, dict) else value
         elif isinstance(value, int):
             size += value.bit_length() // 3
+        elif isinstance(value, msgspec.Struct):
+            values += filter(None, astuple(value))
+        elif isinstance(value, _CONTAINERS) and (size := size + _VALUE * len(value)) <= PIECE:
+            values += [*value, *value.values()] if isinstance(value, dict) else value
         if size > PIECE:
             break
     return size

@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import Any, TypeVar, get_args, get_origin
 
 import msgspec
+from msgspec.structs import fields, replace
 
 from harness_protocol import Record, plain_json, plain_text
 from harness_protocol.errors import ProtocolError
@@ -17,22 +18,25 @@ R = TypeVar("R", bound=Record)
 
 
 def plain_record(record: R) -> R:
-    """A copy whose texts are valid Unicode, and whose free-form fields are JSON data.
+    """The record with valid Unicode in its texts, and copies as JSON data in its free-form fields.
 
     Raises `ProtocolError` if another field has a value of the wrong type.
     """
-    fields = {}
-    for name, convert in _converters(type(record)):
-        try:
-            fields[name] = convert(getattr(record, name))
-        except (TypeError, ValueError) as error:
-            raise ProtocolError(f"{type(record).__name__}.{name} is invalid: {error}") from None
-    return type(record)(**fields)
+    changes = {}
+    for name, default, convert in _converters(type(record)):
+        if (value := getattr(record, name)) is not default:
+            try:
+                if (plain := convert(value)) is not value:
+                    changes[name] = plain
+            except (TypeError, ValueError) as error:
+                raise ProtocolError(f"{type(record).__name__}.{name} is invalid: {error}") from None
+    return replace(record, **changes) if changes else record
 
 
 @cache
-def _converters(kind: type[Record]) -> list[tuple[str, Callable[[Any], Any]]]:
-    return [(field.name, _converter(field.type)) for field in msgspec.structs.fields(kind)]
+def _converters(kind: type[Record]) -> list[tuple[str, object, Callable[[Any], Any]]]:
+    """The name of each field, its default, which needs no converting, and its converter."""
+    return [(field.name, field.default, _converter(field.type)) for field in fields(kind)]
 
 
 def _converter(kind: Any) -> Callable[[Any], Any]:

@@ -9,6 +9,8 @@ MAX_SENT_MEDIA_BYTES = 32 << 20
 
 def sendable(result: ToolResult) -> ToolResult:
     """The result, cut to the limits. Its text says what was left out."""
+    if len(result.text) <= MAX_SENT_CHARACTERS and not result.media:
+        return result
     lines, media, room = [result.text[:MAX_SENT_CHARACTERS]], [], MAX_SENT_MEDIA_BYTES
     if (missing := len(result.text) - MAX_SENT_CHARACTERS) > 0:
         lines.append(f"[{missing} more characters were left out. Ask for less at a time.]")

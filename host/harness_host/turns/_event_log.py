@@ -35,6 +35,9 @@ MOST_OF_A_ONE_OFF = 4 << 20
 _EVENT_CHARACTERS = 256  # The least that an event counts for.
 _MOST_RAW = 4096
 
+_UNCHECKED = frozenset((Notice, Native, ApprovalDecided, InputRequested))  # By any earlier step.
+_QUOTING_ERRORS = frozenset((Notice, ApprovalDecided))  # An error may quote a key.
+
 _Item = tuple[type[Delta], str]
 
 log = logging.getLogger("harness_host")
@@ -96,11 +99,11 @@ class EventLog:
             self._start_run(delta)
 
     def put(self, event: AnyEvent, /) -> None:
-        if not self._room or (isinstance(event, ToolFinished) and event.item_id in self.withheld):
+        if not self._room or (type(event) is ToolFinished and event.item_id in self.withheld):
             return
-        if isinstance(event, Notice | Native | ApprovalDecided | InputRequested):
-            event = plain_record(event)  # No other step has checked these.
-        self.keep(event)
+        if type(event) in _UNCHECKED:
+            event = plain_record(event)
+        self._add_raw(event)
         self.show(event)
 
     def keep(self, event: AnyEvent) -> None:
@@ -110,8 +113,7 @@ class EventLog:
     def show(self, event: AnyEvent) -> None:
         """Add an event to the stream alone."""
         if self.stream is not None:
-            # These quote errors, and an error may quote a key.
-            is_masked = isinstance(event, Notice | ApprovalDecided)
+            is_masked = type(event) in _QUOTING_ERRORS
             self.stream.put(masked(event, self._secrets) if is_masked else event)
 
     def warn(self, message: str) -> None:
@@ -183,10 +185,11 @@ class EventLog:
             if isinstance(each, _Run):
                 assert each.kind is not None
                 texts[each.kind, each.item_id] += each.texts
-            else:
+                continue
+            if texts:
                 self._add_deltas(texts)
                 texts.clear()
-                self._add(each)
+            self._add(each)
         self._add_deltas(texts)
 
     def _add_deltas(self, texts: dict[_Item, list[str]]) -> None:
@@ -208,7 +211,7 @@ class EventLog:
         )
 
     def _add(self, event: AnyEvent) -> None:
-        if isinstance(event, ToolStarted) and event.subagent:
+        if type(event) is ToolStarted and event.subagent:
             self._subagents[event.item_id] = event.subagent
         if self._tails and isinstance(
             event, Message | MessageDiscarded | ToolStarted | ToolFinished
@@ -220,7 +223,7 @@ class EventLog:
                     ends_reasoning if item[0] is ReasoningDelta else item[1] == event.item_id
                 )
             )
-        if not (isinstance(event, Native) and self._characters > self._room):
+        if not (type(event) is Native and self._characters > self._room):
             self._characters += _EVENT_CHARACTERS
             self._unwritten.append(masked(event, self._secrets))
 

@@ -21,6 +21,8 @@ _RECORDS = frozenset(
 
 def masked(record: R, secrets: Secrets) -> R:
     """The record with no secret in its texts, or in those of the records that it holds."""
+    if secrets.is_empty:
+        return record
     changes: dict[str, Any] = {}
     for name in _fields(type(record)):
         if not (value := getattr(record, name)):

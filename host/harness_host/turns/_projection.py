@@ -13,6 +13,7 @@ from harness_protocol import (
     Media,
     TokenUsage,
     ToolCall,
+    ToolStatus,
     entry_text,
     events,
     is_silent,
@@ -26,9 +27,8 @@ from harness_protocol.events import TextDelta
 # <think> block, it is checked ever more rarely, or holding it would take quadratic time.
 _ALWAYS_JUDGED_BYTES = 512
 _NOT_RUN = "Not run: the turn ended before the call was allowed."
-_OTHER_DELTAS = (events.ReasoningDelta, events.ToolOutput)
 # `EventLog` makes these plain, and only if it keeps them.
-_UNSTORED = (events.Notice, events.Native)
+_UNSTORED = frozenset((events.Notice, events.Native))
 
 
 class Projection:
@@ -91,14 +91,19 @@ class Projection:
         return [call for id, call in self._running.items() if id in at_work]
 
     def emit(self, event: events.HarnessEvent, /) -> None:
-        # Nearly all events are text that is plain already, so we spare that case two calls.
-        if type(event) is TextDelta and self._handlers:
-            text, item_id = event.text, event.item_id
-            if type(text) is type(item_id) is str and text.isascii() and item_id.isascii():
-                self.messages.delta(event)
-                return
+        # Nearly all events add plain text to a message that is being shown, so that goes first.
+        if type(event) is TextDelta and type(event.text) is type(event.item_id) is str:
+            draft = self.messages.drafts.get(event.item_id)
+            if draft is not None and draft.held is None and self._handlers:
+                try:
+                    draft.utf8 += event.text.encode()
+                except UnicodeEncodeError:  # A lone surrogate, which is mended below.
+                    pass
+                else:
+                    self._events.put_delta(event)
+                    return
         if handler := self._handlers.get(type(event)):
-            handler(event if _needs_no_copy(event) else plain_record(event))
+            handler(event if type(event) in _UNSTORED else plain_record(event))
         elif self._handlers:
             raise ProtocolError(f"a harness cannot emit {type(event).__name__}")
 
@@ -182,34 +187,39 @@ class Projection:
 
     def _tool_finished(self, finished: events.ToolFinished) -> None:
         id, name = finished.item_id, finished.name or "unknown"
-        self._tool_started(events.ToolStarted(id, name, subagent=finished.subagent))
+        if id not in self._tool_ids:
+            self._tool_started(events.ToolStarted(id, name, subagent=finished.subagent))
         if started := self._running.pop(id, None):
-            finished = self._explained(finished)
+            if finished.status == "unknown":
+                status, output = self._unreported_end(id, finished.output)
+                finished = replace(finished, status=status, output=output)
             finished = replace(finished, name=started.name, subagent=started.subagent)
             self.native_calls -= started.native and finished.status == "denied"
             self.media += finished.media
-            self._record_tool(started, finished)
+            self._record_tool(started, finished.status, finished.output, finished.media)
             self._observe(finished)
             self._events.put(finished)
 
-    def _explained(self, end: events.ToolFinished) -> events.ToolFinished:
+    def _unreported_end(self, item_id: str, output: str = "") -> tuple[ToolStatus, str]:
         """The end of a call that was never released is known, even if the harness cannot tell."""
-        if end.status == "unknown" and end.item_id in self._held:
-            return replace(end, status="denied", output=_NOT_RUN)
-        return end
+        return ("denied", _NOT_RUN) if item_id in self._held else ("unknown", output)
 
     def _record_open(self, item_id: str) -> None:
         """Store an open call as if it ended now, so that it has a result if the host is killed."""
         if started := self._running.get(item_id):
-            self._record_tool(started, self._explained(events.ToolFinished(item_id, "unknown")))
+            self._record_tool(started, *self._unreported_end(item_id))
 
-    def _record_tool(self, started: events.ToolStarted, end: events.ToolFinished) -> None:
+    def _record_tool(
+        self,
+        started: events.ToolStarted,
+        status: ToolStatus,
+        output: str,
+        media: tuple[Media, ...] = (),
+    ) -> None:
         subagent = started.subagent or UNSET
         call = ToolCall(started.item_id, started.name, started.arguments, subagent=subagent)
         data = self._provider_data.get(call.id)
-        entry = Entry(
-            "tool", end.output, end.media, call=call, status=end.status, provider_data=data
-        )
+        entry = Entry("tool", output, media, call=call, status=status, provider_data=data)
         self._record(f"tool {call.id}", entry)
 
     def _compaction(self, compaction: events.Compaction) -> None:
@@ -224,13 +234,6 @@ class Projection:
             self.usage = counts
             self._observe(usage)
             self._events.put(usage)
-
-
-def _needs_no_copy(event: events.HarnessEvent) -> bool:
-    if isinstance(event, _OTHER_DELTAS):
-        text, item_id = event.text, event.item_id
-        return type(text) is type(item_id) is str and text.isascii() and item_id.isascii()
-    return isinstance(event, _UNSTORED)
 
 
 class _Draft:
@@ -252,7 +255,8 @@ class Messages:
     """The assistant's messages. At most one is final, and `NO_REPLY` is never shown.
 
     We cannot know that a message is the final one until the turn ends, so the latest candidate
-    waits in `answer`. `delivered` says that some whole message has been passed on.
+    waits in `answer`. `delivered` says that some whole message has been passed on. `drafts` has
+    the messages that are still streaming, by id.
     """
 
     def __init__(
@@ -262,7 +266,7 @@ class Messages:
         record: Callable[[str, Entry], None],
     ) -> None:
         self._put, self._put_delta, self._record = put, put_delta, record
-        self._drafts: dict[str, _Draft] = {}
+        self.drafts: dict[str, _Draft] = {}
         self._ended: set[str] = set()
         self.answer: events.Message | None = None
         self.delivered = False
@@ -273,14 +277,14 @@ class Messages:
 
     @property
     def spoke(self) -> bool:
-        return bool(self._drafts or self._ended)
+        return bool(self.drafts or self._ended)
 
     def delta(self, delta: events.TextDelta) -> None:
-        draft = self._drafts.get(delta.item_id)
+        draft = self.drafts.get(delta.item_id)
         if draft is None:
             if delta.item_id in self._ended:
                 return
-            draft = self._drafts[delta.item_id] = _Draft()
+            draft = self.drafts[delta.item_id] = _Draft()
         draft.utf8 += delta.text.encode()
         if draft.held is None:
             self._put_delta(delta)
@@ -295,7 +299,7 @@ class Messages:
         if message.item_id in self._ended:
             return
         self._ended.add(message.item_id)
-        draft = self._drafts.pop(message.item_id, None) or _Draft()
+        draft = self.drafts.pop(message.item_id, None) or _Draft()
         if not message.text.strip():
             self._withdraw(message.item_id, draft)
             return
@@ -315,7 +319,7 @@ class Messages:
 
     def discard(self, discarded: events.MessageDiscarded) -> None:
         self._ended.add(discarded.item_id)
-        if draft := self._drafts.pop(discarded.item_id, None):
+        if draft := self.drafts.pop(discarded.item_id, None):
             self._withdraw(discarded.item_id, draft)
 
     def demote(self) -> None:
@@ -327,8 +331,8 @@ class Messages:
 
     def complete(self) -> None:
         """The attempt completed. If it has no answer, its last unfinished message becomes that."""
-        if self.answer is None and self._drafts:
-            item_id, draft = next(reversed(self._drafts.items()))
+        if self.answer is None and self.drafts:
+            item_id, draft = next(reversed(self.drafts.items()))
             self.message(events.Message(item_id, draft.text))
         self._discard_drafts()
 
@@ -342,7 +346,7 @@ class Messages:
     def finish(self) -> str:
         """Deliver the answer, as no attempt follows. Returns it, or else the unfinished text."""
         partial = ""
-        for item_id, draft in self._drafts.items():
+        for item_id, draft in self.drafts.items():
             if draft.held is None:
                 self._record(item_id, Entry("assistant", partial := draft.text))
         if self.answer is None:
@@ -351,7 +355,7 @@ class Messages:
         return self.answer.text
 
     def _discard_drafts(self) -> None:
-        for item_id in list(self._drafts):
+        for item_id in list(self.drafts):
             self.discard(events.MessageDiscarded(item_id))
 
     def _release(self, draft: _Draft) -> None:

@@ -60,12 +60,13 @@ class Stream:
     def put(self, event: AnyEvent, /) -> None:
         if len(self._waiting) > MAX_UNREAD_EVENTS:
             self._on_overflow(_unread(f"{MAX_UNREAD_EVENTS} events"))
-        if isinstance(event, ToolFinished):
+        if type(event) is ToolFinished:
             if self._characters > MAX_UNREAD_CHARACTERS:
                 self._on_overflow(_unread(f"{MAX_UNREAD_CHARACTERS >> 20} Mi characters"))
             # One result must never be enough to overflow: the reader has had no chance to take it.
             self._characters += min(len(event.output), MAX_UNREAD_CHARACTERS // 2)
-        self._end_merging()
+        if self._merging:
+            self._end_merging()
         self._waiting.append(event)
         self._wake()
 
