@@ -1,4 +1,4 @@
-"""What the pages name outside their blocks exists: links, anchors, commands, flags and files."""
+"""What the pages name outside their blocks exists: links, anchors, commands, files and methods."""
 
 import re
 import shlex
@@ -11,7 +11,9 @@ import click
 import pytest
 
 from doubles.fake_command import FAKE_CODEX
+from harness_host import Host, Session, blocking
 from harness_host.cli import main
+from harness_protocol import HostLink
 from manual.pages import PAGES, TOKENS
 from programs import ROOT
 
@@ -20,13 +22,12 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 FLAGS_OF_OTHERS = {
     "claude": "--print",
-    "codex": "--analytics-default-enabled --disable --enable --listen --stdio --strict-config",
     "datamodel-codegen": "--input --output",
     "docker": "--ulimit",
     "gemini": "--acp --include-directories",
-    "git": "--force",
+    "git": "--force",  # As a word to search for.
     "json2ts": "--no-additionalProperties",
-    "llama-server": "--chat-template-file --ctx-size --mmproj --parallel --threads",
+    "llama-server": "--chat-template-file --ctx-size --mmproj --parallel",
     "uvicorn": "--timeout-graceful-shutdown",
 }
 
@@ -119,6 +120,14 @@ def test_every_file_of_the_project_exists(page):
     folders = r"(adapters|benchmarks|docs|examples|host/harness_host|schemas|tests|\.ci)/[\w./*-]*"
     paths = [span for span in spans(page) if re.fullmatch(folders, span)]
     assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+@each_page
+def test_every_method_of_a_host_or_a_session_exists(page):
+    owners = {"host": (Host, blocking.Host, HostLink), "session": (Session,)}
+    calls = re.findall(r"(?<![\w.])(host|session)\.(\w+)\(", " ".join(spans(page)))
+    unknown = {name for on, name in calls if not any(hasattr(each, name) for each in owners[on])}
+    assert unknown <= {"send_tool_list_changed"}  # That `session` is the MCP SDK's.
 
 
 def test_the_readme_lists_every_page():

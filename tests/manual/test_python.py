@@ -49,8 +49,7 @@ def run(code, status=0):
         capture_output=True,
         text=True,
     )
-    assert ran.returncode == status, ran.stdout + ran.stderr
-    assert "Traceback" not in ran.stderr
+    assert (ran.returncode, ran.stderr) == (status, ""), ran.stdout
     return ran.stdout
 
 
