@@ -1,16 +1,20 @@
 """What a process imports for its first turn, and how much of that comes before its child starts."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from fnmatch import filter as matching
 
+import psutil
 import pytest
 
-from cli.support import PATIENCE, Terminal, cli
+from cli.support import PATIENCE, Terminal, cli, running
 from harness_codex.testing import say
 from harness_host.config._bundled import BUNDLED
 from harness_host.config._plugins import installed_plugins
+from processes import is_running, wait_until
 
 WATCHER = """
 import atexit, json, pathlib, sys
@@ -27,6 +31,15 @@ def report():
 
 sys.addaudithook(note)
 atexit.register(report)
+"""
+STOPS_AT_THE_DRIVER = """
+import os, signal, sys
+
+def stop(event, arguments):
+    if event == "import" and arguments[0] == "harness_codex._driver":
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+sys.addaudithook(stop)
 """
 PROGRAM = """
 import asyncio
@@ -99,6 +112,22 @@ def test_on_a_terminal_the_child_does_not_wait_for_rich(fake_codex, imported, ho
     [at_spawn], at_end = imported()
     assert "done" in terminal.text
     assert ("rich" in at_spawn, "rich" in at_end) == (False, True)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.usefixtures("fake_codex", "imported")
+async def test_a_signal_before_the_first_child_is_greeted_leaves_no_process(home, number, status):
+    (home / "sitecustomize.py").write_text(STOPS_AT_THE_DRIVER)
+    with running("run", "hi") as command:
+        os.waitid(os.P_PID, command.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        [guardian] = psutil.Process(command.pid).children()
+        [child] = await wait_until(guardian.children)
+        command.send_signal(number)
+        command.send_signal(signal.SIGCONT)
+        assert command.wait(PATIENCE) == status
+    await wait_until(lambda: not (is_running(guardian) or is_running(child)))
 
 
 @pytest.mark.usefixtures("fake_codex")
