@@ -6,7 +6,7 @@ give the result to `json`. Whatever that refuses goes to `json5`, which thus rep
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 # Each pattern takes a string or a comment even if it never ends, so that no text is read twice.
@@ -18,7 +18,7 @@ _KEY_OR_COMMA = re.compile(
 )
 
 
-def loads(text: str, on_object: Callable[[list[tuple[str, Any]]], Any]) -> Any:
+def loads(text: str, on_object: Callable[[Iterable[tuple[str, Any]]], Any]) -> Any:
     """Parse the text, making each object from its pairs. Raises `ValueError` if it is not JSON5."""
     bare = _COMMENT.sub(lambda found: " " if found[1] else found[0], text)
     try:
