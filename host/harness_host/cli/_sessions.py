@@ -34,7 +34,7 @@ from harness_protocol.errors import InputError
 _PAGE = 50
 
 _archived_option = click.option(
-    "--archived", is_flag=True, help="Include what came before the last reset."
+    "--archived", is_flag=True, help="Include what was undone or came before a reset."
 )
 
 
@@ -107,7 +107,8 @@ def show(key: str, archived: bool, as_json: bool) -> None:
     if as_json:
         print_json(entries)
     elif not entries:
-        print_line("The transcript is empty. --archived shows what a reset put away.", err=True)
+        hint = "--archived shows what a reset or a rewind put away."
+        print_line(f"The transcript is empty. {hint}", err=True)
     else:
         print_transcript(entries)
 
