@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import anyio
 from msgspec import Struct
@@ -21,6 +21,7 @@ from harness_protocol.events import (
     Native,
     Notice,
     ReasoningDelta,
+    TextDelta,
     ToolFinished,
     ToolOutput,
     ToolStarted,
@@ -96,7 +97,17 @@ class EventLog:
         if delta.item_id == run.item_id and type(delta) is run.kind and len(run.texts) < _MOST_RAW:
             run.texts.append(delta.text)
         else:
-            self._start_run(delta)
+            self._start_run(type(delta), delta.item_id, [delta.text])
+
+    def put_texts(self, item_id: str, texts: Sequence[str]) -> None:
+        """Like `put_delta` with a `TextDelta` for each text."""
+        if self.stream is not None:
+            self.stream.put_texts(item_id, texts)
+        run = self._run
+        if item_id == run.item_id and run.kind is TextDelta and len(run.texts) < _MOST_RAW:
+            run.texts += texts
+        else:
+            self._start_run(TextDelta, item_id, list(texts))
 
     def put(self, event: AnyEvent, /) -> None:
         if not self._room or (type(event) is ToolFinished and event.item_id in self.withheld):
@@ -163,10 +174,10 @@ class EventLog:
             self._changed.set()
             self._changed = None
 
-    def _start_run(self, delta: Delta) -> None:
+    def _start_run(self, kind: type[Delta], item_id: str, texts: list[str]) -> None:
         if len(self._run.texts) >= _MOST_RAW:
             self._seal()
-        self._add_raw(run := _Run(type(delta), delta.item_id, [delta.text]))
+        self._add_raw(run := _Run(kind, item_id, texts))
         self._run = run
 
     def _add_raw(self, raw: AnyEvent | _Run) -> None:

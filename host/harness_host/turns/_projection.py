@@ -1,6 +1,6 @@
 """Putting what a harness emits into an order that callers and the transcript can rely on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from msgspec import UNSET
@@ -106,6 +106,16 @@ class Projection:
             handler(event if type(event) in _UNSTORED else plain_record(event))
         elif self._handlers:
             raise ProtocolError(f"a harness cannot emit {type(event).__name__}")
+
+    def emit_text(self, item_id: str, texts: Sequence[str], /) -> None:
+        """Like `emit` with a `TextDelta` for each text, but quicker. All must be valid Unicode."""
+        draft = self.messages.drafts.get(item_id)
+        if draft is not None and draft.held is None and self._handlers:
+            draft.utf8 += "".join(texts).encode()
+            self._events.put_texts(item_id, texts)
+        else:
+            for text in texts:
+                self.emit(TextDelta(item_id, text))
 
     def claim(self, item_id: str, name: str) -> str:
         """An id for a host call. One that is taken will not do, as it would count as a repeat."""

@@ -1,6 +1,7 @@
 """A turn's events, on their way to whoever reads its stream."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 
 import anyio
 from msgspec.structs import replace
@@ -55,6 +56,21 @@ class Stream:
             _, merged = self._merging.setdefault((type(delta), delta.item_id), (delta, bytearray()))
             merged += delta.text.encode(errors="replace")
         if self._arrived is not None:
+            self._wake()
+
+    def put_texts(self, item_id: str, texts: Sequence[str]) -> None:
+        """Like `put_delta` with a `TextDelta` for each text."""
+        deltas = map(TextDelta, repeat(item_id), texts)
+        characters = self._characters + sum(map(len, texts))
+        if (
+            len(self._waiting) + len(texts) > MERGE_AFTER_EVENTS
+            or characters > MAX_UNREAD_CHARACTERS
+        ):
+            for delta in deltas:
+                self.put_delta(delta)
+        else:
+            self._waiting += deltas
+            self._characters = characters
             self._wake()
 
     def put(self, event: AnyEvent, /) -> None:
