@@ -13,11 +13,11 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import anyio
 
@@ -183,7 +183,7 @@ class Snapshot:
 
 
 async def _side_by_side(
-    first: Callable[[], Awaitable[A]], second: Callable[[], Awaitable[B]]
+    first: Callable[[], Awaitable[A]], second: Callable[[], Coroutine[Any, Any, B]]
 ) -> tuple[A, B]:
     """The results of both. If one fails, the other is cancelled, and that failure is raised."""
     try:
