@@ -9,6 +9,7 @@ from harness_host.plugins._context_engine import GuardedEngine
 from harness_host.store import History, Omission, StoredBinding
 from harness_host.tools._attachments import Attachments
 from harness_host.tools._plain import plain_record
+from harness_host.turns._histories import Histories
 from harness_host.turns._transcript import Transcript
 from harness_host.turns._writer import TurnWriter
 from harness_protocol import Assembled, Binding, Branch, Entry, Harness, RuntimePlan, ThreadState
@@ -39,6 +40,7 @@ class ThreadBinding(Struct, kw_only=True):
     binding: Binding | None = None
     branch: Branch | None = None
     _plan: RuntimePlan | None = None
+    _histories: Histories | None = None
     _whole: Assembled | None = None
     _handed_history: bool = False
 
@@ -52,9 +54,9 @@ class ThreadBinding(Struct, kw_only=True):
         """Whether the attempt ran on a thread that earlier turns had written to."""
         return self.is_native and self.state == "resumed"
 
-    async def prepare(self, plan: RuntimePlan) -> Assembled:
+    async def prepare(self, plan: RuntimePlan, histories: Histories) -> Assembled:
         """Load the binding. Returns what the thread has missed, and the engine's instructions."""
-        self._plan = plan
+        self._plan, self._histories = plan, histories
         stored = self.transcript.binding(self.harness.id)
         if stored is not None and not stored.unsure:
             self.binding = stored.binding
@@ -139,12 +141,18 @@ class ThreadBinding(Struct, kw_only=True):
 
     async def _read(self, *more: Omission, after: int) -> History:
         known = (each for each in self.transcript.omissions if each.model == self.context.model)
+        omissions, runtime, session = (*known, *more), self.harness.id, self.context.session
+        # A plugin's engine gets entries of its own, since it could change their arguments.
+        if self._histories and session and not (self.is_native or self.engine.is_custom):
+            return await self._histories.read(
+                session, self.transcript, tokens=self._tokens, runtime=runtime, omissions=omissions
+            )
         return await self.transcript.history(
             after=after,
             tokens=self._tokens,
-            summaries_of=None if self.is_native else self.harness.id,
-            omissions=(*known, *more),
-            data_of=self.harness.id,
+            summaries_of=None if self.is_native else runtime,
+            omissions=omissions,
+            data_of=runtime,
         )
 
     async def _assemble(self, *, after: int) -> Assembled:
