@@ -182,6 +182,7 @@ class AttemptRunner:
             self._trace.begin_attempt(attempt, wants_json=self._settings.output is not None)
         self._link = Link(
             emit=self.projection.emit,
+            emit_text=self.projection.emit_text,
             thread=self.thread,
             approvals=self._approvals,
             call_tool=(self._router or self._pipeline).call,

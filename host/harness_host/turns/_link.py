@@ -50,13 +50,15 @@ class _Call(Struct):
 class Link:
     """The `HostLink` of one attempt. No request made through it outlives the attempt.
 
-    After `cancel`, requests that are open and any new ones get a refusal.
+    After `cancel`, requests that are open and any new ones get a refusal. `emit_text` is no part
+    of a `HostLink`, so a bundled harness that uses it must also do without.
     """
 
     def __init__(
         self,
         *,
         emit: Callable[[HarnessEvent], None],
+        emit_text: Callable[[str, Sequence[str]], None],
         thread: ThreadBinding,
         approvals: Approvals,
         call_tool: Callable[[ToolCall], Awaitable[ToolResult]],
@@ -64,7 +66,8 @@ class Link:
         approve: Callable[[Approval], Awaitable[bool]],
         on_bound: Callable[[], None],
     ) -> None:
-        self.emit = emit  # Every delta comes this way, so we spare it a method call.
+        # Every delta comes this way, so we spare it a method call.
+        self.emit, self.emit_text = emit, emit_text
         self._thread, self._approvals, self._on_bound = thread, approvals, on_bound
         self._call_tool, self._check_tool, self._approve = call_tool, check_tool, approve
         self._calls: dict[str, _Call] = {}
