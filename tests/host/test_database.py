@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import subprocess
+import sys
 import threading
 
 import anyio
@@ -123,3 +125,21 @@ async def test_the_thread_ends_when_its_database_is_closed_or_dropped(home, is_c
         while thread.is_alive():
             gc.collect()
             await anyio.sleep(0.01)
+
+
+def test_a_database_can_still_be_used_as_the_program_exits(home):
+    program = """if True:
+        import atexit, sys
+        atexit.register(lambda: print(anyio.run(read)))  # The first to be registered runs last.
+        import anyio, pathlib
+        from harness_host.store._sqlite._database import Database
+
+        async def read():
+            with anyio.fail_after(20):
+                return await database.read(lambda db: db.execute("SELECT 7").fetchone()[0])
+
+        database = Database(pathlib.Path(sys.argv[1]))
+        anyio.run(read)
+    """
+    command = [sys.executable, "-c", program, home / "sessions.db"]
+    assert subprocess.check_output(command, text=True) == "7\n"

@@ -27,7 +27,7 @@ class QueryThread:
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._stop: Callable[[], object] | None = None
+        self._stop: weakref.finalize[Any, QueryThread] | None = None
 
     @property
     def is_running(self) -> bool:
@@ -40,6 +40,7 @@ class QueryThread:
             name = "harness-host store"
             threading.Thread(target=_serve, args=[self._jobs], name=name, daemon=True).start()
             self._stop = weakref.finalize(self, self._jobs.put, None)
+            self._stop.atexit = False  # A host that is closed at exit still needs the thread.
         outcome, done = Future[T](), anyio.Event()
         self._jobs.put((work, outcome, partial(way_into_this_loop(), done.set)))
         try:
