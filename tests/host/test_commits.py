@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from each_store import ON_EACH_STORE
+from each_store import ON_EACH_STORE, postgres_only
 from harness_host import errors
 from harness_host.turns import _writer
 from harness_protocol import AttemptResult, Binding, Tasks
@@ -166,3 +166,51 @@ async def test_a_turn_starts_no_task_for_its_time_limit_or_for_a_write_that_is_n
     owners = [type(getattr(work, "__self__", None)).__name__ for work in spawned]
     assert "Scheduler" in owners
     assert not {"Clock", "TurnWriter", "Timers"}.intersection(owners)
+
+
+@postgres_only
+async def test_a_worker_takes_a_free_session_in_the_commit_that_claims_its_turn(monkeypatch):
+    async def play(attempt, link):
+        held.append(await other._store.leases.is_held("s"))
+        await echo(attempt, link)
+
+    held = []
+    async with (
+        host_of(Puppet()) as other,
+        host_of(Puppet(play)) as host,
+        anyio.create_task_group() as group,
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(host._store.leases, "acquire", None)
+            group.start_soon(host.work)
+            await (await other.session("s").submit("one")).wait()
+        assert (held, (await other.session("s").run("two")).text) == ([True], "re: two")
+        group.cancel_scope.cancel()
+
+
+@postgres_only
+async def test_a_claim_brings_no_lease_that_another_has_and_keeps_no_place_in_its_line():
+    async def go_on():
+        pass
+
+    async with host_of(Puppet()) as other, host_of(Puppet()) as host:
+        turn, leases = await host.session("s").submit("one"), []
+        lease = await other._store.leases.acquire("s", go_on)
+        assert await host._store.turns.take(turn.id, on_lease=leases.append)
+        lease.release()
+        with anyio.fail_after(20):
+            (await other._store.leases.acquire("s", go_on)).release()
+    assert leases == []
+
+
+@postgres_only
+async def test_a_worker_that_leaves_a_turn_gives_up_its_session(home):
+    async with host_of(Puppet()) as host, anyio.create_task_group() as group:
+        group.start_soon(host.work)
+        turn = await host.session("s").submit("one", workspace=home / "elsewhere")
+        with anyio.fail_after(20):
+            while "elsewhere" not in ((await turn.status()).waits_for or ""):
+                await anyio.sleep(0.01)
+            while await host._store.leases.is_held("s"):
+                await anyio.sleep(0.01)
+        group.cancel_scope.cancel()

@@ -55,6 +55,9 @@ class Lease(Protocol):
     def release(self) -> None: ...
 
 
+OnLease = Callable[[Lease], None]
+
+
 class Leases(Protocol):
     """Gives a session to one process at a time."""
 
@@ -158,10 +161,13 @@ class Turns(Protocol):
     async def release(self, claim: Claim, changes: Changes, reason: str | None = None) -> None:
         """Store changes, and give up a turn that has not ended."""
 
-    async def take(self, id: str, *, if_ready: bool = False) -> tuple[Claim, Saved | None] | None:
+    async def take(
+        self, id: str, *, if_ready: bool = False, on_lease: OnLease | None = None
+    ) -> tuple[Claim, Saved | None] | None:
         """Claim a turn. None if it has ended, has a live owner, or with `if_ready` is not `ready`.
 
-        What `saved` would give may come along, if that spares a round trip. Raises
+        What `saved` would give may come along, if that spares a round trip. So may the session's
+        lease, if it is free: `on_lease` is then given it, and the caller must release it. Raises
         `UnsureClaimError` if the store cannot tell whether the claim was committed.
         """
 

@@ -11,7 +11,7 @@ import anyio
 
 from harness_host._handlers import Handlers
 from harness_host._spec import TurnSpec
-from harness_host.store._interface import SessionStore
+from harness_host.store._interface import Lease, SessionStore
 from harness_host.turns._eraser import Eraser
 from harness_host.turns._identity import terms
 from harness_host.turns._life import State
@@ -80,9 +80,12 @@ class Scheduler:
         self.start(runner, None if spec.session is None else self._lines.join(spec.session, runner))
         return runner
 
-    def start(self, runner: Runner, ticket: Ticket[Runner] | None = None) -> None:
+    def start(
+        self, runner: Runner, ticket: Ticket[Runner] | None = None, *, lease: Lease | None = None
+    ) -> None:
+        """A worker's turn may bring its session's `lease`, which is then ours to release."""
         self._runners.add(runner)
-        self._tasks.spawn(self._run, runner, ticket)
+        self._tasks.spawn(self._run, runner, ticket, lease)
         if runner.spec.session is not None:
             self._eraser.resume()
             self._mailbox.watch()
@@ -130,7 +133,9 @@ class Scheduler:
         finally:
             self._watches_lease = False
 
-    async def _run(self, runner: Runner, ticket: Ticket[Runner] | None) -> None:
+    async def _run(
+        self, runner: Runner, ticket: Ticket[Runner] | None, lease: Lease | None
+    ) -> None:
         _current.set(self)
         # No other task runs between the turn's end and these releases, so whoever waits for that
         # end finds the session free. The exception is a turn whose end a locked store kept out.
@@ -138,7 +143,11 @@ class Scheduler:
             held.callback(self._runners.remove, runner)
             if ticket is not None:
                 held.callback(self._lines.leave, ticket)
-            await runner.run(partial(self._admit, runner, ticket, held))
+            if lease is None:
+                await runner.run(partial(self._admit, runner, ticket, held))
+            else:
+                held.callback(lease.release)
+                await runner.run(partial(_admit_with, lease, runner))
         if (claim := runner.writer.stray_claim) is not None:
             self._tracker.disown(claim)
         # Whoever cleared the session could erase nothing during the turn, and a reader of the
@@ -170,6 +179,11 @@ class Scheduler:
             await _queue_or_reject(runner)
             with anyio.move_on_after(4 * POLL_SECONDS):  # The last worker may stop meanwhile.
                 await self._tracker.wait(first.id, lambda turn: False)
+
+
+async def _admit_with(lease: Lease, runner: Runner) -> bool:
+    await runner.load_session(lease.session)
+    return True
 
 
 async def _queue_or_reject(runner: Runner, *, behind: Runner | None = None) -> None:

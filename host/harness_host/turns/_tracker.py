@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from harness_host._background import Background
-from harness_host.store._interface import SessionStore
+from harness_host.store._interface import OnLease, SessionStore
 from harness_host.store._turn_records import (
     Changes,
     Claim,
@@ -214,16 +214,19 @@ class Tracker:
             return f"turn {first[0].id}, which is ahead of it in its session"
         return "a free worker" if turn.is_submitted else "its session"
 
-    async def take(self, id: str, *, if_ready: bool = False) -> "SavedTurn | None":
+    async def take(
+        self, id: str, *, if_ready: bool = False, on_lease: OnLease | None = None
+    ) -> "SavedTurn | None":
         """Claim a turn and load it. If the caller were cancelled, the claim could get lost."""
         from harness_host.turns._saved import SavedTurn
 
         try:
-            if (taken := await self._turns.take(id, if_ready=if_ready)) is None:
-                return None
+            taken = await self._turns.take(id, if_ready=if_ready, on_lease=on_lease)
         except UnsureClaimError as error:
             self.disown(error.claim)
             raise
+        if taken is None:
+            return None
         claim, saved = taken
         try:
             return await SavedTurn.load(self._turns, claim, saved)

@@ -16,7 +16,7 @@ from harness_host._handlers import Handlers
 from harness_host._spec import TurnSpec, is_launched
 from harness_host.config import Config
 from harness_host.selection._selector import Selector
-from harness_host.store._interface import WORK, SessionStore
+from harness_host.store._interface import WORK, Lease, SessionStore
 from harness_host.turns._confinement import confined
 from harness_host.turns._life import State
 from harness_host.turns._saved import SavedTurn
@@ -144,9 +144,10 @@ class Worker:
                     self.start(turn.id)
 
     async def _work_on(self, id: str, job: Job) -> None:
+        leases: list[Lease] = []  # The session's, if it came with the claim and no runner has it.
         try:
             with anyio.CancelScope(shield=True):
-                runner = job.runner = await self._start(id, job)
+                runner = job.runner = await self._start(id, job, leases)
             if runner is not None:
                 await runner.wait_for(State.ENDED)
                 if runner.obstacle is not None:
@@ -158,13 +159,15 @@ class Worker:
             self._fail(id)
             self.report(error)
         finally:
+            for lease in leases:
+                lease.release()
             del self._jobs[id]
             job.tried.set()
             job.done.set()
             self._wakeups.wake(WORK)
 
-    async def _start(self, id: str, job: Job) -> SubmittedRunner | None:
-        if (turn := await self._tracker.take(id, if_ready=True)) is None:
+    async def _start(self, id: str, job: Job, leases: list[Lease]) -> SubmittedRunner | None:
+        if (turn := await self._tracker.take(id, if_ready=True, on_lease=leases.append)) is None:
             return None
         job.was_ready = True
         job.tried.set()
@@ -174,7 +177,8 @@ class Worker:
                 obstacle = await self._missing_workspace(spec := self._spec_of(turn))
                 if obstacle is None and self._scheduler.takes_turns:
                     runner = self._new_runner(turn, spec, self._handlers)
-                    self._scheduler.start(runner)
+                    self._scheduler.start(runner, lease=next(iter(leases), None))
+                    leases.clear()
                     return runner
         except msgspec.DecodeError as error:
             obstacle = f"cannot read its options, which a later release may have stored: {error}"

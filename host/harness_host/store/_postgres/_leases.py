@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from harness_host.store._interface import OnLease
 from harness_host.store._postgres._database import Connection, Database
 from harness_host.store._postgres._heartbeat import SESSION_TOPIC, Heartbeat
 from harness_host.store._postgres._hosts import PostgresHosts
@@ -64,9 +65,13 @@ class PostgresLeases:
     def __init__(self, db: Database, hosts: PostgresHosts) -> None:
         self._db, self._hosts, self._heartbeat = db, hosts, hosts.heartbeat
 
+    def new(self, key: str) -> PostgresLease:
+        """A lease that has yet to be asked for. It must be released even if it is never taken."""
+        return PostgresLease(self._db, self._heartbeat, key)
+
     async def acquire(self, key: str, on_wait: Callable[[], Awaitable[None]]) -> PostgresLease:
         self._db.require_usable()
-        lease = PostgresLease(self._db, self._heartbeat, key)
+        lease = self.new(key)
         pause, busy_at = _FIRST_POLL_SECONDS, None
         try:
             while True:
@@ -99,20 +104,62 @@ class PostgresLeases:
         ours = self._ours(self._heartbeat.id or "", hashed(key))
         return connection.execute(_HOLDER, ours).fetchone()
 
-    def _try(self, connection: Connection, id: str, lease: PostgresLease) -> bool:
+    def ask(self, connection: Connection, id: str, lease: PostgresLease) -> Callable[[], bool]:
+        """Join the line as the host `id`. The function returned waits to see whether we lead it."""
         lock = int.from_bytes(lease.key_hash[:8], signed=True)
         values = {**self._ours(id, lease.key_hash), "token": lease.token, "lock": lock}
+        # Under the lock, places are committed in the order in which they are given out.
+        _, cleared, _, taken = [
+            connection.execute(statement, values)
+            for statement in (_LOCK, _CLEAR, _JOIN_LINE, _TAKE)
+        ]
+        state = ask_for_state(connection, lease.key, self._hosts.node)
+
+        def is_taken() -> bool:
+            lease.session = state_in(state)
+            if cleared.rowcount and not taken.rowcount:  # Someone else is first in line now.
+                connection.topics.append(lease.topic)
+            return bool(taken.rowcount)
+
+        return is_taken
+
+    def _try(self, connection: Connection, id: str, lease: PostgresLease) -> bool:
         with connection.pipeline():
-            # Under the lock, places are committed in the order in which they are given out.
-            _, cleared, _, taken = [
-                connection.execute(statement, values)
-                for statement in (_LOCK, _CLEAR, _JOIN_LINE, _TAKE)
-            ]
-            state = ask_for_state(connection, lease.key, self._hosts.node)
-        lease.session = state_in(state)
-        if cleared.rowcount and not taken.rowcount:  # Someone else is first in line now.
-            connection.topics.append(lease.topic)
-        return bool(taken.rowcount)
+            is_taken = self.ask(connection, id, lease)
+        return is_taken()
 
     def _ours(self, id: str, key_hash: bytes) -> dict[str, Any]:
         return {"id": id, "hash": key_hash, **self._heartbeat.tokens._asdict()}
+
+
+class LeaseTry:
+    """One try for a lease, as a part of another transaction, which may be run more than once.
+
+    Each run calls `start_over`, perhaps `ask`, and `read_reply`. `close` gives up the lease, or its
+    place in line, unless it was handed on.
+    """
+
+    def __init__(self, leases: PostgresLeases) -> None:
+        self._leases = leases
+        self._lease: PostgresLease | None = None
+        self._reply: Callable[[], bool] | None = None
+        self._is_taken = False
+
+    def start_over(self) -> None:
+        self._reply, self._is_taken = None, False
+
+    def ask(self, connection: Connection, host: str, key: str) -> None:
+        self._lease = self._lease or self._leases.new(key)
+        self._reply = self._leases.ask(connection, host, self._lease)
+
+    def read_reply(self) -> None:
+        self._is_taken = self._reply is not None and self._reply()
+
+    def hand_to(self, taker: OnLease) -> None:
+        if self._lease is not None and self._is_taken:
+            taker(self._lease)
+            self._lease = None
+
+    def close(self) -> None:
+        if self._lease is not None:
+            self._lease.release()

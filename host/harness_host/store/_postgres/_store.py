@@ -57,7 +57,7 @@ class PostgresStore:
         self.hosts = PostgresHosts(self.database, state_dir, watchdog)
         self.leases = PostgresLeases(self.database, self.hosts)
         self._writes = Writes(self.database)
-        self.turns = PostgresTurns(self.database, self._writes, self.hosts)
+        self.turns = PostgresTurns(self.database, self._writes, self.hosts, self.leases)
         self.inbox = PostgresInbox(self.database, self._writes, self.turns)
         self._identity = ""
 

@@ -2,17 +2,21 @@
 
 import sys
 from collections.abc import Callable, Collection
+from contextlib import closing
 from datetime import datetime
+from functools import partial
 from typing import TypeVar, TypeVarTuple
 
 from msgspec.structs import replace
 
 from harness_host.store import _event_rows
 from harness_host.store._content import batches, in_steps, is_small, pack
+from harness_host.store._interface import OnLease
 from harness_host.store._postgres import _entries, _log, _states, _writing
 from harness_host.store._postgres._claims import Me, hold
 from harness_host.store._postgres._database import Connection, Database
 from harness_host.store._postgres._hosts import PostgresHosts
+from harness_host.store._postgres._leases import LeaseTry, PostgresLeases
 from harness_host.store._postgres._writes import Writes, drop_old_receipts
 from harness_host.store._postgres._writing import Choice, Commit
 from harness_host.store._records import SessionState
@@ -40,8 +44,10 @@ _STEP_ROWS = 1024
 class PostgresTurns:
     """Turns each operation into transactions. Whatever is large is written ahead, in steps."""
 
-    def __init__(self, database: Database, writes: Writes, hosts: PostgresHosts) -> None:
-        self._database, self._writes, self._hosts = database, writes, hosts
+    def __init__(
+        self, database: Database, writes: Writes, hosts: PostgresHosts, leases: PostgresLeases
+    ) -> None:
+        self._database, self._writes, self._hosts, self._leases = database, writes, hosts, leases
         # A later claim on a turn gets a higher fence, or releasing the unsure one could release it.
         self._unsure_fences: dict[str, int] = {}
 
@@ -98,21 +104,30 @@ class PostgresTurns:
         commit = await self.prepare(claim, me := await self.me(), changes)
         await self._writes.once(claim.session, _writing.release, claim, me, commit, reason)
 
-    async def take(self, id: str, *, if_ready: bool = False) -> tuple[Claim, Saved | None] | None:
+    async def take(
+        self, id: str, *, if_ready: bool = False, on_lease: OnLease | None = None
+    ) -> tuple[Claim, Saved | None] | None:
         def take(db: Connection, me: Me) -> tuple[Claim, Saved | None] | None:
             above = claims[-1].fence - 1 if claims else self._unsure_fences.get(id, 0)
-            if taken := _writing.take(db, id, me, above, if_ready):
+            lease.start_over()
+            ask = partial(lease.ask, db, me.host) if on_lease else lambda key: None
+            if taken := _writing.take(db, id, me, above, if_ready, ask):
                 claims.append(taken[0])
                 self._unsure_fences[id] = taken[0].fence
+            lease.read_reply()
             return taken
 
         claims: list[Claim] = []
-        try:
-            taken = await self._writes.once(id, take, await self.me())
-        except StorageError as error:
-            if claims:  # A try is only repeated if it was not committed, so only the last can be.
-                raise UnsureClaimError(error.message, claims[-1]) from None
-            raise
+        with closing(LeaseTry(self._leases)) as lease:
+            try:
+                taken = await self._writes.once(id, take, await self.me())
+            except StorageError as error:
+                # A try is only repeated if it was not committed, so only the last can be.
+                if claims:
+                    raise UnsureClaimError(error.message, claims[-1]) from None
+                raise
+            if on_lease is not None:
+                lease.hand_to(on_lease)
         if taken:
             self._unsure_fences.pop(id, None)
         return taken

@@ -1,6 +1,6 @@
 """The queries that store a turn. Each runs inside its caller's transaction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import asdict, replace
@@ -81,9 +81,12 @@ def submit(db: Connection, claim: Claim, me: Me, commit: Commit, spec: bytes) ->
 
 
 def take(
-    db: Connection, id: str, me: Me, above: int, if_ready: bool
+    db: Connection, id: str, me: Me, above: int, if_ready: bool, on_new: Callable[[str], None]
 ) -> tuple[Claim, Saved | None] | None:
-    """The claim's fence is higher than the turn's, and than `above`."""
+    """The claim's fence is higher than the turn's, and than `above`.
+
+    If the turn has yet to begin, `on_new` is given its session's key, and can add to the pipeline.
+    """
     if (row := lock_unended(db, id, IS_READY if if_ready else "true")) is None or row.is_owned:
         return None
     if row.has_mail:
@@ -93,6 +96,7 @@ def take(
     _set(db, row, owner=me.host, fence=claim.fence, state=state)
     if row.has_begun:  # It may have saved too much to read under the lock.
         return claim, None
+    on_new(row.key)
     turn, asked = ask_for_saved(db, claim)
     entries = asked.fetchall()
     is_small = all(content is None for *_, content in entries)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from harness_host.store import _event_rows
 from harness_host.store._content import batches, is_small
-from harness_host.store._interface import WORK
+from harness_host.store._interface import WORK, OnLease
 from harness_host.store._records import SessionState
 from harness_host.store._sqlite import _erasing, _log, _states, _writing
 from harness_host.store._sqlite._connection import require_room
@@ -104,7 +104,9 @@ class SqliteTurns:
         await self._main.write(_writing.release, claim, await self.prepare(claim, changes), reason)
         self._hosts.notify(claim.id, WORK)
 
-    async def take(self, id: str, *, if_ready: bool = False) -> tuple[Claim, Saved | None] | None:
+    async def take(
+        self, id: str, *, if_ready: bool = False, on_lease: OnLease | None = None
+    ) -> tuple[Claim, Saved | None] | None:
         owner, is_alive = self._hosts.join(), self._hosts.is_alive
         claim = await self._main.write(_states.take, id, owner, if_ready, is_alive)
         return None if claim is None else (claim, None)
