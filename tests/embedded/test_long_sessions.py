@@ -131,6 +131,22 @@ async def test_a_turn_of_another_host_is_sent_in_its_place():
     assert texts == ["third", "answer 2", "fourth"]
 
 
+@pytest.mark.parametrize("is_rewound", [False, True])
+async def test_refused_reasoning_stays_out_for_as_long_as_the_turn_that_dropped_it(is_rewound):
+    api = "openai-responses"
+    ok, refused = ANSWERS[api], refusal("Invalid signature in thinking block")
+    with canned(thought_and_call(api, "a"), ok, ok, refused, ok, ok, api=api) as (config, bodies):
+        async with Host(config, tools=[double]) as ours, Host(config) as theirs:
+            for prompt in ("one", "two"):
+                await ours.session("s").run(prompt)
+            dropping = await (ours if is_rewound else theirs).session("s").start("three")
+            await dropping.wait()
+            if is_rewound:
+                await ours.session("s").rewind(dropping.id)
+            await ours.session("s").run("four")
+    assert ["sealed" in str(body) for body in bodies[-3:]] == [True, False, is_rewound]
+
+
 async def test_the_session_that_was_idle_longest_is_forgotten_first(converted, monkeypatch):
     monkeypatch.setattr(_past, "MOST_BYTES", 100_000)
     with canned(*[ANSWERS["openai-completions"]] * 8) as (config, _):
