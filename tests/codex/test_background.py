@@ -16,12 +16,13 @@ from codex.support import (
     until,
 )
 from harness_host import errors, tool
-from harness_host.testing import Gate, call, fail, say, shell, wait
+from harness_host.testing import Gate, call, fail, say, shell, usage, wait
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
 SERVING = {"cmd": "exec sleep 654", "login": False, "yield_time_ms": 250}
 SERVER = call("exec_command", SERVING)
+IDLING = call("exec", "yield_control(); await new Promise((go) => setTimeout(go, 1e6))")
 DETACHED = call("exec_command", cmd="setsid sleep 654 >/dev/null 2>&1 & sleep 0.2", login=False)
 
 
@@ -163,15 +164,24 @@ async def test_typing_into_an_earlier_command_is_not_safe_to_replay(open_host, m
 
 @ON_SCRIPT_MODELS
 async def test_a_script_that_has_yielded_does_not_outlive_a_completed_turn(open_host, model, home):
-    idling = call("exec", "yield_control(); await new Promise((go) => setTimeout(go, 1e6))")
     async with open_host(access="full", record=home / "record") as host:
         model.script(call("exec", "text(1)"), call("exec", "throw 1"), say("One."))
         await host.session("s").run("one")
-        model.script(idling, say("Two."))
+        model.script(IDLING, say("Two."))
         await host.session("s").run("two")
         assert not requests_in(home / "record", "thread/resume")
         await host.session("s").run("three")
-    assert len(requests_in(home / "record", "thread/resume")) == 1
+    assert len(requests_in(home / "record", "thread/unsubscribe")) == 1
+
+
+@ON_SCRIPT_MODELS
+async def test_a_script_is_found_although_the_provider_counts_no_tokens(open_host, model, home):
+    async with open_host(access="full", record=home / "record") as host:
+        model.script(usage(0, 0), say("One."), usage(0, 0), IDLING, usage(0, 0), say("Two."))
+        await host.session("s").run("one")
+        assert (await host.session("s").run("two")).usage.total_tokens is None
+        await host.session("s").run("three")
+    assert len(requests_in(home / "record", "thread/unsubscribe")) == 1
 
 
 @ON_SCRIPT_MODELS

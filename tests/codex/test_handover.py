@@ -1,6 +1,7 @@
 """A thread stays loaded between turns, until it has been idle for long or somebody wants it."""
 
 import json
+import resource
 import signal
 import subprocess
 import sys
@@ -13,10 +14,10 @@ import programs
 from codex.own_home import own_home  # noqa: F401
 from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, conversation, requests_in, until
 from disk import files_in, files_with
-from harness_codex import _driver, _threads
+from harness_codex import _keeper, _threads
 from harness_codex._handover import Handover
 from harness_host import Host
-from harness_host.testing import say
+from harness_host.testing import say, shell
 from launcher.support import Far
 from processes import descendants
 
@@ -144,7 +145,7 @@ async def test_a_holder_that_cannot_answer_keeps_nobody_waiting(
     open_host, model, config_file, workspace, release, monkeypatch, how
 ):
     if how != "killed":
-        monkeypatch.setattr(_driver, "LOCK_PATIENCE_SECONDS", 0.2)
+        monkeypatch.setattr(_keeper, "LOCK_PATIENCE_SECONDS", 0.2)
     harness = {"requestTimeoutSeconds": 600}
     async with open_host(harness=harness) as host, holder(config_file, workspace) as (them, tell):
         await tell("one")
@@ -197,10 +198,10 @@ async def test_a_frozen_holder_writes_nothing_back_that_stays(
 async def test_another_process_forks_and_rewinds(open_host, model, only_asking):
     async with open_host() as host, open_host() as other:
         await host.session("s").run("one")
-        undone = await host.session("s").run("undone")
+        await host.session("s").run("undone")
         await (await other.session("s").fork("copy")).run("aside")
         assert heard(model, "one", "undone", "aside")
-        await other.session("s").rewind(undone.id)
+        await other.session("s").rewind((await other.session("s").transcript())[-1].turn_id)
         await other.session("s").run("two")
         await host.session("s").run("three")
     assert model.requests[-1].texts[::2] == ["one", "two", "three"]
@@ -282,6 +283,44 @@ async def test_few_idle_threads_keep_their_mcp_servers(open_host, model, home):
             await host.session(key).run("hello")
         await until(lambda: len(descendants(lambda argv: script in argv)) == 2)
         await until(lambda: len(locks(home)) == 2)
+
+
+@ON_ONE_RELEASE
+async def test_idle_threads_leave_codex_files_to_open(open_host, home, monkeypatch):
+    share = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+    monkeypatch.setattr(_threads, "_OPEN_FILES_PER_IDLE_THREAD", share)
+    async with open_host(record=home / "record") as host:
+        for key in "abacad":
+            await host.session(key).run("hello")
+        await until(lambda: len(locks(home)) == 2)
+    assert not requests_in(home / "record", "thread/resume")
+
+
+@ON_RELEASES_THAT_LOCK
+async def test_a_new_rule_counts_from_the_next_turn(own, model, workspace):
+    own.log_in()
+    async with own.host(access="full") as host:
+        await host.session("s").run("one")
+        (own.path / "rules").mkdir()
+        (own.path / "rules/more.rules").write_text(
+            'prefix_rule(pattern=["touch"], decision="forbidden")'
+        )
+        model.script(shell("touch made"), say("done"))
+        await host.session("s").run("two")
+    assert not (workspace / "made").exists()
+
+
+@ON_RELEASES_THAT_LOCK
+async def test_only_a_thread_in_the_users_home_is_indexed_for_codexs_apps(open_host, own, home):
+    def modes(folder):
+        heads = (path.read_text().partition("\n")[0] for path in files_in(folder, "rollout-*"))
+        return [json.loads(head)["payload"].get("history_mode", "legacy") for head in heads]
+
+    own.log_in()
+    async with open_host() as private, own.host() as theirs:
+        await private.session("a").run("hello")
+        await theirs.session("b").run("hello")
+    assert (modes(home / "state"), modes(own.path)) == (["legacy"], ["paginated"])
 
 
 @ON_ONE_RELEASE

@@ -2,7 +2,14 @@
 
 import pytest
 
-from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, hooking, output_of, requests_in
+from codex.support import (
+    ON_EACH_RELEASE,
+    ON_ONE_RELEASE,
+    hooking,
+    listening,
+    output_of,
+    requests_in,
+)
 from harness_host import errors
 from harness_host.testing import Gate, fail, say, usage, wait
 
@@ -20,7 +27,7 @@ async def test_only_a_change_is_sent_and_it_lasts(open_host, model, home):
     steps = [
         ({}, "gpt-5.5", "medium"),
         ({"thinking": "high"}, "gpt-5.5", "high"),
-        ({"thinking": "low", "model": "local/plain"}, "plain", "low"),
+        ({"thinking": "low", "model": "local/gpt-5.4"}, "gpt-5.4", "low"),
         ({}, "gpt-5.5", "medium"),
     ]
     async with open_host(record=home / "record") as host:
@@ -113,3 +120,15 @@ async def test_settings_are_sent_again_after_any_doubt(open_host, model, home):
             await session.run("go")
             await session.run("go")
             assert carried_settings(home / "record")[-2:] == [True, False], doubt
+
+
+@pytest.mark.slow
+@ON_EACH_RELEASE
+async def test_a_sealed_sandbox_holds_in_a_turn_that_is_not_sent_it(open_host, model, home):
+    probe = f"touch $TMPDIR/made && echo temp; ls {home}/state/sessions.db; {{}}"
+    async with open_host(access="workspace-write", os_sandbox=True, record=home / "record") as host:
+        await host.session("s").run("go")
+        with listening() as connect:
+            shown = await output_of(host.session("s"), model, probe.format(connect))
+    assert [word in shown for word in ("temp", "sessions.db", "connected")] == [True, False, False]
+    assert carried_settings(home / "record") == [True, False]

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from harness_codex import _wire
 from harness_codex._connection import CodexConnection
+from harness_codex._deltas import text_emitter
 from harness_codex._host_tools import HostTools
 from harness_codex._late import LateNews
 from harness_codex._model_calls import ModelCalls
@@ -55,7 +56,7 @@ class CodexAttempt:
     `has_neighbours` says whether the child has turns that are not being stopped.
 
     With `keeps_commands`, a turn that completes may leave commands running, such as a dev server.
-    `ended_cleanly` says that it used tools, and that nothing but such commands is left of it.
+    `ended_cleanly` says that it `may_have_used_tools`, and that only such commands are left of it.
     """
 
     def __init__(
@@ -70,9 +71,10 @@ class CodexAttempt:
     ) -> None:
         self._has_neighbours, self._keeps_commands = has_neighbours, keeps_commands
         self._start_in_file = size_of(thread.path)
-        self._is_one_off, self.ended_cleanly = attempt.session is None, False
+        self._is_one_off = attempt.session is None
+        self.may_have_used_tools = self.ended_cleanly = False
         self._connection, self._thread = connection, thread
-        self.emit = host.emit
+        self.emit, self.emit_text = host.emit, text_emitter(host)
         self.translator = Translator(
             host.emit,
             access=attempt.access,
@@ -320,9 +322,12 @@ class CodexAttempt:
             # Nobody reads this failure. It only keeps the rest of the answer from being emitted.
             seen.fail(StalledError("the turn was stopped"))
             self._update()
-        if seen.is_completed and seen.may_have_used_tools:
-            with anyio.CancelScope(shield=True):
-                self.ended_cleanly = await self._is_clean_end()
+        self.may_have_used_tools = seen.may_have_used_tools or seen.acted
+        if not (self.may_have_used_tools or seen.is_under_way) and self._thread.path:
+            # No tokens were reported, so the number of model calls cannot rule out a script.
+            self.may_have_used_tools = not await self._are_scripts_over()
+        if seen.is_completed and self.may_have_used_tools:
+            self.ended_cleanly = await self._is_clean_end()
         if self.ended_cleanly:
             for id in sorted(seen.running_commands):
                 self.emit(ToolFinished(id, "unknown", _IN_THE_BACKGROUND))
@@ -358,21 +363,26 @@ class CodexAttempt:
 
     async def _is_clean_end(self) -> bool:
         """Whether a completed turn has left nothing running, but for commands that may go on."""
-        seen, turn_ids = self.translator, set(self.permissions.turn_ids)
         if self._is_one_off or self.subagents.any or self._has_other_calls:
             return False
-        if self._connection.is_modern and not await are_scripts_over(
-            self._thread.path, self._start_in_file, turn_ids
-        ):
+        if not await self._are_scripts_over():
             return False
         await self._wait_late_ends()
-        if not (running := seen.running_commands):
+        if not (running := self.translator.running_commands):
             return True
         return self._keeps_commands and not self.permissions.may_have_widened(running)
 
+    async def _are_scripts_over(self) -> bool:
+        if not self._connection.is_modern:
+            return True
+        turn_ids = set(self.permissions.turn_ids)
+        with anyio.CancelScope(shield=True):
+            return await are_scripts_over(self._thread.path, self._start_in_file, turn_ids)
+        return False
+
     async def _wait_late_ends(self) -> None:
         """A command's end can be reported after its turn's."""
-        with anyio.move_on_after(_LATE_END_SECONDS):
+        with anyio.move_on_after(_LATE_END_SECONDS, shield=True):
             while self.translator.has_running_commands:
                 await self._wait_change()
 

@@ -11,6 +11,7 @@ from msgspec import Raw
 
 from harness_codex import _conflicts, _versions, _wire
 from harness_codex._commands import CommandKiller
+from harness_codex._deltas import TextListener, take_deltas
 from harness_codex._guard import Guard
 from harness_codex._launch import Launch
 from harness_codex._pacer import Pacer
@@ -21,7 +22,6 @@ from harness_codex._subagents import Strays, Subagents
 from harness_codex._threads import Thread, Threads
 from harness_protocol import HarnessContext, HarnessSettings, HostError, Verdict, __version__
 from harness_protocol.errors import AbortedError, OverloadedError, ProtocolError
-from harness_protocol.events import HarnessEvent, TextDelta
 from harness_protocol.transport import (
     INVALID_REQUEST,
     METHOD_NOT_FOUND,
@@ -48,18 +48,14 @@ _TRIAL = {"command": ["/bin/sh", "-c", ":"], "cwd": "/etc", "sandboxPolicy": {"t
 _OVERLOADED = -32001
 _OVERLOAD_PAUSES = (0.05, 0.2, 1.0)
 
-_decode_delta_line = msgspec.json.Decoder(_wire.MessageDeltaLine).decode
 _decode_address = msgspec.json.Decoder(_wire.Address).decode
 
 log = logging.getLogger("harness_codex")
 
 
-class Listener(Protocol):
+class Listener(TextListener, Protocol):
     """An attempt that is running on one of the child's threads. See `CodexAttempt`."""
 
-    turn_id: str | None
-    heard_at: float
-    emit: Callable[[HarnessEvent], None]
     translator: "Translator"
     permissions: "Permissions"
     subagents: Subagents
@@ -226,19 +222,7 @@ class CodexConnection(Connection):
         await self.killer.kill(thread_id)
 
     def sift(self, lines: Iterable[bytes]) -> Iterator[bytes]:
-        """Take the running turns' text, which is nearly all traffic, with one decode a line."""
-        for line in lines:
-            try:
-                delta = _decode_delta_line(line).params
-            except (ValueError, RecursionError):
-                pass
-            else:
-                listener = self.streaming.get(delta.thread_id)
-                if listener and listener.turn_id == delta.turn_id:
-                    listener.heard_at = self.read_at
-                    listener.emit(TextDelta(delta.item_id, delta.delta))
-                    continue
-            yield line
+        return take_deltas(lines, self.streaming, self.read_at)
 
     def on_notification(self, method: str, params: Raw) -> None:
         try:

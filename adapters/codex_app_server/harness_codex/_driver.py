@@ -13,11 +13,10 @@ from harness_codex._attempt import CodexAttempt
 from harness_codex._children import Children
 from harness_codex._connection import CodexConnection
 from harness_codex._guard import Guard
-from harness_codex._handover import Handover
 from harness_codex._history import catch_up, mark, rewound, take_up
+from harness_codex._keeper import Keeper, has_stale_thread
 from harness_codex._litter import Litter
 from harness_codex._program import how_to_log_in
-from harness_codex._rollout import count_ends
 from harness_codex._sandbox import Sandbox, is_sealed
 from harness_codex._settings import settings_error
 from harness_codex._setup import Configuration
@@ -26,11 +25,11 @@ from harness_codex._temp import own_temp
 from harness_codex._thinking import UNIVERSAL, nearest_level
 from harness_codex._thread_plan import ThreadPlan, plan_thread
 from harness_codex._threads import Thread
+from harness_codex._versions import UNTRIED_VERSION, is_before
 from harness_protocol import (
     Attempt,
     AttemptResult,
     AuthState,
-    Binding,
     HarnessSettings,
     HostError,
     HostLink,
@@ -38,13 +37,7 @@ from harness_protocol import (
     Route,
     Waits,
 )
-from harness_protocol.errors import AuthError, BusyError, SelectionError
-
-LOCK_PATIENCE_SECONDS = 4.0
-
-_UNCONFIRMED = (
-    "Codex has not yet confirmed that the turn stopped, so the turn's record may be incomplete"
-)
+from harness_protocol.errors import AuthError, SelectionError
 
 
 class _Running:
@@ -64,7 +57,7 @@ class Driver:
         self._children = children
         self._pool = self._children.pool
         self._running: dict[str, _Running] = {}
-        self._handover = Handover(state_dir)
+        self._keeper = Keeper(self._pool, state_dir)
 
     @property
     def version(self) -> str | None:
@@ -74,7 +67,7 @@ class Driver:
         try:
             await self._pool.aclose()
         finally:
-            self._handover.close()
+            self._keeper.close()
 
     async def run(self, attempt: Attempt, host: HostLink, *, compact: bool) -> AttemptResult:
         running = self._running[attempt.id] = _Running(Litter(_written_in_sandbox(attempt)))
@@ -113,9 +106,7 @@ class Driver:
         return running.attempt is not None and await running.attempt.steer(text)
 
     async def unload(self, thread_id: str) -> None:
-        for connection in self._pool.children():
-            connection.threads.release_idle(thread_id)
-            await connection.threads.wait_released(thread_id)
+        await self._keeper.unload(thread_id)
 
     async def inspect(self, route: Route) -> Report:
         async with self._children.lease(route, Guard()) as (connection, _):
@@ -134,7 +125,7 @@ class Driver:
             attempt.route,
             Guard.of(attempt),
             attempt.workspace,
-            partial(_has_stale_thread, attempt, temp),
+            partial(has_stale_thread, attempt, temp),
             is_tenant=attempt.credentials,
         )
 
@@ -145,13 +136,6 @@ class Driver:
             with Waits.current().before_prompt():
                 if problem := await connection.sandbox_problem():
                     raise SelectionError(problem)
-
-    def _release_session(self, name: str) -> list[str]:
-        """Begin to unload a session's idle threads, and return their ids."""
-        kept = [(c, id) for c in self._pool.children() for id in c.threads.kept_for(name)]
-        for connection, id in kept:
-            connection.threads.release_idle(id)
-        return [id for _, id in kept]
 
     def _review(self, connection: CodexConnection, result: AttemptResult) -> AttemptResult:
         """Act on a failure that lies with the child's login or its settings."""
@@ -176,9 +160,9 @@ class Driver:
     ) -> AttemptResult:
         sandbox, own, waits = plan.sandbox, plan.found.own, Waits.current()
         with waits.before_prompt():
-            resumed = await self._resume(connection, attempt, data, plan, compact)
+            resumed = await self._keeper.resume(connection, attempt, data, plan, compact)
             thread = resumed or await connection.threads.start(
-                plan.params | _params.start_params(attempt, connection.is_modern)
+                plan.params | _start_params(attempt, connection)
             )
         thread.setup, thread.has_mcp_servers = plan.setup, bool(own.table("mcp_servers"))
         if compact and resumed and attempt.binding:
@@ -195,9 +179,8 @@ class Driver:
             if connection.failure is not None:
                 connection.turn_starts.leave(place)
                 connection.check()
-            request = (
-                ("thread/compact/start", {}) if compact else ("turn/start", _news(params, thread))
-            )
+            method = "thread/compact/start" if compact else "turn/start"
+            params = {} if compact else _unless_known(params, thread)
             running.attempt = on_thread = CodexAttempt(
                 connection,
                 thread,
@@ -208,79 +191,15 @@ class Driver:
             )
             running.known.set()
             with waits.watching(connection.threads.allow_more):
-                result = await on_thread.run(*request, place)
+                result = await on_thread.run(method, params, place)
             if attempt.session is None:
                 return result
-            if thread.command_rights is not None and on_thread.translator.may_have_used_tools:
+            if thread.command_rights is not None and on_thread.may_have_used_tools:
                 # Codex has no item for what the model types into an earlier turn's command.
                 result = replace(result, replay_safe=False)
             return replace(result, binding=thread.binding(data | mark(thread, on_thread.turn_id)))
         finally:
-            self._let_go(connection, thread, attempt, running)
-
-    def _let_go(
-        self, connection: CodexConnection, thread: Thread, attempt: Attempt, running: _Running
-    ) -> None:
-        ran = running.attempt
-        if ran is None or not ran.translator.is_completed:
-            thread.settings = None
-        if thread.subagents:
-            thread.subagent_rights = _rights(attempt)
-        if ran is not None and not ran.quiet.is_set():
-            connection.threads.release(thread, after=ran.quiet)
-            connection.runaways[thread.id] = anyio.current_time()
-            if self._pool.borrowers(connection) > 1:
-                Waits.current().warn(_UNCONFIRMED)
-        elif attempt.session is None or _must_unload(connection, thread, ran):
-            connection.threads.release(thread)
-        elif not self._handover.listen(connection.tasks, self._release_session):
-            connection.threads.release(thread)  # Nobody could ask us for it.
-        else:
-            thread.session = self._handover.name_of(attempt.session)
-            if ran is not None and ran.translator.may_have_used_tools:
-                thread.command_rights = _rights(attempt)
-                thread.litter = thread.litter or running.litter
-            connection.threads.give_back(thread)
-
-    async def _resume(
-        self,
-        connection: CodexConnection,
-        attempt: Attempt,
-        data: _wire.Json,
-        plan: ThreadPlan,
-        compact: bool,
-    ) -> Thread | None:
-        """The bound thread, unless it is gone, lacks a turn or cannot serve this attempt."""
-        if (session := attempt.session) is None:
-            return None
-        binding, modern = attempt.binding, connection.is_modern
-        if binding and not _params.fits(binding.data, data, modern=modern, compact=compact):
-            binding = None
-        if binding and (thread := connection.threads.take(binding, _rights(attempt), plan.setup)):
-            return thread
-        # Whichever thread the turn runs on, no other may keep commands of the session running.
-        self._handover.ask(session)
-        kept = self._release_session(self._handover.name_of(session))
-        with anyio.move_on_after(connection.request_timeout) as wait:
-            for id in (*kept, binding.thread) if binding else kept:
-                await self.unload(id)
-        # An earlier turn may ignore its interrupt, and keep the thread.
-        if binding is None or wait.cancelled_caught:
-            return None
-        keep_waiting = partial(self._keep_waiting, connection)
-        thread = await connection.threads.resume(binding, plan.params, keep_waiting=keep_waiting)
-        return thread and await _unless_incomplete(connection, thread, binding)
-
-    def _keep_waiting(self, connection: CodexConnection, seconds: float) -> bool:
-        """Whether to wait on for the process that has the thread, or else rebuild the thread.
-
-        Raises `BusyError` if that may be the user's own Codex, whose turns a new thread would lack.
-        """
-        if seconds > LOCK_PATIENCE_SECONDS and self._handover.is_unanswered():
-            return False
-        if seconds > LOCK_PATIENCE_SECONDS and connection.account.source != "route":
-            raise BusyError("another process holds this session's Codex thread; try again later")
-        return seconds <= max(connection.request_timeout, LOCK_PATIENCE_SECONDS)
+            self._keeper.let_go(connection, thread, attempt, running.attempt, running.litter)
 
 
 def _written_in_sandbox(attempt: Attempt) -> Sequence[str]:
@@ -294,16 +213,6 @@ def _require_shell(attempt: Attempt) -> None:
             f"Codex reads {what} with shell commands, and the tool policy denies exec; "
             "allow it, or leave them out"
         )
-
-
-def _has_stale_thread(
-    attempt: Attempt, temp: str | None, connection: CodexConnection, found: Configuration
-) -> bool:
-    """Whether the child has a copy of the thread that will not do, and is too old to drop it."""
-    if connection.is_modern or attempt.binding is None:
-        return False
-    setup = plan_thread(attempt, temp, connection, found).setup
-    return connection.threads.is_stale(attempt.binding, _rights(attempt), setup)
 
 
 async def _with_nearest_level(attempt: Attempt, connection: CodexConnection) -> Attempt:
@@ -327,40 +236,17 @@ def _announce(
         Waits.current().warn(notice)
 
 
-def _rights(attempt: Attempt) -> object:
-    return attempt.access, attempt.workspace, attempt.network, attempt.writable
+def _start_params(attempt: Attempt, connection: CodexConnection) -> _wire.Json:
+    """No app shows the threads of our private home, so those need no index of their items."""
+    modern = connection.is_modern
+    can_choose = modern and is_before(connection.version, UNTRIED_VERSION)
+    is_indexed = not (can_choose and connection.launch.is_private)
+    return _params.start_params(attempt, modern=modern, is_indexed=is_indexed)
 
 
-def _news(params: _wire.Json, thread: Thread) -> _wire.Json:
-    """A turn's params, without the settings if the thread has them all. Any slows Codex down."""
+def _unless_known(params: _wire.Json, thread: Thread) -> _wire.Json:
+    """A turn's params, without the settings if the thread has them all. They cost Codex time."""
     known, thread.settings = thread.settings, _params.lasting_settings(params)
     if known != thread.settings:
         return params
     return {key: value for key, value in params.items() if key not in thread.settings}
-
-
-def _must_unload(connection: CodexConnection, thread: Thread, ran: CodexAttempt | None) -> bool:
-    """Whether a thread holds something that only unloading it ends.
-
-    A subagent keeps the access of the turn that started it. A script, from which newer models call
-    their tools, can outlast a turn that did not end cleanly.
-    """
-    may_have_script = ran and ran.translator.may_have_used_tools and not ran.ended_cleanly
-    return connection.is_modern and bool(may_have_script or thread.subagents)
-
-
-async def _unless_incomplete(
-    connection: CodexConnection, thread: Thread, binding: Binding
-) -> Thread | None:
-    """The resumed thread, or None if its file lacks part of a turn, as after a full disk."""
-    expected = binding.data.get("ends", 0)
-    try:
-        found = await count_ends(thread.path)
-    except BaseException:
-        connection.threads.release(thread)
-        raise
-    thread.ends = expected if found is None else found
-    if thread.ends >= expected:
-        return thread
-    connection.threads.release(thread)
-    return None

@@ -98,11 +98,16 @@ def thread_params(attempt: Attempt, sandbox: Sandbox, own: Settings, config: Jso
     }
 
 
-def start_params(attempt: Attempt, modern: bool) -> Json:
-    """The further params for starting one."""
+def start_params(attempt: Attempt, *, modern: bool, is_indexed: bool) -> Json:
+    """The further params for starting one.
+
+    Codex copies each item of a thread that `is_indexed` into a database, from which its own apps
+    page through the history. That is a fifth of its work on a short turn.
+    """
     names = offered_names(attempt.tools)
     tools = dynamic_tools([replace(t, name=names[t.name]) for t in attempt.tools], modern=modern)
-    return {"dynamicTools": tools, "ephemeral": attempt.session is None}
+    params = {"dynamicTools": tools, "ephemeral": attempt.session is None}
+    return params if is_indexed else params | {"historyMode": "legacy"}
 
 
 def text_input(text: str) -> list[Json]:

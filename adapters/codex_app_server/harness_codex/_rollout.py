@@ -10,6 +10,7 @@ The file may be out of our reach, as when the program is a stand-in or runs on a
 """
 
 import os
+import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ from harness_protocol import run_in_thread
 from harness_protocol.events import ToolStarted
 
 _STARTS, _ENDS = ("task_started", "turn_started"), ("task_complete", "turn_complete")
+# Codex can report the end of a turn just before it writes that.
+_WRITE_PAUSES = (0, 0.002, 0.01, 0.05, 0.2, 0.7)
 
 
 class Command(NamedTuple):
@@ -106,12 +109,19 @@ def _count_ends(path: str) -> int | None:
 
 
 def _are_scripts_over(path: str, start: int, turn_ids: Collection[object]) -> bool:
-    lines = list(_lines(path, start))
-    for kinds in (_STARTS, _ENDS):
-        found = [line.payload.turn_id for line in lines if line.payload.type in kinds]
-        if not all(id in found for id in turn_ids):
-            return False
-    return not any("script" in each.call.arguments for each in _read_commands(lines, turn_ids))
+    for pause in _WRITE_PAUSES:
+        time.sleep(pause)
+        lines = list(_lines(path, start))
+        if not _has_each(lines, _STARTS, turn_ids):
+            break
+        if _has_each(lines, _ENDS, turn_ids):
+            return all("script" not in c.call.arguments for c in _read_commands(lines, turn_ids))
+    return False
+
+
+def _has_each(lines: list[_Line], kinds: Collection[str], turn_ids: Collection[object]) -> bool:
+    found = [line.payload.turn_id for line in lines if line.payload.type in kinds]
+    return all(id in found for id in turn_ids)
 
 
 def _read_commands(lines: Iterable[_Line], turn_ids: Collection[object]) -> list[Command]:

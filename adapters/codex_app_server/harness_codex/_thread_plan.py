@@ -1,6 +1,8 @@
 """What an attempt needs its thread to be loaded with, on one child."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,8 +65,9 @@ def plan_thread(
     setup: object = own.config, of_turn, sandbox.config, sandbox.config and attempt.workspace
     if modern:
         # After a compaction, a thread has the instructions that it was loaded with. And only a load
-        # makes Codex read the project's again.
-        setup = setup, attempt.instructions, project
+        # makes Codex read the project's again, or any rules and hooks.
+        rules = list(_rules_and_hooks(attempt.workspace, connection.launch.home))
+        setup = setup, attempt.instructions, project, rules
     for key in (*connection.hook_trust, *sandbox.config.keys() - {"default_permissions"}):
         given.refuse(key, "the host makes that setting itself")
     config = found.config | connection.hook_trust | of_turn
@@ -73,6 +76,17 @@ def plan_thread(
         is_confined=sandbox.is_confined, modern=modern, fails_closed=connection.hooks_fail_closed
     )
     return ThreadPlan(attempt, found, project, sandbox, params, for_policy, setup)
+
+
+def _rules_and_hooks(workspace: str, home: Path) -> Iterator[tuple[str, bytes]]:
+    """The path and the content of each such file that a thread in this workspace may obey."""
+    parts = workspace.split(os.sep)
+    above = (os.sep.join([*parts[:depth], ".codex"]) for depth in range(1, len(parts) + 1))
+    for folder in filter(os.path.isdir, (str(SYSTEM_FOLDER), str(home), *above)):
+        paths = [f"{folder}/hooks.json"]
+        with suppress(OSError):
+            paths += sorted(entry.path for entry in os.scandir(f"{folder}/rules"))
+        yield from ((path, data) for path in paths if (data := content(path)))
 
 
 def _require_old_seal(hidden: Sequence[Path], own: Settings, home: Path) -> None:

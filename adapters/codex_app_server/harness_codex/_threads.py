@@ -6,6 +6,7 @@ as another process wants it.
 """
 
 import itertools
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -29,6 +30,9 @@ T = TypeVar("T")
 _WATCH_AFTER_SECONDS = 1.0  # A command that runs one turn has exited by then.
 _LOCK_POLL_SECONDS = 0.01
 _REMEMBERED_SUBAGENTS = 100
+# A loaded thread has two files open, and Codex does not raise the limit that it inherits from us.
+# So idle threads may take a third of it.
+_OPEN_FILES_PER_IDLE_THREAD = 6
 # Codex gives the same error code for a thread that is lost, for one that another process holds, and
 # for one that it is still unloading itself. So we tell them apart by these words.
 _HELD, _CLOSING = "active writer", "is closing"
@@ -96,6 +100,7 @@ class Threads:
         self._limit = settings.max_threads
         self._room = anyio.CapacityLimiter(self._limit)
         self._idle: dict[Thread, float] = {}
+        self._most_idle = os.sysconf("SC_OPEN_MAX") // _OPEN_FILES_PER_IDLE_THREAD
         self._keeping: anyio.CancelScope | None = None
         self._releasing: dict[Thread, anyio.Event] = {}
         self._stuck: dict[str, Thread] = {}
@@ -180,6 +185,8 @@ class Threads:
             heavy = [each for each in self._idle if each.has_mcp_servers]
             if len(heavy) > self._settings.max_children:
                 self.release(heavy[0])
+        if len(self._idle) > self._most_idle:
+            self.release(next(iter(self._idle)))
         if self._keeping is None:
             self._keeping = anyio.CancelScope()
             self._connection.tasks.spawn(self._keep, self._keeping)
