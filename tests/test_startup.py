@@ -103,6 +103,24 @@ def test_so_does_run(fake_codex, imported):
     assert among(at_spawn, WHILE_THE_CHILD_STARTS) == []
 
 
+def test_run_collects_no_garbage_until_it_has_made_much_and_then_does_so_often(fake_codex):
+    fake_codex.script(say("done"))
+    code = """if True:
+        import gc
+        from harness_host.cli import main
+
+        before = gc.get_stats()
+        try:
+            main(["run", "hi"])
+        finally:
+            print(gc.get_stats() == before)
+            kept = [[] for _ in range(200_000)]
+            print(gc.get_threshold()[0])
+    """
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=PATIENCE)
+    assert said.split() == ["done", "True", "10000"]
+
+
 def test_on_a_terminal_the_child_does_not_wait_for_rich(fake_codex, imported, home):
     fake_codex.script(say("done"))
     with (home / "sitecustomize.py").open("a") as file:  # However busy the machine is.

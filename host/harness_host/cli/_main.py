@@ -37,7 +37,14 @@ _COMMANDS = {
     "acp": "Be an editor's agent, in the Agent Client Protocol.",
     "adapter": "Serve one runtime to a host at the other end of a launcher.",
 }
+_OBJECTS_BEFORE_COLLECTING = 150_000  # More than a command's start makes, of which few are garbage.
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
+
+
+def _collect_more_often(*_: object) -> None:
+    """A command that lasts until its first collection must keep its memory and its pauses small."""
+    if gc.get_threshold()[0] == _OBJECTS_BEFORE_COLLECTING:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
 
 class _Main(click.Group):
@@ -47,7 +54,8 @@ class _Main(click.Group):
         """Run the command as the process's entry point, with garbage collection tuned for that."""
         # By default, garbage collection during imports and at exit takes a fifth of a quick
         # command's time.
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        gc.set_threshold(_OBJECTS_BEFORE_COLLECTING)
+        gc.callbacks.append(_collect_more_often)
         atexit.register(gc.freeze)
         return super().__call__(*args, **kwargs)
 
