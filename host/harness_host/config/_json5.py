@@ -7,26 +7,30 @@ give the result to `json`. Whatever that refuses goes to `json5`, which thus rep
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 # Each pattern takes a string or a comment even if it never ends, so that no text is read twice.
 _STRING = r'"(?:[^"\\]|\\.)*+"?'
-_COMMENT = re.compile(rf"{_STRING}|(//[^\n\r\u2028\u2029]*|/\*.*?\*/)|/\*.*", re.DOTALL)
-_KEY_OR_COMMA = re.compile(
-    rf"{_STRING}|[\[{{]\s*+,|(?P<key>[A-Za-z_$][\w$]*+)(?=\s*+:)|[\w$]+|(?P<comma>,)(?=\s*+[\]}}])",
-    re.ASCII | re.DOTALL,
-)
+_COMMENT = rf"(?s){_STRING}|(//[^\n\r\u2028\u2029]*|/\*.*?\*/)|/\*.*"
+_KEY = r"(?P<key>[A-Za-z_$][\w$]*+)(?=\s*+:)|[\w$]+"
+_COMMA = r"[\[{]\s*+,|(?P<comma>,)(?=\s*+[\]}])"  # One that follows no value has to stay.
 
 
 def loads(text: str, on_object: Callable[[Iterable[tuple[str, Any]]], Any]) -> Any:
     """Parse the text, making each object from its pairs. Raises `ValueError` if it is not JSON5."""
-    bare = _COMMENT.sub(lambda found: " " if found[1] else found[0], text)
-    try:
-        return json.loads(_KEY_OR_COMMA.sub(_as_json, bare), object_pairs_hook=on_object)
-    except json.JSONDecodeError:
-        import json5
+    with suppress(json.JSONDecodeError):
+        return json.loads(text, object_pairs_hook=on_object)
+    with suppress(json.JSONDecodeError):
+        return json.loads(_rewritten(text), object_pairs_hook=on_object)
+    import json5
 
-        return json5.loads(text, object_pairs_hook=on_object)
+    return json5.loads(text, object_pairs_hook=on_object)
+
+
+def _rewritten(text: str) -> str:
+    bare = re.sub(_COMMENT, lambda found: " " if found[1] else found[0], text)
+    return re.sub(f"(?as){_STRING}|{_KEY}|{_COMMA}", _as_json, bare)
 
 
 def _as_json(found: re.Match[str]) -> str:
