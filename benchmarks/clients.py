@@ -8,7 +8,7 @@ import json
 import os
 from contextlib import AsyncExitStack, asynccontextmanager
 
-MODELS = {"codex": "gpt-5.5", "claude-cli": "claude-sonnet-4-5", "embedded": "gpt-5.5"}
+MODELS = {"codex": "gpt-5.5", "claude-cli": "claude-sonnet-4-5", "embedded": "claude-sonnet-4-5"}
 KEY = "made-up"
 DELTA = "item/agentMessage/delta"
 ECHOED = {"success": True, "contentItems": [{"type": "inputText", "text": "echo"}]}
@@ -87,10 +87,8 @@ async def submitted(command, url):
 
 def our_config(command, url, runtime="codex"):
     provider = {"baseUrl": f"{url}/v1", "apiKey": KEY, "agentRuntime": {"id": runtime}}
-    if runtime == "claude-cli":
+    if runtime != "codex":
         provider |= {"baseUrl": url, "api": "anthropic-messages"}
-    elif runtime == "embedded":
-        provider |= {"api": "openai-responses"}
     return {
         "models": {"providers": {"local": provider}},
         "agents": {"defaults": {"model": f"local/{MODELS[runtime]}"}},
@@ -197,8 +195,11 @@ async def claude_sdk(command, url):
 
 @asynccontextmanager
 async def bare_loop(url):
-    """A chat on the `openai` package alone. A conversation starts from (prompt, answer) pairs."""
-    from openai import AsyncOpenAI
+    """A chat on a provider's package alone. A conversation starts from (prompt, answer) pairs.
+
+    It uses `anthropic`, which is the harder one to match: `openai` spends longer on a long history.
+    """
+    from anthropic import AsyncAnthropic
 
     def remember(history, prompt, answer):
         history += [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
@@ -209,17 +210,17 @@ async def bare_loop(url):
             remember(history, *pair)
 
         async def turn(prompt):
-            stream = await client.responses.create(
+            stream = await client.messages.create(
                 model=MODELS["embedded"],
-                input=[*history, {"role": "user", "content": prompt}],
+                messages=[*history, {"role": "user", "content": prompt}],
+                max_tokens=8192,
                 stream=True,
-                store=False,
             )
-            deltas = [e.delta async for e in stream if e.type == "response.output_text.delta"]
+            deltas = [e.delta.text async for e in stream if e.type == "content_block_delta"]
             remember(history, prompt, "".join(deltas))
             return len(deltas)
 
         return turn
 
-    async with AsyncOpenAI(base_url=f"{url}/v1", api_key=KEY) as client:
+    async with AsyncAnthropic(base_url=url, api_key=KEY) as client:
         yield converse
