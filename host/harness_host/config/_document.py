@@ -1,11 +1,11 @@
 """Finding the config file, and turning it into plain data."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness_host.config._json5 import loads
 from harness_host.config._places import Place, mistake
 from harness_protocol.errors import ConfigError
 
@@ -51,12 +51,21 @@ def parse(text: str) -> Any:
     if not text.strip():
         raise ConfigError("it is empty; write {} to mean the defaults")
     try:
-        return plain(loads(text, _Pairs))
+        return plain(_parse_pairs(text))
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
     except ValueError as error:
         problem = str(error).replace("<string>:", "line ")
         raise ConfigError(f"it is not valid JSON5: {problem}") from None
+
+
+def _parse_pairs(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_Pairs)  # Hundreds of times as fast as json5.
+    except json.JSONDecodeError:
+        import json5
+
+        return json5.loads(text, object_pairs_hook=_Pairs)
 
 
 def plain(value: Any, place: Place = ()) -> Any:
