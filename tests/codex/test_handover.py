@@ -310,19 +310,6 @@ async def test_a_new_rule_counts_from_the_next_turn(own, model, workspace):
     assert not (workspace / "made").exists()
 
 
-@ON_RELEASES_THAT_LOCK
-async def test_only_a_thread_in_the_users_home_is_indexed_for_codexs_apps(open_host, own, home):
-    def modes(folder):
-        heads = (path.read_text().partition("\n")[0] for path in files_in(folder, "rollout-*"))
-        return [json.loads(head)["payload"].get("history_mode", "legacy") for head in heads]
-
-    own.log_in()
-    async with open_host() as private, own.host() as theirs:
-        await private.session("a").run("hello")
-        await theirs.session("b").run("hello")
-    assert (modes(home / "state"), modes(own.path)) == (["legacy"], ["paginated"])
-
-
 @ON_ONE_RELEASE
 async def test_a_holder_leaves_no_pipe_behind(model, config_file, workspace, home):
     model.script(default=say("ok"))

@@ -25,7 +25,6 @@ from harness_codex._temp import own_temp
 from harness_codex._thinking import UNIVERSAL, nearest_level
 from harness_codex._thread_plan import ThreadPlan, plan_thread
 from harness_codex._threads import Thread
-from harness_codex._versions import UNTRIED_VERSION, is_before
 from harness_protocol import (
     Attempt,
     AttemptResult,
@@ -162,7 +161,7 @@ class Driver:
         with waits.before_prompt():
             resumed = await self._keeper.resume(connection, attempt, data, plan, compact)
             thread = resumed or await connection.threads.start(
-                plan.params | _start_params(attempt, connection)
+                plan.params | _params.start_params(attempt, connection.is_modern)
             )
         thread.setup, thread.has_mcp_servers = plan.setup, bool(own.table("mcp_servers"))
         if compact and resumed and attempt.binding:
@@ -234,14 +233,6 @@ def _announce(
     connection.announced.update(news)
     for notice in (*sandbox.limits, *news):
         Waits.current().warn(notice)
-
-
-def _start_params(attempt: Attempt, connection: CodexConnection) -> _wire.Json:
-    """No app shows the threads of our private home, so those need no index of their items."""
-    modern = connection.is_modern
-    can_choose = modern and is_before(connection.version, UNTRIED_VERSION)
-    is_indexed = not (can_choose and connection.launch.is_private)
-    return _params.start_params(attempt, modern=modern, is_indexed=is_indexed)
 
 
 def _unless_known(params: _wire.Json, thread: Thread) -> _wire.Json:

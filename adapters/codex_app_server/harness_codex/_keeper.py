@@ -90,7 +90,7 @@ class Keeper:
         elif not self._handover.listen(connection.tasks, self._release_session):
             connection.threads.release(thread)  # Nobody could ask us for it.
         else:
-            thread.session = self._handover.name_of(attempt.session)
+            thread.session = thread.session or self._handover.name_of(attempt.session)
             if ran is not None and ran.may_have_used_tools:
                 thread.command_rights = _rights(attempt)
                 thread.litter = thread.litter or litter

@@ -98,16 +98,15 @@ def thread_params(attempt: Attempt, sandbox: Sandbox, own: Settings, config: Jso
     }
 
 
-def start_params(attempt: Attempt, *, modern: bool, is_indexed: bool) -> Json:
+def start_params(attempt: Attempt, modern: bool) -> Json:
     """The further params for starting one.
 
-    Codex copies each item of a thread that `is_indexed` into a database, from which its own apps
-    page through the history. That is a fifth of its work on a short turn.
+    Codex would be quicker with the `historyMode` "legacy". But the thread's file would then lack
+    the ends of a script's calls, which a parked turn needs in order to go on.
     """
     names = offered_names(attempt.tools)
     tools = dynamic_tools([replace(t, name=names[t.name]) for t in attempt.tools], modern=modern)
-    params = {"dynamicTools": tools, "ephemeral": attempt.session is None}
-    return params if is_indexed else params | {"historyMode": "legacy"}
+    return {"dynamicTools": tools, "ephemeral": attempt.session is None}
 
 
 def text_input(text: str) -> list[Json]:

@@ -11,8 +11,6 @@ FAIL_CLOSED_VERSION = "0.177.3"
 """The first release known to block a call whose hook cannot start."""
 NO_FLAGS_VERSION = "0.177.3"
 """The first release known to deprecate `-c`, and to let each thread choose its provider."""
-UNTRIED_VERSION = "0.178.0"
-"""The first release that we have not run, and that may lack what is experimental today."""
 
 CLIENT_NAME = "harness-host"
 
