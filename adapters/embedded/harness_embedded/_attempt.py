@@ -97,12 +97,11 @@ class EmbeddedAttempt:
                 self._model = Model(
                     self._attempt, self._host, connection, endpoint, self._settings, self._outside
                 )
-                self._api = endpoint.api
-                self._binds_thoughts = self._api.binds_thoughts(route.model)
+                self._binds_thoughts = endpoint.api.binds_thoughts(route.model)
                 self._trimmer = Trimmer(
                     self._turn, self._model.warn, binds_thoughts=self._binds_thoughts
                 )
-                self._past = self._pasts.take(session, await self._host.history(), route, self._api)
+                self._past = self._pasts.take(session, await self._host.history(), route)
                 if self._attempt.continuation is not None:
                     self._take_up(self._attempt.continuation)
                 await work()
@@ -244,6 +243,8 @@ class EmbeddedAttempt:
             tools=tools,
             thinking=self._attempt.thinking,
             output_schema=self._attempt.output_schema,
+            settled=len(self._past.messages),
+            encoded=self._past.encoded,
         )
 
     def _report(self, reader: Reader) -> None:
@@ -279,7 +280,7 @@ class EmbeddedAttempt:
             return False
         self._host.emit(events.Compaction("started"))
         summary = await summarize(self._model, self._attempt.route, self._past.entries)
-        self._past = Past([Entry("compaction", summary)], self._attempt.route, self._api)
+        self._past = Past([Entry("compaction", summary)], self._attempt.route)
         if self._binds_thoughts:
             drop_thoughts(self._turn)
         self._host.emit(events.Compaction("finished", summary))

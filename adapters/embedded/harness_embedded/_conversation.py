@@ -82,22 +82,15 @@ Part = Text | Call | Thought | Opaque
 
 @dataclass
 class User:
-    """A user's message. `spelt` is as for `Assistant`."""
-
     text: str
     media: tuple[Media, ...] = ()
-    spelt: list[dict[str, Any]] | None = None
 
 
 @dataclass
 class Assistant:
-    """A reply. Providers want its parts back in the order in which they came.
-
-    `spelt` has its items in the API's form, if `Past` has made those once for many requests.
-    """
+    """A reply. Providers want its parts back in the order in which they came."""
 
     parts: list[Part] = field(default_factory=list)
-    spelt: list[dict[str, Any]] | None = None
 
     @property
     def texts(self) -> list[Text]:

@@ -10,13 +10,13 @@ from msgspec.structs import astuple
 
 from harness_embedded._adjustments import Adjustments
 from harness_embedded._apis import Reader, Request
-from harness_embedded._conversation import User, has_media, reasoning_tokens, tokens
+from harness_embedded._conversation import User, reasoning_tokens, tokens
 from harness_embedded._endpoint import Endpoint
 from harness_embedded._failures import Refusal
 from harness_embedded._model_calls import reported
 from harness_embedded._outside import Outside
 from harness_embedded._settings import Settings
-from harness_protocol import Attempt, HostLink, TokenUsage, events, plain_json, run_in_thread
+from harness_protocol import Attempt, HostLink, TokenUsage, events, run_in_thread
 from harness_protocol.errors import HostError, InvalidOutputError, ModelError, OverloadedError
 
 if TYPE_CHECKING:
@@ -80,11 +80,11 @@ class Model:
                 return reader
 
     async def _read(self, request: Request, reader: Reader) -> None:
-        # Encoding a turn's images can take tenths of a second. No message with any is spelt ahead.
-        if any(has_media(message) for message in request.messages if message.spelt is None):
-            body = await run_in_thread(self._encode, request, abandon_on_cancel=True)
+        encode = self._endpoint.api.body
+        if request.has_media:  # Encoding images can take tenths of a second.
+            body = await run_in_thread(encode, request, abandon_on_cancel=True)
         else:
-            body = self._encode(request)
+            body = encode(request)
         try:
             await self._connection.stream(
                 self._endpoint, body, reader, self._settings.stall_seconds, self._outside
@@ -111,13 +111,6 @@ class Model:
             raise kind("the reply did not match its schema (schema_enforcement_failed); try again")
         if reader.flaw:
             self.warn(f"a part of the provider's stream was skipped: {reader.flaw}")
-
-    def _encode(self, request: Request) -> bytes:
-        body = self._endpoint.api.body(request)
-        try:
-            return msgspec.json.encode(body)
-        except UnicodeEncodeError:  # A file's name, for one, can hold a lone surrogate.
-            return msgspec.json.encode(plain_json(body))
 
     def _estimate(self, request: Request, reader: Reader) -> TokenUsage:
         """Without this, a budget would never stop a turn on a server that reports no usage."""

@@ -2,30 +2,31 @@
 
 from collections.abc import Sequence
 
-from harness_embedded._apis import Api
+from harness_embedded._apis import Encoded
 from harness_embedded._continuation import split_messages
-from harness_embedded._conversation import Message, has_media, reasoning_tokens
+from harness_embedded._conversation import Message, reasoning_tokens
 from harness_embedded._history import HistoryReader
 from harness_protocol import Entry, Route, estimate_tokens
 from harness_protocol._kit.kept import Kept, bytes_of
 
 MOST_BYTES = 32 << 20
-_COPIES = 4  # An entry, its message and the message's items take about this many times its size.
+_COPIES = 4  # An entry, its message and the message's JSON take about this many times its size.
 
 
 class Past:
     """The `entries` of the earlier turns, and the `messages` that one model is given for them.
 
     `tokens` counts the entries, and `reasoning_tokens` what the replies carry for the provider.
-    Whoever changes a message must call `note_change`.
+    `encoded` has the JSON of the messages that were sent. Whoever changes a message must call
+    `note_change`.
     """
 
-    def __init__(self, entries: Sequence[Entry], route: Route, api: Api) -> None:
-        self._model, self._api, self._reader = (route.api, route.ref), api, HistoryReader(route)
+    def __init__(self, entries: Sequence[Entry], route: Route) -> None:
+        self._model, self._reader = (route.api, route.ref), HistoryReader(route)
         self.entries: list[Entry] = []
         self.messages: list[Message] = []
         self.tokens = self.reasoning_tokens = self.size = 0
-        self.is_changed = False
+        self.encoded, self.is_changed = Encoded(), False
         self._add(entries)
 
     @property
@@ -54,16 +55,11 @@ class Past:
         return rest
 
     def note_change(self) -> None:
-        self.is_changed = True
+        self.encoded, self.is_changed = Encoded(), True
         self.reasoning_tokens = reasoning_tokens(self.messages)
-        for message in self.messages:
-            message.spelt = None
 
     def _add(self, entries: Sequence[Entry]) -> None:
         messages = self._reader.read(entries)
-        for message in messages:
-            if not has_media(message):  # Those are slow to spell, so a thread does it.
-                message.spelt = list(self._api.spell(message))
         self.entries += entries
         self.messages += messages
         self.tokens += estimate_tokens(entries)
@@ -80,11 +76,11 @@ class Pasts:
     def __init__(self) -> None:
         self._kept = Kept[Past](MOST_BYTES)
 
-    def take(self, session: str | None, entries: Sequence[Entry], route: Route, api: Api) -> Past:
+    def take(self, session: str | None, entries: Sequence[Entry], route: Route) -> Past:
         kept = None if session is None else self._kept.take(session)
         if kept is not None and kept.grow_to(entries, route):
             return kept
-        return Past(entries, route, api)
+        return Past(entries, route)
 
     def keep(self, session: str | None, past: Past) -> None:
         if session is not None and past.entries and not past.is_changed:

@@ -2,6 +2,7 @@
 
 from harness_embedded._apis._api import Api, Request, effort
 from harness_embedded._apis._completions import Completions
+from harness_embedded._apis._encoded import Encoded
 from harness_embedded._apis._messages import Messages
 from harness_embedded._apis._models import LEVELS
 from harness_embedded._apis._reader import Json, Reader
@@ -13,4 +14,4 @@ APIS: dict[str, Api] = {
     "anthropic-messages": Messages(),
 }
 
-__all__ = ["APIS", "LEVELS", "Api", "Json", "Reader", "Request", "effort"]
+__all__ = ["APIS", "LEVELS", "Api", "Encoded", "Json", "Reader", "Request", "effort"]

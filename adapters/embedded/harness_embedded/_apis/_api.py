@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+from msgspec import Raw
+
+from harness_embedded._apis._encoded import Encoded, encode_body
 from harness_embedded._apis._models import NEW_CLAUDE, levels_of
 from harness_embedded._apis._reader import Json, Reader
-from harness_embedded._conversation import Message
+from harness_embedded._conversation import Assistant, Message, has_media
 from harness_protocol import Route, Thinking, ToolSpec
 
 _NOT_PARAMS = ("model", "stream", "input", "messages")
@@ -17,7 +20,8 @@ _NOT_PARAMS = ("model", "stream", "input", "messages")
 class Request:
     """One request to a model, in a form that is the same for every API.
 
-    `quirks` names those of `Api.quirks` that the server has shown.
+    `quirks` names those of `Api.quirks` that the server has shown. The first `settled` messages
+    will begin later requests too, so their JSON is left in `encoded`, which may have some of it.
     """
 
     route: Route
@@ -27,6 +31,12 @@ class Request:
     thinking: Thinking | None = None
     output_schema: Json | None = None
     quirks: Collection[str] = ()
+    settled: int = 0
+    encoded: Encoded = field(default_factory=Encoded)
+
+    @property
+    def has_media(self) -> bool:
+        return self.encoded.has_media or any(map(has_media, self.messages[self.encoded.count :]))
 
 
 class Api(ABC):
@@ -59,7 +69,7 @@ class Api(ABC):
         """Whether the model's thoughts are void once anything before them has changed."""
         return NEW_CLAUDE.search(model) is not None
 
-    def body(self, request: Request) -> Json:
+    def body(self, request: Request) -> bytes:
         """The request's JSON body, with the route's params on top. A null param removes a field."""
         body = {"model": request.route.model, "stream": True, **self._body(request)}
         spellings = {"topP": "top_p", **self._spellings(request)}
@@ -68,11 +78,27 @@ class Api(ABC):
                 body[name] = body[name] | value
             elif name not in _NOT_PARAMS:
                 body[spellings.get(name, name)] = value
-        return {name: value for name, value in body.items() if value is not None}
+        return encode_body({name: value for name, value in body.items() if value is not None})
+
+    def _conversation(self, request: Request, *first: Json) -> Raw:
+        """The array of the messages' items, after the `first` ones."""
+        messages, done, route = request.messages, request.encoded, request.route
+        pads = done.needs_padding or self._needs_padding(messages[done.count :], request.quirks)
+        if pads != done.is_padded:
+            done.restart(is_padded=pads)
+        ends = (end for end in range(request.settled, done.count, -1) if _ends(messages[end - 1]))
+        if new := messages[done.count : next(ends, 0)]:
+            done.add(new, self._spell(new, route, pads))
+            done.needs_padding |= self._needs_padding(new, ())
+        return done.between(first, self._spell(messages[done.count :], route, pads))
+
+    def _needs_padding(self, messages: Sequence[Message], quirks: Collection[str]) -> bool:
+        """Whether every reply of a request with these messages must have a thought, if empty."""
+        return False
 
     @abstractmethod
-    def spell(self, message: Message) -> Iterator[Json]:
-        """A message's items in a request. They depend on nothing but the message."""
+    def _spell(self, messages: Sequence[Message], route: Route, pads: bool) -> Iterator[Json]:
+        """The messages' items. Those after an answer must not depend on those before it."""
 
     @abstractmethod
     def _body(self, request: Request) -> Json: ...
@@ -80,6 +106,11 @@ class Api(ABC):
     @abstractmethod
     def _spellings(self, request: Request) -> dict[str, str]:
         """The API's names for those params that it calls something else."""
+
+
+def _ends(message: Message) -> bool:
+    """Whether it is an answer, after which the conversation can be cut in two."""
+    return isinstance(message, Assistant) and not message.calls
 
 
 def effort(thinking: Thinking | None) -> str | None:

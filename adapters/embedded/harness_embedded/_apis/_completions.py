@@ -1,6 +1,6 @@
 """Chat Completions, as OpenAI serves it, and as the many servers that follow it do."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -16,10 +16,11 @@ from harness_embedded._conversation import (
     User,
     documents,
     file_name,
+    replies,
     visible,
 )
 from harness_embedded._failures import provider_failure
-from harness_protocol import ToolSpec
+from harness_protocol import Route, ToolSpec
 from harness_protocol.errors import OverloadedError
 from harness_protocol.plan import output_format, repair_policy
 
@@ -202,8 +203,22 @@ class Completions(Api):
         "no stream_options": r"stream_options",
     }
 
-    def spell(self, message: Message) -> Iterator[Json]:
-        return _items(message)
+    def _needs_padding(self, messages: Sequence[Message], quirks: Collection[str]) -> bool:
+        # DeepSeek and Kimi want the field on every reply, even one that another model wrote.
+        thoughts = (thought for reply in replies(messages) for thought in reply.thoughts)
+        return "reasoning_content" in quirks or any("reasoning_content" in t.data for t in thoughts)
+
+    def _spell(self, messages: Sequence[Message], route: Route, pads: bool) -> Iterator[Json]:
+        is_mistral = repair_policy(route).call_ids == "nine-alphanumerics"
+        last_role = ""
+        for item in (item for each in _alternating(messages) for item in _items(each)):
+            role = item["role"]
+            if is_mistral and (last_role, role) == ("tool", "user"):  # It refuses that order.
+                yield {"role": "assistant", "content": "I have the results."}
+            last_role = role
+            if pads and role == "assistant":
+                item.setdefault("reasoning_content", "")
+            yield item
 
     def _spellings(self, request: Request) -> dict[str, str]:
         route, new = request.route, "max_completion_tokens"
@@ -216,8 +231,9 @@ class Completions(Api):
 
     def _body(self, request: Request) -> Json:
         is_openai = request.route.provider == "openai"
+        system = {"role": "system", "content": request.instructions}
         body: Json = {
-            "messages": [{"role": "system", "content": request.instructions}, *_messages(request)],
+            "messages": self._conversation(request, system),
             "tools": [_tool(tool, is_openai) for tool in request.tools] or None,
             "reasoning_effort": effort(request.thinking),
         }
@@ -235,25 +251,6 @@ def _tool(tool: ToolSpec, is_openai: bool) -> Json:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
     strict = {"strict": True} if is_openai and tool.strict else {}
     return {"type": "function", "function": function | strict}
-
-
-def _messages(request: Request) -> Iterator[Json]:
-    items = [item for each in _alternating(request.messages) for item in each.spelt or _items(each)]
-    # DeepSeek and Kimi want the field on every reply, even one that another model wrote.
-    needs_reasoning = "reasoning_content" in request.quirks or any(
-        "reasoning_content" in item for item in items
-    )
-    is_mistral = repair_policy(request.route).call_ids == "nine-alphanumerics"
-    last_role = ""
-    for item in items:
-        role = item["role"]
-        if is_mistral and (last_role, role) == ("tool", "user"):  # It refuses that order.
-            yield {"role": "assistant", "content": "I have the results."}
-        last_role = role
-        if needs_reasoning and role == "assistant" and "reasoning_content" not in item:
-            yield item | {"reasoning_content": ""}
-        else:
-            yield item
 
 
 def _alternating(messages: Sequence[Message]) -> list[Message]:

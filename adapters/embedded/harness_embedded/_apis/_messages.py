@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -197,8 +197,11 @@ class Messages(Api):
         # An unknown name may be a gateway's alias for the newest Claude.
         return super().binds_thoughts(model) or not _NEEDS_THOUGHTS.search(model)
 
-    def spell(self, message: Message) -> Iterator[Json]:
-        return _items(message)
+    def _needs_padding(self, messages: Sequence[Message], quirks: Collection[str]) -> bool:
+        return "thinking in every reply" in quirks
+
+    def _spell(self, messages: Sequence[Message], route: Route, pads: bool) -> Iterator[Json]:
+        return (item for each in messages for item in _items(each, needs_thought=pads))
 
     def _spellings(self, request: Request) -> dict[str, str]:
         return {"maxTokens": "max_tokens"}
@@ -210,7 +213,7 @@ class Messages(Api):
         ]
         body: Json = {
             "system": request.instructions,
-            "messages": _messages(request),
+            "messages": self._conversation(request),
             "tools": tools or None,
             "max_tokens": _MAX_TOKENS,
             **_thinking(request),
@@ -246,13 +249,7 @@ def _thinking(request: Request) -> Json:
     }
 
 
-def _messages(request: Request) -> list[Json]:
-    if "thinking in every reply" in request.quirks:
-        return [item for each in request.messages for item in _items(each, needs_thought=True)]
-    return [item for each in request.messages for item in each.spelt or _items(each)]
-
-
-def _items(message: Message, *, needs_thought: bool = False) -> Iterator[Json]:
+def _items(message: Message, *, needs_thought: bool) -> Iterator[Json]:
     if isinstance(message, User):
         files = ({"type": "document", "source": _source(d)} for d in documents(message.media))
         yield {"role": "user", "content": [*files, *_blocks(message)]}

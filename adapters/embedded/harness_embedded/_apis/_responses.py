@@ -1,7 +1,7 @@
 """OpenAI's Responses API, without server-side state."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -21,7 +21,7 @@ from harness_embedded._conversation import (
     visible,
 )
 from harness_embedded._failures import provider_failure
-from harness_protocol import ToolResult
+from harness_protocol import Route, ToolResult
 from harness_protocol.plan import output_format
 
 _REASONS_BY_DEFAULT = re.compile(r"gpt-[5-9]|o\d|codex")
@@ -157,8 +157,8 @@ class Responses(Api):
         "no encryption": r"(?i)encrypted content is not supported",
     }
 
-    def spell(self, message: Message) -> Iterator[Json]:
-        return _items(message)
+    def _spell(self, messages: Sequence[Message], route: Route, pads: bool) -> Iterator[Json]:
+        return (item for each in messages for item in _items(each))
 
     def _spellings(self, request: Request) -> dict[str, str]:
         return {"maxTokens": "max_output_tokens"}
@@ -176,7 +176,7 @@ class Responses(Api):
         ]
         body: Json = {
             "instructions": request.instructions,
-            "input": [item for each in request.messages for item in each.spelt or _items(each)],
+            "input": self._conversation(request),
             "tools": tools or None,
             "store": False,
         }
