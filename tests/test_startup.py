@@ -12,8 +12,8 @@ import pytest
 
 from cli.support import PATIENCE, Terminal, cli, running
 from harness_codex.testing import say
-from harness_host.config._bundled import BUNDLED
 from harness_host.config._plugins import installed_plugins
+from harness_host_bundled import BUNDLED
 from processes import is_running, wait_until
 
 WATCHER = """

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from harness_host.cli._print import safe, to_json
+from harness_host_bundled import BUNDLED
 
 _NEWS = "harness_host.worker"
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "asctime"}
@@ -58,9 +59,6 @@ def show_logs(*, verbose: bool = False, as_json: bool = False) -> None:
     logging.getLogger().addHandler(_handler)
     _handler.as_json |= as_json
     if verbose:
-        # Imported late, to keep `--help` fast.
-        from harness_host.config._bundled import BUNDLED
-
         # Only our own packages' loggers: at DEBUG, HTTP clients log whole requests.
         for module in ("harness_host", "harness_protocol", *BUNDLED.values()):
             logging.getLogger(module.partition(".")[0]).setLevel(logging.DEBUG)

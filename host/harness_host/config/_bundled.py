@@ -11,18 +11,9 @@ from msgspec import Struct
 from harness_host.config._decoder import Decoder
 from harness_host.config._paths import split_command
 from harness_host.config._places import Place, mistake
+from harness_host_bundled import BUNDLED
 from harness_protocol import Access, HarnessSection, Plugin
 from harness_protocol.errors import ConfigError
-
-# These are our entry points too. But looking those up reads a file of every installed package,
-# which with its imports would be a tenth of a host's start.
-BUNDLED = {
-    "acp": "harness_acp",
-    "claude-cli": "harness_claude",
-    "codex": "harness_codex",
-    "embedded": "harness_embedded",
-    "stdio": "harness_protocol.stdio",
-}
 
 
 def import_bundled(id: str) -> Plugin:

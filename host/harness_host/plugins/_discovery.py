@@ -6,7 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from harness_host.config import Config
-from harness_host.config._bundled import BUNDLED, import_bundled
+from harness_host.config._bundled import import_bundled
+from harness_host_bundled import BUNDLED
 from harness_protocol import Plugin
 from harness_protocol.errors import ConfigError
 

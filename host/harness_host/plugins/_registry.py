@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar, get_args
 from msgspec import Struct
 
 from harness_host.config import Config
-from harness_host.config._bundled import BUNDLED
 from harness_host.plugins._discovery import discover, not_enabled, switched_off
+from harness_host_bundled import BUNDLED
 from harness_protocol import ContextEngine, Harness, HarnessSettings, Plugin, Provider, Tool
 from harness_protocol.errors import ConfigError
 from harness_protocol.hooks import Hook, HookName, Middleware
