@@ -2,9 +2,11 @@
 
 import sys
 
+import anyio
 import pytest
 
 from codex.support import guardians
+from harness_codex.testing import say
 from harness_host import Host, errors
 
 pytestmark = pytest.mark.anyio
@@ -47,3 +49,26 @@ async def test_it_ends_with_the_host_if_the_rest_cannot_be_imported(fake_codex, 
             await host.run("hi")
         [guardian] = guardians()
     assert not guardian.is_running()
+
+
+async def test_turns_whose_driver_cannot_be_imported_leave_one_child_for_the_next(
+    fake_codex, monkeypatch
+):
+    fake_codex.script(say("done"))
+    async with Host(fake_codex.config()) as host:
+        with monkeypatch.context() as broken:
+            broken.setitem(sys.modules, "harness_codex._driver", None)
+            for _ in range(3):
+                with pytest.raises(errors.HostError, match=r"harness_codex\._driver"):
+                    await host.run("hi")
+        [guardian] = guardians()
+        assert (await host.run("hi")).text == "done"
+        assert guardians() == [guardian]
+
+
+async def test_first_turns_that_come_at_once_share_it(fake_codex):
+    fake_codex.script(*[say("done")] * 4)
+    async with Host(fake_codex.config()) as host:
+        results = await anyio.gather(*(host.run("hi") for _ in range(4)))
+        assert [result.text for result in results] == ["done"] * 4
+        assert len(guardians()) == 1

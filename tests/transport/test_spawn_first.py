@@ -1,8 +1,12 @@
 """A pool's first child can be spawned ahead of the lease that wants it."""
 
+import os
+import sys
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
+import anyio
 import psutil
 import pytest
 
@@ -19,8 +23,8 @@ async def open_pool(**settings):
         context, made = HarnessContext(state_dir=Path(), tasks=tasks), []
         pool = Pool(context, settings := HarnessSettings(**settings))
 
-        def make():
-            made.append(Client(context, settings))
+        def make(*command):
+            made.append(Client(context, settings, *command))
             return made[-1]
 
         try:
@@ -60,3 +64,34 @@ async def test_a_failure_to_spawn_it_goes_to_the_borrower():
             async with pool.lease("", make):
                 pass
         assert len(made) == 1
+
+
+async def test_the_borrower_hears_why_it_exited_before_it_was_greeted():
+    command = [sys.executable, "-IS", "-c", "raise SystemExit('bad settings')"]
+    async with open_pool() as (pool, make, made):
+        pool.spawn_first("", partial(make, command))
+        os.waitid(os.P_PID, guardian_of(made[0]).pid, os.WEXITED | os.WNOWAIT)
+        with pytest.raises(errors.HandshakeError, match=r"status 1; its stderr ends:\nbad sett"):
+            async with pool.lease("", make):
+                pass
+
+
+async def test_it_is_replaced_if_its_origin_changes_before_the_lease():
+    async with open_pool(max_children=1) as (pool, make, made):
+        pool.spawn_first("", make)
+        guardian, login = guardian_of(made[0]), ["old"]
+        made[0].origin.add(lambda: login[0])
+        login[0] = "new"
+        async with pool.lease("", make) as client:
+            assert client is made[1]
+            assert not guardian.is_running()
+
+
+async def test_a_borrower_that_is_cancelled_at_once_leaves_it_to_the_next():
+    async with open_pool() as (pool, make, made):
+        pool.spawn_first("", make)
+        with anyio.move_on_after(0):
+            async with pool.lease("", make):
+                pytest.fail("it was lent before it was greeted")
+        async with pool.lease("", make) as client:
+            assert made == [client]

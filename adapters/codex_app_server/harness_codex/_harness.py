@@ -20,6 +20,7 @@ from harness_protocol import (
 )
 
 if TYPE_CHECKING:
+    from harness_codex._children import Children
     from harness_codex._driver import Driver
     from harness_protocol.transport import ReplayRules
 
@@ -43,6 +44,7 @@ class CodexHarness(Harness):
     def __init__(self, settings: HarnessSettings | None = None) -> None:
         self._settings = settings or HarnessSettings()
         self._program: Program | None = None
+        self._children: Children | None = None
         self._driver: Driver | None = None
         self.contract = Contract(
             history="harness",
@@ -100,6 +102,8 @@ class CodexHarness(Harness):
     async def aclose(self) -> None:
         if self._driver:
             await self._driver.aclose()
+        elif self._children:
+            await self._children.pool.aclose()
         if hasattr(self, "_eraser"):  # It may be closed without ever being opened.
             await self._eraser.aclose()
 
@@ -131,10 +135,11 @@ class CodexHarness(Harness):
         if self._driver is None:
             from harness_codex._children import Children
 
-            children = Children(self._context, self._settings)
+            # If the driver's import fails, the next attempt must not spawn a second child.
+            self._children = self._children or Children(self._context, self._settings)
             if first is not None:  # Codex then starts up while the rest is imported.
-                children.spawn_first(first)
+                self._children.spawn_first(first)
             from harness_codex._driver import Driver
 
-            self._driver = Driver(children, self._settings, self._context.state_dir)
+            self._driver = Driver(self._children, self._settings, self._context.state_dir)
         return self._driver
