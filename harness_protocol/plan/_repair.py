@@ -21,25 +21,35 @@ _OPENING = Entry("user", "(The start of this conversation is not shown.)")
 
 def repair_history(entries: Sequence[Entry], policy: RepairPolicy) -> list[Entry]:
     """A copy without blank messages, in which each call has a valid, unique id and a result."""
-    repaired: list[Entry] = []
-    taken: set[str] = set()
-    mergeable = ("user", "assistant") if policy.merge_adjacent else ()
-    merging: str | None = None  # The role of the last entry, if one of that role would join it.
-    for entry in entries:
-        if entry.call is not None:
-            call = _valid_call(entry.call, policy, taken)
-            repaired.append(_with_result(replace(entry, call=call)))
-            merging = None
-        elif entry.role == "tool" or not (entry.text.strip() or entry.media or entry.steps):
-            continue
-        elif entry.role == merging:
-            repaired[-1] = _merge(repaired[-1], entry)
-        else:
-            repaired.append(entry)
-            merging = entry.role if entry.role in mergeable else None
-    if policy.user_first and repaired and repaired[0].role not in ("user", "compaction"):
-        repaired.insert(0, _OPENING)
-    return repaired
+    return Repair(policy).add(entries)
+
+
+class Repair:
+    """Repairs a history that comes in parts."""
+
+    def __init__(self, policy: RepairPolicy) -> None:
+        self._policy = policy
+        self._repaired: list[Entry] = []
+        self._taken: set[str] = set()
+
+    def add(self, entries: Sequence[Entry]) -> list[Entry]:
+        """What `repair_history` gives for all the parts so far."""
+        policy, repaired = self._policy, self._repaired
+        mergeable = ("user", "assistant") if policy.merge_adjacent else ()
+        for entry in entries:
+            last = repaired[-1] if repaired else None
+            if entry.call is not None:
+                call = _valid_call(entry.call, policy, self._taken)
+                repaired.append(_with_result(replace(entry, call=call)))
+            elif entry.role == "tool" or not (entry.text.strip() or entry.media or entry.steps):
+                continue
+            elif last and last.role == entry.role and entry.role in mergeable and not last.call:
+                repaired[-1] = _merge(last, entry)
+            else:
+                repaired.append(entry)
+        if policy.user_first and repaired and repaired[0].role not in ("user", "compaction"):
+            return [_OPENING, *repaired]
+        return list(repaired)
 
 
 def _valid_call(call: ToolCall, policy: RepairPolicy, taken: set[str]) -> ToolCall:

@@ -20,9 +20,12 @@ from embedded.support import (
     said,
 )
 from harness_embedded import _past
+from harness_embedded._apis import Encoded, _api
 from harness_embedded._history import HistoryReader
 from harness_host import Host
-from harness_protocol import Media
+from harness_host.turns import _histories
+from harness_protocol import Assembled, ContextEngine, Media
+from puppet import plugin
 
 pytestmark = pytest.mark.anyio
 
@@ -71,6 +74,48 @@ async def test_a_next_turn_converts_only_the_last_turn(api, converted):
 
 
 @pytest.mark.parametrize("api", APIS)
+async def test_a_next_turn_encodes_only_the_last_turn_even_after_an_image(api, monkeypatch):
+    counts, add = [], Encoded.add
+    monkeypatch.setattr(Encoded, "add", lambda *args: counts.append(len(args[1])) or add(*args))
+    with canned(*[ANSWERS[api]] * 5, api=api) as (config, _):
+        async with Host(config) as host:
+            await host.session("s").run("look", images=[Media(PNG, "image/png")])
+            for prompt in "abcd":
+                await host.session("s").run(prompt)
+    assert counts == [2, 2, 2, 2]
+
+
+async def test_the_earlier_replies_are_padded_once_a_later_one_has_reasoning():
+    api = "openai-completions"
+    ok = ANSWERS[api]
+    with canned(ok, ok, thought_and_call(api, "a"), ok, ok, ok, model=MODEL) as (config, bodies):
+        async with Host(config, tools=[double]) as host:
+            for prompt in "abcde":
+                await host.session("s").run(prompt)
+    replies = [[m for m in body["messages"] if m["role"] == "assistant"] for body in bodies]
+    padded = [{"reasoning_content" in reply for reply in each} for each in replies]
+    assert padded == [set(), {False}, {False}, {True}, {True}, {True}]
+
+
+async def test_what_a_context_engine_changes_in_its_own_entries_is_sent():
+    class Pruning(ContextEngine):
+        history = ()
+
+        async def assemble(self, turn, history, tokens):
+            for call in (entry.call for entry in self.history if entry.call):
+                call.arguments["n"] = "pruned"
+            self.history += history[len(self.history) :]
+            return Assembled(self.history)
+
+    api, mine = "openai-responses", plugin(lambda api: api.register_context_engine(Pruning()))
+    with canned(thought_and_call(api, "a"), *[ANSWERS[api]] * 3, api=api) as (config, bodies):
+        async with Host(config, tools=[double], plugins=[mine]) as host:
+            for prompt in "abc":
+                await host.session("s").run(prompt)
+    assert ["pruned" in str(body) for body in bodies] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("api", APIS)
 async def test_a_kept_conversation_is_sent_as_one_that_is_converted_anew(api, monkeypatch):
     ok, image = ANSWERS[api], Media(PNG, "image/png")
     steps = [
@@ -113,7 +158,10 @@ async def test_a_kept_conversation_is_sent_as_one_that_is_converted_anew(api, mo
         # An attached file's folder has a random name.
         return [re.sub(r"/[^ ]*terms\.pdf", "PATH", str(body)) for body in bodies]
 
+    monkeypatch.setattr(_histories, "FEWEST_TURNS", 1)
     kept = await converse("kept")
+    monkeypatch.setattr(_histories, "MOST_BYTES", 0)
+    monkeypatch.setattr(_api, "_ends", lambda message: False)
     monkeypatch.setattr(_past, "MOST_BYTES", 0)
     assert kept == await converse("anew")
 

@@ -1,5 +1,6 @@
 """A long session's next turn reads only the last turn from the store, yet has the true history."""
 
+import gc
 import random
 
 import anyio
@@ -9,8 +10,20 @@ from msgspec.structs import replace
 from each_store import ON_EACH_STORE, sqlite_only
 from harness_host.store._budget import HistoryQuery, fit, spare_tokens
 from harness_host.turns import _histories
-from harness_protocol import Assembled, ContextEngine, Entry, ToolCall, errors, events
-from harness_protocol._kit.kept import Kept
+from harness_protocol import (
+    Assembled,
+    ContextEngine,
+    Entry,
+    Media,
+    RepairPolicy,
+    ToolCall,
+    errors,
+    events,
+    open_tasks,
+)
+from harness_protocol._kit import kept as kept_module
+from harness_protocol._kit.kept import Kept, bytes_of
+from harness_protocol.plan._repair import Repair, repair_history
 from puppet import ABLE, Hold, Puppet, host_of, plugin
 
 pytestmark = ON_EACH_STORE
@@ -18,6 +31,8 @@ pytestmark = ON_EACH_STORE
 
 class Reader(Puppet):
     """Keeps no thread. `saw` has the texts of the history that its last turn was given."""
+
+    placement = "child process"
 
     def __init__(self):
         super().__init__(self._read, contract=replace(ABLE, history="host"))
@@ -167,9 +182,102 @@ async def test_a_context_engine_gets_entries_of_its_own():
 
     mine = plugin(lambda api: api.register_context_engine(Changing()))
     puppet = Puppet(play, contract=replace(ABLE, history="host"))
+    puppet.placement = "child process"
     async with host_of(puppet, plugins=[mine]) as host:
         await run_all(host.session("s"), *"abcd")
     assert found[-1] == list("abc")
+
+
+async def test_a_harness_in_this_process_gets_entries_of_its_own():
+    found = []
+
+    async def play(attempt, host):
+        found.append([e.call.arguments.pop("path", None) for e in await host.history() if e.call])
+        host.emit(events.ToolStarted("t", "read", {"path": attempt.prompt}))
+        host.emit(events.ToolFinished("t", "completed", "ok"))
+
+    async with host_of(Puppet(play, contract=replace(ABLE, history="host"))) as host:
+        await run_all(host.session("s"), *"abcd")
+    assert found[-1] == list("abc")
+
+
+async def test_a_next_turn_repairs_only_the_last_turn(monkeypatch):
+    counts, add = [], Repair.add
+    monkeypatch.setattr(Repair, "add", lambda *args: counts.append(len(args[1])) or add(*args))
+    async with host_of(Reader()) as host:
+        await run_all(host.session("s"), *"abcde")
+    assert counts == [2, 2, 2, 2]
+
+
+async def test_an_attached_text_is_spelt_out_in_every_later_turn():
+    class Attaching(Reader):
+        async def _read(self, attempt, host):
+            if attempt.prompt == "c":
+                host.emit(events.ToolStarted("t", "read", {}))
+                note = Media(b"the note's words", "text/plain", "note.txt")
+                host.emit(events.ToolFinished("t", "completed", "ok", media=(note,)))
+            return await super()._read(attempt, host)
+
+    async with host_of(reader := Attaching()) as host:
+        await run_all(session := host.session("s"), *"abc")
+        for prompt in "def":
+            await session.run(prompt)
+            assert "the note's words" in "".join(reader.saw)
+
+
+def is_in_memory(text):
+    gc.collect()
+    reads = (each for each in gc.get_objects() if type(each) is _histories._Read)
+    return any(entry.text == text for read in reads for entry in read.history.entries)
+
+
+@pytest.mark.parametrize("erase", ["reset", "delete"])
+async def test_an_erased_history_leaves_memory(erase):
+    async with host_of(Reader()) as host:
+        await run_all(session := host.session("s"), f"a rare word before a {erase}", "b")
+        assert is_in_memory(f"a rare word before a {erase}")
+        await getattr(session, erase)()
+        assert not is_in_memory(f"a rare word before a {erase}")
+
+
+@sqlite_only
+async def test_a_value_is_dropped_when_it_is_idle_or_the_tasks_end(monkeypatch):
+    class Value:
+        def __del__(self):
+            dropped.set()
+
+    async with open_tasks() as tasks:
+        kept = Kept(10, tasks)
+        with monkeypatch.context() as patch, anyio.fail_after(20):
+            patch.setattr(kept_module, "IDLE_SECONDS", 0.01)
+            for _ in range(2):  # The second comes after the store of values was empty.
+                dropped = anyio.Event()
+                kept.put("idle", Value(), 1)
+                await dropped.wait()
+        dropped = anyio.Event()
+        kept.put("fresh", Value(), 1)
+        await anyio.wait_all_tasks_blocked()
+        assert not dropped.is_set()
+    assert dropped.is_set()
+
+
+@sqlite_only
+async def test_a_text_counts_as_the_memory_that_it_takes():
+    assert bytes_of([Entry("user", "x" * 10_000 + "🙂")]) > 40_000
+
+
+@sqlite_only
+async def test_a_history_that_is_repaired_in_parts_is_the_same():
+    chance, policy = random.Random(1), RepairPolicy(merge_adjacent=True, user_first=True)
+    kinds = [Entry(role, text) for role in ("user", "assistant", "tool") for text in ("", "hi")]
+    kinds += [Entry("tool", "ok", call=ToolCall(id, "read")) for id in ("a", "b")]
+    for _ in range(200):
+        repair, entries = Repair(policy), []
+        for _ in range(4):
+            entries += (part := chance.choices(kinds, k=chance.randrange(4)))
+            given = repair.add(part)
+            assert given == repair_history(entries, policy)
+            given.clear()
 
 
 async def test_a_history_past_the_bound_is_read_whole(reads, monkeypatch):
@@ -181,16 +289,12 @@ async def test_a_history_past_the_bound_is_read_whole(reads, monkeypatch):
 
 @sqlite_only
 async def test_the_oldest_values_make_room_for_the_newest():
-    kept = Kept(10)
-    for session, size in [("a", 4), ("b", 4), ("a", 4), ("c", 4), ("huge", 11)]:
-        kept.put(session, session.upper(), size)
-    assert [kept.take(each) for each in ("a", "b", "c", "huge", "a")] == [
-        "A",
-        None,
-        "C",
-        None,
-        None,
-    ]
+    async with open_tasks() as tasks:
+        kept = Kept(10, tasks)
+        for session, size in [("a", 4), ("b", 4), ("a", 4), ("c", 4), ("huge", 11)]:
+            kept.put(session, session.upper(), size)
+        taken = [kept.take(each) for each in ("a", "b", "c", "huge", "a")]
+    assert taken == ["A", None, "C", None, None]
 
 
 @sqlite_only

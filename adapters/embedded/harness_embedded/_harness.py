@@ -116,7 +116,7 @@ class EmbeddedHarness(Harness):
         from harness_embedded._attempt import EmbeddedAttempt
         from harness_embedded._past import Pasts
 
-        self._pasts = self._pasts or Pasts()
+        self._pasts = self._pasts or Pasts(self._context.tasks)
         return EmbeddedAttempt(
             attempt, host, self._pool, self._pasts, self._settings, self._context
         )

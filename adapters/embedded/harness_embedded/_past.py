@@ -6,7 +6,7 @@ from harness_embedded._apis import Encoded
 from harness_embedded._continuation import split_messages
 from harness_embedded._conversation import Message, reasoning_tokens
 from harness_embedded._history import HistoryReader
-from harness_protocol import Entry, Route, estimate_tokens
+from harness_protocol import Entry, Route, Tasks, estimate_tokens
 from harness_protocol._kit.kept import Kept, bytes_of
 
 MOST_BYTES = 32 << 20
@@ -73,8 +73,8 @@ class Pasts:
     The host gives the history in every turn, so a kept one can be of no use, but never stale.
     """
 
-    def __init__(self) -> None:
-        self._kept = Kept[Past](MOST_BYTES)
+    def __init__(self, tasks: Tasks) -> None:
+        self._kept = Kept[Past](MOST_BYTES, tasks)
 
     def take(self, session: str | None, entries: Sequence[Entry], route: Route) -> Past:
         kept = None if session is None else self._kept.take(session)

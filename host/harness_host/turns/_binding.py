@@ -1,11 +1,13 @@
 """Keeping a runtime's native thread in step with the session's transcript."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from harness_host.plugins._context_engine import GuardedEngine
+from harness_host.selection._pins import EMBEDDED
 from harness_host.store import History, Omission, StoredBinding
 from harness_host.tools._attachments import Attachments
 from harness_host.tools._plain import plain_record
@@ -35,12 +37,12 @@ class ThreadBinding(Struct, kw_only=True):
     transcript: Transcript
     writer: TurnWriter
     engine: GuardedEngine
+    histories: Histories
     warn: Callable[[str], None]
     state: ThreadState = "new"
     binding: Binding | None = None
     branch: Branch | None = None
     _plan: RuntimePlan | None = None
-    _histories: Histories | None = None
     _whole: Assembled | None = None
     _handed_history: bool = False
 
@@ -54,9 +56,9 @@ class ThreadBinding(Struct, kw_only=True):
         """Whether the attempt ran on a thread that earlier turns had written to."""
         return self.is_native and self.state == "resumed"
 
-    async def prepare(self, plan: RuntimePlan, histories: Histories) -> Assembled:
+    async def prepare(self, plan: RuntimePlan) -> Assembled:
         """Load the binding. Returns what the thread has missed, and the engine's instructions."""
-        self._plan, self._histories = plan, histories
+        self._plan = plan
         stored = self.transcript.binding(self.harness.id)
         if stored is not None and not stored.unsure:
             self.binding = stored.binding
@@ -139,14 +141,29 @@ class ThreadBinding(Struct, kw_only=True):
         assert self._plan is not None
         return int(self._plan.context_tokens * (_SHARE_FOR_NATIVE_HISTORY if self.is_native else 1))
 
+    @property
+    def _omissions(self) -> tuple[Omission, ...]:
+        return tuple(each for each in self.transcript.omissions if each.model == self.context.model)
+
+    async def _read_kept(self, *, after: int) -> tuple[History, list[Entry] | None]:
+        """Like `_read`, but from memory where that is safe. Then it may come repaired, too."""
+        assert self._plan is not None
+        harness, session = self.harness, self.context.session
+        # A plugin's code in this process gets entries of its own, since it could change them.
+        is_safe = harness.id == EMBEDDED or harness.placement == "child process"
+        if session is None or self.is_native or self.engine.is_custom or not is_safe:
+            return await self._read(after=after), None
+        return await self.histories.read(
+            session,
+            self.transcript,
+            tokens=self._tokens,
+            runtime=harness.id,
+            omissions=self._omissions,
+            policy=self._plan.repair,
+        )
+
     async def _read(self, *more: Omission, after: int) -> History:
-        known = (each for each in self.transcript.omissions if each.model == self.context.model)
-        omissions, runtime, session = (*known, *more), self.harness.id, self.context.session
-        # A plugin's engine gets entries of its own, since it could change their arguments.
-        if self._histories and session and not (self.is_native or self.engine.is_custom):
-            return await self._histories.read(
-                session, self.transcript, tokens=self._tokens, runtime=runtime, omissions=omissions
-            )
+        omissions, runtime = (*self._omissions, *more), self.harness.id
         return await self.transcript.history(
             after=after,
             tokens=self._tokens,
@@ -158,13 +175,15 @@ class ThreadBinding(Struct, kw_only=True):
     async def _assemble(self, *, after: int) -> Assembled:
         """The history since the turn with the number `after`, ready for the model's API."""
         assert self._plan is not None
-        found = await self._read(after=after)
+        found, repaired = await self._read_kept(after=after)
         if found.cut:
             self.warn(
                 f"part of the earlier conversation was cut to fit {self._plan.context_tokens} "
                 "tokens (contextTokens); the transcript keeps all of it"
             )
-        entries = [entry for entry in found.entries if entry.role != "compaction" or entry.text]
+        entries = found.entries
+        if entries and entries[0].role == "compaction" and not entries[0].text:
+            entries = entries[1:]
         # A harness without a thread gets the history in every turn, but the user is told once.
         is_handover = self.is_native or self.transcript.session.runtime != self.harness.id
         if len(entries) < len(found.entries) and is_handover and not after:
@@ -179,9 +198,9 @@ class ThreadBinding(Struct, kw_only=True):
             self.tell_of(omitted)
         if not (entries or self.engine.is_custom):
             return Assembled(())
-        assembled = await self.engine.assemble(
-            self.context, tuple(entries), self._tokens, self.warn
-        )
+        if repaired is not None:
+            return Assembled(repaired)
+        assembled = await self.engine.assemble(self.context, entries, self._tokens, self.warn)
         self._handed_history |= self.is_native and bool(entries)
         # A thread is rebuilt from text, so it gets no image of an earlier tool call.
         shows_images = self.harness.contract.images and not self.is_native
@@ -189,4 +208,6 @@ class ThreadBinding(Struct, kw_only=True):
             shows_images, self._plan.context_tokens, takes_files=self.harness.contract.files
         )
         history = attachments.in_history(assembled.history, self._tokens)
+        if self.engine.is_custom:  # It may change its entries later, while a harness keeps them.
+            history = [deepcopy(e) if e.call or e.provider_data else e for e in history]
         return replace(assembled, history=repair_history(history, self._plan.repair))

@@ -16,6 +16,7 @@ from harness_host._chat_history import blank_out, history_path
 from harness_host._harnesses import Harnesses
 from harness_host.store import Erasure
 from harness_host.store._interface import ERASE, SessionStore
+from harness_host.turns._histories import Histories
 from harness_host.turns._lines import Lines, Ticket
 from harness_host.turns._node_files import erase_node_files, messages_of
 from harness_host.turns._tracker import Tracker
@@ -62,6 +63,7 @@ class Eraser:
         self._store, self._harnesses, self._lines = store, harnesses, lines
         self._secrets, self._tasks, self._background = secrets, tasks, background
         self._state_dir, self._tracker, self._wakeups = state_dir, tracker, wakeups
+        self.histories = Histories(tasks)  # They hold text too, so they are ours to erase.
         self._failed: set[str] = set()  # The sessions that wait for the next retry.
         self._trimmed_at = -math.inf
         self._has_resumed = self._will_retry = False
@@ -197,6 +199,7 @@ class Eraser:
 
     async def _erase_unless_busy(self, session: str, *, quiet: bool = False) -> None:
         """With `quiet`, the caller will come again, so a busy session or store is no news."""
+        self.histories.forget(session)
         try:
             with await self._lock_node(session) as held:
                 await self._erase(session, await self._erasures_if_idle(session, held), self._warn)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from harness_host.store import History, Omission
 from harness_host.store._budget import spare_tokens
 from harness_host.turns._transcript import Transcript
-from harness_protocol import estimate_tokens
+from harness_protocol import Entry, RepairPolicy, Tasks, estimate_tokens
 from harness_protocol._kit.kept import Kept, bytes_of
+from harness_protocol.plan._repair import Repair
 
 MOST_BYTES = 16 << 20
 FEWEST_TURNS = 10  # Fewer are read in about the time of the query that keeping them takes.
@@ -18,12 +19,14 @@ class _Terms(NamedTuple):
     tokens: int
     runtime: str
     omissions: Sequence[Omission]
+    policy: RepairPolicy
 
 
 class _Read(NamedTuple):
     """The history before the turn with this `number`, as it was read on these `terms`.
 
-    Newer entries can take `spare` tokens before any of it has to be cut.
+    Newer entries can take `spare` tokens before any of it has to be cut. `repair` has been given
+    all the entries, and is None if any has media, whose words depend on the room that is left.
     """
 
     number: int
@@ -31,6 +34,7 @@ class _Read(NamedTuple):
     history: History
     spare: int
     size: int
+    repair: Repair | None
 
 
 class Histories:
@@ -42,8 +46,11 @@ class Histories:
     new turn. After anything else, such as a turn of another process, all is read again.
     """
 
-    def __init__(self) -> None:
-        self._kept = Kept[_Read](MOST_BYTES)
+    def __init__(self, tasks: Tasks) -> None:
+        self._kept = Kept[_Read](MOST_BYTES, tasks)
+
+    def forget(self, session: str) -> None:
+        self._kept.take(session)
 
     async def read(
         self,
@@ -53,8 +60,12 @@ class Histories:
         tokens: int,
         runtime: str,
         omissions: Sequence[Omission],
-    ) -> History:
-        """The same as `Transcript.history` of the whole conversation. Nobody may change it."""
+        policy: RepairPolicy,
+    ) -> tuple[History, list[Entry] | None]:
+        """`Transcript.history` of the whole conversation, and maybe `repair_history` of that.
+
+        Later turns get the same entries, so nobody may change their arguments or their data.
+        """
         read = partial(
             transcript.history,
             tokens=tokens,
@@ -62,7 +73,7 @@ class Histories:
             omissions=omissions,
             data_of=runtime,
         )
-        number, terms = transcript.number, _Terms(tokens, runtime, omissions)
+        number, terms = transcript.number, _Terms(tokens, runtime, omissions, policy)
         last_turn, kept = transcript.session.last_turn, self._kept.take(session)
         if kept is not None and (kept.number, kept.terms) != (last_turn, terms):
             kept = None
@@ -74,27 +85,23 @@ class Histories:
             and await transcript.is_alone()
         )
         if not may_keep:
-            return await read(after=0)
-        found = kept and _joined(kept, await read(after=last_turn - 1))
-        if found is None:
-            history = await read(after=0)
-            if history.cut:
-                return history
-            spare = spare_tokens(history.entries, tokens)
-            found = _Read(number, terms, history, spare, bytes_of(history.entries))
-        self._kept.put(session, found._replace(number=number), found.size)
-        return found.history
+            return await read(after=0), None
+        if kept is None or not _can_join(kept, newer := await read(after=last_turn - 1)):
+            if (newer := await read(after=0)).cut:
+                return newer, None
+            kept = _Read(number, terms, History(), tokens, 0, Repair(policy))
+        older, entries = kept.history, newer.entries
+        history = History(older.entries + entries, omitted=older.omitted | newer.omitted)
+        spare = min(kept.spare - estimate_tokens(entries), spare_tokens(entries, tokens))
+        repair = None if any(entry.media for entry in entries) else kept.repair
+        size = kept.size + bytes_of(entries)
+        self._kept.put(session, _Read(number, terms, history, spare, size, repair), size)
+        return history, repair and repair.add(entries)
 
 
-def _joined(older: _Read, newer: History) -> _Read | None:
-    """None unless reading the two as one would give every entry of both, as it is."""
+def _can_join(older: _Read, newer: History) -> bool:
+    """Whether reading the two as one would give every entry of both, as it is."""
     entries = newer.entries
     if newer.cut or not entries or any(entry.role == "compaction" for entry in entries):
-        return None
-    if (spare := older.spare - estimate_tokens(entries)) < 0:
-        return None
-    history = History(
-        older.history.entries + entries, omitted=older.history.omitted | newer.omitted
-    )
-    spare = min(spare, spare_tokens(entries, older.terms.tokens))
-    return older._replace(history=history, spare=spare, size=older.size + bytes_of(entries))
+        return False
+    return estimate_tokens(entries) <= older.spare

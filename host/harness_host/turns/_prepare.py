@@ -21,7 +21,6 @@ from harness_host.turns._binding import ThreadBinding
 from harness_host.turns._budget import Budget
 from harness_host.turns._changes import Changes
 from harness_host.turns._credentials import fetch_key
-from harness_host.turns._histories import Histories
 from harness_host.turns._requirements import Requirements, require_credentials
 from harness_host.turns._schemas import plan_attempt, usable_names, with_plain_roots
 from harness_protocol import Attempt, Continuation, Harness, Route, Secrets, Tool, plain_text
@@ -39,7 +38,7 @@ log = logging.getLogger("harness_host")
 
 
 class Preparer:
-    """Prepares the attempts of every turn of a host."""
+    """Prepares the attempts of every turn of a host. It keeps nothing from one to the next."""
 
     def __init__(
         self,
@@ -56,7 +55,6 @@ class Preparer:
         self._config, self._selector, self._harnesses = config, selector, harnesses
         self._hooks, self._engine, self._secrets = hooks, engine, secrets
         self._plugin_tools, self._mcp = plugin_tools, mcp
-        self._histories = Histories()
         self.require_contract = Requirements(config, hooks, engine).check
 
     async def prepare(
@@ -111,7 +109,7 @@ class Preparer:
             continuation = replace(continuation, prompt=in_context(continuation.prompt))
             prompt = in_context(news)
             images = tuple(m for e in continuation.results for m in e.media if m.is_image)
-        missed = await thread.prepare(plan, self._histories)
+        missed = await thread.prepare(plan)
         hooked = self._hooks.has("before_tool_call") or self._hooks.has("after_tool_call")
         is_gated = bool(policy.layers) or hooked or budget.calls_left is not None
         features = replace(

@@ -325,6 +325,7 @@ class Runner:
             transcript=self._transcript,
             writer=self.writer,
             engine=self._engine,
+            histories=self._eraser.histories,
             warn=self.events.warn,
         )
         budget = Budget(
