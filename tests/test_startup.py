@@ -121,6 +121,27 @@ def test_run_collects_no_garbage_until_it_has_made_much_and_then_does_so_often(f
     assert said.split() == ["done", "True", "10000"]
 
 
+def test_a_ctrl_c_that_comes_during_a_collection_is_not_lost():
+    code = """if True:
+        import _thread, gc
+        from harness_host.cli import main
+
+        class Garbage:
+            __del__ = staticmethod(_thread.interrupt_main)
+
+        main(["--version"], standalone_mode=False)
+        for _ in range(2):
+            try:
+                garbage = Garbage()
+                garbage.cycle, garbage = garbage, None
+                gc.collect()
+            except KeyboardInterrupt:
+                print("interrupted")
+    """
+    said = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=PATIENCE)
+    assert said.split()[-2:] == ["interrupted"] * 2
+
+
 def test_on_a_terminal_the_child_does_not_wait_for_rich(fake_codex, imported, home):
     fake_codex.script(say("done"))
     with (home / "sitecustomize.py").open("a") as file:  # However busy the machine is.

@@ -43,6 +43,8 @@ _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 def _collect_more_often(*_: object) -> None:
     """A command that lasts until its first collection must keep its memory and its pauses small."""
+    # A callback that stayed would swallow each Ctrl-C that comes during a collection.
+    gc.callbacks.remove(_collect_more_often)
     if gc.get_threshold()[0] == _OBJECTS_BEFORE_COLLECTING:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
