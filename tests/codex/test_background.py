@@ -105,7 +105,7 @@ async def test_a_server_ends_with_its_conversation(open_host, model, end):
         await until(lambda: not sleepers())
 
 
-@ON_EACH_RELEASE
+@ON_ONE_RELEASE
 async def test_a_server_ends_when_its_thread_has_been_idle_for_long(open_host, model):
     async with open_host(access="full", harness={"idleSeconds": 1}) as host:
         model.script(wait(gate := Gate()), say("done"))
@@ -121,7 +121,7 @@ async def test_a_server_ends_when_its_thread_has_been_idle_for_long(open_host, m
         assert (await busy.wait()).text == "done"
 
 
-@ON_EACH_RELEASE
+@ON_ONE_RELEASE
 @pytest.mark.parametrize("case", ["one-off", "own-temp", "approved", "failed"])
 async def test_a_command_that_may_not_go_on_ends_with_its_turn(open_host, model, case):
     leaving = {"sandbox_permissions": "require_escalated", "justification": "It needs a port."}

@@ -5,6 +5,7 @@ import pytest
 from codex.support import (
     ON_EACH_RELEASE,
     ON_ONE_RELEASE,
+    ON_THE_NEWEST_MODEL_TOO,
     hooking,
     listening,
     output_of,
@@ -132,3 +133,14 @@ async def test_a_sealed_sandbox_holds_in_a_turn_that_is_not_sent_it(open_host, m
             shown = await output_of(host.session("s"), model, probe.format(connect))
     assert [word in shown for word in ("temp", "sessions.db", "connected")] == [True, False, False]
     assert carried_settings(home / "record") == [True, False]
+
+
+@pytest.mark.slow
+@ON_THE_NEWEST_MODEL_TOO
+async def test_the_skill_search_that_is_turned_off_gives_the_model_nothing(open_host, model, home):
+    for config in ({"features.skill_search": True}, {}):
+        async with open_host(harness={"config": config}, record=home / "record") as host:
+            await host.run("Create a skill that makes images.")
+    searched, plain = ((r.instructions, r.messages, r.tools) for r in model.requests)
+    (start,) = requests_in(home / "record", "thread/start")
+    assert (start["config"]["features.skill_search"], plain) == (False, searched)

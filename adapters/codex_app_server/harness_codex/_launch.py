@@ -47,6 +47,7 @@ _PREFERRED: Json = {
     "tools.update_plan.enabled": True,
     "features.default_mode_request_user_input": True,
     "suppress_unstable_features_warning": True,
+    "features.skill_search": False,  # It only ranks skills for Codex's metrics, in every turn.
 }
 _NO_SIDE_TRAFFIC: Json = {
     "analytics.enabled": False,
