@@ -165,7 +165,45 @@ async def test_nothing_is_kept_while_another_turn_of_the_session_has_not_ended(r
         reader.hold.release.set()
         for turn in (held, *queued):
             await turn.wait()
-    assert (reader.saw, reads) == (talk("a", "b", "hold", "c"), [6, 8])
+    assert (reader.saw, reads) == (talk("a", "b", "hold", "c"), [2, 8])
+
+
+async def test_a_read_that_outlives_its_turn_leaves_no_partial_history(monkeypatch):
+    class Hasty(Reader):
+        async def _read(self, attempt, host):
+            if attempt.prompt != "hasty":
+                return await super()._read(attempt, host)
+            asking.start_soon(host.history)
+            await has_asked.wait()
+            return await self.hold(attempt, host)
+
+    has_asked, has_ended = anyio.Event(), anyio.Event()
+
+    async def slowly(*args, **options):
+        found = await history(*args, **options)
+        has_asked.set()
+        await has_ended.wait()
+        return found
+
+    async with host_of(reader := Hasty()) as host:
+        await run_all(session := host.session("s"), *"ab")
+        history = host._store.history
+        with monkeypatch.context() as patch:
+            patch.setattr(host._store, "history", slowly)
+            patch.setattr(_histories, "_can_join", lambda *_: False)  # So it has to read twice.
+            async with anyio.create_task_group() as asking:
+                await session.run("hasty")
+                has_ended.set()
+        await session.run("c")
+    assert reader.saw == talk("a", "b", "hasty")
+
+
+async def test_a_next_turn_does_not_ask_the_store_whether_it_is_alone(reads, monkeypatch):
+    async with host_of(Reader()) as host:
+        await run_all(session := host.session("s"), *"ab")
+        monkeypatch.setattr(host._store.turns, "unended", None)
+        await session.run("c")
+    assert reads == [2, 2]
 
 
 async def test_a_context_engine_gets_entries_of_its_own():

@@ -99,7 +99,7 @@ class SessionState(Record, frozen=True):
     `has_files` says that a message of the conversation has `files_of`. `allowed` are the hashes of
     the actions that need no more approval. From a fork or a rewind until a turn begins, `branches`
     has the point from which the runtime of the last kept turn can go on. `model` and `runtime` are
-    those of its last turn.
+    those of its last turn. Only `Turns.begin` sets `is_alone`: the other turns have all ended.
     """
 
     channel: str | None = None
@@ -115,6 +115,7 @@ class SessionState(Record, frozen=True):
     allowed: frozenset[str] = frozenset()
     branches: dict[str, Branch] = {}
     model: str | None = None
+    is_alone: bool = False
 
 
 class Erasure(Record, frozen=True):

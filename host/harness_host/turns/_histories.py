@@ -12,7 +12,7 @@ from harness_protocol._kit.kept import Kept, bytes_of
 from harness_protocol.plan._repair import Repair
 
 MOST_BYTES = 16 << 20
-FEWEST_TURNS = 10  # Fewer are read in about the time of the query that keeping them takes.
+FEWEST_TURNS = 10  # Fewer are read so quickly that they are not worth their memory.
 
 
 class _Terms(NamedTuple):
@@ -77,14 +77,8 @@ class Histories:
         last_turn, kept = transcript.session.last_turn, self._kept.take(session)
         if kept is not None and (kept.number, kept.terms) != (last_turn, terms):
             kept = None
-        # A turn that goes on after parking has entries of its own, which may yet change. So may an
-        # earlier turn that has not ended, and we must know that before we read.
-        may_keep = (
-            last_turn != number
-            and transcript.session.turns >= FEWEST_TURNS
-            and await transcript.is_alone()
-        )
-        if not may_keep:
+        # A turn that goes on after parking has entries of its own, which may yet change.
+        if last_turn == number or transcript.session.turns < FEWEST_TURNS:
             return await read(after=0), None
         if kept is None or not _can_join(kept, newer := await read(after=last_turn - 1)):
             if (newer := await read(after=0)).cut:
@@ -95,7 +89,9 @@ class Histories:
         spare = min(kept.spare - estimate_tokens(entries), spare_tokens(entries, tokens))
         repair = None if any(entry.media for entry in entries) else kept.repair
         size = kept.size + bytes_of(entries)
-        self._kept.put(session, _Read(number, terms, history, spare, size, repair), size)
+        # A turn that had not ended may yet change. And once ours has ended, it reads nothing.
+        if transcript.is_alone:
+            self._kept.put(session, _Read(number, terms, history, spare, size, repair), size)
         return history, repair and repair.add(entries)
 
 

@@ -91,12 +91,10 @@ class Transcript:
         """The number of the first turn that failed with this kind since the last completed one."""
         return await self._store.first_failure(self.number, kind) if self._writer.is_open else None
 
-    async def is_alone(self) -> bool:
-        """Whether this turn is stored, and every other turn of its session has ended."""
-        if (turn := self._writer.turn) is None or not self._writer.is_open:
-            return False
-        unended = await self._store.turns.unended(turn.session, limit=2)
-        return [each.id for each in unended] == [turn.id]
+    @property
+    def is_alone(self) -> bool:
+        """Whether this turn is still open, and began when every other of its session had ended."""
+        return self._writer.is_open and self.session.is_alone
 
     def binding(self, runtime: str) -> StoredBinding | None:
         return self.bindings.get(runtime, self.session.bindings.get(runtime))

@@ -28,7 +28,10 @@ _STATE = """
                SELECT FROM turns WHERE (session, epoch) = (sessions.id, sessions.epoch)
                  AND has_files AND NOT undone OFFSET 0
            ), kept.runtime, (SELECT key FROM sessions WHERE id = kept.branch_owner), kept.branch,
-           sessions.model
+           sessions.model, %(turn)s::text IS NOT NULL AND NOT EXISTS (
+               SELECT FROM turns
+               WHERE session = sessions.id AND state <> 'ended' AND id <> %(turn)s OFFSET 0
+           )
     FROM sessions
     LEFT JOIN bindings ON bindings.session = sessions.id AND bindings.node = %(node)s
     LEFT JOIN turns AS kept ON kept.number = branch_turn AND kept.node = %(node)s
@@ -37,15 +40,16 @@ _STATE = """
 _decode_binding = msgspec.json.Decoder(Binding).decode
 
 
-def ask_for_state(db: Connection, key: str, node: str) -> Cursor[Any]:
-    return db.execute(_STATE, {"hash": hashed(key), "node": node}, binary=True)
+def ask_for_state(db: Connection, key: str, node: str, turn: str | None = None) -> Cursor[Any]:
+    """`turn` is the id of the one that begins, if any does."""
+    return db.execute(_STATE, {"hash": hashed(key), "node": node, "turn": turn}, binary=True)
 
 
 def state_in(asked: Cursor[Any]) -> SessionState:
     if not (rows := asked.fetchall()):
         return SessionState()
     channel, chosen_model, runtime, turns, last_turn, omissions, allowed = rows[0][5:12]
-    has_erasures, has_submitted, has_files, kept_runtime, owner, branch, model = rows[0][12:]
+    has_erasures, has_submitted, has_files, kept_runtime, owner, branch, model = rows[0][12:19]
     can_branch = branch is not None and owner is not None
     return SessionState(
         channel=channel,
@@ -61,6 +65,7 @@ def state_in(asked: Cursor[Any]) -> SessionState:
         allowed=frozenset(allowed),
         branches={kept_runtime: Branch(owner, _decode_binding(branch))} if can_branch else {},
         model=model,
+        is_alone=rows[0][19],
     )
 
 

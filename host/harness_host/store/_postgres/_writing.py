@@ -109,7 +109,7 @@ def begin(
     """Returns None if the turn was stored, but its session has been deleted since."""
     key = turn.session
     locked = lock(db, key) if claim else lock_or_add(db, key)
-    asked = ask_for_state(db, key, me.node)
+    asked = ask_for_state(db, key, me.node, turn.id)
     if claim is None:
         claim, row = turn.first_claim, _add_row(db, turn, locked, me.host)
     elif found := row_under(locked, ask_for_row(db, key, turn.id)):

@@ -105,16 +105,21 @@ def begin(
            WHERE key = ?""",
         [channel, is_new, claim.number, key],
     )
-    db.execute(
-        """UPDATE states SET owner = NULL, fence = fence + 1
-           WHERE session = ? AND state != 'ended' AND state = 'running' AND place != ?""",
-        [found.session, found.place],
-    )
+    others, place = "session = ? AND state != 'ended' AND place != ?", [found.session, found.place]
+    is_alone = not db.execute(f"SELECT 1 FROM states WHERE {others} LIMIT 1", place).fetchall()
+    if not is_alone:
+        db.execute(
+            f"""UPDATE states SET owner = NULL, fence = fence + 1
+                WHERE {others} AND state = 'running'""",
+            place,
+        )
     for stored in bound_ahead(before, runtime, claim.number, attempt).values():
         _bindings.put(db, found.session, runtime, stored)
     _apply(db, claim, found, commit, "state = 'running', begun = 1, reason = NULL")
     turns = before.turns - (not is_new)  # A turn that goes on has been counted already.
-    return claim, replace(before, turns=turns, has_erasures=has_erasures(db, key))
+    return claim, replace(
+        before, turns=turns, has_erasures=has_erasures(db, key), is_alone=is_alone
+    )
 
 
 def write(db: Connection, claim: Claim, commit: Commit) -> Held | None:
