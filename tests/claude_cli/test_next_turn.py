@@ -1,9 +1,11 @@
 """What the adapter does for a turn whose child is already running."""
 
+import io
+
 import pytest
 
 from claude_cli.support import StandIn
-from harness_claude import _driver, _launcher
+from harness_claude import _driver, _launcher, _receipt
 from harness_claude._receipt import Receipt, binding_of, read_receipt, write_receipt
 from harness_host.turns._binding import ThreadBinding
 from harness_protocol import Binding
@@ -48,3 +50,16 @@ def test_a_receipt_replaces_a_longer_one_whole(tmp_path):
     write_receipt(path, Receipt(revision="1", messages=("m",) * 100))
     write_receipt(path, short)
     assert read_receipt(path, Binding("t", binding_of("t").data, revision="2")) == short
+
+
+def test_a_long_receipt_that_is_cut_short_is_not_completed_by_the_one_before(tmp_path, monkeypatch):
+    class Failing(io.FileIO):
+        def write(self, data):
+            super().write(data[:512])
+            raise OSError
+
+    path, messages = tmp_path / "receipt.json", ("m",) * 200
+    write_receipt(path, Receipt(revision="1", messages=messages, tip="old"))
+    monkeypatch.setattr(_receipt, "open", Failing, raising=False)
+    write_receipt(path, Receipt(revision="2", messages=messages, tip="new"))
+    assert read_receipt(path, Binding("t", binding_of("t").data, revision="2")) is None

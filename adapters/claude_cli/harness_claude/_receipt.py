@@ -13,6 +13,8 @@ from msgspec import Struct
 
 from harness_protocol import Binding
 
+_SECTOR_BYTES = 512  # A disk writes this much whole, or not at all.
+
 
 class Receipt(Struct, frozen=True, kw_only=True):
     """What the attempt with the id `revision` added to a thread.
@@ -59,9 +61,12 @@ def has_receipt(binding: Binding) -> bool:
 
 def write_receipt(path: Path, receipt: Receipt) -> None:
     """A failure is ignored: without its receipt a thread is rebuilt, which loses nothing."""
-    # Emptying the file first would make ext4 write it to the disk as soon as it is closed.
-    with suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-        file.write(msgspec.json.encode(receipt))
+    data = msgspec.json.encode(receipt)
+    # Emptying the file first makes ext4 write it to the disk as soon as it is closed. But without
+    # that, a power cut could leave a long receipt's start joined to the end of the one before.
+    flags = os.O_WRONLY | os.O_CREAT | (os.O_TRUNC if len(data) > _SECTOR_BYTES else 0)
+    with suppress(OSError), open(os.open(path, flags, 0o666), "wb") as file:
+        file.write(data)
         file.truncate()
 
 
