@@ -62,6 +62,7 @@ NOT_FOR_A_PLAIN_TURN = """
     harness_host.tools.mcp harness_host.tools.search harness_host.turns._branching
     harness_host.turns._git harness_host.turns._submit* harness_host.turns._worker
     harness_protocol.conformance harness_protocol.plan._schemas harness_protocol.stdio.*
+    harness_host._chat_history harness_host._scratch harness_host.store._going_back
 """
 WHILE_THE_CHILD_STARTS = """
     harness_codex._attempt harness_codex._driver harness_codex._params harness_codex._permissions

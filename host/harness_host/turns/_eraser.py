@@ -12,13 +12,11 @@ from typing import Any
 import anyio
 
 from harness_host._background import Background
-from harness_host._chat_history import blank_out, history_path
 from harness_host._harnesses import Harnesses
 from harness_host.store import Erasure
 from harness_host.store._interface import ERASE, SessionStore
 from harness_host.turns._histories import Histories
 from harness_host.turns._lines import Lines, Ticket
-from harness_host.turns._node_files import erase_node_files, messages_of
 from harness_host.turns._tracker import Tracker
 from harness_host.turns._wakeups import Wakeups
 from harness_protocol import Secrets, Tasks, run_in_thread
@@ -143,6 +141,8 @@ class Eraser:
             for erasure in due:
                 group.start_soon(attempt, erasure)
         if recorded and self._store.node is not None:
+            from harness_host.turns._node_files import erase_node_files
+
             try:
                 await erase_node_files(self._store, self._state_dir, session)
             except OSError as error:
@@ -183,6 +183,9 @@ class Eraser:
 
     async def _erase_typed_lines(self, session: str) -> None:
         """This comes first in a delete, since only the transcript tells which lines they are."""
+        from harness_host._chat_history import blank_out, history_path
+        from harness_host.turns._node_files import messages_of
+
         history = history_path(self._state_dir)
         try:
             if history.exists():

@@ -21,15 +21,7 @@ from harness_host.store._records import (
     Setup,
     TranscriptEntry,
 )
-from harness_host.store._sqlite import (
-    _copying,
-    _erasing,
-    _reading,
-    _rewinding,
-    _setups,
-    _usage,
-    _writing,
-)
+from harness_host.store._sqlite import _erasing, _reading, _setups, _usage, _writing
 from harness_host.store._sqlite._database import Database
 from harness_host.store._sqlite._hosts import SqliteHosts
 from harness_host.store._sqlite._inbox import SqliteInbox
@@ -140,6 +132,8 @@ class SqliteStore:
         return pages.by_model
 
     async def fork(self, key: str, new_key: str, at: str | None) -> None:
+        from harness_host.store._sqlite import _copying  # Few processes fork a session.
+
         source = await self._browsing.read(_copying.source_of, key, new_key, at)
         fork = await self._main.write(_copying.start, self.hosts.join())
         try:
@@ -150,6 +144,8 @@ class SqliteStore:
             raise
 
     async def rewind(self, key: str, id: str, *, only_last: bool = False) -> Rewound:
+        from harness_host.store._sqlite import _rewinding
+
         rewound = await self._main.write(_rewinding.rewind, key, id, only_last)
         self.hosts.notify(MAIL, WORK)
         return rewound
