@@ -65,6 +65,17 @@ def test_a_pin_on_a_plugin_that_the_config_does_not_name_says_how_to_enable_it()
         Host({}).select(runtime="acme")
 
 
+@pytest.mark.usefixtures("installed")
+@pytest.mark.parametrize("plugins", [{}, {"allow": ["codex"]}, {"allow": ["codex", "other"]}])
+def test_an_installed_plugin_cannot_take_the_id_of_a_bundled_one(plugins, home):
+    points = home / "acme-1.dist-info/entry_points.txt"
+    points.write_text(points.read_text().replace("acme =", "Codex ="))
+    registry = Host({"plugins": plugins})._registry
+    assert type(registry.harnesses["codex"]).__name__ == "CodexHarness"
+    assert "codex" not in registry.unavailable
+    assert "acme_plugin" not in sys.modules
+
+
 def test_allow_is_exclusive_but_spares_embedded_and_harnesses_with_a_kind():
     harnesses = {"mine": {"kind": "stdio", "command": ["true"], "providers": ["acme"]}}
     host = Host({"plugins": {"allow": ["other"]}, "harnesses": harnesses})
