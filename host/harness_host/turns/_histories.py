@@ -92,7 +92,7 @@ class Histories:
         # A turn that had not ended may yet change. And once ours has ended, it reads nothing.
         if transcript.is_alone:
             self._kept.put(session, _Read(number, terms, history, spare, size, repair), size)
-        return history, repair and repair.add(entries)
+        return history, repair.add(entries) if repair else None
 
 
 def _can_join(older: _Read, newer: History) -> bool:

@@ -5,9 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from msgspec import Raw
-
-from harness_embedded._apis._encoded import Encoded, encode_body
+from harness_embedded._apis._encoded import Array, Encoded, encode_body
 from harness_embedded._apis._models import NEW_CLAUDE, levels_of
 from harness_embedded._apis._reader import Json, Reader
 from harness_embedded._conversation import Assistant, Message, has_media
@@ -80,7 +78,7 @@ class Api(ABC):
                 body[spellings.get(name, name)] = value
         return encode_body({name: value for name, value in body.items() if value is not None})
 
-    def _conversation(self, request: Request, *first: Json) -> Raw:
+    def _conversation(self, request: Request, *first: Json) -> Array:
         """The array of the messages' items, after the `first` ones."""
         messages, done, route = request.messages, request.encoded, request.route
         pads = done.needs_padding or self._needs_padding(messages[done.count :], request.quirks)

@@ -6,7 +6,11 @@ import msgspec
 
 from harness_embedded._apis._reader import Json
 from harness_embedded._conversation import Message, has_media
-from harness_protocol import plain_json, plain_text
+from harness_protocol import plain_json
+
+
+class Array(list[bytes | bytearray]):
+    """A JSON array in a request's body, as runs of members that are encoded already."""
 
 
 class Encoded:
@@ -20,26 +24,31 @@ class Encoded:
         self.restart(is_padded=False)
 
     def restart(self, *, is_padded: bool) -> None:
-        self.count, self._json, self.is_padded = 0, b"", is_padded
+        self.count, self._json, self.is_padded = 0, bytearray(), is_padded
         self.needs_padding = self.has_media = False
 
     def add(self, messages: Sequence[Message], items: Iterable[Json]) -> None:
-        self._json = _joined(self._json, _members(items))
+        if members := _members(items):
+            self._json += b"," + members if self._json else members
         self.count += len(messages)
         self.has_media |= any(map(has_media, messages))
 
-    def between(self, before: Iterable[Json], after: Iterable[Json]) -> msgspec.Raw:
-        """A JSON array of our items, with others around them."""
-        return msgspec.Raw(b"[%b]" % _joined(_members(before), self._json, _members(after)))
+    def between(self, before: Iterable[Json], after: Iterable[Json]) -> Array:
+        """An array of our items, with others around them."""
+        runs = (_members(before), self._json, _members(after))
+        return Array(run for run in runs if run)
 
 
 def encode_body(body: Json) -> bytes:
-    """Each field is encoded by itself, since `plain_json` would make text of one that is JSON."""
-    fields = {
-        plain_text(name): value if isinstance(value, msgspec.Raw) else msgspec.Raw(_encode(value))
-        for name, value in body.items()
-    }
-    return msgspec.json.encode(fields)
+    """A long conversation is copied only this once, since each copy takes fresh pages."""
+    pieces: list[bytes | bytearray] = [b"{"]
+    for at, (name, value) in enumerate(body.items()):
+        pieces += b"," if at else b"", _encode(name), b":"
+        if isinstance(value, Array):
+            pieces += b"[", *[piece for run in value for piece in (b",", run)][1:], b"]"
+        else:
+            pieces.append(_encode(value))
+    return b"".join([*pieces, b"}"])
 
 
 def _encode(value: object) -> bytes:
@@ -51,7 +60,3 @@ def _encode(value: object) -> bytes:
 
 def _members(items: Iterable[Json]) -> bytes:
     return _encode(list(items))[1:-1]
-
-
-def _joined(*members: bytes) -> bytes:
-    return b",".join(filter(None, members))
