@@ -171,6 +171,15 @@ class Harness(ABC):
         """Start and greet the program as a turn on `route` would, and set `version`."""
         return Report()
 
+    def binds_again(self, binding: Binding) -> bool:
+        """Whether the thread is loaded, so that its next attempt will soon `bind` it unchanged.
+
+        The host then stores the binding ahead, which spares the turn a commit. If it is killed
+        before `bind`, the thread is on record as having a message that it was never sent.
+        This may be called before `open`.
+        """
+        return False
+
     async def steer(self, attempt_id: str, text: str) -> bool:
         """Add a user message to a running attempt. False if it will not be seen there."""
         return False

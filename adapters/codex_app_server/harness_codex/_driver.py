@@ -29,6 +29,7 @@ from harness_protocol import (
     Attempt,
     AttemptResult,
     AuthState,
+    Binding,
     HarnessSettings,
     HostError,
     HostLink,
@@ -97,6 +98,10 @@ class Driver:
             running.known.set()
             await running.litter.remove()
         return self._review(connection, result) if connection else result
+
+    def binds_again(self, binding: Binding) -> bool:
+        threads = (child.threads.loaded.get(binding.thread) for child in self._pool.children())
+        return any(thread and thread.revision == binding.revision for thread in threads)
 
     async def steer(self, attempt_id: str, text: str) -> bool:
         if (running := self._running.get(attempt_id)) is None:
