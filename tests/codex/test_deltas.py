@@ -1,7 +1,6 @@
 """The short way for text deltas gives what the long way would."""
 
 import json
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness_codex._deltas import take_deltas, text_emitter
+from harness_codex.testing import say
 from harness_host import Host, events
 from harness_host.turns._projection import Projection
-from programs import ROOT
 from puppet import events_of, of_type
 
 METHOD = "item/agentMessage/delta"
@@ -71,24 +70,48 @@ def test_a_line_that_only_resembles_a_delta_is_left_to_the_long_way(other):
     assert sifted([line(), line(), other, line()]) == [taken, taken, other, taken]
 
 
+def test_a_delta_counts_as_a_sign_of_life():
+    listener = SimpleNamespace(turn_id="turn", heard_at=0, emit=lambda delta: None)
+    assert (list(take_deltas([line()], {"a": listener}, 7)), listener.heard_at) == ([], 7)
+
+
+@pytest.mark.parametrize("escapes", [True, False])
+@given(text=st.text())
+def test_a_delta_is_taken_whatever_its_escapes_and_the_order_and_number_of_its_fields(
+    escapes, text
+):
+    params = {
+        "delta": text,
+        "itemId": "m",
+        "new": [{"delta": 1}],
+        "turnId": "turn",
+        "threadId": "a",
+    }
+    odd = json.dumps({"params": params, "at": 7, "method": METHOD}, ensure_ascii=escapes).encode()
+    assert sifted([odd, odd]) == [("a", "m", text)] * 2
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio", "trio"])
 async def test_deltas_that_are_read_together_cross_the_host_together_and_arrive_apart(
-    anyio_backend, monkeypatch
+    anyio_backend, fake_codex, monkeypatch
 ):
+    def with_more_deltas(lines, *others):
+        repeated = (copy for each in lines for copy in [each] * (50 if is_delta(each) else 1))
+        return take_deltas(repeated, *others)
+
+    def is_delta(each):
+        return json.loads(each or "{}").get("method") == METHOD
+
     def counted(projection, event):
         emitted.append(event)
         emit(projection, event)
 
     emitted, emit = [], Projection.emit
     monkeypatch.setattr(Projection, "emit", counted)
-    provider = {"baseUrl": "http://127.0.0.1/v1", "apiKey": "none", "agentRuntime": {"id": "codex"}}
-    command = [sys.executable, "-IS", str(ROOT / "benchmarks" / "stand_in.py")]
-    config = {
-        "models": {"providers": {"p": provider}},
-        "harnesses": {"codex": {"command": command}},
-    }
-    async with Host(config, model="p/gpt-5.5") as host:
-        seen = await events_of(host.stream("deltas 2000"))
-    assert [delta.text for delta in of_type(seen, events.TextDelta)] == ["token "] * 2000
-    assert len(emitted) < 500
+    monkeypatch.setattr("harness_codex._connection.take_deltas", with_more_deltas)
+    fake_codex.script(say("token", deltas=1))
+    async with Host(fake_codex.config()) as host:
+        seen = await events_of(host.stream("hi"))
+    assert [delta.text for delta in of_type(seen, events.TextDelta)] == ["token"] * 50
+    assert len(of_type(emitted, events.TextDelta)) == 1

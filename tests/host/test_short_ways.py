@@ -9,7 +9,7 @@ from harness_host import errors, events, tool
 from harness_host.store import _content
 from harness_host.tools._plain import plain_record
 from harness_host.turns import _projection, _stream, _writer
-from harness_host.turns._event_log import EventLog
+from harness_host.turns._event_log import _MOST_RAW, EventLog
 from harness_host.turns._masking import masked
 from harness_protocol import Entry, Secrets, ToolCall, TurnResult
 from puppet import Puppet, emitting, events_of, host_of, of_type
@@ -58,6 +58,24 @@ async def test_deltas_that_come_together_merge_for_a_reader_that_fell_behind():
         seen = await events_of(host.stream("hi"))
     assert "".join(delta.text for delta in of_type(seen, events.TextDelta)) == "".join(words)
     assert len(seen) < _stream.MERGE_AFTER_EVENTS + 10
+
+
+async def test_deltas_that_come_together_wake_the_reader():
+    stream = _stream.Stream(pytest.fail)
+    with anyio.fail_after(20):
+        async with anyio.create_task_group() as group:
+            group.start_soon(stream.refill)
+            await anyio.wait_all_tasks_blocked()
+            stream.put_texts("m", ["a", "b"])
+    assert [delta.text for delta in stream.batch] == ["a", "b"]
+
+
+def test_deltas_that_come_together_do_not_pile_up_apart_in_the_log():
+    log = EventLog(Secrets(), None, is_stored=True)
+    for _ in range(200):
+        log.put_texts("m", ["a"] * 100)
+    assert len(log._run.texts) <= _MOST_RAW + 100
+    assert "".join(delta.text for delta in log.unwritten()) == "a" * 20_000
 
 
 def test_deltas_that_come_together_count_against_the_limit_of_unread_text(monkeypatch):
@@ -110,6 +128,15 @@ def test_the_entries_of_a_batch_are_not_measured_again(monkeypatch):
     assert [_content.decode_entry(row.body).text for row in _content.pack(small).values()] == [
         *"ab"
     ]
+
+
+def test_many_entries_share_one_commit_unless_they_are_too_many_or_too_much_together():
+    def is_small(count, characters):
+        return _content.is_small(dict.fromkeys(range(count), Entry("user", "x" * characters)))
+
+    assert is_small(_writer._MOST_UNWRITTEN, 100)
+    assert not is_small(300, 0)
+    assert not is_small(40, 1000)
 
 
 async def test_a_burst_of_calls_is_written_before_it_would_have_to_wait(monkeypatch):

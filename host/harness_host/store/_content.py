@@ -59,8 +59,8 @@ class Packed(NamedTuple):
 
 
 def is_small(entries: Entries) -> bool:
-    total = 0
-    return all((total := total + _size(entry)) <= SMALL for entry in entries.values())
+    """Whether the entries may be encoded on the event loop, and join a shared commit."""
+    return len(entries) * ROW <= PIECE and size_of(entries.values()) <= SMALL
 
 
 def batches(entries: Entries) -> Iterator[Entries]:
