@@ -54,6 +54,9 @@ class Puppet(Harness):
             await host.bind(attempt.binding or Binding(f"thread of {attempt.id}"))
         return await self.play(attempt, host) or AttemptResult(replay_safe=True)
 
+    def binds_again(self, binding):
+        return True
+
     async def steer(self, attempt_id, text):
         self.steers.append(text)
         self.steered.set()

@@ -4,9 +4,9 @@ import anyio
 import pytest
 
 from each_store import ON_EACH_STORE, postgres_only
-from harness_host import errors
+from harness_host import errors, events, tool
 from harness_host.turns import _writer
-from harness_protocol import AttemptResult, Binding, Tasks
+from harness_protocol import AttemptResult, Binding, Harness, Tasks, ToolCall
 from puppet import Puppet, echo, host_of
 
 pytestmark = ON_EACH_STORE
@@ -127,6 +127,41 @@ async def test_a_binding_is_taken_back_while_its_harness_is_slow_and_then_stored
     assert revisions == [attempt.id for attempt in puppet.attempts]
 
 
+async def test_a_binding_that_was_named_stays_through_the_turns_later_commits():
+    @tool
+    async def look() -> str:
+        """Look at the store, which is written to before a tool runs."""
+        revisions.append((await stored_binding(host)).binding.revision)
+        return "seen"
+
+    async def play(attempt, link):
+        await link.call_tool(ToolCall(attempt.id, "look"))
+
+    revisions, puppet = [], Puppet(play)
+    async with host_of(puppet, tools=[look]) as host:
+        for prompt in ("one", "two"):
+            await host.session("s").run(prompt)
+    assert revisions == [attempt.id for attempt in puppet.attempts]
+
+
+@pytest.mark.parametrize("is_submitted", [False, True])
+async def test_a_harness_is_bound_ahead_only_if_it_asks_for_that(is_submitted):
+    class Plain(Slow):
+        binds_again, placement = Harness.binds_again, "child process"
+
+    async def look():
+        seen.append(await stored_binding(host))
+
+    seen, puppet = [], Plain()
+    async with host_of(puppet) as host, anyio.create_task_group() as group:
+        group.start_soon(host.work)
+        await (session := host.session("s")).run("one")
+        first, puppet.before = await stored_binding(host), look
+        await (await (session.submit if is_submitted else session.start)("two")).wait()
+        group.cancel_scope.cancel()
+    assert seen == [first]
+
+
 async def test_a_thread_that_has_missed_a_turn_is_not_bound_ahead():
     async def look():
         seen.append(await stored_binding(host))
@@ -166,6 +201,27 @@ async def test_a_turn_starts_no_task_for_its_time_limit_or_for_a_write_that_is_n
     owners = [type(getattr(work, "__self__", None)).__name__ for work in spawned]
     assert "Scheduler" in owners
     assert not {"Clock", "TurnWriter", "Timers"}.intersection(owners)
+
+
+async def test_a_turn_stores_its_events_less_often_while_its_host_has_many_turns(monkeypatch):
+    async def play(attempt, link):
+        if attempt.prompt == "wait":
+            await done.wait()
+            return
+        with monkeypatch.context() as patch:
+            patch.setattr(_writer.TurnWriter, "_write_within", lambda _, gap: gaps.append(gap))
+            link.emit(events.Notice("news"))
+
+    gaps, done = [], anyio.Event()
+    monkeypatch.setattr(_writer, "_EVENT_GAP_SECONDS", 0.05)
+    async with host_of(Puppet(play)) as host:
+        await host.session("alone").run("hi")
+        waiting = [await host.session(f"{n}").start("wait") for n in range(110)]
+        await host.session("beside").run("hi")
+        done.set()
+        for turn in waiting:
+            await turn.wait()
+        assert gaps == pytest.approx([0.05, 0.1 if host._store.node is None else 0.5])
 
 
 @postgres_only

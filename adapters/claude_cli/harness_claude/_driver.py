@@ -115,6 +115,9 @@ class Driver:
             del self._running[attempt.id]
             running.begun.set()
 
+    def binds_again(self, binding: Binding) -> bool:
+        return any(child.revision == binding.revision for child in self._pool.children())
+
     async def steer(self, attempt_id: str, text: str) -> bool:
         return (running := self._running.get(attempt_id)) is not None and await running.steer(text)
 

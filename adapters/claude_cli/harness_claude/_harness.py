@@ -88,6 +88,9 @@ class ClaudeHarness(Harness):
     async def compact(self, attempt: Attempt, host: HostLink) -> AttemptResult:
         return await self._driver.run(attempt, host, compact=True)
 
+    def binds_again(self, binding: Binding) -> bool:
+        return hasattr(self, "_driver") and self._driver.binds_again(binding)
+
     async def steer(self, attempt_id: str, text: str) -> bool:
         return await self._driver.steer(attempt_id, text)
 

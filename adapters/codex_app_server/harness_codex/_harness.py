@@ -115,6 +115,9 @@ class CodexHarness(Harness):
         with self._eraser.using_home():
             return await self._require_driver().run(attempt, host, compact=True)
 
+    def binds_again(self, binding: Binding) -> bool:
+        return self._driver is not None and self._driver.binds_again(binding)
+
     async def steer(self, attempt_id: str, text: str) -> bool:
         return self._driver is not None and await self._driver.steer(attempt_id, text)
 

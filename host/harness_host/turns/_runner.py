@@ -304,7 +304,9 @@ class Runner:
 
     def _new_attempt(self, settings: TurnSettings, number: int, choice: Choice) -> AttemptRunner:
         id, settings = f"{self._attempt_prefix}.{number}", settings.on(choice.harness.id)
-        self.writer.attempt = id
+        stored = self._transcript.binding(choice.harness.id)
+        binds_again = stored is not None and choice.harness.binds_again(stored.binding)
+        self.writer.attempt_to_bind = id if binds_again else None
         own = self._config.harnesses.get(choice.harness.id)
         launcher = own.launcher if own else ()
         self._approvals.place = (settings.workspace, settings.access, *launcher)

@@ -89,11 +89,10 @@ class Scheduler:
         if runner.spec.session is not None:
             self._eraser.resume()
             self._mailbox.watch()
-        if runner.writer.has_lease:
-            runner.writer.pace_events(self._runners)
-            if not self._watches_lease:
-                self._watches_lease = True
-                Context().run(self._tasks.spawn, self._watch_lease)
+        runner.writer.pace_events(self._runners)
+        if runner.writer.has_lease and not self._watches_lease:
+            self._watches_lease = True
+            Context().run(self._tasks.spawn, self._watch_lease)
 
     def runners(self, session: str) -> list[Runner]:
         """A session's turns in this process: the running one, then those that wait."""

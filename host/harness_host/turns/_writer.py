@@ -12,9 +12,9 @@ Before its prompt goes out, the store must have:
 Before its caller has the result, the store must have that. All else is written behind, while the
 model works.
 
-A harness names its binding only when it is about to send the prompt. But in most turns that is the
-session's last one with a new revision, so we store it with the commit before. It is taken back
-unless the harness soon names just that one. A session's next turn therefore waits for two commits.
+A harness names its binding only when it is about to send the prompt. But if it `binds_again`, that
+is the session's last one with a new revision, so we store it with the commit before. It is taken
+back unless the harness soon names just that one. Such a turn therefore waits for two commits.
 """
 
 import math
@@ -55,8 +55,9 @@ T = TypeVar("T")
 _COMMIT_GAP_SECONDS = 0.02
 # Events wait this long for an entry or for the turn's end, whose commit they can share.
 _EVENT_GAP_SECONDS = 0.05
-# Where each commit is a transaction of its own, a busy host's turns store their events less often.
-_EVENT_COMMITS_A_SECOND, _LONGEST_EVENT_GAP_SECONDS = 200, 0.5
+# A busy host's turns store their events less often: each turn adds to the gap, up to a number of
+# turns. It adds more on a server, where writes cannot share a commit.
+_GAP_SECONDS_PER_TURN, _GAP_SECONDS_PER_TURN_ON_A_SERVER, _MOST_COUNTED_TURNS = 0.001, 0.005, 100
 _RETRY_SECONDS = 1
 # A binding that was stored ahead stays no longer unless its harness names it. Until then a kill of
 # the host leaves the turn as if it had come just before the prompt went out.
@@ -90,7 +91,7 @@ class TurnWriter:
         self.turn, self._store, self._events = turn, store, events
         self._secrets, self._stopper, self._tasks, self._timers = secrets, stopper, tasks, timers
         self.claim: Claim | None = None
-        self.attempt: str | None = None  # The id of the turn's latest attempt.
+        self.attempt_to_bind: str | None = None  # The latest attempt, if it may be bound ahead.
         self.is_open = False  # The turn has a claim, and has not begun to end.
         self.is_done = False  # The store knows that we have let go of the turn.
         self.is_submitted = turn is not None and turn.is_submitted
@@ -104,8 +105,6 @@ class TurnWriter:
         self._is_writing_behind = False
         self._due_at, self._rested_at, self._burst_ends_at = math.inf, -math.inf, -math.inf
         self._losses = store.hosts.losses
-        if turn is not None:
-            events.on_event = partial(self._write_within, _EVENT_GAP_SECONDS)
 
     @property
     def stray_claim(self) -> Claim | None:
@@ -128,12 +127,14 @@ class TurnWriter:
 
     def pace_events(self, turns: Sized) -> None:
         """Store events in larger batches, the more `turns` the host has."""
+        per_turn = _GAP_SECONDS_PER_TURN_ON_A_SERVER if self.has_lease else _GAP_SECONDS_PER_TURN
 
         def write_soon() -> None:
-            gap = min(len(turns) / _EVENT_COMMITS_A_SECOND, _LONGEST_EVENT_GAP_SECONDS)
+            gap = per_turn * min(len(turns), _MOST_COUNTED_TURNS)
             self._write_within(max(gap, _EVENT_GAP_SECONDS))
 
-        self._events.on_event = write_soon
+        if self.turn is not None:
+            self._events.on_event = write_soon
 
     def open(self, claim: Claim) -> None:
         self.claim, self.is_open = claim, True
@@ -171,7 +172,7 @@ class TurnWriter:
     async def before_attempt(self, session: SessionState, runtime: str) -> None:
         """Like `before_acting`, for an attempt of a submitted turn that can act without asking."""
         assert self.claim is not None
-        ahead = bound_ahead(session, runtime, self.claim.number, self.attempt)
+        ahead = bound_ahead(session, runtime, self.claim.number, self.attempt_to_bind)
         self.put(within=math.inf, bindings=ahead)
         try:
             await self.before_acting()
@@ -225,7 +226,8 @@ class TurnWriter:
         store = partial(
             self._store.turns.begin, turn, channel=channel, model=model, runtime=runtime
         )
-        attempt = None if self.is_submitted else self.attempt  # That has a later commit for it.
+        # A submitted turn has a later commit for its binding.
+        attempt = None if self.is_submitted else self.attempt_to_bind
 
         async def begin(changes: Changes) -> SessionState:
             claim = self.claim
