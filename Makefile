@@ -108,3 +108,4 @@ lint: setup
 bench: .venv/.bench
 	$(BIN)/python benchmarks/compare.py
 	$(BIN)/python benchmarks/streams.py
+	$(BIN)/python benchmarks/diffs.py
