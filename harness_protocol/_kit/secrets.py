@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -87,15 +87,11 @@ class Secrets:
     def redact_json(self, value: Any) -> Any:
         """Plain JSON data with every string and key redacted. The original is never changed."""
         # A search of the encoded data is far quicker than a walk, and seldom finds anything.
-        try:
+        with suppress(TypeError, ValueError, RecursionError):
             encoded = msgspec.json.encode(value)
-            for secret in self._all():
-                if msgspec.json.encode(secret)[1:-1] in encoded:
-                    break
-            else:
+            secrets = (msgspec.json.encode(secret)[1:-1] for secret in self._all())
+            if not any(secret in encoded for secret in secrets):
                 return value
-        except (TypeError, ValueError, RecursionError):
-            pass
         return map_json(value, self._redact_leaf, self._redact_key)
 
     def _all(self) -> Iterable[str]:
