@@ -1,5 +1,6 @@
 """Commands that a turn leaves running, such as a dev server, and what ends them."""
 
+import signal
 from contextlib import suppress
 
 import pytest
@@ -15,8 +16,10 @@ from codex.support import (
     sleepers,
     until,
 )
+from harness_codex import _attempt
 from harness_host import errors, tool
 from harness_host.testing import Gate, call, fail, say, shell, usage, wait
+from processes import send_to_all
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
@@ -28,7 +31,9 @@ DETACHED = call("exec_command", cmd="setsid sleep 654 >/dev/null 2>&1 & sleep 0.
 
 async def start_server(session, model, command=SERVER, **options):
     model.script(command, say("Started."))
-    assert (await session.run("start", **options)).text == "Started."
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_attempt, "_LATE_END_SECONDS", 0)  # No server ends, so this only saves time.
+        assert (await session.run("start", **options)).text == "Started."
     await until(sleepers)
     return sleepers()
 
@@ -139,6 +144,39 @@ async def test_a_command_that_may_not_go_on_ends_with_its_turn(open_host, model,
             await until(lambda: not sleepers())
 
 
+@ON_ONE_RELEASE
+async def test_a_detached_command_ends_wherever_another_would(open_host, model, home):
+    async with open_host(access="full") as host:
+        model.script(DETACHED, say("Started."), DETACHED, fail(400), DETACHED, say("Started."))
+        await host.run("one-off")
+        await until(lambda: not sleepers())
+        with pytest.raises(errors.ModelError):
+            await host.session("s").run("failing")
+        await until(lambda: not sleepers())
+        (home / "state/harnesses/codex/holders").touch()  # So no thread can stay loaded.
+        await host.session("s").run("completing")
+        await until(lambda: not sleepers())
+
+
+@ON_EACH_RELEASE
+async def test_a_turn_that_fails_after_a_tool_ends_an_earlier_server(open_host, model):
+    async with open_host(access="full") as host:
+        await start_server(session := host.session("s"), model)
+        model.script(shell("true"), fail(400))
+        with pytest.raises(errors.ModelError):
+            await session.run("go on")
+        await until(lambda: not sleepers())
+
+
+@ON_ONE_RELEASE
+async def test_an_earlier_turns_commands_do_not_prevent_a_fallback(open_host, model):
+    models = {"primary": "local/a", "fallbacks": ["local/b"]}
+    async with open_host(config={"agents": {"defaults": {"model": models}}}, access="full") as host:
+        await start_server(session := host.session("s"), model)
+        model.script(default=lambda r: fail(429, retry_after=600) if r.model == "a" else say("B."))
+        assert (await session.run("go on")).text == "B."
+
+
 @ON_EACH_RELEASE
 @pytest.mark.parametrize("end", ["reset", "close"])
 async def test_a_sandboxed_server_leaves_no_mount_points(open_host, model, workspace, end):
@@ -152,14 +190,19 @@ async def test_a_sandboxed_server_leaves_no_mount_points(open_host, model, works
 
 
 @ON_EACH_RELEASE
-async def test_typing_into_an_earlier_command_is_not_safe_to_replay(open_host, model):
+async def test_typing_into_an_earlier_command_is_no_new_call_and_is_not_safe_to_replay(
+    open_host, model
+):
     async with open_host(access="full", plugins=[hooking("before_tool_call", print)]) as host:
-        await start_server(session := host.session("s"), model)
+        server = await start_server(session := host.session("s"), model)
         id = int(model.requests[-1].tool_results[-1].split("session ID ")[1].split()[0])
-        model.script(call("write_stdin", session_id=id, chars="\x03", yield_time_ms=250), fail(400))
+        model.script(call("write_stdin", session_id=id, chars=""), fail(400))
+        send_to_all(server, signal.SIGKILL)
         with pytest.raises(errors.ModelError) as raised:
-            await session.run("stop it")
-    assert not raised.value.result.replay_safe
+            await session.run("look at it")
+        statuses = [entry.status for entry in await session.transcript() if entry.call]
+    assert "exited" in model.requests[-1].tool_results[-1]
+    assert (raised.value.result.replay_safe, statuses) == (False, ["unknown"])
 
 
 @ON_SCRIPT_MODELS

@@ -86,6 +86,7 @@ class CodexAttempt:
             doubts_images=not is_official(attempt.route),
             total=thread.total,
             total_comes_first=thread.resumed and thread.total is None and not connection.is_modern,
+            earlier_commands=thread.commands,
         )
         missed = (media for entry in attempt.missed for media in entry.media if media.is_image)
         self.translator.has_new_images = any(chain(attempt.images, missed))
@@ -335,13 +336,10 @@ class CodexAttempt:
             seen.close()
             return
         is_cut_short = not self._stopped or (self._begun and not seen.ran_to_its_end)
-        if not is_cut_short and not seen.has_open_calls and seen.may_have_script:
-            # A script that has yielded may have started a command just now. Codex announces
-            # that one when it dies.
-            with anyio.CancelScope(shield=True):
-                has_killed = await self._connection.killer.kill(self._thread.id)
-            seen.expects_command = has_killed and not seen.has_open_calls
-        has_commands = is_cut_short or seen.has_open_calls or seen.expects_command
+        if not (is_cut_short or seen.has_open_calls):
+            await self._kill_unknown_commands()
+        ends_earlier = self.may_have_used_tools and self._thread.command_rights is not None
+        has_commands = is_cut_short or seen.has_open_calls or seen.expects_command or ends_earlier
         if not (has_commands or self.subagents.any):
             self._detach()
             seen.close()
@@ -360,6 +358,17 @@ class CodexAttempt:
         if is_cut_short and self._steers and seen.user_messages <= self._steers:
             Waits.current().warn("the turn ended early, so Codex may not have kept a steer")
         seen.close()
+
+    async def _kill_unknown_commands(self) -> None:
+        """Kill what a command has detached, and what a script that yielded has only just started.
+
+        Codex announces the latter when it dies.
+        """
+        seen = self.translator
+        if seen.ran_commands or seen.may_have_script:
+            with anyio.CancelScope(shield=True):
+                has_killed = await self._connection.killer.kill(self._thread.id)
+            seen.expects_command = has_killed and seen.may_have_script and not seen.has_open_calls
 
     async def _is_clean_end(self) -> bool:
         """Whether a completed turn has left nothing running, but for commands that may go on."""

@@ -198,9 +198,6 @@ class Driver:
                 result = await on_thread.run(method, params, place)
             if attempt.session is None:
                 return result
-            if thread.command_rights is not None and on_thread.may_have_used_tools:
-                # Codex has no item for what the model types into an earlier turn's command.
-                result = replace(result, replay_safe=False)
             return replace(result, binding=thread.binding(data | mark(thread, on_thread.turn_id)))
         finally:
             self._keeper.let_go(connection, thread, attempt, running.attempt, running.litter)

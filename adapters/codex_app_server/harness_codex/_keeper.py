@@ -80,6 +80,10 @@ class Keeper:
             thread.settings = None
         if thread.subagents:
             thread.subagent_rights = _rights(attempt)
+        if ran is not None and ran.ended_cleanly:
+            thread.command_rights = _rights(attempt)
+            thread.commands |= ran.translator.running_commands
+            thread.litter = thread.litter or litter
         if ran is not None and not ran.quiet.is_set():
             connection.threads.release(thread, after=ran.quiet)
             connection.runaways[thread.id] = anyio.current_time()
@@ -91,9 +95,6 @@ class Keeper:
             connection.threads.release(thread)  # Nobody could ask us for it.
         else:
             thread.session = thread.session or self._handover.name_of(attempt.session)
-            if ran is not None and ran.may_have_used_tools:
-                thread.command_rights = _rights(attempt)
-                thread.litter = thread.litter or litter
             connection.threads.give_back(thread)
 
     async def unload(self, thread_id: str) -> None:

@@ -62,7 +62,8 @@ class Thread(Struct, eq=False):
     if we are certain of them. `session` names the session that it is kept for.
 
     `command_rights` are the rights of any commands that its turns may have left running, and
-    `litter` is what those commands' sandboxes will leave behind.
+    `litter` is what those commands' sandboxes will leave behind. `commands` are the ids of those
+    that Codex itself keeps, so that the model can type into them.
     """
 
     id: str
@@ -80,6 +81,7 @@ class Thread(Struct, eq=False):
     session: str | None = None
     has_mcp_servers: bool = False
     command_rights: object = None
+    commands: frozenset[str] = frozenset()
     litter: "Litter | None" = None
 
     def binding(self, data: Json) -> Binding:
@@ -313,7 +315,7 @@ class Threads:
         if after is not None:
             await after.wait()
         if thread.command_rights is not None:  # Codex would miss those that left their shell.
-            thread.command_rights = None
+            thread.command_rights, thread.commands = None, frozenset()
             await self._connection.killer.kill(thread.id)
         ids = [id for id in (thread.id, *thread.subagents) if self.loaded.pop(id, None)]
         thread.subagents.clear()

@@ -37,7 +37,7 @@ class Translator:
     command passes our hook first, and `has_scripts` that this Codex can run scripts.
     `change_of_model` is the notice to give if the turn begins with a compaction. `doubts_images`
     says that the server may not take images, and the caller sets `has_new_images` when it adds one
-    to the thread.
+    to the thread. `earlier_commands` are the ids of those that earlier turns left running.
 
     If `must_go_on` says so when Codex completes its turn, there is no result yet, and `is_paused`
     is set. Either `complete` follows, or `reopen` and the notifications of a further Codex turn.
@@ -55,9 +55,11 @@ class Translator:
         calls: ModelCalls | None = None,
         total: _wire.Tokens | None = None,
         total_comes_first: bool = False,
+        earlier_commands: Collection[str] = (),
     ) -> None:
         self._emit, self._access, self._hooked = emit, access, hooked
         self._has_scripts, self._script_calls = has_scripts, ScriptCalls()
+        self._earlier_commands = earlier_commands
         self.calls = calls  # Only in a turn that is traced.
         self.total, self._total_comes_first = total, total_comes_first
         self.result: AttemptResult | None = None
@@ -111,6 +113,10 @@ class Translator:
     def open_calls(self) -> Collection[str]:
         """The calls that had not finished when the result was set."""
         return self._open_calls
+
+    @property
+    def ran_commands(self) -> bool:
+        return bool(self._commands)
 
     @property
     def running_commands(self) -> set[str]:
@@ -248,10 +254,11 @@ class Translator:
 
         The hook of a call that ran can overtake that call's item, which comes by another channel.
         So such a call is reported only once Codex says that the hook has ended.
+        That hook also runs when the model sees the end of an earlier turn's command.
         """
         if finished.status == "denied":
             self._report_call(started, finished)
-        else:
+        elif started.item_id in self.cleared or started.item_id not in self._earlier_commands:
             self._unlisted.append((started, finished))
 
     def report_unannounced(self, commands: list[Command], subagent: str | None = None) -> None:
@@ -324,13 +331,14 @@ class Translator:
 
         Codex sends no item for a command that its sandbox blocked, although part of that command
         may have run, and none yet for one that a script has only just started. The only trace is
-        one more model call than we can explain.
+        one more model call than we can explain. The same goes for what the model types into an
+        earlier turn's command, which passes no hook either.
         """
-        if self.acted:
+        unexplained = self._model_calls - completed
+        if self.acted or (self._earlier_commands and (unexplained > 0 or self._broke_a_reply)):
             return False
         if self._hooked:
             return True
-        unexplained = self._model_calls - completed
         if self._access == "full":
             return not self._has_scripts or unexplained <= self._harmless_calls
         # A host tool or a plan also explains a further model call. A blocked command may have been
