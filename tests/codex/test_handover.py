@@ -12,14 +12,21 @@ import pytest
 
 import programs
 from codex.own_home import own_home  # noqa: F401
-from codex.support import ON_EACH_RELEASE, ON_ONE_RELEASE, conversation, requests_in, until
+from codex.support import (
+    ON_EACH_RELEASE,
+    ON_ONE_RELEASE,
+    answering,
+    conversation,
+    requests_in,
+    until,
+)
 from disk import files_in, files_with
 from harness_codex import _keeper, _threads
 from harness_codex._handover import Handover
 from harness_host import Host
-from harness_host.testing import say, shell
+from harness_host.testing import call, say, shell
 from launcher.support import Far
-from processes import descendants
+from processes import descendants, send_to_all
 
 pytestmark = [pytest.mark.anyio, pytest.mark.slow]
 
@@ -31,6 +38,9 @@ ON_RELEASES_THAT_LOCK = pytest.mark.parametrize(
     ],
     ids="-".join,
 )
+
+BOOKING_SCRIPT = str(programs.ROOT / "tests/codex/booking_server.py")
+BOOKING = {"mcp_servers": {"booking": {"command": sys.executable, "args": [BOOKING_SCRIPT]}}}
 
 # It runs each line as a turn. After "block" it reads on without letting its event loop run.
 HOLDER = """
@@ -76,6 +86,10 @@ async def holder(config_file, workspace):
 def locks(folder):
     """One for each loaded thread."""
     return files_in(folder, "thread-writer-locks/[0-9a-f]*.lock")
+
+
+def booking_servers():
+    return descendants(lambda argv: BOOKING_SCRIPT in argv)
 
 
 def heard(model, *prompts):
@@ -276,13 +290,28 @@ async def test_each_node_keeps_a_thread_of_its_own(open_host, model, home, postg
 
 @ON_ONE_RELEASE
 async def test_few_idle_threads_keep_their_mcp_servers(open_host, model, home):
-    script = str(programs.ROOT / "tests/codex/booking_server.py")
-    config = {"mcp_servers": {"booking": {"command": sys.executable, "args": [script]}}}
-    async with open_host(harness={"config": config, "maxChildren": 2}) as host:
+    async with open_host(harness={"config": BOOKING, "maxChildren": 2}) as host:
         for key in "abc":
             await host.session(key).run("hello")
-        await until(lambda: len(descendants(lambda argv: script in argv)) == 2)
+        await until(lambda: len(booking_servers()) == 2)
         await until(lambda: len(locks(home)) == 2)
+
+
+@ON_RELEASES_THAT_LOCK
+async def test_an_mcp_server_that_has_died_is_started_again(open_host, model):
+    async def book():
+        model.script(call("book"), say("done"))
+        await host.session("s").run("book", model="local/plain", ask=answering({"seats": "2"}))
+        return '"accept' in model.requests[-1].tool_results[-1]
+
+    async with open_host(harness={"config": BOOKING}, approve=answering(True)) as host:
+        assert await book()
+        server = booking_servers()
+        assert (await book(), booking_servers()) == (True, server)
+        send_to_all(server, signal.SIGKILL)
+        await until(lambda: not booking_servers())
+        await book()  # Only a call shows that it has died.
+        assert await book()
 
 
 @ON_ONE_RELEASE

@@ -45,6 +45,7 @@ T = TypeVar("T")
 
 # Codex passes over a `bwrap` that is under the command's folder, so that must hold no programs.
 _TRIAL = {"command": ["/bin/sh", "-c", ":"], "cwd": "/etc", "sandboxPolicy": {"type": "readOnly"}}
+_MCP_LINK_BROKE = "Transport"  # As in "Transport closed" and "Transport send error".
 _OVERLOADED = -32001
 _OVERLOAD_PAUSES = (0.05, 0.2, 1.0)
 
@@ -349,7 +350,7 @@ class CodexConnection(Connection):
         return True
 
     def _note_item(self, thread: Thread, method: str, params: Raw) -> None:
-        """Keep what later requests depend on: subagents, compactions and a patch's changes."""
+        """Keep what later requests depend on, such as subagents and a patch's changes."""
         if method not in ("item/started", "item/completed"):
             return
         item = msgspec.json.decode(params, type=_wire.ItemLinksReport).item
@@ -357,6 +358,8 @@ class CodexConnection(Connection):
             self._adopt(thread.id, subagent)
         if item.type == "contextCompaction":
             thread.settings = None
+        if item.type == "mcpToolCall" and _MCP_LINK_BROKE in str(item.error) and self.is_modern:
+            thread.setup = None  # Codex connects to a server only as it loads the thread.
         if (listener := self.listeners.get(thread.id)) and item.type == "fileChange":
             listener.permissions.changes[item.id] = item.changes
 

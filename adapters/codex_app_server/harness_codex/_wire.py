@@ -253,6 +253,7 @@ class ItemLinks(Wire):
     changes: list[Change] = []
     receiver_thread_ids: list[str] = []
     agent_thread_id: str | None = None
+    error: object = None
 
 
 class ItemLinksReport(Wire):
