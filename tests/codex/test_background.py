@@ -10,6 +10,7 @@ from codex.support import (
     ON_ONE_RELEASE,
     ON_SCRIPT_MODELS,
     answering,
+    events_of,
     frozen,
     hooking,
     requests_in,
@@ -17,6 +18,7 @@ from codex.support import (
     until,
 )
 from harness_codex import _attempt
+from harness_codex._connection import CodexConnection
 from harness_host import errors, tool
 from harness_host.testing import Gate, call, fail, say, shell, usage, wait
 from processes import send_to_all
@@ -175,6 +177,22 @@ async def test_an_earlier_turns_commands_do_not_prevent_a_fallback(open_host, mo
         await start_server(session := host.session("s"), model)
         model.script(default=lambda r: fail(429, retry_after=600) if r.model == "a" else say("B."))
         assert (await session.run("go on")).text == "B."
+
+
+@ON_ONE_RELEASE
+async def test_a_servers_output_is_no_news_of_a_later_turn(open_host, model, monkeypatch):
+    def lose_the_end(connection, method, params):
+        if method != "turn/completed":
+            hear(connection, method, params)
+
+    hear = CodexConnection.on_notification
+    chatty = SERVING | {"cmd": "sleep 654 & while sleep 0.02; do echo tick; done"}
+    async with open_host(access="full", harness={"probeSeconds": 0.5}) as host:
+        await start_server(session := host.session("s"), model, call("exec_command", chatty))
+        monkeypatch.setattr(CodexConnection, "on_notification", lose_the_end)
+        seen = await events_of(session, timeout=20)
+    assert seen[-1].result.status == "completed"
+    assert "tick" not in str(seen)
 
 
 @ON_EACH_RELEASE

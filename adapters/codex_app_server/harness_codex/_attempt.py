@@ -167,7 +167,8 @@ class CodexAttempt:
 
         Until we know our own turn's id we cannot tell, so such notifications are kept for later.
         """
-        self.heard_at = self._connection.read_at
+        if turn_id is None or turn_id in self.permissions.turn_ids:
+            self.heard_at = self._connection.read_at  # An earlier turn's command may print on.
         if turn_id != self.turn_id and turn_id in self.permissions.turn_ids:
             self.translator.feed_tool(method, params)  # A script of our earlier Codex turn goes on.
             self._update()
