@@ -175,8 +175,8 @@ class Harness(ABC):
         """Whether the thread is loaded, so that its next attempt will soon `bind` it unchanged.
 
         The host then stores the binding ahead, which spares the turn a commit. If it is killed
-        before `bind`, the thread is on record as having a message that it was never sent.
-        This may be called before `open`.
+        before `bind`, the thread is on record as having a message that it was never sent. So return
+        True only if you would notice that, and rebuild the thread. This may come before `open`.
         """
         return False
 

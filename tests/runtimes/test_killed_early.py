@@ -11,6 +11,7 @@ import pytest
 
 from harness_host import Host
 from processes import is_running
+from programs import CODEX_RELEASES, codex
 from runtimes.parking import eventually
 from runtimes.support import CONFIGS, case, times_said
 
@@ -82,11 +83,17 @@ async def test_a_thread_that_the_host_had_not_loaded_is_told_the_message_later(
 
 
 @ON_EACH_KIND
-async def test_only_a_loaded_thread_of_codex_may_miss_the_message(runtime, model, workspace):
+async def test_a_loaded_thread_does_not_miss_the_message_either(runtime, model, workspace):
     config = CONFIGS[runtime](model)
     await run_until_killed(config, workspace, "say aardvark", "say baboon")
-    result = await run_alone(config, workspace, "say cheetah")
-    first, second, third = counts(model)
-    assert (first, third) == (1, 1)
-    assert second == 1 or (runtime, second) == ("codex", 0)
-    assert result.thread == "resumed" or runtime == "claude-cli"
+    await run_alone(config, workspace, "say cheetah")
+    assert counts(model) == [1, 1, 1]
+    assert (await run_alone(config, workspace, "say dingo")).thread == "resumed"
+
+
+@pytest.mark.parametrize("release", CODEX_RELEASES[1:])
+async def test_other_releases_of_codex_do_not_miss_it(release, model, workspace):
+    config = model.config("codex", codex(release))
+    await run_until_killed(config, workspace, "say aardvark", "say baboon")
+    await run_alone(config, workspace, "say cheetah")
+    assert counts(model) == [1, 1, 1]

@@ -13,7 +13,7 @@ from harness_codex._attempt import CodexAttempt
 from harness_codex._children import Children
 from harness_codex._connection import CodexConnection
 from harness_codex._guard import Guard
-from harness_codex._history import catch_up, mark, rewound, take_up
+from harness_codex._history import catch_up, is_marked, mark, rewound, take_up
 from harness_codex._keeper import Keeper, has_stale_thread
 from harness_codex._litter import Litter
 from harness_codex._program import how_to_log_in
@@ -101,7 +101,8 @@ class Driver:
 
     def binds_again(self, binding: Binding) -> bool:
         threads = (child.threads.loaded.get(binding.thread) for child in self._pool.children())
-        return any(thread and thread.revision == binding.revision for thread in threads)
+        is_loaded = any(thread and thread.revision == binding.revision for thread in threads)
+        return is_loaded and is_marked(binding)
 
     async def steer(self, attempt_id: str, text: str) -> bool:
         if (running := self._running.get(attempt_id)) is None:

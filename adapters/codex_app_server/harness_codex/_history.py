@@ -16,11 +16,29 @@ from harness_protocol.transport import RpcError
 
 
 def mark(thread: Thread, turn_id: str | None) -> _wire.Json:
-    """The data by which `rewound` finds the end of this turn.
+    """The data by which `rewound` finds the end of this turn, and `lacks_prompt` a later attempt.
 
     A subagent's thread is not rewound with its parent's, and could tell the model of undone turns.
     """
-    return {} if thread.subagents or thread.subagent_totals else {"turn": turn_id}
+    if thread.subagents or thread.subagent_totals:
+        return {}
+    return {"turn": turn_id, "attempt": thread.revision}
+
+
+def is_marked(binding: Binding) -> bool:
+    """Whether its last attempt marked the binding, so that `lacks_prompt` can judge the next."""
+    return bool(binding.data.get("turn")) and binding.data.get("attempt") == binding.revision
+
+
+async def lacks_prompt(thread: Thread, binding: Binding) -> bool:
+    """Whether an attempt was bound after the marked one, but never began a turn in the thread.
+
+    That happens if the host is killed in between. It takes the thread to have that prompt.
+    """
+    if binding.data.get("attempt") in (None, binding.revision):
+        return False
+    last = await read_last_turn(thread.path)
+    return bool(last) and last[0].get("turn_id", "") == binding.data["turn"]
 
 
 async def rewound(connection: CodexConnection, attempt: Attempt, params: _wire.Json) -> Attempt:
@@ -41,7 +59,7 @@ async def rewound(connection: CodexConnection, attempt: Attempt, params: _wire.J
         return attempt
     connection.threads.release(fork)  # The attempt resumes it, as it would any bound thread.
     _list(connection, attempt, fork)
-    binding = Binding(fork.id, branch.binding.data | {"ends": 0})
+    binding = Binding(fork.id, branch.binding.data | {"ends": 0, "attempt": None})
     return replace(attempt, binding=binding, missed=(), branch=None)
 
 
@@ -75,7 +93,7 @@ async def catch_up(
     if attempt.session is not None:
         # The host need not store a binding that is as it was, so the last turn's mark stays in it.
         before = attempt.binding.data if attempt.binding and not is_new else {}
-        bound = data | {key: before[key] for key in before.keys() & {"turn"}}
+        bound = data | {key: before[key] for key in before.keys() & {"turn", "attempt"}}
         await host.bind(thread.binding(bound | {"instructions": None} if news else bound))
     for items in chain(_params.history_batches(missed), news):
         await _inject(connection, thread, items)

@@ -9,6 +9,7 @@ from harness_codex import _params, _wire
 from harness_codex._attempt import CodexAttempt
 from harness_codex._connection import CodexConnection
 from harness_codex._handover import Handover
+from harness_codex._history import lacks_prompt
 from harness_codex._litter import Litter
 from harness_codex._rollout import count_ends
 from harness_codex._setup import Configuration
@@ -148,15 +149,16 @@ def _must_unload(connection: CodexConnection, thread: Thread, ran: CodexAttempt 
 async def _unless_incomplete(
     connection: CodexConnection, thread: Thread, binding: Binding
 ) -> Thread | None:
-    """The resumed thread, or None if its file lacks part of a turn, as after a full disk."""
+    """The resumed thread, or None if it lacks part of a turn, as after a full disk or a kill."""
     expected = binding.data.get("ends", 0)
     try:
         found = await count_ends(thread.path)
+        is_behind = await lacks_prompt(thread, binding)
     except BaseException:
         connection.threads.release(thread)
         raise
     thread.ends = expected if found is None else found
-    if thread.ends >= expected:
+    if thread.ends >= expected and not is_behind:
         return thread
     connection.threads.release(thread)
     return None
