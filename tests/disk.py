@@ -1,9 +1,11 @@
-"""Looking through folders in which live programs make and remove files."""
+"""Looking through and removing folders in which live programs make and remove files."""
 
 import marshal
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 # It runs apart, because closing a database's file in this process would drop the locks of the
@@ -37,3 +39,10 @@ def contents(folder):
 
 def files_with(text, folder):
     return [path for path, data in contents(folder).items() if text.encode() in data]
+
+
+def remove(folder):
+    """It is moved away first, since `rmtree` fails if a file is added meanwhile."""
+    aside = tempfile.mkdtemp(dir=os.path.dirname(folder))
+    os.rename(folder, aside)
+    shutil.rmtree(aside, ignore_errors=True)

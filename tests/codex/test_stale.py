@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import disk
 from codex.own_home import LOGIN, each_release, own_home  # noqa: F401
 from codex.support import conversation, guardians, until
 from harness_codex.testing import FakeCodex
@@ -72,7 +73,7 @@ async def test_a_deleted_private_home_or_hook_socket_is_made_again(
         async with open_host(config={"tools": {"deny": ["web_search"]}}) as host:
             await host.session("s").run("first")
             for lost in (home / "state/harnesses/codex/home", temporary):
-                shutil.rmtree(lost)
+                disk.remove(lost)
                 Path(temporary).mkdir(exist_ok=True)
                 model.script(shell("echo allowed-$((1+1))"), say("done"))
                 await host.session("s").run("go")

@@ -1,5 +1,4 @@
 import resource
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -10,6 +9,7 @@ from contextlib import aclosing, closing
 import anyio
 import pytest
 
+import disk
 from each_store import ON_EACH_STORE, expire_children, sqlite_only
 from harness_host import errors, events
 from harness_host.store import Store
@@ -325,7 +325,7 @@ async def test_a_slow_search_holds_up_no_turn(monkeypatch):
 async def test_a_database_that_is_removed_under_the_host_is_not_written_in_vain(database):
     async with host_of(Puppet()) as host:
         await host.session("s").run("one")
-        shutil.rmtree(database.parent)
+        disk.remove(database.parent)
         with pytest.raises(errors.StorageError, match="removed or replaced"):
             await host.session("s").run("two")
 
