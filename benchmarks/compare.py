@@ -67,7 +67,7 @@ def cells(row, samples):
     beside = ["", ""]
     if row.other:
         judged = mine / (theirs := figure(samples, row.other))
-        beside = [f"{number(theirs)} {row.unit}", f"{number(judged)}x"]
+        beside = [f"{number(theirs)} {row.unit}", f"{judged:#.3g}x"]
     met = judged <= row.target if row.sense == "≤" else judged >= row.target
     goal = f"{row.sense} {number(row.target)}{'x' if row.other else f' {row.unit}'}"
     verdict = "yes" if met else "**no**"

@@ -131,7 +131,7 @@ async def codex_crowd(url):
         sides = [our_side, their_side]
         crowds = {side: [await warm(side) for _ in range(100)] for side in sides}
         rates = {side: [] for side in sides}
-        for round in range(2):
+        for round in range(6):  # Codex's own time moves much from round to round.
             for side in in_turns(sides, round):
                 began = time.perf_counter()
                 await asyncio.gather(*map(talk, crowds[side]))
