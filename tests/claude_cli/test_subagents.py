@@ -93,7 +93,10 @@ async def test_a_budget_stops_a_subagent(workspace, budget):
                 await host.run("go", **budget)
     assert sorted(path.name for path in workspace.iterdir()) == ["0", "1"]
     assert len(model.requests) == (3 if "max_tokens" in budget else 4)
-    assert raised.value.result.usage.total_tokens == 1000 * len(model.requests)
+    used = raised.value.result.usage
+    assert used.input_tokens == 10 * len(model.requests)
+    # A call over the budget can stop its reply before the provider has counted that one's output.
+    assert 990 * 3 <= used.output_tokens <= 990 * len(model.requests)
 
 
 async def test_a_subagent_never_runs_in_the_background_nor_after_an_interrupt(workspace):
