@@ -6,8 +6,10 @@ A conversation is an async function: give it a prompt, and it returns how many d
 
 import json
 import os
+import sys
 from contextlib import AsyncExitStack, asynccontextmanager
 
+HARNESS_HOST = os.path.join(os.path.dirname(sys.executable), "harness-host")
 MODELS = {"codex": "gpt-5.5", "claude-cli": "claude-sonnet-4-5", "embedded": "claude-sonnet-4-5"}
 KEY = "made-up"
 DELTA = "item/agentMessage/delta"
@@ -52,7 +54,6 @@ async def ours(command, url, *, runtime="codex", with_tool=False):
 async def submitted(command, url):
     """Ours, with `harness-host worker` in another process. It reads no deltas."""
     import subprocess
-    import sys
     from pathlib import Path
 
     import anyio
@@ -71,8 +72,7 @@ async def submitted(command, url):
 
     with open("config.json", "w") as file:
         json.dump(our_config(command, url), file)
-    program = Path(sys.executable).with_name("harness-host")
-    arguments = [program, "--config", "config.json", "worker"]
+    arguments = [HARNESS_HOST, "--config", "config.json", "worker"]
     state = os.path.abspath("submitted")  # Direct turns on the same store would wake the worker.
     env = os.environ | {"HARNESS_HOST_HOME": state}
     with open("worker.log", "w") as log, subprocess.Popen(arguments, stderr=log, env=env) as worker:

@@ -12,12 +12,12 @@ import time
 from functools import cache
 from pathlib import Path
 
+from clients import HARNESS_HOST
 from rows import ON_REAL_PROGRAMS, ON_THE_STAND_IN, SLOW
 
 from harness_host.testing import ScriptedModel, fail, say
 
 HERE = Path(__file__).parent
-HARNESS_HOST = str(Path(sys.executable).with_name("harness-host"))
 COMMANDS = {
     "help": [HARNESS_HOST, "--help"],
     "status": [HARNESS_HOST, "status"],

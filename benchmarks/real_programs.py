@@ -17,7 +17,6 @@ from statistics import median
 import clients
 from workloads import seconds_for, warm
 
-HARNESS_HOST = str(Path(sys.executable).with_name("harness-host"))
 QUESTION = "Where is order 7? It was due on Monday, and the tracking page has not changed since."
 
 
@@ -53,7 +52,7 @@ async def run_command(url):
     )
     run(["git", "init"])
     sides = [
-        (HARNESS_HOST, "--config", "../config.json", "run", "hi"),
+        (clients.HARNESS_HOST, "--config", "../config.json", "run", "hi"),
         (codex[0], "exec", *clients.codex_flags(url), "hi"),
     ]
     times = {side: [] for side in sides}
