@@ -78,7 +78,8 @@ class Player:
 
     def connect(self, harness: str, listener: Listener) -> Callable[[bytes], None]:
         """The `Playback` of every harness."""
-        limit = self._find(self._turns.is_new_turn)
+        # A turn's child may first appear after turns that overlap it have begun.
+        limit = self._find(self._begins_alone)
         own = [child for child in self._children.values() if child.harness == harness]
         unused = (c for c in own if c.listener is None and c.rows[0].index < limit)
         unused = (child for child in unused if is_ours(child.rows[0]))
@@ -129,6 +130,10 @@ class Player:
         stop = self._find(lambda note: isinstance(note, Stopped))
         return self._turns.was_stopped or stop < self._find(self._turns.is_new_turn)
 
+    def _begins_alone(self, note: object) -> bool:
+        """Whether the note begins a new turn that came only after all others had ended."""
+        return isinstance(note, AttemptBegan) and note.is_alone and self._turns.is_new_turn(note)
+
     def _find(self, is_wanted: Callable[[object], bool]) -> int:
         """The index of the next such note, or else one past the last step."""
         ahead = enumerate(self._steps[self._position :], self._position)
@@ -169,7 +174,7 @@ class Player:
     async def _play_note(self, noted: Noted) -> None:
         match note := noted.note:
             case AttemptBegan():
-                follows = note.is_alone and self._turns.is_new_turn(note)
+                follows = self._begins_alone(note)
                 if follows and not await self._wait(self._turns.have_ended, PATIENCE_SECONDS):
                     raise self._departure("a turn is still running that had ended by now")
                 if self._turns.failure is None:
